@@ -1,0 +1,34 @@
+"""Make a trained PyTorch model correct itself, and measure whether that helped.
+
+The names load on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from selfhealing.api.errors import AttackError, InputError
+from selfhealing.api.hooks import Ref, hookimpl
+
+if TYPE_CHECKING:
+    from selfhealing.harness.evaluation.evaluate import evaluate
+    from selfhealing.harness.healing.files import load, save
+    from selfhealing.harness.healing.fit import heal
+
+__all__ = ["AttackError", "InputError", "Ref", "evaluate", "heal", "hookimpl", "load", "save"]
+
+_LAZY = {
+    "evaluate": "evaluation.evaluate",
+    "heal": "healing.fit",
+    "load": "healing.files",
+    "save": "healing.files",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.harness.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

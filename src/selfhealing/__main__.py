@@ -1,0 +1,5 @@
+"""`python -m selfhealing`."""
+
+from selfhealing.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What a plugin sees: protocols, value types, errors and hook specifications."""

@@ -1,0 +1,127 @@
+"""Sites, embeddings and controllers: the parts of a closed loop.
+
+A state is always a tensor of shape (batch, positions, features).
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where control acts: `"input"`, or the output of the submodule `name`."""
+
+    name: str
+    grid: tuple[int, ...]
+    """The sizes of the position axes: (height, width), (tokens,), or () for a vector."""
+    features: int
+    batch_axis: int = 0
+    feature_axis: int = -1
+
+    @property
+    def positions(self) -> int:
+        return prod(self.grid)
+
+    @property
+    def size(self) -> int:
+        """The number of values in one sample's state."""
+        return self.positions * self.features
+
+    def state(self, tensor: Tensor) -> Tensor:
+        """The model's own tensor as (batch, positions, features); a view where possible."""
+        moved = self._moved(tensor)
+        return moved.reshape(len(moved), prod(moved.shape[1:-1]), moved.shape[-1])
+
+    def tensor(self, state: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `state`, with the shape, type and memory layout of `like`."""
+        shaped = state.reshape(self._moved(like).shape).to(like.dtype)
+        if like.ndim == 1:
+            return shaped[:, 0]
+        restored = shaped.movedim((0, -1), (self.batch_axis, self.feature_axis))
+        return restored.contiguous() if like.is_contiguous() else restored
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        if tensor.ndim == 1:
+            return tensor[:, None]
+        return tensor.movedim((self.batch_axis, self.feature_axis), (0, -1))
+
+
+class Fit(Protocol):
+    """An embedding being fitted at one site. Its memory doesn't grow with the samples seen."""
+
+    def update(self, state: Tensor) -> None:
+        """Take in one batch of clean states."""
+
+    def projection(self, share: float) -> nn.Module:
+        """A module that maps a state to the nearest point of the embedding.
+
+        `share`, from 0 to 1, is how much of the clean states' variance to keep. It applies
+        when the embedding's own options leave its size open.
+        """
+
+
+@runtime_checkable
+class Embedding(Protocol):
+    """A model of where clean states lie."""
+
+    @property
+    def sized(self) -> bool:
+        """Whether the options fix the embedding's size. If not, `heal` chooses it."""
+
+    def start(self, site: Site) -> Fit:
+        """Begin fitting at `site`."""
+
+    def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
+        """Rebuild a projection from its `state_dict()`."""
+
+
+Steer = Callable[[int, Tensor], Tensor]
+"""Maps a site's index and its state x to the controlled state x + u."""
+
+Rollout = Callable[[Steer], Any]
+"""Runs the model once on the caller's input, steering each site in turn; returns its output."""
+
+
+class Law(nn.Module):
+    """A fitted controller. A closed-form one defines `steer`; an iterative one, `forward`."""
+
+    def __init__(self, projections: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(projections)
+
+    def steer(self, index: int, state: Tensor) -> Tensor:
+        """The controlled state at the site `index`."""
+        raise NotImplementedError
+
+    def forward(self, rollout: Rollout) -> Any:
+        """The output of the model's last rollout, which must be the controlled one."""
+        return rollout(self.steer)
+
+
+@dataclass(frozen=True)
+class System:
+    """The frozen model as a controller sees it while fitting."""
+
+    sites: Sequence[Site]
+    rollout: Callable[[Tensor], Rollout]
+    """Binds a batch of inputs."""
+    batches: Callable[[], Iterator[tuple[Tensor, Tensor | None]]]
+    """Starts a pass over the fitting data, as (inputs, labels)."""
+
+
+@runtime_checkable
+class Controller(Protocol):
+    """A rule that maps states to controls."""
+
+    def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        """Study the model once, and return the function from projections to a law.
+
+        `heal` calls that function for each size of embedding that it tries.
+        """
+
+    def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
+        """Rebuild a law from its projections and the rest of its `state_dict()`."""

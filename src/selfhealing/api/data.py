@@ -1,0 +1,103 @@
+"""Labelled data, and the protocols of data sets, models and trainers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.errors import InputError
+
+
+def class_labels(labels: Tensor) -> Tensor:
+    """Labels as a vector of class numbers, from a vector, a column or one-hot rows."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.int().argmax(1)
+    if labels.ndim != 1:
+        raise InputError(f"labels must be one class per sample, not shape {tuple(labels.shape)}")
+    if labels.is_floating_point() and (labels % 1 != 0).any():
+        raise InputError(f"labels must be whole numbers, not {labels[labels % 1 != 0][0]:g}")
+    return labels.long()
+
+
+class Rows(Protocol):
+    """Inputs that are read on demand. A tensor is one."""
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Inputs with class labels. Bytes are pixels, and come out divided by 255."""
+
+    source: Rows
+    labels: Tensor
+    """The label of every row of `source`."""
+    ids: Tensor
+    """The rows of `source` that are in this set. They identify samples across runs."""
+
+    @classmethod
+    def of(cls, source: Rows, labels: Tensor) -> "Samples":
+        return cls(source, labels.long(), torch.arange(len(labels)))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The inputs and labels at `rows`."""
+        ids = self.ids[rows]
+        inputs = self.source[ids]
+        return inputs / 255 if inputs.dtype == torch.uint8 else inputs, self.labels[ids]
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over the set. Shuffling draws on torch's global generator."""
+        order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
+        return map(self.take, order.split(size))
+
+    def split(self, count: int, seed: int) -> tuple["Samples", "Samples"]:
+        """A seeded random subset of `count` samples and the rest, both in their first order."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        chosen, rest = (self.ids[part.sort().values] for part in (order[:count], order[count:]))
+        return replace(self, ids=chosen), replace(self, ids=rest)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A classification task."""
+
+    train: Samples
+    test: Samples
+    classes: tuple[str, ...]
+    """The name of each label."""
+    bounds: tuple[float, float] | None = (0.0, 1.0)
+    """The range of valid input values, or None where there is none."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one input."""
+        return tuple(self.test.take(slice(1))[0].shape[1:])
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    def load(self) -> Splits:
+        """Read the data, downloading it if need be."""
+
+
+@runtime_checkable
+class Model(Protocol):
+    @property
+    def trained(self) -> bool:
+        """Whether `build` gives a trained model, so that no trainer runs by default."""
+
+    def build(self, data: Splits) -> nn.Module:
+        """A module from raw inputs to class scores. Any normalisation is inside it."""
+
+
+@runtime_checkable
+class Trainer(Protocol):
+    def train(self, model: nn.Module, data: Splits) -> None:
+        """Fit `model` in place on `data.train`. The caller seeds torch's global generator."""

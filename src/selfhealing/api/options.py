@@ -1,0 +1,101 @@
+"""Frozen, strictly checked options: the base of every plugin and experiment."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from selfhealing.api.errors import InputError, unknown
+
+_base_folder: ContextVar[Path] = ContextVar("base_folder", default=Path())
+
+
+@contextmanager
+def relative_to(folder: Path) -> Iterator[None]:
+    """Read every `UserPath` validated inside the block as relative to `folder`."""
+    token = _base_folder.set(folder)
+    try:
+        yield
+    finally:
+        _base_folder.reset(token)
+
+
+def user_path(path: Path) -> Path:
+    """`path` made absolute, counting from the experiment file when there is one."""
+    return (_base_folder.get() / path.expanduser()).resolve()
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not (isinstance(value, str) and "/" in value):
+        return value
+    top, _, bottom = value.partition("/")
+    try:
+        return float(top) / float(bottom)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{value!r} is neither a number nor a fraction like '8/255'") from None
+
+
+Number = Annotated[float, BeforeValidator(_number)]
+"""A finite float, which may be written as a fraction: `"8/255"`."""
+
+UserPath = Annotated[Path, AfterValidator(user_path)]
+"""A path that the user typed."""
+
+
+class Options(BaseModel):
+    """Immutable settings that refuse an unknown key with the nearest match."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,
+        protected_namespaces=(),
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", key, cls.model_fields)
+        return given
+
+
+class Plugin(Options):
+    """A plugin's fields are its options; its methods follow its kind's protocol."""
+
+    version: ClassVar[int] = 1
+    """Raise this when the same options give other results, so stored work is recomputed."""
+
+
+_Parsed = TypeVar("_Parsed", bound=BaseModel)
+
+
+def parse(schema: type[_Parsed], given: Mapping[str, Any], where: str = "") -> _Parsed:
+    """Validate `given`, turning the first fault into a one-line `InputError`."""
+    try:
+        return schema.model_validate(dict(given))
+    except ValidationError as error:
+        # A misspelt key also leaves a required one missing, and the misspelling is the cause.
+        fault = min(error.errors(), key=lambda each: each["type"] == "missing")
+        cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing":
+            cause = "this key is required"
+        elif fault["type"] != "value_error":
+            cause = f"{cause[0].lower()}{cause[1:]}, not {repr(fault['input'])[:60]}"
+        key = ".".join(str(part) for part in fault["loc"])
+        raise InputError(": ".join(part for part in (where, key, cause) if part)) from None

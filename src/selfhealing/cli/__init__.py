@@ -1,0 +1,1 @@
+"""The `selfhealing` command: one thin module per subcommand."""

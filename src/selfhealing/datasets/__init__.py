@@ -1,0 +1,18 @@
+"""Data set plugins, and readers of users' files."""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, hookimpl
+
+
+@hookimpl
+def register_datasets() -> Iterator[Ref]:
+    for name, target, summary in (
+        ("digits", "digits:Digits", "scikit-learn's 8×8 digits; needs no download"),
+        ("fashion-mnist", "fashion:FashionMNIST", "28×28 grey pictures of clothes"),
+        ("cifar10", "cifar:CIFAR10", "32×32 colour pictures in 10 classes"),
+        ("cifar100", "cifar:CIFAR100", "32×32 colour pictures in 100 classes"),
+        ("arrays", "arrays:Arrays", "Your .npz or .safetensors file"),
+        ("images", "images:Images", "Your pictures, in a folder per class"),
+    ):
+        yield Ref(name, f"{__name__}.{target}", summary)

@@ -1,0 +1,14 @@
+"""Built-in experiments: every TOML file in this folder, under its file name."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import tomli
+
+from selfhealing.api.hooks import Ref, hookimpl
+
+
+@hookimpl
+def register_experiments() -> Iterator[Ref]:
+    for path in sorted(Path(__file__).parent.glob("*.toml")):
+        yield Ref(path.stem, str(path), tomli.loads(path.read_text("utf-8"))["description"])

@@ -1,0 +1,1 @@
+"""Everything that drives plugins: the registry, healing, evaluation, runs and reports."""

@@ -1,0 +1,81 @@
+"""Users' data, in any of its accepted forms, as checked batches for a model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from selfhealing.api.data import Samples, class_labels
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.scores import placement
+
+Batch = tuple[Tensor, Tensor | None]
+_FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoader"
+
+
+def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
+    """One pass over `data` as (inputs, labels), on the model's device and in its float type."""
+    device, dtype = placement(model)
+    seen = 0
+    for raw in _raw_batches(data, size):
+        inputs, labels = _pair(raw)
+        if not len(inputs):
+            continue
+        if not inputs.is_floating_point() or dtype is not None:
+            inputs = inputs.to(dtype or torch.float32)
+        if not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
+            raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
+        seen += len(inputs)
+        yield inputs.to(device), None if labels is None else class_labels(labels).to(device)
+    if not seen:
+        raise InputError("the data is empty")
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    """Refuse labels that the model has no score for."""
+    low, high = int(labels.min()), int(labels.max())
+    if low < 0 or high >= classes:
+        raise InputError(
+            f"labels run from {low} to {high}, but the model's classes are 0 to {classes - 1}"
+        )
+
+
+def _raw_batches(data: Any, size: int) -> Iterator[Any]:
+    if isinstance(data, Samples):
+        return data.batches(size)
+    if isinstance(data, DataLoader):
+        return iter(data)
+    if isinstance(data, Dataset):
+        return iter(DataLoader(data, batch_size=size))
+    parts = list(data) if isinstance(data, tuple | list) else [data]
+    if len(parts) not in (1, 2) or not hasattr(parts[0], "shape") or not parts[0].shape:
+        raise InputError(f"data must be {_FORMS}, not {type(data).__name__}")
+    parts = [part if isinstance(part, Tensor) else np.asarray(part) for part in parts]
+    if parts[-1].shape[:1] != parts[0].shape[:1]:
+        count = len(parts[-1]) if parts[-1].shape else "no"
+        raise InputError(f"there are {len(parts[0])} inputs but {count} labels")
+    starts = range(0, len(parts[0]), size)
+    return ([part[start : start + size] for part in parts] for start in starts)
+
+
+def _pair(batch: Any) -> Batch:
+    if isinstance(batch, Mapping):
+        named = [key for key in batch if str(key).lower() in ("y", "label", "labels", "target")]
+        if len(batch) - len(named) != 1 or len(named) > 1:
+            raise InputError(f"a batch must hold one input and its label, not {list(batch)}")
+        batch = [batch[key] for key in sorted(batch, key=named.__contains__)]
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    inputs, *rest = (_tensor(part) for part in parts[:2])
+    return inputs, rest[0] if rest else None
+
+
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().clone() if values.is_inference() else values.detach()
+    try:
+        return torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"inputs and labels must be numbers: {brief(error)}") from None

@@ -1,0 +1,92 @@
+"""A user's module as a plain function from inputs to class scores."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.scores import class_scores, main_tensor
+
+
+def run_checked(model: nn.Module, inputs: Tensor) -> Any:
+    """The model's output on a copy of `inputs`, or one line on why they don't fit it."""
+    try:
+        return model(inputs.clone())
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        shape = tuple(inputs.shape)
+        raise InputError(f"the model fails on inputs of shape {shape}: {brief(error)}") from error
+
+
+class Intercept(TorchFunctionMode):
+    """Routes every torch operation inside the block through `handle`."""
+
+    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Return the result of the operation `name`, which `run(*args)` computes."""
+        raise NotImplementedError
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # a property, such as `data`
+            name = getattr(getattr(func, "__self__", None), "__name__", name)
+        return self.handle(name, lambda *given: func(*given, **(kwargs or {})), args)
+
+
+class _Probabilities(Intercept):
+    """Collects what sigmoids and softmaxes return."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Tensor] = []
+
+    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        result = run(*args)
+        if name in ("sigmoid", "sigmoid_", "expit", "special_expit", "softmax"):
+            self.seen.append(result)
+        return result
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Calls `model` on a copy of its input, since a model may work in place."""
+
+    model: nn.Module
+    classes: int
+    threshold: float = 0.0
+    """For a head with one output: 0 if it is a logit, 0.5 if it is a probability."""
+
+    @classmethod
+    def probe(cls, model: nn.Module, inputs: Tensor) -> "Classifier":
+        """Learn the form of the model's output from a few inputs."""
+        inputs = inputs[:8] if len(inputs) > 1 else torch.cat([inputs, inputs])
+        output = run_checked(model, inputs)
+        scores, raw = class_scores(output), main_tensor(output)
+        if len(scores) != len(inputs):
+            raise InputError(
+                f"the model gave {len(scores)} rows of scores for {len(inputs)} inputs"
+            )
+        if raw is None or raw.numel() > len(inputs):
+            return cls(model, scores.shape[1])
+        if not raw.is_floating_point():
+            raise InputError("the model must return class scores, not predicted labels")
+        with _Probabilities() as squashed:
+            single = class_scores(model(inputs.clone()))[:, 1]
+        in_range = bool(((single >= 0) & (single <= 1)).all())
+        probability = in_range and any(len(each) == len(inputs) for each in squashed.seen[-1:])
+        return cls(model, 2, 0.5 if probability else 0.0)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if len(inputs) == 1:  # a model that ends in `squeeze()` would drop its batch axis
+            return self(torch.cat([inputs, inputs]))[:1]
+        return class_scores(self.model(inputs.clone()), self.threshold)

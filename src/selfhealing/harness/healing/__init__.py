@@ -1,0 +1,1 @@
+"""Fitting, running and storing a controller around a frozen model."""

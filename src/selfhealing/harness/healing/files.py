@@ -1,0 +1,107 @@
+"""`save` and `load`: a fitted controller as one safetensors file, without the model's weights."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.control import Controller, Embedding, Site
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import main_tensor, placement
+from selfhealing.harness.classifier import run_checked
+from selfhealing.harness.digest import weights_digest
+from selfhealing.harness.guard import borrowed
+from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.registry import build, installed
+from selfhealing.harness.storage import Record
+
+FORMAT = 1
+
+
+def save(healed: Healed, path: str | PathLike[str]) -> None:
+    """Write the controller of a model that `heal` returned."""
+    if not isinstance(healed, Healed):
+        raise InputError(f"save takes what heal returned, not {type(healed).__name__}")
+    for kind in ("embedding", "controller"):
+        name = getattr(healed.recipe, kind)["name"]
+        if name not in installed().entries[kind]:
+            raise InputError(f"the {kind} {name} isn't registered, so it couldn't be loaded again")
+    to_record(healed).write(Path(path).expanduser())
+
+
+def load(path: str | PathLike[str], model: nn.Module) -> Healed:
+    """Put a saved controller back on the model that it was fitted to. Any other is refused."""
+    record = Record.read(Path(path).expanduser())
+    if "recipe" not in record.notes:
+        raise InputError(f"{path} holds no controller")
+    if record.notes["format"] != FORMAT:
+        raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
+    with borrowed(model, 0):
+        recipe = Recipe(**record.notes["recipe"])
+        other = f"{path} was fitted to a different model"
+        if weights_digest(model) != recipe.weights:
+            raise InputError(f"{other}: the weights differ")
+        modules = {INPUT, *dict(model.named_modules())}
+        if absent := [
+            site["name"] for site in record.notes["sites"] if site["name"] not in modules
+        ]:
+            raise InputError(f"{other}: this one has no submodule {absent[0]!r}")
+        if not _alike(record.tensors["behaviour"], _behaviour(model, recipe)):
+            raise InputError(f"{other}: the weights are the same, but the outputs differ")
+        return from_record(record, model)
+
+
+def to_record(healed: Healed) -> Record:
+    notes: dict[str, Any] = {
+        "format": FORMAT,
+        "recipe": asdict(healed.recipe),
+        "sites": [asdict(site) for site in healed.sites],
+    }
+    tensors = {f"law.{name}": each for name, each in healed.law.state_dict().items()}
+    return Record({**tensors, "behaviour": _behaviour(healed.model, healed.recipe)}, notes)
+
+
+def from_record(record: Record, model: nn.Module) -> Healed:
+    recipe = Recipe(**record.notes["recipe"])
+    sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
+    embedding = build("embedding", recipe.embedding, Embedding)
+    controller = build("controller", recipe.controller, Controller)
+    tensors = _under("law.", record.tensors)
+    projections = [
+        embedding.restore(site, _under(f"projections.{index}.", tensors))
+        for index, site in enumerate(sites)
+    ]
+    own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
+    law = controller.restore(projections, own).to(placement(model)[0])
+    return Healed(model, sites, law, recipe)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def _behaviour(model: nn.Module, recipe: Recipe) -> Tensor:
+    """Two passes over a fixed input, which tell apart models that share their weights.
+
+    The input comes from a formula, since a generator's stream may change between releases.
+    """
+    device, dtype = placement(model)
+    shape = torch.Size([2, *recipe.input_shape])
+    steps = torch.arange(shape.numel(), dtype=torch.float64)
+    probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
+    with borrowed(model, 0):
+        outputs = [main_tensor(run_checked(model, probe)) for _ in range(2)]
+    flat = [torch.zeros(0) if each is None else each.flatten()[:4096] for each in outputs]
+    return torch.stack(flat).float().nan_to_num().cpu()
+
+
+def _alike(saved: Tensor, found: Tensor) -> bool:
+    if saved.shape != found.shape:
+        return False
+    random = not torch.allclose(saved[0], saved[1], rtol=1e-3, atol=1e-5)
+    return random or bool((saved - found).norm() <= 0.02 * saved.norm())

@@ -1,0 +1,125 @@
+"""Finding a model's sites by watching it run."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.control import Site
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.scores import main_tensor
+from selfhealing.harness.classifier import run_checked
+from selfhealing.harness.healing.loop import INPUT, hooked
+
+_Shapes = dict[str, list[torch.Size | None]]
+_PASSIVE = (nn.Flatten, nn.Unflatten, nn.Identity, nn.modules.dropout._DropoutNd)
+_PROBES = (2, 3)
+
+
+def find_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -> list[Site]:
+    """The named sites, or else the input and the top-level blocks, in the order they run."""
+    few, more = (_watch(model, example[:1].repeat_interleave(n, 0)) for n in _PROBES)
+    usable = {name: _site(model, name, few[name], more.get(name, [])) for name in few}
+    if names is None:
+        names = [INPUT, *_default_names(model, usable)]
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        raise InputError("sites is empty: name at least one, such as 'input'")
+    known = [INPUT, *(name for name, _ in model.named_modules() if name)]
+    for name in names:
+        if name not in known:
+            raise unknown("site", name, known)
+        site = usable.get(name, "is never called, so name a module inside or around it")
+        if isinstance(site, str):
+            raise InputError(f"the site {name!r} {site}")
+    return [site for name, site in usable.items() if name in names and isinstance(site, Site)]
+
+
+def _watch(model: nn.Module, inputs: Tensor) -> _Shapes:
+    shapes: _Shapes = {INPUT: [inputs.shape]}
+
+    def note(name: str, _args: Any, output: Any) -> None:
+        tensor = main_tensor(output)
+        floating = tensor is not None and tensor.is_floating_point() and not tensor.is_nested
+        shapes.setdefault(name, []).append(
+            tensor.shape if tensor is not None and floating else None
+        )
+
+    with hooked({module: partial(note, name) for name, module in hookable(model)}):
+        run_checked(model, inputs)
+    return shapes
+
+
+def hookable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The submodules on which hooks can be set. TorchScript modules take none."""
+    for name, module in model.named_modules():
+        if name not in ("", INPUT) and not isinstance(module, torch.jit.ScriptModule):
+            yield name, module
+
+
+def _site(
+    model: nn.Module, name: str, few: list[torch.Size | None], more: list[torch.Size | None]
+) -> Site | str:
+    """The site at `name`, or the reason why there can be none."""
+    if len(few) != 1 or len(more) != 1:
+        return f"runs {len(few)} times in one pass, so name the block around it"
+    shape, other = few[0], more[0]
+    if shape is None or other is None:
+        return "returns no floating-point tensor"
+    grown = [axis for axis, pair in enumerate(zip(shape, other, strict=False)) if len({*pair}) > 1]
+    if len(shape) != len(other) or [(shape[a], other[a]) for a in grown] != [_PROBES]:
+        return "has no axis that counts the samples"
+    axes = [axis for axis in range(len(shape)) if axis != grown[0]]
+    if not axes:
+        return Site(name, (), 1)
+    module = model if name == INPUT else model.get_submodule(name)
+    first = _features_first(module, [shape[axis] for axis in axes], name == INPUT)
+    feature = axes.pop(0 if first else -1)
+    return Site(name, tuple(shape[axis] for axis in axes), shape[feature], grown[0], feature)
+
+
+def _features_first(module: nn.Module, sizes: list[int], at_input: bool) -> bool:
+    """Whether a sample is (channels, ...), as convolutions have it, or (..., features)."""
+    layers = [each for each in module.modules() if list(each.parameters(recurse=False))]
+    layer = layers[0 if at_input else -1] if layers else None
+    if len(sizes) == 2:
+        return isinstance(layer, nn.Conv1d | nn.BatchNorm1d)
+    ends_linear = isinstance(layer, nn.Linear) and not at_input
+    return not (ends_linear and getattr(layer, "out_features", 0) == sizes[-1] != sizes[0])
+
+
+def _default_names(model: nn.Module, usable: dict[str, Site | str]) -> list[str]:
+    """The top-level blocks before the head. A run of bare layers counts as one block."""
+    order = {name: index for index, name in enumerate(usable)}
+    units = [pair for pair in _units(model, "", usable) if isinstance(usable.get(pair[0]), Site)]
+    units.sort(key=lambda pair: order[pair[0]])
+    blocks: list[list[str]] = []
+    for name, module in units:
+        if any(weight.ndim > 1 for weight in module.parameters()):
+            blocks.append([name])
+        elif blocks and not isinstance(module, _PASSIVE):
+            blocks[-1].append(name)
+    return [block[-1] for block in blocks[:-1]]
+
+
+def _units(
+    holder: nn.Module, prefix: str, usable: dict[str, Site | str]
+) -> Iterator[tuple[str, nn.Module]]:
+    """`holder`'s children, with lists of blocks and the body of the network opened."""
+    for name, child in holder.named_children():
+        path, inner = prefix + name, list(child.modules())
+        lists = any(isinstance(each, nn.ModuleList) for each in child.children())
+        # A lone residual block has no container in it, and stays whole.
+        body = _weights(child) > 0.8 * _weights(holder) and any(
+            isinstance(each, nn.Sequential | nn.ModuleList) and len(each) > 1 for each in inner
+        )
+        if len(inner) > 1 and (lists or body or not isinstance(usable.get(path), Site)):
+            yield from _units(child, path + ".", usable)
+        else:
+            yield path, child
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,0 +1,154 @@
+"""Finding plugins by kind and name, and building them from what users type."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import pluggy
+from pydantic import BaseModel
+from pydantic_core import CoreSchema, core_schema
+
+from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.hooks import HOOKS, PROJECT, Ref, Specifications
+from selfhealing.api.options import parse
+
+Spec = str | Mapping[str, Any] | object
+"""A plugin's name, a mapping with `name` and options, or an instance."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered plugin."""
+
+    kind: str
+    origin: str
+    ref: Ref
+
+    @property
+    def missing(self) -> bool:
+        """Whether it needs a package that isn't installed."""
+        return any(find_spec(module) is None for module in self.ref.needs)
+
+    def load(self) -> Any:
+        """Import the plugin's class."""
+        what = f"the {self.kind} {self.ref.name!r}"
+        if self.missing:
+            raise InputError(f"{what} needs {', '.join(self.ref.needs)}: {self.ref.install}")
+        target = self.ref.target
+        try:
+            return resolve_name(target) if isinstance(target, str) else target
+        except Exception as error:
+            raise InputError(f"{what} from {self.origin} is broken: {brief(error)}") from error
+
+
+@dataclass
+class Registry:
+    """The plugins that are installed, and what went wrong with any others."""
+
+    entries: dict[str, dict[str, Entry]] = field(default_factory=lambda: {k: {} for k in HOOKS})
+    problems: list[str] = field(default_factory=list)
+
+    def add(self, plugin: object, origin: str) -> None:
+        """Call the hooks of one module or object. A name stays with its first owner."""
+        manager = pluggy.PluginManager(PROJECT)
+        manager.add_hookspecs(Specifications)
+        manager.register(plugin)
+        manager.check_pending()
+        for kind, hook in HOOKS.items():
+            for ref in [ref for refs in getattr(manager.hook, hook)() for ref in refs]:
+                owner = self.entries[kind].get(ref.name)
+                if owner is None or owner.origin == origin:
+                    self.entries[kind][ref.name] = Entry(kind, origin, ref)
+                else:
+                    self.problems.append(
+                        f"{origin}: the {kind} name {ref.name!r} belongs to {owner.origin}"
+                    )
+
+    def add_file(self, path: Path) -> None:
+        """Register the hooks of a local Python file."""
+        spec = spec_from_file_location(f"{PROJECT}_local_{path.stem}", path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise InputError(f"the plugin file {path} is not a Python file")
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+            self.add(module, path.name)
+        except Exception as error:
+            raise InputError(f"the plugin file {path} is broken: {brief(error)}") from error
+
+    def find(self, kind: str, name: str) -> Entry:
+        named = self.entries[kind]
+        entry = named.get(name) or named.get(name.strip().lower().replace("_", "-"))
+        if entry is None:
+            raise unknown(kind, name, sorted(named))
+        return entry
+
+
+@cache
+def installed() -> Registry:
+    """Everything in the `selfhealing` entry point group, ours first."""
+    registry = Registry()
+    points = [(p.dist.name if p.dist else p.module, p) for p in entry_points(group=PROJECT)]
+    for origin, point in sorted(points, key=lambda pair: (pair[0] != PROJECT, pair[0])):
+        try:
+            registry.add(point.load(), origin)
+        except Exception as error:
+            registry.problems.append(f"{origin} ({point.value}) is broken: {brief(error)}")
+    return registry
+
+
+def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
+    """The plugin that `spec` stands for, checked against `protocol`."""
+    if isinstance(spec, str):
+        spec = {"name": spec}
+    plugin = spec
+    if isinstance(spec, Mapping):
+        options = dict(spec)
+        name = options.pop("name", None)
+        if not isinstance(name, str):
+            raise InputError(f"the {kind} needs a `name`")
+        factory = installed().find(kind, name).load()
+        if isinstance(factory, type) and issubclass(factory, BaseModel):
+            plugin = parse(factory, options, name)
+        elif options:
+            raise InputError(f"the {kind} {name!r} takes no options")
+        else:
+            plugin = factory()
+    if protocol is not None and (isinstance(plugin, type) or not isinstance(plugin, protocol)):
+        raise InputError(
+            f"{repr(spec)[:60]} is no {protocol.__name__}: give a name, a mapping with `name`, "
+            f"or an instance of {protocol.__module__}.{protocol.__name__}"
+        )
+    return plugin
+
+
+def describe(kind: str, plugin: object) -> dict[str, Any]:
+    """The mapping from which `build` makes `plugin` again, if its class is registered."""
+    cls = type(plugin)
+    target = f"{cls.__module__}:{cls.__qualname__}"
+    entries = installed().entries[kind].items()
+    name = next((name for name, each in entries if each.ref.target in (target, cls)), target)
+    options = plugin.model_dump(mode="json") if isinstance(plugin, BaseModel) else {}
+    return {"name": name, **options}
+
+
+@dataclass(frozen=True)
+class Built:
+    """Marks a field as a plugin: `Annotated[Attack, Built("attack")]`."""
+
+    kind: str
+
+    def __get_pydantic_core_schema__(self, source: Any, _handler: object) -> CoreSchema:
+        protocol = source if getattr(source, "_is_runtime_protocol", False) else None
+        return core_schema.no_info_plain_validator_function(
+            lambda spec: build(self.kind, spec, protocol),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda plugin: describe(self.kind, plugin)
+            ),
+        )

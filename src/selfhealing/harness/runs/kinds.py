@@ -1,0 +1,53 @@
+"""The kinds of experiment, and what the runner needs from each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from selfhealing.api.errors import unknown
+from selfhealing.api.options import Options, UserPath
+from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.runs.folder import Run, StoredRun
+
+KINDS = {
+    "robustness": "selfhealing.harness.robustness.kind:KIND",
+    "retention": "selfhealing.harness.retention.kind:KIND",
+    "requirements": "selfhealing.harness.requirements.kind:KIND",
+}
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+
+
+class Experiment(Options):
+    """The keys that every experiment file may have."""
+
+    kind: str
+    description: str = ""
+    seed: Seed = 0
+    samples: int | None = Field(default=None, ge=1, strict=True)
+    """The size of a seeded random subset to run on."""
+    plugins: tuple[UserPath, ...] = ()
+    """Local Python files whose hooks are registered first."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of experiment."""
+
+    schema: type[Experiment]
+    run: Callable[[Any, Run], dict[str, Any]]
+    """Does the work for an instance of `schema`. Returns `rows` and the rest of results.json."""
+    table: Callable[[StoredRun], Table]
+    """The headline table, for the terminal and the page."""
+    sections: Callable[[Sequence[StoredRun]], list[Section]]
+    """The page's plots and details, for one run or for several side by side."""
+
+
+def kind_named(name: object) -> Kind:
+    if not isinstance(name, str) or name.lower() not in KINDS:
+        raise unknown("kind", name, KINDS)
+    kind: Kind = resolve_name(KINDS[name.lower()])
+    return kind

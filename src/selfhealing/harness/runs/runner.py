@@ -1,0 +1,70 @@
+"""From an experiment file to a finished run folder."""
+
+import platform
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.options import Options, UserPath, parse, relative_to
+from selfhealing.harness.guard import seeded
+from selfhealing.harness.registry import installed
+from selfhealing.harness.report.runs import write_report
+from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed
+from selfhealing.harness.runs.kinds import Experiment, kind_named
+from selfhealing.harness.runs.source import read_settings
+
+
+class _LocalPlugins(Options):
+    plugins: tuple[UserPath, ...]
+
+
+def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    """The checked experiment, with its plugins built and its paths made absolute."""
+    settings = read_settings(path, overrides)
+    kind = str(settings.get("kind", "robustness"))
+    with relative_to(path.parent):
+        local = parse(_LocalPlugins, {"plugins": settings.get("plugins", ())}, path.name)
+        for file in local.plugins:
+            installed().add_file(file)
+        return parse(kind_named(kind).schema, {**settings, "kind": kind.lower()}, path.name)
+
+
+def run_experiment(experiment: Experiment, folder: Path, device: str = "cpu") -> StoredRun:
+    """Run or resume `experiment` in `folder`.
+
+    Everything but the shards is written after the work is done, and results.json last. A folder
+    that has one therefore holds one whole run.
+    """
+    run = Run(folder, _device(device))
+    with claimed(folder):
+        with seeded(experiment.seed):
+            found = kind_named(experiment.kind).run(experiment, run)
+        results = {"format": FORMAT, "kind": experiment.kind, **found}
+        run.write_json("experiment.json", experiment.model_dump(mode="json"))
+        run.write_json("environment.json", _environment(experiment.seed, run.device))
+        run.write_json(RESULTS, results)
+        stored = StoredRun.open(folder)
+        write_report([stored], folder / "report.html")
+    return stored
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).add(1).cpu().new_zeros(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"the device {name!r} can't be used: {brief(error)}") from None
+
+
+def _environment(seed: int, device: torch.device) -> dict[str, object]:
+    packages = ("selfhealing", "torch", "numpy", "scipy", "scikit-learn")
+    return {
+        "seed": seed,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+        "threads": torch.get_num_threads(),
+        "machine": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: version(name) for name in packages},
+    }

@@ -1,0 +1,55 @@
+"""Shares with intervals, and the paired test behind a verdict."""
+
+from dataclasses import dataclass
+from math import sqrt
+
+from scipy import stats
+from torch import Tensor
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Share:
+    """A share of `n` samples, from 0 to 1, with its 95% Wilson interval."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+    @classmethod
+    def of(cls, successes: Tensor) -> "Share":
+        """From one value per sample: 0 or 1, or a random model's rate of success.
+
+        Rates vary less than coin flips with the same mean, so the interval still covers.
+        SciPy's own takes whole counts only.
+        """
+        n, p = len(successes), float(successes.double().mean())
+        pull = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) ** 2 / n
+        centre = (p + pull / 2) / (1 + pull)
+        half = sqrt(pull * p * (1 - p) + pull**2 / 4) / (1 + pull)
+        return cls(p, min(p, max(0.0, centre - half)), max(p, min(1.0, centre + half)), n)
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} [{100 * self.low:.1f}, {100 * self.high:.1f}]"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The exact McNemar test of two classifiers on the same samples."""
+
+    gained: int
+    """Samples that only the second gets right."""
+    lost: int
+    p_value: float
+
+    @classmethod
+    def of(cls, before: Tensor, after: Tensor) -> "Comparison":
+        gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+        p_value = float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
+        return cls(gained, lost, p_value)
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value < 1 - CONFIDENCE

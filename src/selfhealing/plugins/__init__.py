@@ -1,0 +1,1 @@
+"""Built-in plugins. Each subpackage registers its own through an entry point."""

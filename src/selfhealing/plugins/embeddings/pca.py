@@ -1,0 +1,83 @@
+"""Principal component analysis: the projection is μ + VVᵀ(x − μ)."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from selfhealing.api.control import Site
+from selfhealing.plugins.embeddings.spectrum import (
+    Linear,
+    Moments,
+    check_dimensions,
+    check_positions,
+    project_last,
+)
+
+_MOST_WHOLE = 4096
+
+
+class PCA(Linear):
+    """The affine subspace that holds most of the clean states' variance."""
+
+    rank: int | None = Field(default=None, ge=0)
+    """Directions to keep at each site, or all that a smaller site has."""
+    over: Literal["auto", "state", "features"] = "auto"
+    """Fit each sample's whole state, or the features at each position. `auto` takes the whole
+    state up to 4,096 values, except for tokens, whose number may change."""
+
+    def start(self, site: Site) -> "_Fit":
+        whole = self._whole(site)
+        advice = 'use over = "features", or the tucker embedding' if whole else "leave it out"
+        check_dimensions(site.size if whole else site.features, site.name, advice)
+        return _Fit(self, site, whole)
+
+    def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
+        return Subspace(site, tensors["mean"], tensors["basis"])
+
+    def _whole(self, site: Site) -> bool:
+        tokens = len(site.grid) == 1 and site.name != "input"
+        small = site.size <= _MOST_WHOLE and not tokens
+        return self.over == "state" or (self.over == "auto" and small)
+
+
+class Subspace(nn.Module):
+    """Projects onto mean + span(basis): whole states, or the features at each position."""
+
+    mean: Tensor
+    basis: Tensor
+
+    def __init__(self, site: Site, mean: Tensor, basis: Tensor) -> None:
+        super().__init__()
+        self.site = site
+        self.register_buffer("mean", mean)
+        self.register_buffer("basis", basis)
+
+    def forward(self, state: Tensor) -> Tensor:
+        rows = _rows(state, self.site, whole=len(self.mean) != self.site.features)
+        offset = self.mean - self.basis @ (self.mean @ self.basis)
+        return (project_last(rows, self.basis) + offset).reshape(state.shape)
+
+    def extra_repr(self) -> str:
+        return f"{self.site.name}: rank {self.basis.shape[1]} of {len(self.basis)}"
+
+
+class _Fit:
+    def __init__(self, options: PCA, site: Site, whole: bool) -> None:
+        self._options, self._site, self._whole = options, site, whole
+        self._moments = Moments(lambda rows: [rows.T], options.centred)
+
+    def update(self, state: Tensor) -> None:
+        self._dtype = state.dtype
+        self._moments.update(_rows(state, self._site, self._whole).flatten(0, 1))
+
+    def projection(self, share: float) -> nn.Module:
+        basis = self._moments.basis(0, self._options.rank, self._options.variance or share)
+        return Subspace(self._site, self._moments.mean, basis.contiguous()).to(self._dtype)
+
+
+def _rows(state: Tensor, site: Site, whole: bool) -> Tensor:
+    if whole:
+        check_positions(state, site)
+    return state.reshape(len(state), 1, site.size) if whole else state

@@ -1,0 +1,21 @@
+"""Models: architectures to train here, and loaders of trained ones."""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, extra, hookimpl
+
+
+@hookimpl
+def register_models() -> Iterator[Ref]:
+    yield Ref("mlp", f"{__name__}.small:MLP", "Fully connected layers")
+    yield Ref("cnn", f"{__name__}.small:CNN", "Two convolutions and a hidden layer")
+    yield Ref("preact-resnet", f"{__name__}.resnets:PreActResNet", "Depth 18, 34 or 50")
+    yield Ref("wide-resnet", f"{__name__}.resnets:WideResNet", "WRN-depth-width")
+    yield Ref("factory", f"{__name__}.factory:Factory", 'Your own, as "module:factory"')
+    yield Ref(
+        "huggingface",
+        f"{__name__}.huggingface:HuggingFace",
+        "A Hugging Face image classifier",
+        needs=("transformers",),
+        install=extra("text"),
+    )

@@ -1,0 +1,65 @@
+"""What built-in architectures share: normalisation inside the model, and optional weights."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.data import Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin, UserPath
+from selfhealing.plugins.models.weights import load_weights
+
+
+class Normalise(nn.Module):
+    """(x − mean)/std. Being part of the model, it leaves budgets in the data's own units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs - self.mean) / self.std
+
+
+class Architecture(Plugin):
+    """A chain of named stages behind a `Normalise`."""
+
+    weights: UserPath | None = None
+    """Trained weights, such as a run's model.safetensors. Without them, a trainer runs."""
+
+    @property
+    def trained(self) -> bool:
+        return self.weights is not None
+
+    def stages(self, shape: tuple[int, ...], classes: int) -> dict[str, nn.Module]:
+        """The stages for inputs of `shape`, ending with the head."""
+        raise NotImplementedError
+
+    def build(self, data: Splits) -> nn.Module:
+        stages = self.stages(data.shape, len(data.classes))
+        model = nn.Sequential(OrderedDict(normalise=_fitted_normalise(data), **stages))
+        if self.weights is not None:
+            load_weights(model, self.weights)
+        return model
+
+
+def image_entry(shape: tuple[int, ...]) -> tuple[dict[str, nn.Module], int]:
+    """The stage that gives (height, width) inputs their channel, if any, and the channels."""
+    if len(shape) not in (2, 3):
+        raise InputError(f"this model takes images, not inputs of shape {shape}: try mlp")
+    return ({"channel": nn.Unflatten(1, (1, -1))}, 1) if len(shape) == 2 else ({}, shape[0])
+
+
+def _fitted_normalise(data: Splits) -> Normalise:
+    """By channel for images, and by feature for vectors."""
+    inputs = data.train.split(1000, seed=0)[0].take()[0].double()
+    axes = {2: [0], 4: [0, 2, 3]}.get(inputs.ndim, list(range(inputs.ndim)))
+    std, mean = torch.std_mean(inputs, axes, correction=0, keepdim=True)
+    # A feature that barely varies would magnify every perturbation of it.
+    floor = 0.1 * std.median().clamp(min=1e-6)
+    return Normalise(mean[0].float(), std[0].clamp(min=floor).float())
