@@ -5,7 +5,7 @@ import sys
 import typer
 
 from selfhealing.api.errors import AttackError, InputError
-from selfhealing.cli import experiments, plugins, report, run
+from selfhealing.cli import experiments, plugins, report, run, verify
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -18,6 +18,7 @@ app.command("run")(run.run)
 app.command("list")(experiments.list_experiments)
 app.command("show")(experiments.show)
 app.command("plugins")(plugins.plugins)
+app.command("verify")(verify.verify)
 app.command("report")(report.report)
 
 

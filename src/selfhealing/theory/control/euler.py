@@ -1,0 +1,61 @@
+"""Theorem 2.1.1: the error of the forward Euler method."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import expm1
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from selfhealing.api.claim import Check, Comparison, Misprint, at_most
+
+
+@dataclass(frozen=True)
+class Equation:
+    """ẋ = rate·(sin x − sin g(t)) + ġ(t), whose solution from x₀ = 0 is g(t) = sin(ωt)/ω."""
+
+    rate: float
+    frequency: float
+    horizon: float
+    steps: int
+
+
+_EQUATIONS = st.builds(
+    Equation,
+    rate=st.sampled_from([1.0, -1.0]) | st.floats(-2, 2),
+    frequency=st.floats(0.5, 6),
+    horizon=st.floats(0.25, 2),
+    steps=st.integers(1, 200),
+)
+
+
+def _within_bound(case: Equation, order: int = 1, growth: bool = True) -> Iterator[Comparison]:
+    step, omega = case.horizon / case.steps, case.frequency
+    times = step * np.arange(case.steps + 1)
+    exact = np.sin(omega * times) / omega
+    iterates = [0.0]
+    for time, on_path in zip(times[:-1], exact, strict=False):
+        slope = case.rate * (np.sin(iterates[-1]) - np.sin(on_path)) + np.cos(omega * time)
+        iterates.append(iterates[-1] + step * slope)
+    exponent = abs(case.rate) * case.horizon
+    spread = expm1(exponent) / exponent if exponent and growth else 1
+    constant = omega / 2 * case.horizon * spread  # ω bounds |ẍ|
+    yield at_most("the largest error", np.abs(iterates - exact).max(), constant * step**order)
+
+
+class Euler:
+    source = "Theorem 2.1.1"
+
+    def checks(self) -> Iterator[Check[Any] | Misprint[Any]]:
+        yield Check(
+            "Up to time H, Euler's error is at most CΔt, where C = M(e^(LH) − 1)/(2L), L is the "
+            "Lipschitz constant and M bounds |ẍ|",
+            _EQUATIONS,
+            _within_bound,
+            wrong={
+                "Δt² for Δt": partial(_within_bound, order=2),
+                "C = MH/2, as if errors did not grow": partial(_within_bound, growth=False),
+            },
+        )
