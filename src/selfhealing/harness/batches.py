@@ -17,7 +17,10 @@ _FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoade
 
 
 def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
-    """One pass over `data` as (inputs, labels), on the model's device and in its float type."""
+    """One pass over `data` as (inputs, labels), on the model's device.
+
+    Inputs have the model's float type, but at least 32 bits, which small perturbations need.
+    """
     device, dtype = placement(model)
     seen = 0
     for raw in _raw_batches(data, size):
@@ -25,7 +28,7 @@ def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
         if not len(inputs):
             continue
         if not inputs.is_floating_point() or dtype is not None:
-            inputs = inputs.to(dtype or torch.float32)
+            inputs = inputs.to(torch.promote_types(dtype or torch.float32, torch.float32))
         if not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
             raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
         seen += len(inputs)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from selfhealing.api.errors import InputError, brief
-from selfhealing.api.scores import class_scores, main_tensor
+from selfhealing.api.scores import class_scores, main_tensor, placement
 
 
 def run_checked(model: nn.Module, inputs: Tensor) -> Any:
     """The model's output on a copy of `inputs`, or one line on why they don't fit it."""
     try:
-        return model(inputs.clone())
+        return model(inputs.to(placement(model)[1] or inputs.dtype, copy=True))
     except (InputError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
@@ -63,6 +63,7 @@ class Classifier:
 
     model: nn.Module
     classes: int
+    dtype: torch.dtype
     threshold: float = 0.0
     """For a head with one output: 0 if it is a logit, 0.5 if it is a probability."""
 
@@ -72,21 +73,26 @@ class Classifier:
         inputs = inputs[:8] if len(inputs) > 1 else torch.cat([inputs, inputs])
         output = run_checked(model, inputs)
         scores, raw = class_scores(output), main_tensor(output)
+        dtype = placement(model)[1] or inputs.dtype
         if len(scores) != len(inputs):
             raise InputError(
                 f"the model gave {len(scores)} rows of scores for {len(inputs)} inputs"
             )
         if raw is None or raw.numel() > len(inputs):
-            return cls(model, scores.shape[1])
+            return cls(model, scores.shape[1], dtype)
         if not raw.is_floating_point():
             raise InputError("the model must return class scores, not predicted labels")
         with _Probabilities() as squashed:
-            single = class_scores(model(inputs.clone()))[:, 1]
+            single = class_scores(run_checked(model, inputs))[:, 1]
         in_range = bool(((single >= 0) & (single <= 1)).all())
         probability = in_range and any(len(each) == len(inputs) for each in squashed.seen[-1:])
-        return cls(model, 2, 0.5 if probability else 0.0)
+        return cls(model, 2, dtype, 0.5 if probability else 0.0)
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        return self.through(self.model, inputs)
+
+    def through(self, run: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+        """The scores from `run`, which stands in for the model."""
         if len(inputs) == 1:  # a model that ends in `squeeze()` would drop its batch axis
-            return self(torch.cat([inputs, inputs]))[:1]
-        return class_scores(self.model(inputs.clone()), self.threshold)
+            return self.through(run, torch.cat([inputs, inputs]))[:1]
+        return class_scores(run(inputs.to(self.dtype, copy=True)), self.threshold)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from selfhealing.api.errors import InputError, brief
+from selfhealing.api.progress import track
 from selfhealing.harness.digest import digest
 
 PARTIAL = ".partial"
@@ -63,6 +64,10 @@ class Record:
         return cls(tensors, json.loads(metadata["selfhealing"]))
 
 
+Job = tuple[Callable[[], Record], Sequence[Any]]
+"""Self-contained work, and everything that its result depends on."""
+
+
 @dataclass(frozen=True)
 class Store:
     """Finished shards of work. Without a folder, nothing is kept."""
@@ -86,3 +91,7 @@ class Store:
         compute().write(path)
         # Read back, so that a first run and a resumed one go on from the very same values.
         return Record.read(path)
+
+    def fetch_all(self, jobs: Sequence[Job], label: str) -> list[Record]:
+        """`fetch` for each (compute, inputs) of `jobs`, in order."""
+        return [self.fetch(compute, *inputs) for compute, inputs in track(jobs, label)]

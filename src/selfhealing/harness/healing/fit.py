@@ -10,10 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing.api.control import Controller, Embedding, Fit, Law, System
+from selfhealing.api.control import Controller, Embedding, Fit, Law, Rollout, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.progress import track
+from selfhealing.api.scores import placement
 from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.digest import weights_digest
@@ -83,9 +84,12 @@ def fit_controller(model: nn.Module, data: Any, how: Healing, seed: int) -> Heal
         first = next(passing)
         with seeded(seed):
             sites = find_sites(model, first[0], how.sites)
-        system = System(
-            sites, lambda x: partial(run_steered, model, sites, [x.clone()], {}), stream
-        )
+        dtype = placement(model)[1] or first[0].dtype
+
+        def rollout(inputs: Tensor) -> Rollout:
+            return partial(run_steered, model, sites, [inputs.to(dtype, copy=True)], {})
+
+        system = System(sites, rollout, stream)
         fits = [how.embedding.start(site) for site in sites]
         make_law = how.controller.prepare(system)
         recipe = Recipe(

@@ -1,6 +1,6 @@
 """The module that `heal` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.control import Law, Rollout, Site, Steer
+from selfhealing.api.scores import placement
 from selfhealing.harness.guard import in_eval_mode
 from selfhealing.harness.healing.loop import run_steered
 
@@ -46,24 +47,26 @@ class Healed(nn.Module):
         with in_eval_mode(self.model):
             return self.law(self.rollout(*args, **kwargs))
 
+    def altered(self, inputs: Tensor, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
+        """The output when `alter(index, state, steered)` has the last word at each site."""
+        rollout = self.rollout(inputs)
+
+        def watched(steer: Steer) -> Any:
+            return rollout(lambda index, state: alter(index, state, steer(index, state)))
+
+        with in_eval_mode(self.model):
+            return self.law(watched)
+
     def states(self, inputs: Tensor, controlled: bool = True) -> list[Tensor]:
         """The state that leaves each site, with the controller on or off."""
         seen: dict[int, Tensor] = {}
-        rollout = self.rollout(inputs.clone())
 
-        def watched(steer: Steer) -> Any:
-            def watch(index: int, state: Tensor) -> Tensor:
-                steered = steer(index, state)
-                seen[index] = steered.detach().clone()
-                return steered
+        def watch(index: int, state: Tensor, steered: Tensor) -> Tensor:
+            seen[index] = (steered if controlled else state).detach().clone()
+            return steered if controlled else state
 
-            return rollout(watch)
-
-        with torch.no_grad(), in_eval_mode(self.model):
-            if controlled:
-                self.law(watched)
-            else:
-                watched(lambda _, state: state)
+        with torch.no_grad():
+            self.altered(inputs.to(placement(self.model)[1] or inputs.dtype, copy=True), watch)
         return [seen[index] for index in range(len(self.sites))]
 
     def extra_repr(self) -> str:

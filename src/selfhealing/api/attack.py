@@ -1,0 +1,139 @@
+"""What an attack is given, and what it must do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import margin
+from selfhealing.api.threat import Region
+
+Forward = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
+"""Inputs to class scores, and perhaps also a cost per sample that the attacker keeps low."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A loss to raise, per sample. It is defined for any number of classes from two."""
+
+    labels: Tensor
+    rivals: Tensor | None = None
+    """The wrong class to favour: the loss is its score less the true class's."""
+    temperature: Tensor | None = None
+    """Without rivals, the loss is a soft maximum of the wrong scores less the true one. At the
+    default of 1 its gradient points as cross-entropy's does, but never underflows."""
+
+    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+        others = (None if each is None else each[rows] for each in (self.rivals, self.temperature))
+        return Goal(self.labels[rows], *others)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        own = self.labels[:, None]
+        ahead = scores - scores.gather(1, own)
+        if self.rivals is not None:
+            return ahead.gather(1, self.rivals[:, None])[:, 0]
+        heat = 1.0 if self.temperature is None else self.temperature[:, None]
+        return ((ahead / heat).scatter(1, own, -torch.inf).logsumexp(1, keepdim=True) * heat)[:, 0]
+
+
+@dataclass
+class Meter:
+    """The batch size in use, and the passes made so far, counted in samples."""
+
+    batch_size: int = 128
+    forward: int = 0
+    backward: int = 0
+
+    def batched(self, count: int, work: Callable[[slice], Sequence[Tensor]]) -> list[Tensor]:
+        """`work` over `count` rows, joined. Running out of device memory halves the batch."""
+        parts, start = [], 0
+        while start < count:
+            size = min(self.batch_size, count - start)
+            try:
+                parts.append(work(slice(start, start + size)))
+                start += size
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise InputError("the device runs out of memory on a single sample") from None
+                self.batch_size = size // 2
+        return (
+            list(parts[0]) if len(parts) == 1 else [torch.cat(p) for p in zip(*parts, strict=True)]
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """One view of the model under attack, such as its exact gradient or a surrogate's."""
+
+    forward: Forward
+    meter: Meter = field(default_factory=Meter)
+    draws: int = 1
+    """Calls that each answer is averaged over. It is above 1 for a random model."""
+    cheap: Forward | None = None
+    """The same function at reduced precision, where the hardware gains by that."""
+
+    @property
+    def rough(self) -> "Target":
+        """This view at reduced precision: for searching, never for deciding."""
+        return self if self.cheap is None else replace(self, forward=self.cheap, cheap=None)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Differentiable scores of one batch, for attacks written against a plain module."""
+        return torch.stack([self._once(inputs)[0] for _ in range(self.draws)]).mean(0)
+
+    def scores(self, inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.meter.batched(len(inputs), lambda rows: [self(inputs[rows])])[0]
+
+    def margins(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Positive where the model is wrong. A random model's is in its own standard deviations."""
+        single = replace(self, draws=1)
+        if self.draws == 1:
+            return margin(single.scores(inputs), labels)
+        drawn = torch.stack([margin(single.scores(inputs), labels) for _ in range(4 * self.draws)])
+        return drawn.mean(0) / drawn.std(0).clamp(min=1e-20)
+
+    def gradient(self, inputs: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+        """The scores, and the gradient of each sample's loss. Where none flows, it is zero."""
+
+        def work(rows: slice) -> list[Tensor]:
+            points, part = inputs[rows].detach().requires_grad_(), goal[rows]
+            drawn, total = [], torch.zeros_like(points)
+            for _ in range(self.draws):
+                with torch.enable_grad():
+                    scores, cost = self._once(points)
+                    loss = (part(scores) - cost).sum()
+                if loss.requires_grad:
+                    (slope,) = torch.autograd.grad(loss, points, materialize_grads=True)
+                    total += slope.nan_to_num(0.0, 0.0, 0.0)
+                    self.meter.backward += len(points)
+                drawn.append(scores.detach())
+            return [torch.stack(drawn).mean(0), total / self.draws]
+
+        scores, gradient = self.meter.batched(len(inputs), work)
+        return scores, gradient
+
+    def _once(self, inputs: Tensor) -> tuple[Tensor, Tensor | float]:
+        self.meter.forward += len(inputs)
+        output = self.forward(inputs)
+        scores, cost = output if isinstance(output, tuple) else (output, 0.0)
+        return scores.clamp(min=-1e30), cost  # the log of a probability may be −∞
+
+
+@runtime_checkable
+class Attack(Protocol):
+    """Proposes inputs. The judge alone decides whether they fool the model."""
+
+    def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        """One point of `region` per sample. The caller seeds torch's global generator."""
+
+
+@runtime_checkable
+class MinimumNorm(Protocol):
+    """An attack that also looks past the budget, and so gives accuracy at every budget."""
+
+    def nearest(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        """Per sample, the closest point found within the bounds that fools the model."""

@@ -1,0 +1,1 @@
+"""Measuring clean, oblivious and robust accuracy."""

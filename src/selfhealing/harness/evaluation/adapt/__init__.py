@@ -1,0 +1,1 @@
+"""Probing a model's behaviour, and building the views that attack it best."""

@@ -1,0 +1,121 @@
+"""Other ways to run a model, each a function from inputs to scores that an attack can climb."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import Forward
+from selfhealing.api.scores import class_scores, main_tensor
+from selfhealing.api.threat import Ball
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.evaluation.adapt.head import Tail
+from selfhealing.harness.evaluation.adapt.surrogates import Surrogate, with_gradient_of
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.sites import hookable
+
+Scores = Callable[[Tensor], Tensor]
+
+
+def intercepted(
+    model: Classifier, mode: type[Surrogate], head: int | None, causes: list[str] | None = None
+) -> Scores:
+    """The model under a surrogate backward pass, read at `head` if there is one.
+
+    What the surrogate works around is added to `causes`, with the submodule that does it.
+    """
+
+    def forward(inputs: Tensor) -> Tensor:
+        if len(inputs) == 1:
+            return forward(torch.cat([inputs, inputs]))[:1]
+        surrogate = mode(inputs.to(model.dtype, copy=True))
+        tail, start = Tail(len(inputs), model.classes), surrogate.start()
+        with ExitStack() as stack:
+            if causes is not None:
+                surrogate.note = _locator(model, stack, causes)
+            stack.enter_context(surrogate)
+            if head is not None:
+                stack.enter_context(tail)
+            output = model.model(start)
+        if head is not None and head < len(tail.seen):
+            return class_scores(surrogate.live(tail.seen[head]))
+        return class_scores(surrogate.live(main_tensor(output)), model.threshold)
+
+    return forward
+
+
+def _locator(model: Classifier, stack: ExitStack, causes: list[str]) -> Callable[[str], None]:
+    running = ["its forward method"]
+
+    def enter(name: str, *_: Any) -> None:
+        running.append(f"the submodule {name!r}")
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    for name, module in hookable(model.model):
+        stack.callback(module.register_forward_pre_hook(partial(enter, name)).remove)
+        stack.callback(module.register_forward_hook(leave).remove)
+    return lambda cause: causes.append(f"{running[-1]} {cause}")
+
+
+def logged(forward: Scores) -> Scores:
+    """Probabilities as their logarithms, which don't flatten out."""
+    return lambda inputs: forward(inputs).clamp(min=1e-37).log()
+
+
+def jittered(forward: Scores, ball: Ball) -> Scores:
+    """The same scores, with the gradient averaged over nearby points to iron out ripples."""
+
+    def averaged(inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            scores = forward(inputs)
+        if not inputs.requires_grad:
+            return scores
+        around = ball.around(torch.zeros_like(inputs), None)
+        nearby = [forward(inputs + around.random() / 2) for _ in range(4)]
+        return with_gradient_of(scores, torch.stack(nearby).mean(0))
+
+    return averaged
+
+
+def reduced(forward: Scores, autocast: bool) -> Scores:
+    """Channels-last for images, and bfloat16 if `autocast`."""
+
+    def cheap(inputs: Tensor) -> Tensor:
+        if inputs.ndim == 4:
+            inputs = inputs.clone(memory_format=torch.channels_last)
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=autocast):
+            return forward(inputs)
+
+    return cheap
+
+
+def controls_held(model: Classifier, healed: Healed) -> Scores:
+    """Each control counts as a constant, so gradients pass through the network alone."""
+
+    def hold(_index: int, state: Tensor, steered: Tensor) -> Tensor:
+        return with_gradient_of(steered.detach(), state)
+
+    return partial(model.through, partial(healed.altered, alter=hold))
+
+
+def low_running_loss(model: Classifier, healed: Healed) -> Forward:
+    """The exact scores, and a cost for provoking the controller."""
+
+    def forward(inputs: Tensor) -> tuple[Tensor, Tensor]:
+        efforts: dict[int, Tensor] = {}
+
+        def watch(index: int, state: Tensor, steered: Tensor) -> Tensor:
+            size = state.detach().square().mean((1, 2)).clamp(min=1e-20)
+            efforts[index] = (steered - state).square().mean((1, 2)) / size
+            return steered
+
+        scores = model.through(partial(healed.altered, alter=watch), inputs)
+        effort = torch.stack(list(efforts.values())).sum(0)[: len(inputs)]
+        return scores, 0.2 * scores.detach().std(1) * (effort + 1e-6).log()
+
+    return forward

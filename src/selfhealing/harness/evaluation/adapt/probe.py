@@ -1,0 +1,90 @@
+"""Tests of a model's behaviour: randomness, batch mates, and whether its gradient is true."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import Forward, Goal, Meter, Target
+from selfhealing.api.threat import Region
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.evaluation.findings import Finding
+from selfhealing.harness.guard import seeded
+
+
+def instability(model: Classifier, inputs: Tensor) -> Iterator[Finding]:
+    """Findings for scores that change from call to call, or with the rest of the batch."""
+    first, half = model(inputs), max(1, len(inputs) // 2)
+    spread = (first - first.mean(1, keepdim=True)).abs().nan_to_num(0, 0, 0).mean()
+    noise = max(1e-4, 8 * torch.finfo(model.dtype).eps) * spread
+
+    def change(other: Tensor) -> Tensor:
+        return (other - first[: len(other)]).abs().nan_to_num(0, 0, 0).mean(1)
+
+    repeated = torch.stack([change(model(inputs)) for _ in range(3)])
+    if repeated.max() > noise:
+        yield Finding(
+            "randomness",
+            "The model is random: gradients were averaged over its draws (EOT), and accuracy is "
+            "its mean over fresh draws.",
+        )
+    mates = torch.cat([inputs[:half], inputs[:1].flip(-1).expand(half, *inputs.shape[1:])])
+    if change(model(mates)[:half]).median() > noise + 3 * repeated.mean():
+        yield Finding(
+            "batch-dependence",
+            "A sample's scores depend on its batch mates, so the figures hold only for these "
+            "batches, and an attacker who picks the batch can do better.",
+            trusted=False,
+        )
+
+
+@dataclass(frozen=True)
+class Health:
+    """How far one view's gradient can be believed."""
+
+    gradient: Tensor
+    zero: float
+    """The share of samples with no gradient at all."""
+    nan: float
+    misleading: bool
+    """Whether a short step along it changes the loss by something else than it predicts."""
+
+    @property
+    def sound(self) -> bool:
+        return self.zero < 0.1 and not self.nan and not self.misleading
+
+    def resembles(self, other: "Health", closeness: float = 0.999) -> bool:
+        pair = [each.gradient.double().flatten(1) for each in (self, other)]
+        unit = [each / each.norm(dim=1, keepdim=True).clamp(min=1e-300) for each in pair]
+        return bool((unit[0] - unit[1]).square().sum(1).mean() / 2 < 1 - closeness)
+
+
+def health(forward: Forward, region: Region, meter: Meter) -> Health:
+    """Compare the gradient of the margin with what a step of an eighth of the budget brings."""
+    target = Target(forward, meter)
+    with seeded(0):  # the same draws each time, so that a random model's noise cancels
+        scores = target.scores(region.centre)
+    leader, rival = scores.nan_to_num().topk(2, dim=1).indices.T
+    goal = Goal(leader, rival)
+
+    def raw(rows: slice) -> list[Tensor]:
+        points = region.centre[rows].clone().requires_grad_()
+        with torch.enable_grad():
+            loss = goal[rows](target(points)).sum()
+        if not loss.requires_grad:
+            return [torch.zeros_like(points)]
+        return list(torch.autograd.grad(loss, points, materialize_grads=True))
+
+    with seeded(0):
+        (gradient,) = meter.batched(len(region), raw)
+    nan = ~gradient.isfinite().flatten(1).all(1)
+    gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+    zero = (gradient == 0).flatten(1).all(1) & ~nan
+    step = (region.furthest(gradient) - region.centre) / 8
+    with seeded(0):
+        reached = goal(target.scores(region.centre + step))
+    predicted = (gradient * step).flatten(1).sum(1)
+    wrong = ((reached - goal(scores) - predicted).abs() > 0.8 * predicted) & (reached <= 0)
+    misleading = bool((wrong & ~zero & ~nan).float().mean() > 0.5)
+    return Health(gradient, float(zero.float().mean()), float(nan.float().mean()), misleading)

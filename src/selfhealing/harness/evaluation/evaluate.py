@@ -1,0 +1,141 @@
+"""`evaluate`: clean, oblivious and robust accuracy, with a verdict."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.scores import placement
+from selfhealing.api.threat import Ball, Bounds, Corruption
+from selfhealing.harness.batches import check_labels
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.evaluation.findings import Finding, from_counts
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.evaluation.settings import Evaluation, test_set
+from selfhealing.harness.evaluation.shards import Shard, Threat, shard_size
+from selfhealing.harness.evaluation.suite import Effort
+from selfhealing.harness.guard import borrowed
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.registry import Spec, build, describe
+from selfhealing.harness.storage import Record, Store
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    *,
+    norm: str = "linf",
+    eps: float | str | None = None,
+    bounds: Bounds = (0, 1),
+    attacks: Sequence[Spec] | None = None,
+    effort: Effort = "standard",
+    corruption: Spec | None = None,
+    curve: bool = False,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Result:
+    """Attack `model` on `data`, and report what survives.
+
+    Args:
+        model: Any module that returns class scores. It is left as it was found.
+        data: A pair of tensors or arrays, a Dataset or a DataLoader.
+        norm: `"linf"`, `"l2"` or `"l1"`.
+        eps: The budget, in the data's own units.
+        bounds: The range of valid input values, or None if there is none.
+        attacks: Attacks to run in place of the default suite.
+        effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite.
+        corruption: A corruption such as `"blur"`, as the threat in place of `norm` and `eps`.
+        curve: Also find each sample's least perturbation, for `Result.curve`.
+        batch_size: Samples per pass. The default suits the input's size.
+        seed: The same seed gives the same result.
+    """
+    if (eps is None) == (corruption is None):
+        raise InputError("give either eps, such as eps=8/255, or a corruption, such as 'blur'")
+    threat: Threat
+    if corruption is None:
+        threat = parse(Ball, {"norm": norm, "eps": eps})
+    else:
+        threat = build("corruption", corruption, Corruption)
+    given = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve}
+    how = parse(Evaluation, {**given, "batch_size": batch_size})
+    with borrowed(model, seed):
+        inputs, labels = test_set(data, model, how.bounds)
+    measure = partial(measured, inputs=inputs, labels=labels, threat=threat, how=how, seed=seed)
+    result = measure(model, baseline=measure(model.model) if isinstance(model, Healed) else None)
+    first = data[0] if isinstance(data, tuple | list) else None
+    if isinstance(first, Tensor):
+        return replace(result, adversarial=result.adversarial.to(first.device))
+    return result
+
+
+def measured(
+    model: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    threat: Threat,
+    how: Evaluation,
+    seed: int,
+    baseline: Result | None = None,
+    store: Store = Store(),  # noqa: B008
+    label: str = "Attacking",
+) -> Result:
+    """`evaluate`, from checked data and settings. Shards found in `store` aren't run again."""
+    if isinstance(threat, Ball):
+        threat.check(how.bounds)
+    with borrowed(model, seed):
+        check_labels(labels, Classifier.probe(model, inputs[:8].to(placement(model)[0])).classes)
+    size, shards = shard_size(inputs), []
+    for start in range(0, len(inputs), size):
+        rows = slice(start, start + size)
+        transferred = None if baseline is None else baseline.adversarial[rows]
+        own_seed = int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
+        shards.append(Shard(inputs[rows], labels[rows], transferred, threat, how, own_seed))
+    jobs = [(partial(shard.attack, model), [vars(shard)]) for shard in shards]
+    records = store.fetch_all(jobs, label)
+    return _assembled(records, labels, threat, how, baseline)
+
+
+def _assembled(
+    records: Sequence[Record],
+    labels: Tensor,
+    threat: Threat,
+    how: Evaluation,
+    baseline: Result | None,
+) -> Result:
+    columns = {
+        name: torch.cat([r.tensors[name].cpu() for r in records]) for name in records[0].tensors
+    }
+    findings = {
+        f["code"]: Finding(**f) for r in reversed(records) for f in r.notes["findings"][::-1]
+    }
+    broken, passes = (
+        sum((Counter(r.notes[key]) for r in records), Counter[str]())
+        for key in ("broken", "passes")
+    )
+    diagnostics = [
+        *reversed(findings.values()),
+        *from_counts(broken, len(labels), how.attacks is None),
+    ]
+
+    order = ["prediction", "clean", "oblivious", "robust", "adversarial_prediction", "margin"]
+    order += ["distance", "min_distance"]
+    table = pd.DataFrame(
+        {"label": labels.numpy()} | {n: columns[n].numpy() for n in order if n in columns}
+    )
+    if "randomness" not in findings:
+        table = table.astype(
+            {name: bool for name in ("clean", "oblivious", "robust") if name in table}
+        )
+    sources = pd.Series([source for record in records for source in record.notes["sources"]])
+    table["broken_by"] = sources.where(table["robust"] < table["clean"], "")
+    described = threat.model_dump() if isinstance(threat, Ball) else describe("corruption", threat)
+    counts = {key: passes[key] for key in ("forward", "backward")}
+    return Result(described, table, columns["adversarial"], diagnostics, counts, baseline)

@@ -1,0 +1,109 @@
+"""What `evaluate` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from selfhealing.api.errors import InputError
+from selfhealing.harness.evaluation.findings import Finding
+from selfhealing.harness.stats import Comparison, Share
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Accuracy under one threat."""
+
+    threat: Mapping[str, Any]
+    samples: pd.DataFrame
+    """A row per sample, in the data's order."""
+    adversarial: Tensor
+    """The worst input found for each sample."""
+    diagnostics: list[Finding]
+    passes: Mapping[str, int] = field(default_factory=dict)
+    """The `forward` and `backward` passes that the attacks made, counted in samples."""
+    baseline: "Result | None" = None
+    """The undefended model's result, for a model that `heal` made."""
+
+    def _column(self, name: str) -> Tensor:
+        return torch.tensor(self.samples[name].to_numpy(dtype=float))
+
+    @property
+    def clean(self) -> Share:
+        """Accuracy on unperturbed inputs."""
+        return Share.of(self._column("clean"))
+
+    @property
+    def oblivious(self) -> Share | None:
+        """Accuracy on examples that were made against the undefended model."""
+        return None if self.baseline is None else Share.of(self._column("oblivious"))
+
+    @property
+    def robust(self) -> Share:
+        """The share of samples that survived every attack."""
+        return Share.of(self._column("robust"))
+
+    @property
+    def trusted(self) -> bool:
+        """False if a diagnostic suggests that `robust` is too high."""
+        return all(finding.trusted for finding in self.diagnostics)
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """The paired test of `robust`, with the defence against without."""
+        if self.baseline is None:
+            return None
+        # One draw per sample, for a random model: the test needs outcomes, not rates.
+        chance = torch.rand(2, len(self.samples), generator=torch.Generator().manual_seed(0))
+        before, after = self.baseline._column("robust"), self._column("robust")
+        return Comparison.of(before > chance[0], after > chance[1])
+
+    def curve(self, budgets: Sequence[float]) -> list[Share]:
+        """Accuracy at each budget, from the least perturbation found for each sample."""
+        if "min_distance" not in self.samples:
+            raise InputError("a curve needs minimum-norm results: evaluate with curve=True")
+        distances = self._column("min_distance")
+        return [Share.of(distances > budget * (1 + 1e-6)) for budget in budgets]
+
+    @property
+    def verdict(self) -> str:
+        """A sentence on whether the defence helped."""
+        robust, test = self.robust, self.comparison
+        if not self.trusted:
+            causes = " ".join(str(each) for each in self.diagnostics if not each.trusted)
+            return f"No verdict: robust accuracy may be well below {robust.value:.1%}. {causes}"
+        if self.baseline is None or test is None:
+            return f"Robust accuracy is {robust}."
+        word = "helped" if test.gained > test.lost else "hurt"
+        p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
+        return (
+            f"The defence {word if test.significant else 'made no significant difference'}: robust "
+            f"accuracy went from {self.baseline.robust.value:.1%} to {robust.value:.1%} "
+            f"({test.gained} samples gained, {test.lost} lost; exact McNemar {p_value}), and clean "
+            f"accuracy from {self.baseline.clean.value:.1%} to {self.clean.value:.1%}."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the per-sample data, as JSON values."""
+        oblivious, test = self.oblivious, self.comparison
+        return {
+            "threat": dict(self.threat),
+            "clean": asdict(self.clean),
+            "oblivious": oblivious and asdict(oblivious),
+            "robust": asdict(self.robust),
+            "comparison": test and asdict(test),
+            "trusted": self.trusted,
+            "verdict": self.verdict,
+            "diagnostics": [asdict(finding) for finding in self.diagnostics],
+            "passes": dict(self.passes),
+        }
+
+    def __repr__(self) -> str:
+        shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
+        lines = [f"{name:<10}{share}" for name, share in shares.items() if share is not None]
+        notes = [str(finding) for finding in self.diagnostics if finding.trusted]
+        said = [self.verdict] if self.baseline or not self.trusted else []
+        return "\n".join([*lines, *said, *notes])

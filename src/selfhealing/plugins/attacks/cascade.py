@@ -1,0 +1,157 @@
+"""The default attack: many short runs, and long ones only where they may pay.
+
+A short untargeted run breaks the easy samples. Each survivor is then paired with its wrong
+classes, and the pairs go through rounds of growing length. A pair goes on only while the gap that
+it has left is small beside the distance that it has come. The ideas are those of Adaptive Auto
+Attack (Liu et al., 2022) and the minimum-margin attack (Gao et al., 2022).
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import Goal, Target
+from selfhealing.api.options import Plugin
+from selfhealing.api.threat import Region
+from selfhealing.plugins.attacks.climb import climb
+from selfhealing.plugins.attacks.steps import Best, ranked_rivals
+
+
+@dataclass(frozen=True)
+class Round:
+    gap: float
+    """A pair enters if its gap to the boundary is at most this share of its rise so far."""
+    steps: int
+    size: float
+    """The first step, as a share of the budget."""
+    restart: bool = False
+    precise: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    opening: int
+    rivals: int
+    screening: int
+    rounds: tuple[Round, ...]
+
+
+_RESTART = Round(0.15, 20, 1.0, restart=True)
+PLANS = {
+    "quick": Plan(8, 4, 2, (Round(0.8, 8, 0.8), Round(0.1, 20, 0.4, precise=True))),
+    "standard": Plan(
+        10,
+        32,
+        3,
+        (
+            Round(2.0, 8, 0.8),
+            Round(0.4, 20, 0.8),
+            _RESTART,
+            _RESTART,
+            Round(0.1, 60, 0.8),
+            Round(0.04, 60, 0.3, precise=True),
+        ),
+    ),
+    "thorough": Plan(
+        30,
+        100,
+        10,
+        (
+            Round(5.0, 30, 1.0),
+            Round(1.0, 60, 1.0, restart=True),
+            *[Round(0.3, 40, 1.5, restart=True)] * 6,
+            Round(0.2, 200, 1.0, precise=True),
+            Round(0.05, 200, 0.3, precise=True),
+        ),
+    ),
+}
+_SURE = 4.0
+"""A random model whose margin is this many standard deviations from 0 has made up its mind."""
+
+
+class Cascade(Plugin):
+    """Drops broken samples, refills its batches, and gives effort to the nearest misses."""
+
+    effort: Literal["quick", "standard", "thorough"] = "standard"
+    """How many rounds there are, and how far from breaking a sample may be to enter them."""
+
+    def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        search = _Search(target, region, labels)
+        search.run(PLANS[self.effort])
+        if target.draws > 1:
+            search.press(3 * PLANS[self.effort].opening)
+        return search.best.points
+
+
+class _Search:
+    def __init__(self, target: Target, region: Region, labels: Tensor) -> None:
+        self.target, self.region, self.labels = target, region, labels
+        self.best, self.clean = Best(region.centre), target.scores(region.centre)
+        # In proportion to the scores' spread, so that rescaling a model changes nothing.
+        leading = self.clean.topk(min(10, self.clean.shape[1]), dim=1).values
+        spread = leading[:, 0] - leading.median(1).values
+        self.untargeted = Goal(labels, temperature=(spread / 6).clamp(min=1e-20))
+
+    def run(self, plan: Plan) -> None:
+        everyone = torch.arange(len(self.labels), device=self.labels.device)
+        self._climb(everyone, self.untargeted, None, Round(0, plan.opening, 1.0))
+        alive = everyone[self.best.values <= 0]
+        if not len(alive):
+            return
+        rivals = ranked_rivals(self.clean[alive], self.labels[alive], plan.rivals)
+        rows = alive.repeat_interleave(rivals.shape[1])
+        goal = Goal(self.labels[rows], rivals.flatten())
+        first = goal(self.clean[rows])
+        pairs = Best(self.region.centre[rows])
+        screening = Round(0, plan.screening, 1.0)
+        pairs.offer(*self._climb(rows, goal, None, screening))
+        gain = torch.zeros_like(pairs.values)
+        for stage in plan.rounds:
+            chosen = self._chosen(rows, -pairs.values, pairs.values - first, gain, stage.gap)
+            if not len(chosen):
+                continue
+            start = self._diverse(rows[chosen]) if stage.restart else pairs.points[chosen]
+            points, values = self._climb(rows[chosen], goal[chosen], start, stage)
+            before = pairs.values[chosen]
+            if stage.precise:  # its first point was the pair's best, now valued exactly
+                pairs.values[chosen] = -torch.inf
+            pairs.offer_at(chosen, points, values)
+            gain[chosen] = pairs.values[chosen] - before
+
+    def press(self, steps: int) -> None:
+        """Against a random model, go on from crossing the boundary to being wrong every time."""
+        self.best.values = self.target.margins(self.best.points, self.labels).double()
+        for rival in (0, None, 1, None):
+            rows = (self.best.values.abs() < _SURE).nonzero()[:, 0]
+            if not len(rows):
+                return
+            goal, start = self.untargeted[rows], self.best.points[rows]
+            if rival is not None:
+                ranked = ranked_rivals(self.target.scores(start), goal.labels, rival + 1)
+                goal = Goal(goal.labels, ranked[:, -1])
+            points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.5)
+            self.best.offer_at(rows, points, self.target.margins(points, goal.labels))
+
+    def _chosen(self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, most: float) -> Tensor:
+        """Unbroken pairs that are near, or whose last round suggests that they will get there."""
+        hopeful = (gap <= most * rise) | (gap <= 2 * gain)
+        return (hopeful & (self.best.values[rows] <= 0)).nonzero()[:, 0]
+
+    def _diverse(self, rows: Tensor) -> Tensor:
+        """Starts that differ in the model's output, not just its input (Tashiro et al., 2020)."""
+        region, classes = self.region[rows], self.clean.shape[1]
+        own, rival = torch.rand(len(rows), classes, device=rows.device).topk(2, dim=1).indices.T
+        _, gradient = self.target.rough.gradient(region.random(), Goal(own, rival))
+        return region.project((region.furthest(gradient) + region.random()) / 2)
+
+    def _climb(
+        self, rows: Tensor, goal: Goal, start: Tensor | None, stage: Round
+    ) -> tuple[Tensor, Tensor]:
+        target = self.target if stage.precise else self.target.rough
+        points, values = climb(target, self.region[rows], goal, start, stage.steps, stage.size)
+        if target is not self.target and (crossed := values > 0).any():
+            values[crossed] = self.target.margins(points[crossed], goal.labels[crossed]).double()
+        self.best.offer_at(rows, points, values)
+        return points, values
