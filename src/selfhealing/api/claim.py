@@ -1,6 +1,6 @@
 """Claims: statements that `selfhealing verify` tries to refute on generated cases."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
@@ -88,6 +88,13 @@ class Misprint(Generic[Case]):
     test: Callable[[Case], Iterable[Comparison]]
     correction: str
     """The change that makes it true, which a `Check` of the same claim tests."""
+
+
+Comparisons = Iterator[Comparison]
+"""What a test yields."""
+
+Checks = Iterator[Check[Any] | Misprint[Any]]
+"""What a claim yields."""
 
 
 @runtime_checkable

@@ -1,15 +1,13 @@
 """Theorem 2.1.1: the error of the forward Euler method."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import expm1
-from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from selfhealing.api.claim import Check, Comparison, Misprint, at_most
+from selfhealing.api.claim import Check, Checks, Comparisons, at_most
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,17 @@ class Equation:
     steps: int
 
 
+@dataclass(frozen=True)
+class Rough:
+    """ẋ = Σⱼ 2^(−j·roughness) cos(2π2ʲt): Weierstrass's function, cut off far below Δt."""
+
+    roughness: float
+    halvings: int
+    """Δt is 2 to the minus this."""
+    steps: int
+
+
+_ROUGH = st.builds(Rough, st.floats(0.2, 0.8), st.integers(0, 10), st.integers(1, 10))
 _EQUATIONS = st.builds(
     Equation,
     rate=st.sampled_from([1.0, -1.0]) | st.floats(-2, 2),
@@ -31,7 +40,7 @@ _EQUATIONS = st.builds(
 )
 
 
-def _within_bound(case: Equation, order: int = 1, growth: bool = True) -> Iterator[Comparison]:
+def _within_bound(case: Equation, order: int = 1, growth: bool = True) -> Comparisons:
     step, omega = case.horizon / case.steps, case.frequency
     times = step * np.arange(case.steps + 1)
     exact = np.sin(omega * times) / omega
@@ -45,10 +54,27 @@ def _within_bound(case: Equation, order: int = 1, growth: bool = True) -> Iterat
     yield at_most("the largest error", np.abs(iterates - exact).max(), constant * step**order)
 
 
+def _rough(case: Rough, whole_period: bool = False) -> Comparisons:
+    """|F| ≤ B, so K steps err by at most 2BKΔt. No such constant serves up to a fixed time."""
+    step, waves = 2.0**-case.halvings, 2.0 ** np.arange(24)[:, None]
+    times = step * np.arange((2**case.halvings if whole_period else case.steps) + 1)
+    heights, phases = waves**-case.roughness, 2 * np.pi * waves * times
+    iterates = step * np.cumsum(np.sum(heights * np.cos(phases), 0))[:-1]
+    exact = np.sum(heights * np.sin(phases) / (2 * np.pi * waves), 0)[1:]
+    bound = 2 * heights.sum() * case.steps * step
+    yield at_most("the largest error", np.abs(iterates - exact).max(), bound)
+
+
 class Euler:
     source = "Theorem 2.1.1"
 
-    def checks(self) -> Iterator[Check[Any] | Misprint[Any]]:
+    def checks(self) -> Checks:
+        yield Check(
+            "Over a fixed number of steps, Euler's error is at most CΔt even if F is rough in t",
+            _ROUGH,
+            _rough,
+            wrong={"the same C up to a fixed time": partial(_rough, whole_period=True)},
+        )
         yield Check(
             "Up to time H, Euler's error is at most CΔt, where C = M(e^(LH) − 1)/(2L), L is the "
             "Lipschitz constant and M bounds |ẍ|",

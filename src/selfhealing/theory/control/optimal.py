@@ -1,0 +1,119 @@
+"""Proposition 4.2.1, and how optimal control compares with greedy control."""
+
+from functools import partial
+
+import numpy as np
+from hypothesis import strategies as st
+
+from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
+from selfhealing.theory.control.linear import squared_bound
+from selfhealing.theory.control.networks import (
+    INVERTIBLE,
+    INVERTIBLE_UNRELATED,
+    ORTHOGONAL,
+    Network,
+)
+from selfhealing.theory.control.optimum import Problem
+from selfhealing.theory.control.pid import three_terms
+from selfhealing.theory.control.shipped import Loop
+
+
+def _solves(problem: Problem, factor: float = 2) -> Comparisons:
+    (values, gains), best = problem.riccati(factor), problem.brute_force()
+    yield equal("an entry of the controls", problem.feedback(gains)[0], best)
+    yield equal("the least cost", problem.cost(best), problem.start @ values[0] @ problem.start)
+
+
+def _solves_with_history(problem: Problem) -> Comparisons:
+    printed, _ = problem.feedback(problem.riccati()[1])
+    least = problem.cost(problem.brute_force(history=True), history=True)
+    yield at_most("the cost of Equation 4.6", problem.cost(printed, history=True), least)
+
+
+def _shipped(network: Network, controller: str = "lqr") -> Comparisons:
+    loop, problem = Loop(network, controller), Problem.of(network)
+    best = problem.brute_force()
+    yield equal("the cost", loop.cost, problem.cost(best))
+    yield equal("an entry of K", np.eye(network.size) - loop.kept, problem.riccati()[1])
+    if network.c:  # free control has many minimisers
+        yield equal("an entry of the controls", loop.controls, best)
+
+
+def _cheaper(network: Network, controller: str = "lqr") -> Comparisons:
+    yield at_most("the cost", Loop(network, controller).cost, Loop(network, "greedy").cost)
+
+
+def _closer(network: Network, first: str = "lqr", second: str = "greedy") -> Comparisons:
+    errors = Loop(network, first).errors, Loop(network, second).errors
+    yield at_most("the squared error", errors[0][1:], errors[1][1:])
+
+
+def _within_greedy_bound(network: Network) -> Comparisons:
+    yield at_most("the squared error", Loop(network, "lqr").errors, squared_bound(network))
+
+
+def _sheared(shear: int, squeeze: int, amplification: int, c: int) -> Network:
+    """A shear, its inverse, and an amplifier that makes control between the first two pay."""
+    first, identity = np.array([[1, shear], [0, 1 / squeeze]]), np.eye(2)
+    layers = np.array([first, np.linalg.inv(first), 10.0**amplification * identity, identity])
+    return Network(layers, np.tile(identity[:, :1], (4, 1, 1)), 10.0**c, np.zeros(2), identity[1])
+
+
+class RiccatiEquation:
+    source = "Proposition 4.2.1"
+
+    def checks(self) -> Checks:
+        yield Check(
+            "Without past states in the loss, Equations 4.5 and 4.6 give the least cost and "
+            "the best controls",
+            three_terms(orthogonal=False),
+            _solves,
+            wrong={"θᵀPθ for 2θᵀPθ": partial(_solves, factor=1)},
+        )
+        yield Check(
+            "The lqr controller has the gains of Equation 4.6 and the least cost",
+            INVERTIBLE_UNRELATED,
+            _shipped,
+            wrong={"the riccati controller does": partial(_shipped, controller="riccati")},
+        )
+        yield Misprint(
+            "Equation 4.6 minimises the loss of Equation 4.3",
+            three_terms(orthogonal=False),
+            _solves_with_history,
+            "Leave the sum of past states and the previous state out of the loss.",
+        )
+
+
+class OptimalAgainstGreedy:
+    source = "Section 3.4.1"
+
+    def checks(self) -> Checks:
+        yield Check(
+            "Optimal control costs no more than greedy control",
+            INVERTIBLE_UNRELATED,
+            _cheaper,
+            wrong={
+                "nor do the gains for orthogonal layers": partial(_cheaper, controller="riccati")
+            },
+        )
+        yield Check(
+            "With orthogonal layers, optimal control leaves no more error than greedy control",
+            ORTHOGONAL,
+            partial(_closer, first="riccati"),
+            wrong={"the other way round": partial(_closer, first="greedy", second="riccati")},
+        )
+        correction = "Compare costs. Errors are ordered only for orthogonal layers."
+        yield Misprint(
+            "Optimal control leaves no more error than greedy control",
+            INVERTIBLE,
+            _closer,
+            correction,
+        )
+        yield Misprint(
+            "The bound of Theorem 3.4.1 also holds for optimal control",
+            st.builds(
+                _sheared, st.integers(1, 3), st.integers(1, 4), st.integers(0, 4), st.integers(0, 6)
+            ),
+            _within_greedy_bound,
+            correction,
+        )
