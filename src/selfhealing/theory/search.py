@@ -93,7 +93,7 @@ def _isolated() -> Iterator[None]:
     It has no setting for the second: it mixes in literals from whichever local modules happen to
     be imported, so a claim would get other cases alone than after another claim.
     """
-    none = getattr(providers, "Constants", tuple)()
+    none: object = getattr(providers, "Constants", tuple)()
     with (
         TemporaryDirectory() as folder,
         patch.object(configuration, "__hypothesis_home_directory", None, create=True),

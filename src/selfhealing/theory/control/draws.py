@@ -1,15 +1,21 @@
 """Strategies for the numbers and matrices that cases are made of."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 
 PRICES = st.sampled_from([1.0, 0.0, 0.1, 10.0]) | st.floats(-3, 2).map(lambda power: 10**power)
 """The price of control, c: zero, or from 0.001 to 100."""
+
+SHAPES = st.sampled_from(
+    [(d, r) for d in range(1, 6) for r in range(d + 1) for _ in range(3 if 0 < r < d else 1)]
+)
+"""A dimension d up to 5 and a rank r. A quarter have r = 0 or r = d."""
 
 SEEDS = st.integers(0, 2**32)
 

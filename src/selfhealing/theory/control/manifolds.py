@@ -65,27 +65,7 @@ class Manifold:
         The best normal coordinates follow from the tangent ones, which leaves those to search.
         """
         along, across = (state - self.point) @ self.tangent, (state - self.point) @ self.normal
-        weight, best = 1 / np.sqrt(1 + c), along
-
-        def residuals(t: Array) -> Array:
-            return np.concatenate([t - along, weight * (self.bend(t) - across)])
-
-        if along.size and across.size:
-            start = min(along, 0 * along, key=lambda t: norm(residuals(t)))
-            best = (
-                start
-                + least_squares(
-                    lambda step: residuals(start + step),
-                    0 * start,
-                    lambda step: np.vstack(
-                        [np.eye(len(step)), weight * self.bend.jacobian(start + step)]
-                    ),
-                    method="lm",
-                    ftol=1e-15,
-                    xtol=1e-15,
-                    gtol=1e-15,
-                ).x
-            )
+        best = self._foot(along, across, (1 + c) ** -0.5) if along.size and across.size else along
         height = (self.bend(best) + c * across) / (1 + c)
         return np.asarray(self.point + self.tangent @ best + self.normal @ height)
 
@@ -96,6 +76,24 @@ class Manifold:
     def flat(self, state: Array, c: float, centred: bool = True) -> Array:
         """x + u from the shipped controller, on the tangent space at `point` or moved to zero."""
         return _steered(subspace(self.point * centred, self.tangent), state, c)
+
+    def _foot(self, along: Array, across: Array, weight: float) -> Array:
+        """The t that minimises ‖t − along‖² + weight²‖bend(t) − across‖²."""
+
+        def residuals(step: Array, start: Array) -> Array:
+            return np.concatenate(
+                [start + step - along, weight * (self.bend(start + step) - across)]
+            )
+
+        def jacobian(step: Array, start: Array) -> Array:
+            return np.vstack([np.eye(len(step)), weight * self.bend.jacobian(start + step)])
+
+        zero, fine = 0 * along, 1e-15
+        start = min(along, zero, key=lambda each: norm(residuals(zero, each)))
+        found = least_squares(
+            residuals, zero, jacobian, method="lm", ftol=fine, xtol=fine, gtol=fine, args=(start,)
+        )
+        return np.asarray(start + found.x)
 
 
 class _Nearest(nn.Module):

@@ -6,7 +6,15 @@ from itertools import accumulate
 import numpy as np
 from hypothesis import strategies as st
 
-from selfhealing.theory.control.draws import PRICES, SAMPLERS, Array, Sampler, off, orthonormal
+from selfhealing.theory.control.draws import (
+    PRICES,
+    SAMPLERS,
+    SHAPES,
+    Array,
+    Sampler,
+    off,
+    orthonormal,
+)
 
 INVARIANCE = "Assume that each layer maps its subspace onto the next."
 
@@ -67,8 +75,8 @@ def transported(sampler: Sampler, layers: Array, rank: int, c: float) -> Network
 @st.composite
 def networks(draw: st.DrawFn, orthogonal: bool, invariant: bool) -> Network:
     """Up to 5 layers on up to 5 dimensions, with subspaces of every rank."""
-    size, depth = draw(st.integers(1, 5)), draw(st.integers(1, 5))
-    rank, c, sampler = draw(st.integers(0, size)), draw(PRICES), draw(SAMPLERS)
+    (size, rank), depth = draw(SHAPES), draw(st.integers(1, 5))
+    c, sampler = draw(PRICES), draw(SAMPLERS)
     if orthogonal:
         layers = np.array([sampler.orthogonal(size) for _ in range(depth)])
     else:

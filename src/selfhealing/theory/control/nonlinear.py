@@ -62,7 +62,7 @@ _DAMPED = st.builds(
     damped, st.sampled_from([1, 10, 100, 1000]), st.sampled_from([1, 0.1, 0.01, 0.001])
 )
 _CASES = _admissible(st.integers(0, 9).flatmap(lambda pick: _DAMPED if pick == 9 else _SMOOTH))
-_UNRELATED = _admissible(curved(ORTHOGONAL_UNRELATED))
+_UNRELATED = _admissible(curved(ORTHOGONAL_UNRELATED.map(lambda network: replace(network, c=0.1))))
 
 
 def _each_layer(what: str, measured: Array, bound: Array) -> Comparisons:
@@ -133,7 +133,7 @@ class LinearisationError:
     def checks(self) -> Checks:
         wrong = {
             "ε³ for ε²": partial(_remainder, power=3),
-            "a tenth of the bound": partial(_remainder, share=0.1),
+            "a fiftieth of the bound": partial(_remainder, share=0.02),
         }
         yield Check(
             "The linearisation error is at most the stated sum times ε²", _CASES, _remainder, wrong

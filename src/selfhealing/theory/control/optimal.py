@@ -31,7 +31,7 @@ def _solves_with_history(problem: Problem) -> Comparisons:
 
 
 def _shipped(network: Network, controller: str = "lqr") -> Comparisons:
-    loop, problem = Loop(network, controller), Problem.of(network)
+    loop, problem = Loop(network, controller, fitted=True), Problem.of(network)
     best = problem.brute_force()
     yield equal("the cost", loop.cost, problem.cost(best))
     yield equal("an entry of K", np.eye(network.size) - loop.kept, problem.riccati()[1])
@@ -72,7 +72,7 @@ class RiccatiEquation:
         )
         yield Check(
             "The lqr controller has the gains of Equation 4.6 and the least cost",
-            INVERTIBLE_UNRELATED,
+            INVERTIBLE | INVERTIBLE_UNRELATED,
             _shipped,
             wrong={"the riccati controller does": partial(_shipped, controller="riccati")},
         )

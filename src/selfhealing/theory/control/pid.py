@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
-from selfhealing.theory.control.draws import PRICES, SAMPLERS, Array, off
+from selfhealing.theory.control.draws import PRICES, SAMPLERS, SHAPES, Array, off
 from selfhealing.theory.control.optimum import Problem, minimiser
 
 POSITIVE = PRICES.map(lambda c: c or 1.0)
@@ -56,8 +56,7 @@ class Step:
 
 @st.composite
 def _steps(draw: st.DrawFn) -> Step:
-    size, sampler = draw(st.integers(1, 5)), draw(SAMPLERS)
-    rank = draw(st.integers(0, size))
+    (size, rank), sampler = draw(SHAPES), draw(SAMPLERS)
     bases = np.array([sampler.basis(size, rank) for _ in "PID"])
     return Step(bases, draw(POSITIVE), *sampler.array(3, size))
 

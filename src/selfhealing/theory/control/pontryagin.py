@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 from hypothesis import strategies as st
-from scipy.optimize import brute
 from torch import Tensor
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
@@ -71,17 +70,11 @@ def _gradient(case: Steered, sign: int = 1, slopes: bool = True) -> Comparisons:
 def _global_maximum(case: Scalar) -> Comparisons:
     weight, c = case.weight, case.c
     ahead = c / (1 + c)  # under its best control, the last site costs ½·ahead·x₁²
-
-    def loss(moved: Array) -> Array:
-        return np.asarray((moved**2 + c * (moved - case.start) ** 2) / 2)
-
-    def hamiltonian(moved: Array) -> Array:
-        return np.asarray(-ahead * np.tanh(weight * best) * np.tanh(weight * moved) - loss(moved))
-
-    reach = (-case.start, case.start)
-    best = brute(lambda y: (loss(y) + ahead * np.tanh(weight * y) ** 2 / 2).item(), [reach], Ns=200)
-    others = hamiltonian(np.linspace(*reach, 200))
-    yield at_most("H at another control", others.max(), hamiltonian(np.asarray(best)), 1e-3)
+    moved = np.linspace(-case.start, case.start, 20_001)  # x₀ + u₀ for every u₀ worth trying
+    loss, following = (moved**2 + c * (moved - case.start) ** 2) / 2, np.tanh(weight * moved)
+    best = np.argmin(loss + ahead * following**2 / 2)
+    hamiltonian = -ahead * following[best] * following - loss
+    yield at_most("H at another control", hamiltonian.max(), hamiltonian[best], tolerance=1e-3)
 
 
 @st.composite

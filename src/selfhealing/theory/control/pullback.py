@@ -24,10 +24,10 @@ def pulled_back(loop: Loop) -> Array:
     return np.asarray(np.linalg.solve(products, loop.projections @ products))
 
 
-def _projects(network: Network, invert: Callable[[Array], Array] = np.linalg.inv) -> Comparisons:
+def _projects(network: Network, transposed: bool = False) -> Comparisons:
     for t, pulled in enumerate(Loop(network, "greedy").projections):
         for layer, basis in zip(network.layers[:t][::-1], network.bases[:t][::-1], strict=True):
-            pulled = invert(layer) @ pulled @ layer
+            pulled = (layer.T if transposed else np.linalg.inv(layer)) @ pulled @ layer
             yield equal("an entry of P²", pulled @ pulled, pulled)
             yield equal("the rank", np.trace(pulled), basis.shape[1])
             yield equal("an entry of PV", pulled @ basis, basis)
@@ -49,7 +49,7 @@ _PROJECTS = Check(
     "Pₜˢ is a projection onto subspace t − s",
     INVERTIBLE,
     _projects,
-    wrong={"θᵀ for θ⁻¹": partial(_projects, invert=np.transpose)},
+    wrong={"θᵀ for θ⁻¹": partial(_projects, transposed=True)},
 )
 
 

@@ -45,7 +45,7 @@ def _matrix_equation(network: Network, late: int = 0) -> Comparisons:
 def _whole_program(network: Network, controller: str = "riccati") -> Comparisons:
     problem = Problem.of(network)
     best, first = problem.brute_force(), Riccati(c=network.c).lambdas(network.depth)[0]
-    yield equal("an entry of the controls", Loop(network, controller).controls, best)
+    yield equal("an entry of the controls", Loop(network, controller, fitted=True).controls, best)
     yield equal("the least cost", problem.cost(best), first * network.parts[0] / 2)
 
 
@@ -81,7 +81,7 @@ def _predicted(network: Network, shares: str = "riccati", power: int = 2) -> Arr
 
 def _error(network: Network, shares: str = "riccati", power: int = 2) -> Comparisons:
     predicted = _predicted(network, shares, power)
-    yield equal("the squared error", Loop(network, "riccati").errors, predicted)
+    yield equal("the squared error", Loop(network, "riccati", fitted=True).errors, predicted)
 
 
 def _clean_error(problem: Problem) -> Comparisons:
@@ -171,7 +171,7 @@ class RiccatiError:
     def plots(self, seed: int) -> Iterator[Plot]:
         network, curves = mostly_across(illustration(seed, c=5)), []
         for controller in ("greedy", "riccati"):
-            measured = Loop(network, controller).errors.tolist()
+            measured = Loop(network, controller, fitted=True).errors.tolist()
             predicted = _predicted(network, controller).tolist()
             curves.append(Curve(controller, range(len(measured)), predicted, measured))
         yield Plot(

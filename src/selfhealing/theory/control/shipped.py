@@ -1,18 +1,17 @@
-"""Cases run through `heal`, so that claims test the shipped controllers and embeddings."""
+"""Cases under the shipped controllers and embeddings, so that claims test those."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Site
+from selfhealing.api.control import Controller, Law, Rollout, Site, Steer, System
 from selfhealing.api.progress import shown_by
 from selfhealing.harness.healing.fit import heal
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.registry import Spec
+from selfhealing.harness.registry import Spec, build
 from selfhealing.plugins.embeddings.pca import PCA
 from selfhealing.theory.control.draws import Array, off
 from selfhealing.theory.control.networks import Network
@@ -51,46 +50,52 @@ def spanning(point: Array, basis: Array) -> Array:
     return np.asarray(point + np.vstack([basis.T, -basis.T, np.zeros_like(point)]))
 
 
-@dataclass(frozen=True)
-class _Given:
-    """An embedding that ignores the data, for subspaces that no fit to one data set gives."""
+def _fitted(network: Network, controller: Controller) -> tuple[Law, Rollout]:
+    first, blocks = network.bases[0], [linear(layer) for layer in network.layers]
+    healed = healed_on(blocks, spanning(network.clean, first), PCA(rank=first.shape[1]), controller)
+    return healed.law, healed.rollout(torch.tensor(network.clean + network.z)[None])
 
-    bases: Array
-    sized = True
 
-    def start(self, site: Site) -> "_Given":
-        index = 0 if site.name == "input" else int(site.name) + 1
-        return _Given(self.bases[index : index + 1])
+def _given(network: Network, controller: Controller) -> tuple[Law, Rollout]:
+    def run(state: Tensor, steer: Steer) -> Tensor:
+        for t, layer in enumerate(torch.tensor(network.layers)):
+            state = steer(t, state) @ layer.T
+        return state
 
-    def update(self, state: Tensor) -> None:
-        """There is nothing to learn."""
-
-    def projection(self, share: float) -> nn.Module:
-        return subspace(np.zeros(self.bases.shape[1]), self.bases[0])
-
-    def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
-        return PCA().restore(site, tensors)
+    clean = torch.tensor(network.clean)[None, None]
+    sites = [Site(str(t), (), network.size) for t in range(network.depth)]
+    system = System(sites, lambda inputs: partial(run, inputs), lambda: iter([(clean, None)]))
+    with torch.random.fork_rng(devices=[]):
+        law = controller.prepare(system)([subspace(0 * network.z, each) for each in network.bases])
+    return law, partial(run, clean + torch.tensor(network.z))
 
 
 class Loop:
-    """A network under a shipped controller. PCA finds its subspaces where they are invariant."""
+    """A network under a shipped controller.
 
-    def __init__(self, network: Network, controller: str) -> None:
-        first = network.bases[0]
-        embedding = PCA(rank=first.shape[1]) if network.invariant else _Given(network.bases)
+    If `fitted`, it goes through `heal` as an nn.Module, and PCA finds its subspaces from data.
+    Subspaces that aren't invariant fit no data, so those are always handed to the controller.
+    """
+
+    def __init__(self, network: Network, controller: str, fitted: bool = False) -> None:
+        close = _fitted if fitted and network.invariant else _given
         self.network = network
-        self.healed = healed_on(
-            [linear(layer) for layer in network.layers],
-            spanning(network.clean, first),
-            embedding,
-            {"name": controller, "c": network.c},
+        self.law, rollout = close(
+            network, build("controller", {"name": controller, "c": network.c})
         )
-        inputs = torch.tensor(network.clean + network.z)[None]
-        self.leaving: Array = np.array([each[0, 0].numpy() for each in self.healed.states(inputs)])
-        """xₜ + uₜ for t = 0 to T − 1."""
-        onward = np.einsum("tij,tj->ti", network.layers[:-1], self.leaving[:-1])
-        self.arriving: Array = np.vstack([inputs.numpy(), onward, self.healed(inputs).numpy()])
+        arriving, leaving = [], []
+
+        def watch(index: int, state: Tensor) -> Tensor:
+            steered = self.law.steer(index, state)
+            arriving.append(state.flatten().numpy())
+            leaving.append(steered.flatten().numpy())
+            return steered
+
+        output = rollout(watch).flatten().numpy()
+        self.arriving: Array = np.array([*arriving, output])
         """xₜ for t = 0 to T."""
+        self.leaving: Array = np.array(leaving)
+        """xₜ + uₜ for t = 0 to T − 1."""
 
     @property
     def controls(self) -> Array:
@@ -115,12 +120,12 @@ class Loop:
     @property
     def projections(self) -> Array:
         """Each Pₜ as a matrix."""
-        return np.array([self._matrix(each) for each in self.healed.law.projections])
+        return np.array([self._matrix(each) for each in self.law.projections])
 
     @property
     def kept(self) -> Array:
         """Each I − Kₜ as a matrix."""
-        steer = self.healed.law.steer
+        steer = self.law.steer
         return np.array([self._matrix(partial(steer, t)) for t in range(self.network.depth)])
 
     def _matrix(self, step: Callable[[Tensor], Tensor]) -> Array:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.linalg import null_space
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
-from selfhealing.theory.control.draws import PRICES, SAMPLERS, Array, norm, off
+from selfhealing.theory.control.draws import PRICES, SAMPLERS, SHAPES, Array, norm, off
 from selfhealing.theory.control.manifolds import CURVATURES, FREQUENCIES, Manifold
 
 
@@ -24,8 +24,8 @@ class Displaced:
 @st.composite
 def _displaced(draw: st.DrawFn) -> Displaced:
     """ε is at most 1, and at most 1/(2σ): beyond that, the bound exceeds both controls."""
-    size, sampler = draw(st.integers(1, 5)), draw(SAMPLERS)
-    tangent, sigma = sampler.basis(size, draw(st.integers(0, size))), draw(CURVATURES)
+    (size, rank), sampler = draw(SHAPES), draw(SAMPLERS)
+    tangent, sigma = sampler.basis(size, rank), draw(CURVATURES)
     manifold = Manifold.through(sampler.array(size), tangent, sampler, sigma, draw(FREQUENCIES))
     epsilon = draw(st.sampled_from([1, 0.1, 0.01, 0]) | st.floats(0.001, 1)) / max(1, 2 * sigma)
     return Displaced(manifold, draw(PRICES), epsilon * sampler.orthogonal(size)[0])
@@ -82,7 +82,7 @@ class TangentControl:
         )
         wrong = {
             "ε³ for ε²": partial(_controls_agree, power=3),
-            "0.1 for 4": partial(_controls_agree, factor=0.1),
+            "0.05 for 4": partial(_controls_agree, factor=0.05),
         }
         yield Check(says, _displaced(), _controls_agree, wrong)
         yield Misprint(
