@@ -65,6 +65,9 @@ def _draw(plot: Plot) -> Picture:
     if all(isinstance(x, int) for curve in plot.curves for x in curve.x):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
-    axes.set(**{f"{axis}scale": "log" for axis in plot.log})
+    for name in plot.log:
+        axes.set(**{f"{name}scale": "log"})
+        getattr(axes, f"{name}axis").set_major_formatter("{x:g}")
+        getattr(axes, f"{name}axis").set_minor_formatter("")
     figure.legend(loc="outside right upper", frameon=False)
     return picture(figure, f"{plot.caption} Lines are predicted, and dots measured.")

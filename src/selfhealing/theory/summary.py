@@ -42,8 +42,14 @@ def violation(example: Counterexample) -> str:
 
 def case_lines(example: Counterexample) -> list[str]:
     case = _plain(example.case, digits=4)
-    named = case if isinstance(case, dict) else {"case": case}
-    return [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in named.items()]
+    lines = []
+    for name, value in case.items() if isinstance(case, dict) else [("case", case)]:
+        records = isinstance(value, list) and value and isinstance(value[0], dict)
+        parts = (
+            {f"{name}[{at}]": each for at, each in enumerate(value)} if records else {name: value}
+        )
+        lines += [f"{key} = {json.dumps(each, ensure_ascii=False)}" for key, each in parts.items()]
+    return lines
 
 
 def explanation(outcome: Outcome) -> str:

@@ -13,9 +13,10 @@ PRICES = st.sampled_from([1.0, 0.0, 0.1, 10.0]) | st.floats(-3, 2).map(lambda po
 """The price of control, c: zero, or from 0.001 to 100."""
 
 SHAPES = st.sampled_from(
-    [(d, r) for d in range(1, 6) for r in range(d + 1) for _ in range(3 if 0 < r < d else 1)]
+    [(d, r) for d in range(2, 6) for r in range(1, d)] * 3
+    + [(d, r) for d in range(1, 6) for r in (0, d)]
 )
-"""A dimension d up to 5 and a rank r. A quarter have r = 0 or r = d."""
+"""A dimension d up to 5 and a rank r. A quarter have r = 0 or r = d. It shrinks to (2, 1)."""
 
 SEEDS = st.integers(0, 2**32)
 

@@ -73,9 +73,14 @@ def transported(sampler: Sampler, layers: Array, rank: int, c: float) -> Network
 
 
 @st.composite
-def networks(draw: st.DrawFn, orthogonal: bool, invariant: bool) -> Network:
+def networks(
+    draw: st.DrawFn,
+    orthogonal: bool,
+    invariant: bool,
+    shapes: st.SearchStrategy[tuple[int, int]] = SHAPES,
+) -> Network:
     """Up to 5 layers on up to 5 dimensions, with subspaces of every rank."""
-    (size, rank), depth = draw(SHAPES), draw(st.integers(1, 5))
+    (size, rank), depth = draw(shapes), draw(st.integers(1, 5))
     c, sampler = draw(PRICES), draw(SAMPLERS)
     if orthogonal:
         layers = np.array([sampler.orthogonal(size) for _ in range(depth)])
@@ -92,8 +97,8 @@ def networks(draw: st.DrawFn, orthogonal: bool, invariant: bool) -> Network:
 
 ORTHOGONAL = networks(orthogonal=True, invariant=True)
 INVERTIBLE = networks(orthogonal=False, invariant=True)
-ORTHOGONAL_UNRELATED = networks(orthogonal=True, invariant=False)
-"""Each subspace is drawn on its own, which the printed statements allow."""
+ORTHOGONAL_UNRELATED = networks(orthogonal=True, invariant=False, shapes=st.just((2, 1)))
+"""Lines in the plane, each drawn on its own, which the printed statements allow."""
 INVERTIBLE_UNRELATED = networks(orthogonal=False, invariant=False)
 
 

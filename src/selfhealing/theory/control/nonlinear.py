@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from hypothesis import strategies as st
@@ -168,7 +169,7 @@ class NonlinearError:
         yield Misprint(
             "The bound holds for any submersion f",
             _admissible(_SMOOTH).map(lambda case: replace(case, scale=0.1, shipped=False)),
-            _total,
+            lambda case: islice(_total(case), 1, None),  # the printed bound starts at layer 2
             "Assume that f′ has orthonormal rows at the clean state.",
         )
 

@@ -90,10 +90,11 @@ class OptimalAgainstGreedy:
     def checks(self) -> Checks:
         yield Check(
             "Optimal control costs no more than greedy control",
-            INVERTIBLE_UNRELATED,
+            INVERTIBLE | INVERTIBLE_UNRELATED,
             _cheaper,
             wrong={
-                "nor do the gains for orthogonal layers": partial(_cheaper, controller="riccati")
+                "nor does the riccati controller": partial(_cheaper, controller="riccati"),
+                "nor does it leave more error": _closer,
             },
         )
         yield Check(
@@ -102,18 +103,11 @@ class OptimalAgainstGreedy:
             partial(_closer, first="riccati"),
             wrong={"the other way round": partial(_closer, first="greedy", second="riccati")},
         )
-        correction = "Compare costs. Errors are ordered only for orthogonal layers."
-        yield Misprint(
-            "Optimal control leaves no more error than greedy control",
-            INVERTIBLE,
-            _closer,
-            correction,
-        )
         yield Misprint(
             "The bound of Theorem 3.4.1 also holds for optimal control",
             st.builds(
                 _sheared, st.integers(1, 3), st.integers(1, 4), st.integers(0, 4), st.integers(0, 6)
             ),
             _within_greedy_bound,
-            correction,
+            "Compare costs, or assume orthogonal layers that map each subspace onto the next.",
         )

@@ -20,13 +20,13 @@ def three_terms(draw: st.DrawFn, orthogonal: bool) -> Problem:
 
     The first state then lies in the P subspace: it is clean.
     """
-    size, depth = draw(st.integers(3, 6)), draw(st.integers(1, 4))
-    c, sampler = draw(POSITIVE), draw(SAMPLERS)
+    depth, c, sampler = draw(st.integers(1, 4)), draw(POSITIVE), draw(SAMPLERS)
     if not orthogonal:
-        rank = draw(st.integers(0, size))
+        size, rank = draw(SHAPES)
         layers = np.array([sampler.invertible(size) for _ in range(depth)])
         bases = np.array([[sampler.basis(size, rank) for _ in "PID"] for _ in range(depth)])
         return Problem(layers, bases, c, sampler.array(size))
+    size = draw(st.integers(3, 6))
     rank = draw(st.integers(1, size // 3))
     layers = np.array([sampler.orthogonal(size) for _ in range(depth)])
     first = np.array(np.hsplit(sampler.basis(size, 3 * rank), 3))

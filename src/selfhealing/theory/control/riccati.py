@@ -52,7 +52,7 @@ def _whole_program(network: Network, controller: str = "riccati") -> Comparisons
 def _fixed_point(case: Horizon, four: float = 4, sign: int = 1) -> Comparisons:
     c, lambdas = case.c, np.array(Riccati(c=case.c).lambdas(case.depth))
     limit = (sqrt(1 + four * c) - 1) / 2
-    yield at_most("λₜ₊₁", sign * lambdas[1:], sign * lambdas[:-1])
+    yield at_most("λₜ₊₁", lambdas[::sign][1:], lambdas[::sign][:-1])
     yield at_most("λ₀", lambdas[0], limit)
     rate = (c / (1 + c)) ** 2  # the recursion's largest slope
     yield at_most("λ₀'s distance from the limit", limit - lambdas[0], limit * rate**case.depth)
