@@ -13,13 +13,28 @@ if TYPE_CHECKING:
     from selfhealing.harness.evaluation.evaluate import evaluate
     from selfhealing.harness.healing.files import load, save
     from selfhealing.harness.healing.fit import heal
+    from selfhealing.harness.retention.environment import RetentionEnv
+    from selfhealing.harness.retention.models import load_models
 
-__all__ = ["AttackError", "InputError", "Ref", "evaluate", "heal", "hookimpl", "load", "save"]
+__all__ = [
+    "AttackError",
+    "InputError",
+    "Ref",
+    "RetentionEnv",
+    "evaluate",
+    "heal",
+    "hookimpl",
+    "load",
+    "load_models",
+    "save",
+]
 
 _LAZY = {
+    "RetentionEnv": "retention.environment",
     "evaluate": "evaluation.evaluate",
     "heal": "healing.fit",
     "load": "healing.files",
+    "load_models": "retention.models",
     "save": "healing.files",
 }
 

@@ -1,0 +1,103 @@
+"""The protocols of user dynamics, and of the policies that choose a model for each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Protocol, runtime_checkable
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from selfhealing.api.classifier import Classifier
+from selfhealing.api.options import Number, Options
+from selfhealing.api.table import People
+
+Probability = Annotated[Number, Field(ge=0, le=1)]
+
+
+class Influx(Options):
+    """Users who join at a set time, whatever the model does."""
+
+    step: PositiveInt
+    """The first step at which they take part."""
+    group: str = Field(coerce_numbers_to_str=True)
+    share: Probability = 1.0
+    """The chance that each absent member of the group joins."""
+
+
+@dataclass(frozen=True)
+class State:
+    """Every user in several episodes at once. Both tensors are (episodes, users)."""
+
+    present: Tensor
+    memory: Tensor
+    """An integer for the dynamics' own use, which is 0 when a user starts or joins by influx."""
+
+
+@runtime_checkable
+class Dynamics(Protocol):
+    @property
+    def influx(self) -> Sequence[Influx]:
+        """The schedule of arrivals, which the simulator applies after `step`."""
+
+    def step(self, state: State, right: Tensor, groups: Tensor, random: torch.Generator) -> State:
+        """Who takes part next. `right` is (episodes, users), and false for absent users."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that a policy learns of one step."""
+
+    users: People
+    """Those who take part now, in at least one episode. Their ids count from 0."""
+    present: Tensor
+    """(episodes, len(users)): in which episodes each does."""
+    densities: Tensor
+    """(episodes, groups): the share λ of each group that takes part."""
+
+
+class Simulator(Protocol):
+    """A population under some dynamics, for a limited number of steps."""
+
+    horizon: int
+    """Steps in an episode."""
+    sizes: Tensor
+    """The number of users in each group, absent ones included."""
+    influx: Tensor
+    """(horizon, groups): the share of absent users who are due to join after each step."""
+
+    @property
+    def episodes_left(self) -> int:
+        """How many more whole episodes the budget pays for."""
+
+    def reset(self, episodes: int) -> Observation:
+        """Start this many episodes side by side."""
+
+    def step(self, predictions: Tensor) -> Observation:
+        """Serve the last observation's users: classes shaped (users,) or (episodes, users)."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model for each step."""
+
+    weights: Tensor
+    """(horizon, size), for the `Classifier` that the policy was given."""
+    forecast: Tensor | None = None
+    """(horizon + 1, groups): the densities that the policy expects, if it models them."""
+
+
+@runtime_checkable
+class Policy(Protocol):
+    def fit(self, simulator: Simulator, classifier: Classifier) -> Plan:
+        """Learn from the simulator. The caller seeds torch's global generator."""
+
+
+def floored(densities: Tensor, sizes: Tensor) -> Tensor:
+    """Densities (..., groups), with an empty group counted as half a user to keep logs finite."""
+    return densities.maximum(0.5 / sizes)
+
+
+def density_loss(densities: Tensor, sizes: Tensor) -> Tensor:
+    """The mean over groups of −log λ."""
+    return floored(densities, sizes).reciprocal().log().mean(-1)

@@ -1,0 +1,60 @@
+"""Tables of people: features, a label and a group for each."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from selfhealing.api.data import Samples, Splits
+from selfhealing.api.encoding import Encoding
+
+
+@dataclass(frozen=True)
+class People:
+    """Rows of a table, ready for a model."""
+
+    features: Tensor
+    """(people, features), finite and float32."""
+    labels: Tensor
+    groups: Tensor
+    ids: Tensor
+    """Each person's row number in the source."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Tensor) -> "People":
+        """The people at `rows`: positions, or a mask."""
+        return People(self.features[rows], self.labels[rows], self.groups[rows], self.ids[rows])
+
+
+@dataclass(frozen=True)
+class GroupedTable:
+    """A classification task with groups. Every group has rows in both parts."""
+
+    train: People
+    test: People
+    classes: tuple[str, ...]
+    """The name of each label."""
+    groups: tuple[str, ...]
+    """The name of each group, the largest first."""
+    encoding: Encoding
+    """From raw columns to features. It was fitted on the training rows alone."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The name of each feature: `age`, or `sex=female` for a category."""
+        return self.encoding.features
+
+    def splits(self) -> Splits:
+        """The same task without its groups."""
+        train, test = (Samples.of(part.features, part.labels) for part in (self.train, self.test))
+        return Splits(train, test, self.classes, bounds=None)
+
+
+@runtime_checkable
+class TableSource(Protocol):
+    """A data set plugin that knows each sample's group."""
+
+    def table(self) -> GroupedTable:
+        """Read the data, downloading it if need be."""

@@ -1,0 +1,1 @@
+"""Retention experiments: which way of retraining keeps every group using the model."""

@@ -1,0 +1,104 @@
+"""Plots of densities over time, as simulated and as the surrogate forecasts them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from textwrap import fill
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from selfhealing.api.retention import density_loss
+from selfhealing.harness.report.parts import Picture
+from selfhealing.harness.report.plots import panels, picture
+from selfhealing.harness.retention.metrics import Row
+from selfhealing.harness.retention.study import CURVES
+from selfhealing.harness.retention.yardstick import NAME as YARDSTICK
+from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.storage import Record
+
+
+@dataclass(frozen=True)
+class Curves:
+    """A run's rows, each with its tensors. Their first axis is the seed."""
+
+    rows: list[Row]
+    groups: list[str]
+    sizes: Tensor
+    record: Record
+
+    @classmethod
+    def of(cls, run: StoredRun) -> "Curves":
+        record, groups = run.record(CURVES), run.results["groups"]
+        rows = [
+            {
+                **row,
+                **{
+                    n: record.tensors.get(f"{at}.{n}") for n in ("densities", "weights", "forecast")
+                },
+            }
+            for at, row in enumerate(run.results["rows"])
+        ]
+        sizes = rows[0]["densities"].new_tensor([group["users"] for group in groups])
+        return cls(rows, [group["name"] for group in groups], sizes, record)
+
+    def by(self, key: str) -> dict[str, list[Row]]:
+        """The rows of each `dynamics`, or of each `policy`."""
+        return {row[key]: [r for r in self.rows if r[key] == row[key]] for row in self.rows}
+
+
+def style(number: int, policy: str = "") -> dict[str, Any]:
+    if policy == YARDSTICK:
+        return {"color": "black", "linestyle": ":"}
+    return {"color": f"C{number}", "linestyle": "-" if number < 10 else "-."}
+
+
+def band(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
+    """The mean of (seeds, steps) as a line, and their range as a shade."""
+    steps = range(values.shape[1])
+    axes.fill_between(steps, values.amin(0), values.amax(0), color=look["color"], alpha=0.15, lw=0)
+    axes.set_xlabel("step")
+    return axes.plot(steps, values.mean(0), **look)[0]
+
+
+def legend(figure: Figure, lines: Iterable[Artist], names: Iterable[str]) -> None:
+    labels = [fill(name, 28) for name in names]
+    figure.legend(list(lines), labels, loc="outside right center", frameon=False)
+
+
+def density_pictures(curves: Curves) -> list[Picture]:
+    pictures = []
+    for system, rows in curves.by("dynamics").items():
+        figure, (first, *others) = panels(1 + len(curves.groups), columns=3)
+        lines = []
+        for number, row in enumerate(rows):
+            look = style(number, row["policy"])
+            lines.append(band(first, density_loss(row["densities"], curves.sizes), look))
+            for axes, densities in zip(others, row["densities"].unbind(-1), strict=True):
+                band(axes, densities, look)
+        first.set_title("loss")
+        for axes, group in zip(others, curves.groups, strict=True):
+            axes.set(title=fill(f"density of {group}", 36), ylim=(0, 1.02))
+        legend(figure, lines, (row["policy"] for row in rows))
+        caption = f"Under {system}: means over fresh episodes. Shades span the seeds."
+        pictures.append(picture(figure, caption))
+    return pictures
+
+
+def surrogate_pictures(curves: Curves) -> list[Picture]:
+    rows = [row for row in curves.rows if row["forecast"] is not None]
+    if not rows:
+        return []
+    figure, plots = panels(len(rows))
+    for axes, row in zip(plots, rows, strict=True):
+        lines = []
+        for number in range(len(curves.groups)):
+            lines.append(band(axes, row["densities"][..., number], style(number)))
+            band(axes, row["forecast"][..., number], {**style(number), "linestyle": "--"})
+        title = fill(f"{row['policy']} under {row['dynamics']}", 40)
+        axes.set(title=title, ylabel="density", ylim=(0, 1.02))
+    legend(figure, lines, curves.groups)
+    caption = "Solid: the simulator. Dashed: the surrogate, run from the first densities alone."
+    return [picture(figure, caption)]

@@ -1,0 +1,95 @@
+"""The `retention` kind of experiment: its schema, its work, its table and its page."""
+
+from collections.abc import Mapping, Sequence
+
+from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.retention.boundaries import boundary_pictures, tilt_pictures
+from selfhealing.harness.retention.curves import Curves, density_pictures, surrogate_pictures
+from selfhealing.harness.retention.experiment import Retention
+from selfhealing.harness.retention.metrics import Row
+from selfhealing.harness.retention.study import study
+from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.runs.kinds import Kind
+
+
+def _shown(estimate: Mapping[str, float]) -> str:
+    return "{value:.3f} [{low:.3f}, {high:.3f}]".format_map(estimate)
+
+
+def _headline(run: StoredRun) -> Table:
+    rows, groups = run.results["rows"], run.results["groups"]
+    names = [group["name"] for group in groups]
+    cells = [
+        [
+            row["dynamics"],
+            row["policy"],
+            _shown(row["loss"]),
+            *(f"{row['densities'][name]['value']:.3f}" for name in names),
+            f"{row['disparity']['value']:.3f}",
+            _shown(row["unseen_loss"]),
+        ]
+        for row in rows
+    ]
+    columns = ["dynamics", "policy", "loss", *(f"λ {name}" for name in names), "disparity"]
+    columns.append("loss, unseen users")
+    if any(row["published"] for row in rows):
+        columns.append("paper: loss, λ₂, disparity")
+        for shown, paper in zip(cells, (row["published"] for row in rows), strict=True):
+            shown.append("{loss:g}, {density:g}, {disparity:g}".format_map(paper) if paper else "")
+    return Table(columns, cells, [*run.results["verdicts"], *_cautions(rows, groups)])
+
+
+def _cautions(rows: Sequence[Row], groups: Sequence[Row]) -> list[str]:
+    notes = []
+    for group in groups:
+        name = group["name"]
+        if len(group["classes"]) == 1:
+            notes.append(f"Every user in the group {name!r} has the label {group['classes'][0]!r}.")
+        if emptied := dict.fromkeys(row["policy"] for row in rows if name in row["emptied"]):
+            notes.append(
+                f"The group {name!r} ended some episodes empty under {', '.join(emptied)}. "
+                "The loss counts an empty group as half a user."
+            )
+    return notes
+
+
+def _details(run: StoredRun) -> Section:
+    rows, groups = run.results["rows"], run.results["groups"]
+    columns = ["dynamics", "policy", *(f"λ {group['name']}" for group in groups)]
+    cells = [
+        [
+            row["dynamics"],
+            row["policy"],
+            *map(_shown, [*row["densities"].values(), row["disparity"]]),
+            f"{row['steps']:,}" if row["steps"] else "",
+        ]
+        for row in rows
+    ]
+    sizes = "; ".join(
+        f"{g['name']}, {g['users']:,} users starting at {g['start']:g}" for g in groups
+    )
+    text = (
+        f"A group's density λ is the share of it that takes part, and the loss is the mean of "
+        f"−log λ at the last step. The groups: {sizes}. Brackets are 95% intervals over "
+        f"{rows[0]['loss']['n']} seeds, for these users. Unseen users come from the test rows."
+    )
+    table = Table([*columns, "disparity", "simulator steps"], cells)
+    return Section(f"Terminal densities in {run.name}", text, [table])
+
+
+def _sections(runs: Sequence[StoredRun]) -> list[Section]:
+    sections = []
+    for run in runs:
+        curves = Curves.of(run)
+        plots = {
+            "Densities over time": density_pictures(curves),
+            "The surrogate against the simulator": surrogate_pictures(curves),
+            "Decision boundaries": [*tilt_pictures(curves), *boundary_pictures(curves)],
+        }
+        suffix = f" in {run.name}" if len(runs) > 1 else ""
+        sections.append(_details(run))
+        sections += [Section(name + suffix, pictures=each) for name, each in plots.items() if each]
+    return sections
+
+
+KIND = Kind(Retention, study, _headline, _sections)

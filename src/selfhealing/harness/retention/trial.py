@@ -1,0 +1,76 @@
+"""One shard of work: fit one policy under one dynamics with one seed, and evaluate it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from selfhealing.api.classifier import Classifier
+from selfhealing.api.errors import InputError
+from selfhealing.api.retention import Dynamics, Plan, Policy
+from selfhealing.harness.guard import seeded
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.yardstick import best_fixed
+from selfhealing.harness.storage import Record
+
+
+@dataclass(frozen=True)
+class Trial:
+    """It can be pickled, and its result depends on its fields alone."""
+
+    population: Population
+    unseen: Population
+    """Users from the test rows, whom no policy meets."""
+    classifier: Classifier
+    dynamics: Dynamics
+    policy: Policy | None
+    """None stands for the yardstick."""
+    horizon: int
+    steps: int
+    episodes: int
+    seed: tuple[int, int]
+    """The experiment's seed, and the number of this fit."""
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The fields, in the form that the store hashes."""
+        people = [
+            [vars(each.users), each.groups, each.start] for each in (self.population, self.unseen)
+        ]
+        sizes = [self.classifier.widths, self.horizon, self.steps, self.episodes]
+        return ["retention", people, sizes, self.dynamics, self.policy, self.seed]
+
+    def __call__(self) -> Record:
+        # Every policy is evaluated with the same random numbers, which none has learned from.
+        own, learning, fresh = np.random.SeedSequence(self.seed).generate_state(3).tolist()
+        world = World(self.population, self.dynamics, self.horizon, learning)
+        simulator = Metered(world, self.steps)
+        with seeded(own):
+            if self.policy is None:
+                plan = best_fixed(world, self.classifier)
+            else:
+                plan = self.policy.fit(simulator, self.classifier)
+            self._check(plan)
+            tensors = {
+                "weights": plan.weights,
+                "densities": self._deployed(plan, self.population, fresh),
+                "unseen": self._deployed(plan, self.unseen, fresh)[-1],
+            }
+        forecast = {} if plan.forecast is None else {"forecast": plan.forecast}
+        return Record({**tensors, **forecast}, {"steps": simulator.spent})
+
+    def _check(self, plan: Plan) -> None:
+        shape = (self.horizon, len(self.classifier.initial()))
+        name = type(self.policy).__name__
+        if plan.weights.shape != shape:
+            raise InputError(f"{name} gave weights shaped {tuple(plan.weights.shape)}, not {shape}")
+        if not all(each.isfinite().all() for each in vars(plan).values() if each is not None):
+            raise InputError(f"{name} diverged: its plan holds NaN or infinity")
+
+    def _deployed(self, plan: Plan, population: Population, seed: int) -> Tensor:
+        users = population.users
+        right = (self.classifier.predict(w, users.features) == users.labels for w in plan.weights)
+        world = World(population, self.dynamics, self.horizon, seed)
+        return world.trajectories(right, self.episodes)

@@ -1,0 +1,19 @@
+"""Policies: ways to choose the model that is deployed at each step."""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, hookimpl
+
+
+@hookimpl
+def register_policies() -> Iterator[Ref]:
+    for name, target, summary in (
+        ("erm", "retraining:ERM", "Retrain on the mean loss of the current users"),
+        ("minimax", "retraining:Minimax", "Retrain on the loss of the worst-off group"),
+        ("dro", "retraining:DRO", "Retrain on each group's χ² worst-case loss"),
+        ("pg", "gradient:PolicyGradient", "REINFORCE with a learned baseline"),
+        ("trpo", "trpo:TRPO", "Trust region policy optimisation"),
+        ("ppo", "gradient:PPO", "Proximal policy optimisation"),
+        ("optimal-control", "control:OptimalControl", "Pontryagin's principle on a learned model"),
+    ):
+        yield Ref(name, f"{__name__}.{target}", summary)

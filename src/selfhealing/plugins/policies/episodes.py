@@ -1,0 +1,96 @@
+"""Playing a sequence of models in the simulator, for the policies that look ahead."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing.api.classifier import Classifier
+from selfhealing.api.retention import Simulator, density_loss
+from selfhealing.api.table import People
+from selfhealing.plugins.policies.retraining import ERM
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """What was observed in episodes that ran side by side."""
+
+    users: People
+    """Everyone who took part at some time, once each."""
+    present: Tensor
+    """(horizon + 1, episodes, users)"""
+    predictions: Tensor
+    """(horizon, episodes, users), meaningful where the user was present."""
+    densities: Tensor
+    """(horizon + 1, episodes, groups)"""
+
+
+def first_model(simulator: Simulator, classifier: Classifier) -> Tensor:
+    """Where all these policies start: ERM on the first users, or on those of one group.
+
+    Conflicting groups make for local optima. So each of these models is tried for an episode,
+    if that takes no more than half of the budget, and the one that ends best is chosen.
+    """
+    seen = simulator.reset(1)
+    models = [ERM().retrain(classifier, classifier.initial(), seen)]
+    if 2 * (len(simulator.sizes) + 1) > simulator.episodes_left:
+        return models[0]
+    for group in range(len(simulator.sizes)):
+        own = replace(seen, present=seen.present & (seen.users.groups == group))
+        models.append(ERM().retrain(classifier, models[0], own))
+
+    def outcome(model: Tensor) -> float:
+        played = play(simulator, classifier, model.expand(simulator.horizon, -1), 1, explore=False)
+        return float(density_loss(played.densities[-1, 0], simulator.sizes))
+
+    return min(models, key=outcome)
+
+
+def interpolation(knots: int, horizon: int) -> Tensor:
+    """(horizon, knots): blends models that are evenly spaced in time into one for each step."""
+    spaced = torch.eye(min(knots, horizon))[None]
+    return functional.interpolate(spaced, horizon, mode="linear", align_corners=True)[0].T
+
+
+def rounds_of(simulator: Simulator, rounds: int) -> list[int]:
+    """The whole budget as the number of episodes in each of at most `rounds` rounds."""
+    episodes = torch.arange(simulator.episodes_left)
+    return [len(part) for part in episodes.tensor_split(min(rounds, len(episodes)))]
+
+
+@torch.no_grad()
+def play(
+    simulator: Simulator, classifier: Classifier, weights: Tensor, episodes: int, explore: bool
+) -> Episodes:
+    """Deploy `weights` (horizon, size). To `explore` is to draw predictions from the softmax."""
+    everyone = int(simulator.sizes.sum())
+    present = torch.zeros(simulator.horizon + 1, episodes, everyone, dtype=torch.bool)
+    predictions = torch.zeros(simulator.horizon, episodes, everyone, dtype=torch.long)
+    known = torch.zeros(everyone, dtype=torch.bool)
+    newcomers, densities = [], []
+    seen = simulator.reset(episodes)
+    for step in range(simulator.horizon + 1):
+        ids = seen.users.ids
+        present[step].index_copy_(1, ids, seen.present)
+        densities.append(seen.densities)
+        newcomers.append(seen.users.take((~known[ids]).nonzero()[:, 0]))
+        known[ids] = True
+        if step < simulator.horizon:
+            scores = classifier.scores(weights[step], seen.users.features)
+            chosen = _drawn(scores, episodes) if explore else scores.max(0).indices
+            predictions[step].index_copy_(1, ids, chosen.expand(episodes, -1))
+            seen = simulator.step(chosen)
+    users = People(*map(torch.cat, zip(*(vars(part).values() for part in newcomers), strict=True)))
+    present, predictions = (each.index_select(2, users.ids) for each in (present, predictions))
+    return Episodes(users, present, predictions, torch.stack(densities))
+
+
+def _drawn(scores: Tensor, episodes: int) -> Tensor:
+    thresholds = scores.softmax(0).cumsum(0)[:-1, None]
+    return (torch.rand(episodes, scores.shape[1]) > thresholds).sum(0)
+
+
+def divergence(old: Tensor, new: Tensor) -> Tensor:
+    """KL(old ‖ new) for each user, from log-probabilities (..., classes, users)."""
+    return (old.exp() * (old - new)).sum(-2)

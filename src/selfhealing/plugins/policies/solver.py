@@ -1,0 +1,38 @@
+"""SciPy's L-BFGS on functions that torch differentiates."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import optimize
+from torch import Tensor
+
+
+def minimise(
+    objective: Callable[[Tensor], Tensor],
+    start: Tensor,
+    iterations: int,
+    bounds: Sequence[tuple[float, float]] | None = None,
+) -> Tensor:
+    """The best point found within `iterations`, shaped like `start`."""
+
+    def as_tensor(flat: NDArray[np.float64]) -> Tensor:
+        return torch.tensor(flat, dtype=start.dtype).view_as(start)
+
+    def value_and_slope(flat: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        point = as_tensor(flat).requires_grad_()
+        with torch.enable_grad():
+            value = objective(point)
+        (slope,) = torch.autograd.grad(value, point)
+        return value.item(), slope.double().flatten().numpy()
+
+    found = optimize.minimize(
+        value_and_slope,
+        start.detach().double().flatten().numpy(),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=bounds,
+        options={"maxiter": iterations, "ftol": 1e-7},
+    )
+    return as_tensor(found.x)
