@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -30,9 +30,9 @@ def relative_to(folder: Path) -> Iterator[None]:
         _base_folder.reset(token)
 
 
-def user_path(path: Path) -> Path:
+def user_path(path: PurePath) -> Path:
     """`path` made absolute, counting from the experiment file when there is one."""
-    return (_base_folder.get() / path.expanduser()).resolve()
+    return (_base_folder.get() / Path(path).expanduser()).resolve()
 
 
 def _number(value: Any) -> Any:

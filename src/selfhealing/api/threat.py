@@ -42,9 +42,6 @@ class Ball(Options):
     def around(self, inputs: Tensor, bounds: Bounds) -> "Region":
         return Region(inputs, self.norm, inputs.new_full((len(inputs),), self.eps), bounds)
 
-    def __str__(self) -> str:
-        return f"{self.norm} {self.eps:.4g}"
-
 
 @runtime_checkable
 class Corruption(Protocol):

@@ -37,6 +37,12 @@ def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
         raise InputError("the data is empty")
 
 
+def batch_size_for(inputs: Tensor) -> int:
+    """A batch size that keeps the device busy, and is smaller for large inputs."""
+    most, values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
+    return max(4, min(most, values // inputs[0].numel()))
+
+
 def check_labels(labels: Tensor, classes: int) -> None:
     """Refuse labels that the model has no score for."""
     low, high = int(labels.min()), int(labels.max())

@@ -20,11 +20,11 @@ from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.findings import Finding, from_counts
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.evaluation.shards import Shard, Threat, shard_size
+from selfhealing.harness.evaluation.shards import Shard, Threat, shard_size, threat_settings
 from selfhealing.harness.evaluation.suite import Effort
 from selfhealing.harness.guard import borrowed
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.registry import Spec, build, describe
+from selfhealing.harness.registry import Spec, build
 from selfhealing.harness.storage import Record, Store
 
 
@@ -136,6 +136,7 @@ def _assembled(
         )
     sources = pd.Series([source for record in records for source in record.notes["sources"]])
     table["broken_by"] = sources.where(table["robust"] < table["clean"], "")
-    described = threat.model_dump() if isinstance(threat, Ball) else describe("corruption", threat)
     counts = {key: passes[key] for key in ("forward", "backward")}
-    return Result(described, table, columns["adversarial"], diagnostics, counts, baseline)
+    return Result(
+        threat_settings(threat), table, columns["adversarial"], diagnostics, counts, baseline
+    )

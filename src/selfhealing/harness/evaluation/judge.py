@@ -60,6 +60,14 @@ class Judge:
             self.sources[row] = source
         return int((before - right >= 0.5).sum())
 
+    def impose(self, source: str, points: Tensor) -> None:
+        """Take `points`, within the bounds, as they come: a corruption has no budget."""
+        unlimited = replace(self.region, radius=self.region.radius + torch.inf)
+        bounded = points if unlimited.bounds is None else points.clamp(*unlimited.bounds)
+        self.points = lawful(source, unlimited, bounded)
+        right, self.margins, _ = self.outcome(self.points, self.labels)
+        self.right, self.sources = right.minimum(self.clean), [source] * len(points)
+
     def final(self) -> tuple[Tensor, Tensor]:
         """Robust rates and predictions, from a fresh pass over the worst inputs.
 

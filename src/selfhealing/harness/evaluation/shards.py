@@ -1,5 +1,6 @@
 """The work on one shard of samples. It depends on its arguments alone, so it can be stored."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,17 +10,30 @@ from torch import Tensor, nn
 from selfhealing.api.attack import Meter, MinimumNorm
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Ball, Corruption
+from selfhealing.harness.batches import batch_size_for
 from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.evaluation.adapt.views import Survey, survey
+from selfhealing.harness.evaluation.adapt.views import survey
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.evaluation.suite import Suite
 from selfhealing.harness.guard import borrowed, seeded
-from selfhealing.harness.registry import build
+from selfhealing.harness.registry import build, describe
 from selfhealing.harness.storage import Record
 
 Threat = Ball | Corruption
 _PROBED = 24
+
+
+def threat_settings(threat: Threat) -> dict[str, Any]:
+    """The threat as an experiment file has it."""
+    return threat.model_dump() if isinstance(threat, Ball) else describe("corruption", threat)
+
+
+def threat_name(settings: Mapping[str, Any]) -> str:
+    """For example "linf 0.1", or "blur 1.5"."""
+    return " ".join(
+        f"{each:.4g}" if isinstance(each, float) else str(each) for each in settings.values()
+    )
 
 
 def shard_size(inputs: Tensor) -> int:
@@ -43,53 +57,58 @@ class Shard:
         with borrowed(model, self.seed):
             device = placement(model)[0]
             inputs, labels = self.inputs.to(device), self.labels.to(device)
-            classifier = Classifier.probe(model, inputs)
-            fitting = (2**21 if device.type == "cpu" else 2**24) // inputs[0].numel()
-            meter = Meter(
-                self.how.batch_size or max(4, min(128 if device.type == "cpu" else 512, fitting))
-            )
+            meter = Meter(self.how.batch_size or batch_size_for(inputs))
             ball = self.threat if isinstance(self.threat, Ball) else Ball(eps=0)
             region = ball.around(inputs, self.how.bounds)
             probed = torch.randperm(len(inputs))[: max(2, min(_PROBED, meter.batch_size))]
-            found = survey(classifier, ball, region[probed.to(device)], meter)
-            if not isinstance(self.threat, Ball):
-                region = Ball(eps=torch.finfo(torch.float32).max).around(inputs, self.how.bounds)
+            found = survey(Classifier.probe(model, inputs), ball, region[probed.to(device)], meter)
             judge = Judge(found.real, region, labels)
-            columns, notes = self._run(judge, found)
+            suite = Suite(judge, found, self.how.attacks, self.how.effort)
+            columns = self._attacked(suite) if ball.eps else self._unattacked(judge)
             robust, predictions = judge.final()
-            columns |= {"clean": judge.clean, "prediction": judge.predictions}
-            columns |= {"robust": robust.minimum(columns.get("oblivious", robust))}
-            columns |= {"adversarial_prediction": predictions, "margin": judge.margins}
-            columns |= {"distance": region.distance(judge.points), "adversarial": judge.points}
-            passes = {"forward": meter.forward, "backward": meter.backward}
-            return Record(columns, {**notes, "sources": judge.sources, "passes": passes})
+            if self.transferred is not None:
+                robust = robust.minimum(columns.setdefault("oblivious", robust))
+            columns |= {
+                "prediction": judge.predictions,
+                "clean": judge.clean,
+                "robust": robust,
+                "adversarial_prediction": predictions,
+                "margin": judge.margins,
+                "distance": region.distance(judge.points),
+                "adversarial": judge.points,
+            }
+            notes = {
+                "sources": judge.sources,
+                "broken": suite.broken,
+                "findings": [asdict(finding) for finding in suite.findings()],
+                "passes": {"forward": meter.forward, "backward": meter.backward},
+            }
+            return Record(columns, notes)
 
-    def _run(self, judge: Judge, found: Survey) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        everyone = torch.arange(len(judge.labels), device=judge.labels.device)
-        columns: dict[str, Tensor] = {}
-        suite = Suite(judge, found, self.how.attacks, self.how.effort)
+    def _attacked(self, suite: Suite) -> dict[str, Tensor]:
+        judge, columns = suite.judge, {}
+        suite.run()
+        if minimal := self._minimum_norm():
+            columns["min_distance"] = suite.distances(minimal)
+        if self.transferred is not None:
+            points = self.transferred.to(judge.points)
+            columns["oblivious"] = judge.outcome(points, judge.labels)[0].minimum(judge.clean)
+            everyone = torch.arange(len(points), device=points.device)
+            suite.broken["transfer"] = judge.submit("transfer", everyone, points)
+        if minimal:
+            known = judge.region.distance(judge.points).where(judge.right < 0.5, torch.inf)
+            columns["min_distance"] = (
+                columns["min_distance"].minimum(known).where(judge.clean >= 0.5, 0)
+            )
+        suite.unbounded()
+        return columns
+
+    def _unattacked(self, judge: Judge) -> dict[str, Tensor]:
         if not isinstance(self.threat, Ball):
             with seeded(self.seed):  # the same noise for every model
                 changed = self.threat.apply(judge.region.centre.clone(), self.how.bounds)
-            judge.submit(
-                "corruption", everyone, changed.clamp(*self.how.bounds or (-torch.inf, None))
-            )
-        elif self.threat.eps:
-            suite.run()
-        if self.transferred is not None:
-            points = self.transferred.to(judge.points)
-            attacked = isinstance(self.threat, Ball) and self.threat.eps > 0
-            right = judge.outcome(points, judge.labels)[0] if attacked else judge.right
-            columns["oblivious"] = right.minimum(judge.clean)
-            suite.broken["transfer"] = judge.submit("transfer", everyone, points)
-        if found.views:
-            suite.unbounded()
-            if minimal := self._minimum_norm():
-                columns["min_distance"] = suite.distances(minimal)
-        findings = [*found.findings, *(found.doubts if suite.broken["exact survivors"] else ())]
-        noticed = max(1, len(everyone) // 100)
-        findings += [v.finding for v in found.views if v.finding and suite.broken[v.name] > noticed]
-        return columns, {"broken": suite.broken, "findings": [asdict(each) for each in findings]}
+            judge.impose("corruption", changed)
+        return {}
 
     def _minimum_norm(self) -> MinimumNorm | None:
         chosen = [each for each in self.how.attacks or () if isinstance(each, MinimumNorm)]

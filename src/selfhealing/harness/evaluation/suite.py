@@ -12,6 +12,7 @@ from torch import Tensor
 from selfhealing.api.attack import Attack, Goal, MinimumNorm, Target
 from selfhealing.api.errors import AttackError, InputError, brief
 from selfhealing.harness.evaluation.adapt.views import Survey, View
+from selfhealing.harness.evaluation.findings import Finding
 from selfhealing.harness.evaluation.judge import Judge, lawful
 from selfhealing.harness.registry import build, describe
 
@@ -71,9 +72,9 @@ class Suite:
             self.broken["unbounded survivors"] = int((free.right > 0.5).sum())
 
     def distances(self, attack: MinimumNorm) -> Tensor:
-        """The least perturbation known to fool the model, or infinity. The judge sees it too."""
+        """The least perturbation that `attack` finds, or infinity. The judge sees it too."""
         judge, region = self.judge, self.judge.region
-        nearest = torch.where(judge.right < 0.5, region.distance(judge.points), torch.inf)
+        nearest = torch.full_like(region.radius, torch.inf)
         rows = (judge.clean >= 0.5).nonzero()[:, 0]
         part, labels, name = region[rows], judge.labels[rows], _name(attack)
         views = [v for v in self.survey.views if v.use == "always" or not self.survey.sound]
@@ -85,6 +86,13 @@ class Suite:
             if (inside := fooled & (distance <= part.radius)).any():
                 judge.submit(name, rows[inside], points[inside])
         return nearest
+
+    def findings(self) -> list[Finding]:
+        """What probing found, and which masking turned out to matter."""
+        survey, luck = self.survey, max(1, len(self.judge.labels) // 100)
+        doubts = survey.doubts if self.broken["exact survivors"] else []
+        shown = [v.finding for v in survey.views if v.finding and self.broken[v.name] > luck]
+        return [*survey.findings, *doubts, *shown]
 
     def _gradients(self, views: Sequence[View], suspect: bool) -> None:
         for view in views:

@@ -1,6 +1,6 @@
 """`save` and `load`: a fitted controller as one safetensors file, without the model's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -18,7 +18,7 @@ from selfhealing.harness.guard import borrowed
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.registry import build, installed
-from selfhealing.harness.storage import Record
+from selfhealing.harness.storage import Record, under
 
 FORMAT = 1
 
@@ -51,7 +51,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
             site["name"] for site in record.notes["sites"] if site["name"] not in modules
         ]:
             raise InputError(f"{other}: this one has no submodule {absent[0]!r}")
-        if not _alike(record.tensors["behaviour"], _behaviour(model, recipe)):
+        if not _alike(record.tensors["behaviour"], behaviour(model, recipe.input_shape)):
             raise InputError(f"{other}: the weights are the same, but the outputs differ")
         return from_record(record, model)
 
@@ -63,7 +63,9 @@ def to_record(healed: Healed) -> Record:
         "sites": [asdict(site) for site in healed.sites],
     }
     tensors = {f"law.{name}": each for name, each in healed.law.state_dict().items()}
-    return Record({**tensors, "behaviour": _behaviour(healed.model, healed.recipe)}, notes)
+    return Record(
+        {**tensors, "behaviour": behaviour(healed.model, healed.recipe.input_shape)}, notes
+    )
 
 
 def from_record(record: Record, model: nn.Module) -> Healed:
@@ -71,9 +73,9 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)
-    tensors = _under("law.", record.tensors)
+    tensors = under("law.", record.tensors)
     projections = [
-        embedding.restore(site, _under(f"projections.{index}.", tensors))
+        embedding.restore(site, under(f"projections.{index}.", tensors))
         for index, site in enumerate(sites)
     ]
     own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
@@ -81,17 +83,13 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     return Healed(model, sites, law, recipe)
 
 
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-
-def _behaviour(model: nn.Module, recipe: Recipe) -> Tensor:
+def behaviour(model: nn.Module, input_shape: Sequence[int]) -> Tensor:
     """Two passes over a fixed input, which tell apart models that share their weights.
 
     The input comes from a formula, since a generator's stream may change between releases.
     """
     device, dtype = placement(model)
-    shape = torch.Size([2, *recipe.input_shape])
+    shape = torch.Size([2, *input_shape])
     steps = torch.arange(shape.numel(), dtype=torch.float64)
     probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
     with borrowed(model, 0):

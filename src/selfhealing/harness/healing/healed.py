@@ -69,5 +69,10 @@ class Healed(nn.Module):
             self.altered(inputs.to(placement(self.model)[1] or inputs.dtype, copy=True), watch)
         return [seen[index] for index in range(len(self.sites))]
 
+    def describe(self) -> list[str]:
+        """A line per site on its embedding."""
+        pairs = zip(self.sites, self.law.projections, strict=False)
+        return [projection.extra_repr() or site.name for site, projection in pairs]
+
     def extra_repr(self) -> str:
         return f"sites={[site.name for site in self.sites]}"

@@ -16,7 +16,7 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.climb import climb
-from selfhealing.plugins.attacks.steps import Best, ranked_rivals
+from selfhealing.plugins.attacks.steps import SLOWNESS, Best, ranked_rivals
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,10 @@ class Round:
     gap: float
     """A pair enters if its gap to the boundary is at most this share of its rise so far."""
     steps: int
-    size: float
-    """The first step, as a share of the budget."""
-    restart: bool = False
+    size: float = 1.0
+    """The first step, as a share of the longest."""
+    restarts: int = 0
+    """Fresh starts per pair, run side by side. With none, a pair goes on from its best point."""
     precise: bool = False
 
 
@@ -38,20 +39,19 @@ class Plan:
     rounds: tuple[Round, ...]
 
 
-_RESTART = Round(0.15, 20, 1.0, restart=True)
 PLANS = {
-    "quick": Plan(8, 4, 2, (Round(0.8, 8, 0.8), Round(0.1, 20, 0.4, precise=True))),
+    "quick": Plan(8, 4, 2, (Round(0.8, 8), Round(0.15, 20, 0.4, precise=True))),
     "standard": Plan(
         10,
         32,
         3,
         (
-            Round(2.0, 8, 0.8),
-            Round(0.4, 20, 0.8),
-            _RESTART,
-            _RESTART,
-            Round(0.1, 60, 0.8),
-            Round(0.04, 60, 0.3, precise=True),
+            Round(2.0, 8),
+            Round(0.5, 20),
+            Round(0.25, 20, restarts=4),
+            Round(0.15, 60),
+            Round(0.06, 50, restarts=6),
+            Round(0.04, 50, 0.25, precise=True),
         ),
     ),
     "thorough": Plan(
@@ -59,11 +59,12 @@ PLANS = {
         100,
         10,
         (
-            Round(5.0, 30, 1.0),
-            Round(1.0, 60, 1.0, restart=True),
-            *[Round(0.3, 40, 1.5, restart=True)] * 6,
-            Round(0.2, 200, 1.0, precise=True),
-            Round(0.05, 200, 0.3, precise=True),
+            Round(5.0, 30),
+            Round(1.0, 60, restarts=1),
+            Round(0.3, 40, restarts=8),
+            Round(0.2, 200, precise=True),
+            Round(0.08, 100, restarts=12),
+            Round(0.05, 200, 0.25, precise=True),
         ),
     ),
 }
@@ -96,7 +97,7 @@ class _Search:
 
     def run(self, plan: Plan) -> None:
         everyone = torch.arange(len(self.labels), device=self.labels.device)
-        self._climb(everyone, self.untargeted, None, Round(0, plan.opening, 1.0))
+        self._climb(everyone, self.untargeted, None, Round(0, plan.opening))
         alive = everyone[self.best.values <= 0]
         if not len(alive):
             return
@@ -105,14 +106,14 @@ class _Search:
         goal = Goal(self.labels[rows], rivals.flatten())
         first = goal(self.clean[rows])
         pairs = Best(self.region.centre[rows])
-        screening = Round(0, plan.screening, 1.0)
-        pairs.offer(*self._climb(rows, goal, None, screening))
+        pairs.offer(*self._climb(rows, goal, None, Round(0, plan.screening)))
         gain = torch.zeros_like(pairs.values)
         for stage in plan.rounds:
             chosen = self._chosen(rows, -pairs.values, pairs.values - first, gain, stage.gap)
             if not len(chosen):
                 continue
-            start = self._diverse(rows[chosen]) if stage.restart else pairs.points[chosen]
+            chosen = chosen.repeat(max(1, stage.restarts))
+            start = self._diverse(rows[chosen]) if stage.restarts else pairs.points[chosen]
             points, values = self._climb(rows[chosen], goal[chosen], start, stage)
             before = pairs.values[chosen]
             if stage.precise:  # its first point was the pair's best, now valued exactly
@@ -131,7 +132,7 @@ class _Search:
             if rival is not None:
                 ranked = ranked_rivals(self.target.scores(start), goal.labels, rival + 1)
                 goal = Goal(goal.labels, ranked[:, -1])
-            points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.5)
+            points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.3)
             self.best.offer_at(rows, points, self.target.margins(points, goal.labels))
 
     def _chosen(self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, most: float) -> Tensor:
@@ -150,7 +151,8 @@ class _Search:
         self, rows: Tensor, goal: Goal, start: Tensor | None, stage: Round
     ) -> tuple[Tensor, Tensor]:
         target = self.target if stage.precise else self.target.rough
-        points, values = climb(target, self.region[rows], goal, start, stage.steps, stage.size)
+        steps = stage.steps * SLOWNESS[self.region.norm]
+        points, values = climb(target, self.region[rows], goal, start, steps, stage.size)
         if target is not self.target and (crossed := values > 0).any():
             values[crossed] = self.target.margins(points[crossed], goal.labels[crossed]).double()
         self.best.offer_at(rows, points, values)

@@ -1,5 +1,6 @@
 """The cascade's optimiser: projected ascent with momentum and a step that decays to nothing."""
 
+from dataclasses import replace
 from math import cos, pi
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.scores import margin
-from selfhealing.api.threat import Region, per_sample
-from selfhealing.plugins.attacks.steps import Best, direction
+from selfhealing.api.threat import Region
+from selfhealing.plugins.attacks.steps import LONGEST, Best, blended, direction
 
-MOMENTUM = 0.5
+_WIDENING = 2
+"""Long L1 runs start in a ball this many radii wider, where the right values are easier to find."""
 
 
 def progress(scores: Tensor, goal: Goal) -> Tensor:
@@ -28,20 +30,25 @@ def climb(
     model, so a linear classifier is solved exactly.
     """
 
+    widening = _WIDENING if region.norm == "l1" and steps >= 10 and size >= 1 else 0
+    size *= LONGEST[region.norm]
+
     def work(rows: slice) -> tuple[Tensor, Tensor]:
         part, aim = region[rows], goal[rows]
         points = part.centre if start is None else start[rows]
-        best, velocity = Best(points), torch.zeros_like(points)
+        best, velocity, ball = Best(points), torch.zeros_like(points), part
         for step in range(steps):
             scores, gradient = target.gradient(points, aim)
-            best.offer(points, progress(scores, aim))
-            scale = gradient.abs().flatten(1).mean(1).clamp_(min=1e-37)
-            velocity = MOMENTUM * velocity + gradient / per_sample(scale, gradient)
+            if ball is part:
+                best.offer(points, progress(scores, aim))
+            wider = widening * max(0, 1 - step / (0.6 * steps))
+            ball = replace(part, radius=part.radius * (1 + wider)) if wider else part
+            velocity = blended(velocity, gradient, part)
             if start is None and not step:
-                points = part.furthest(gradient)
+                points = ball.furthest(gradient)
             else:
                 length = size * (1 + cos(pi * step / steps)) / 2
-                points = part.project(points.add(direction(part, points, velocity), alpha=length))
+                points = ball.project(points.add(direction(ball, points, velocity), alpha=length))
         last = progress(target.scores(points), aim)
         if target.draws > 1:  # the best of many noisy values is merely the luckiest
             return points, last.double()

@@ -11,16 +11,26 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Plugin
 from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region, per_sample
-from selfhealing.plugins.attacks.steps import Best, direction, ranked_rivals
+from selfhealing.plugins.attacks.steps import (
+    LONGEST,
+    SLOWNESS,
+    Best,
+    blended,
+    direction,
+    ranked_rivals,
+)
 
 _SCREENED = 9
 
 
 class FMN(Plugin):
-    """Ascends inside a ball that shrinks while the model is fooled, and grows while it isn't."""
+    """Ascends inside a ball that shrinks while the model is fooled, and grows while it isn't.
+
+    The radius follows Newton's method, in place of the published fixed schedule.
+    """
 
     steps: PositiveInt = 30
-    """Gradient steps per run."""
+    """Gradient steps per run, tripled for L1."""
     targets: NonNegativeInt = 3
     """Wrong classes to aim at, those with the nearest linearised boundary first."""
 
@@ -46,24 +56,35 @@ class FMN(Plugin):
 
     def _run(self, target: Target, region: Region, goal: Goal, start: Best, best: Best) -> None:
         points, found = start.points, start.values.isfinite()
-        radius, velocity = region.distance(points), torch.zeros_like(points)
-        for step in range(self.steps):
+        velocity, steps = torch.zeros_like(points), self.steps * SLOWNESS[region.norm]
+        for step in range(steps):
             scores, gradient = target.gradient(points, goal)
             wrong, distance = margin(scores, goal.labels) > 0, region.distance(points)
             best.offer(points, torch.where(wrong, -distance, -torch.inf))
             found = found | wrong
-            fade = (1 + cos(pi * step / self.steps)) / 2
-            # Newton's step for the radius, a little too far so that it lands on the wrong side.
-            slope = region.size(gradient, dual=True)
-            reach = torch.where(slope > 0, -goal(scores) / slope, 0)
-            reach = torch.where(wrong, reach.clamp(max=0), reach.clamp(min=0))
-            limit = torch.where(found, distance * (0.02 + 0.3 * fade), distance + region.radius)
-            radius = (distance + reach.clamp(-limit, limit)) * (1.001 + 0.05 * fade * ~found)
-            ball = replace(region, radius=radius)
-            scale = gradient.abs().flatten(1).mean(1).clamp(min=1e-37)
-            velocity = 0.5 * velocity + gradient / per_sample(scale, gradient)
-            grown = per_sample(radius / distance.clamp(min=1e-30), points).clamp(max=2)
-            points = region.centre + (points - region.centre) * grown
-            points = ball.project(points + 0.8 * fade * direction(ball, points, velocity))
+            # The direction settles first, which leaves the last steps to the radius alone.
+            fade = (1 + cos(pi * min(1, step / (0.85 * steps)))) / 2
             if not step:
-                points = torch.where(per_sample(found, points), points, ball.furthest(gradient))
+                radius = _radius(region, distance, -goal(scores), region.size(gradient, dual=True))
+                leap = replace(region, radius=radius).furthest(gradient)
+                points = torch.where(per_sample(found, points), points, leap)
+                continue
+            change = points - region.centre
+            slope = (gradient * change).flatten(1).sum(1) / distance.clamp(min=1e-30)
+            radius = _radius(region, distance, -goal(scores), slope)
+            # Aim past the boundary, by more whenever the last step fell short of it.
+            ball = replace(region, radius=radius * (1.0003 + 0.003 * ~wrong))
+            grown = region.centre + change * per_sample(
+                ball.radius / distance.clamp(min=1e-30), change
+            )
+            velocity = blended(velocity, gradient, region)
+            points = ball.project(
+                grown + LONGEST[region.norm] * fade * direction(ball, points, velocity)
+            )
+
+
+def _radius(region: Region, distance: Tensor, gap: Tensor, slope: Tensor) -> Tensor:
+    """Newton's step for the radius at which the gap to the boundary closes, within limits."""
+    stride = torch.where(distance > 0, distance, 4 * region.radius)
+    step = torch.where(slope > 0, gap / slope, gap.sign() * stride)
+    return distance + step.clamp(-0.3 * distance, stride)

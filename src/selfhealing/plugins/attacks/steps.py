@@ -5,29 +5,38 @@ from torch import Tensor
 
 from selfhealing.api.threat import Region, per_sample
 
+LONGEST = {"linf": 2, "l2": 4, "l1": 2}
+"""The best first step of a decaying schedule, in radii."""
+SLOWNESS = {"linf": 1, "l2": 1, "l1": 3}
+"""How many times more steps a run needs to converge."""
+
 
 def direction(region: Region, points: Tensor, gradient: Tensor) -> Tensor:
     """The step for a step size of 1, which is about as long as the region's radius."""
     radius = per_sample(region.radius, points)
     if region.norm == "linf":
         return gradient.sign() * radius
-    # Values that press on a bound can't move, and must not use up the step.
-    if region.bounds is not None:
+    if region.bounds is not None:  # values that press on a bound must not use up the step
         low, high = region.bounds
-        gradient = (
-            gradient
-            * (
-                (gradient.sign() + 1) * (high - points) + (1 - gradient.sign()) * (points - low)
-            ).sign()
-        )
-    gradient = gradient / per_sample(gradient.flatten(1).abs().amax(1), points).clamp(min=1e-37)
+        rising, falling = gradient.clamp(min=0), gradient.clamp(max=0)
+        gradient = rising * (high - points).sign() + falling * (points - low).sign()
+    steepness = gradient.abs().flatten(1)
     if region.norm == "l2":
-        return gradient * (radius / per_sample(region.size(gradient), points).clamp(min=1e-12))
-    # The projection keeps only the largest changes, so an L1 step is sized by its largest value.
-    reach = (
-        radius if region.bounds is None else radius.clamp(max=region.bounds[1] - region.bounds[0])
-    )
-    return gradient * reach
+        step = gradient / per_sample(steepness.amax(1), points).clamp(min=1e-37)
+    else:  # as sparse as the perturbation has become (Croce and Hein, 2021)
+        most = max(1, steepness.shape[1] // 5)
+        count = ((points != region.centre).flatten(1).sum(1) / 1.5).long().clamp(1, most)
+        least = steepness.topk(most, dim=1).values.gather(1, count[:, None] - 1)
+        step = gradient.sign() * (steepness >= least).reshape(points.shape)
+    return step * (radius / per_sample(region.size(step), points).clamp(min=1e-12))
+
+
+def blended(velocity: Tensor, gradient: Tensor, region: Region) -> Tensor:
+    """Momentum, which helps where a step keeps only the gradient's signs: under Linf."""
+    if region.norm != "linf":
+        return gradient
+    scale = gradient.abs().flatten(1).mean(1).clamp_(min=1e-37)
+    return 0.5 * velocity + gradient / per_sample(scale, gradient)
 
 
 class Best:

@@ -1,0 +1,1 @@
+"""Benchmarks. Their current figures are in docs/benchmarks.md."""

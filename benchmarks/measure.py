@@ -1,0 +1,70 @@
+"""What the attack benchmarks share: arguments, and counting a model's passes and time."""
+
+import argparse
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pyautoattack import AutoAttack
+
+from selfhealing.harness.training import cache_folder
+
+
+def parser(description):
+    found = argparse.ArgumentParser(description=description)
+    found.add_argument("names", nargs="*", help="run only the rows whose name holds one of these")
+    found.add_argument("--samples", type=int, default=500)
+    found.add_argument("--models", type=Path, default=cache_folder() / "benchmark-models")
+    found.add_argument("--cifar", type=Path, help="CIFAR-10 as an image folder")
+    found.add_argument("--device", default="cpu")
+    return found
+
+
+def wanted(name, names):
+    return not names or any(each in name for each in names)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*columns):
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+@dataclass
+class Cost:
+    forward: int = 0
+    backward: int = 0
+    wall: float = 0.0
+    cpu: float = 0.0
+
+
+@contextmanager
+def counted(model):
+    """Count the samples that pass through `model` either way, whoever calls it."""
+    cost = Cost()
+
+    def backward(gradient):
+        cost.backward += len(gradient)
+
+    def forward(_module, _inputs, output):
+        cost.forward += len(output)
+        if output.requires_grad:
+            output.register_hook(backward)
+
+    wall, cpu = time.perf_counter(), time.process_time()
+    with model.register_forward_hook(forward):
+        yield cost
+    cost.wall, cost.cpu = time.perf_counter() - wall, time.process_time() - cpu
+
+
+def autoattack_survivors(model, inputs, labels, norm, eps):
+    """Per sample, whether the model is right after pyautoattack's `standard` version."""
+    attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=inputs.device)
+    found, _ = attack.run_standard_evaluation(inputs, labels, batch_size=128)
+    with torch.no_grad():
+        return (model(found).argmax(1) == labels) & (model(inputs).argmax(1) == labels)

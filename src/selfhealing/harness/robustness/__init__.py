@@ -1,0 +1,1 @@
+"""Experiments of kind `robustness`: defences against threats, on one model."""

@@ -1,0 +1,105 @@
+"""The keys of a robustness experiment."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    model_validator,
+)
+
+from selfhealing.api.data import Dataset, Model, Trainer
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse, user_path
+from selfhealing.api.threat import Ball, Corruption
+from selfhealing.harness.evaluation.settings import Evaluation
+from selfhealing.harness.evaluation.shards import Threat, threat_settings
+from selfhealing.harness.healing.fit import Healing
+from selfhealing.harness.registry import Built, build, describe, installed
+from selfhealing.harness.runs.kinds import Experiment
+
+UNDEFENDED = "none"
+
+
+def _table(spec: Any) -> dict[str, Any]:
+    if not isinstance(spec, str | Mapping):
+        raise ValueError(f"give a name or a table, not {spec!r}")
+    return {"name": spec} if isinstance(spec, str) else dict(spec)
+
+
+def _model(spec: Any) -> dict[str, Any]:
+    """A name with a colon is a factory, and one with a slash is on the Hugging Face hub."""
+    table = _table(spec)
+    name = str(table.get("name"))
+    if ":" in name:
+        return {**table, "name": "factory", "factory": name}
+    return {**table, "name": "huggingface", "id": name} if "/" in name else table
+
+
+def _data(spec: Any) -> dict[str, Any]:
+    """A path alone stands for the reader that suits it."""
+    table = _table(spec)
+    name = table.get("name")
+    if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:
+        path = PurePath(name)
+        if path.suffix or len(path.parts) > 1 or user_path(path).is_dir():
+            table = {"path": table.pop("name"), **table}
+    if "name" not in table and "path" in table:
+        arrays = PurePath(str(table["path"])).suffix.lower() in (".npz", ".safetensors")
+        table["name"] = "arrays" if arrays else "images"
+    return table
+
+
+def _threat(spec: Any) -> Threat:
+    table = _table(spec)
+    if "name" not in table:
+        return parse(Ball, table)
+    corruption: Corruption = build("corruption", table, Corruption)
+    return corruption
+
+
+class Defence(Healing):
+    name: str = ""
+    """Its name in tables. The default is its embedding's and its controller's."""
+
+    @property
+    def title(self) -> str:
+        parts = describe("embedding", self.embedding), describe("controller", self.controller)
+        return self.name or "+".join(part["name"] for part in parts)
+
+    @property
+    def file(self) -> str:
+        return "controllers/" + re.sub(r"[^\w+-]+", "-", self.title.lower())[:80] + ".safetensors"
+
+
+class Robustness(Evaluation, Experiment):
+    data: Annotated[Dataset, Built("dataset"), BeforeValidator(_data)]
+    model: Annotated[Model, Built("model"), BeforeValidator(_model)]
+    trainer: Annotated[Trainer, Built("trainer")] | None = None
+    """The default is `erm` for a model without weights, and none otherwise."""
+    defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
+    threats: tuple[
+        Annotated[Threat, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
+    ] = Field(min_length=1)
+    curve: bool = True
+    fit_samples: PositiveInt | None = None
+    """Fit the defences on a seeded random subset of this many training samples."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Robustness":
+        files = [defence.file for defence in self.defences]
+        for defence in self.defences:
+            if files.count(defence.file) > 1 or defence.title == UNDEFENDED:
+                raise InputError(f"the defence name {defence.title!r} is taken: give each a `name`")
+        for index, threat in enumerate(self.threats):
+            if threat in self.threats[:index]:
+                raise InputError(f"threat {index} repeats an earlier one")
+            if isinstance(threat, Ball):
+                threat.check(self.bounds)
+        return self

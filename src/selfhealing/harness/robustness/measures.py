@@ -1,0 +1,85 @@
+"""What a run measures beside accuracy: overhead, error by layer, and example images."""
+
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.scores import placement
+from selfhealing.harness.batches import batch_size_for
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.guard import borrowed
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.loop import INPUT
+
+_EXAMPLES, _PAIRS, _SECONDS = 8, 200, 1.5
+
+
+def _batch(inputs: Tensor, model: nn.Module) -> Tensor:
+    return inputs[: batch_size_for(inputs)].to(placement(model)[0])
+
+
+def overhead(healed: Healed, inputs: Tensor) -> float:
+    """The healed forward pass's time over the plain one's: the median of alternating pairs."""
+    batch = _batch(inputs, healed)
+
+    def seconds(model: Classifier) -> float:
+        start = perf_counter()
+        model(batch).cpu()  # which waits for the device
+        return perf_counter() - start
+
+    with borrowed(healed, 0):
+        models = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
+        pairs = max(3, min(_PAIRS, int(_SECONDS / sum(map(seconds, models)))))
+        return median(seconds(models[0]) / seconds(models[1]) for _ in range(pairs))
+
+
+def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Any]:
+    """Per site, the mean ‖attacked state − clean state‖ over the clean state's norm.
+
+    Each system is compared with its own clean trajectory.
+    """
+    assert result.baseline is not None
+
+    def errors(attacked: Tensor, controlled: bool) -> list[float]:
+        clean, moved = (healed.states(_batch(x, healed), controlled) for x in (inputs, attacked))
+        return [
+            float(((b - a).norm(dim=(1, 2)) / a.norm(dim=(1, 2)).clamp(min=1e-12)).nanmean())
+            for a, b in zip(clean, moved, strict=True)
+        ]
+
+    with borrowed(healed, 0):
+        return {
+            "sites": [site.name for site in healed.sites],
+            "uncontrolled": errors(result.baseline.adversarial, controlled=False),
+            "oblivious": errors(result.baseline.adversarial, controlled=True),
+            "adaptive": errors(result.adversarial, controlled=True),
+        }
+
+
+def examples(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Tensor]:
+    """The first few correctly classified images: clean, attacked, and after the input's control."""
+    assert result.baseline is not None
+    shape = inputs.shape[1:]
+    if not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
+        return {}
+    table = result.samples
+    rows = torch.tensor(
+        table.sort_values("clean", ascending=False, kind="stable").index[:_EXAMPLES]
+    )
+    found = {"clean": inputs[rows], "labels": torch.tensor(table["label"].to_numpy())[rows]}
+    with borrowed(healed, 0):
+        plain = Classifier.probe(healed.model, _batch(inputs, healed))
+        defended = Classifier.probe(healed, _batch(inputs, healed))
+        for name, source in (("oblivious", result.baseline), ("adaptive", result)):
+            attacked = found[name] = source.adversarial[rows].to(placement(healed)[0])
+            found[f"{name} prediction"] = plain(attacked).argmax(1)
+            found[f"{name} healed prediction"] = defended(attacked).argmax(1)
+            if healed.sites[0].name == INPUT:
+                found[f"{name} healed"] = healed.sites[0].tensor(
+                    healed.states(attacked)[0], attacked
+                )
+    return found
