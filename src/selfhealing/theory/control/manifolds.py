@@ -93,7 +93,9 @@ class Manifold:
         found = least_squares(
             residuals, zero, jacobian, method="lm", ftol=fine, xtol=fine, gtol=fine, args=(start,)
         )
-        return np.asarray(start + found.x)
+        # The solver stops when the cost does, at half the digits. One more step finds the rest.
+        last = np.linalg.lstsq(jacobian(found.x, start), -found.fun, rcond=None)[0]
+        return np.asarray(start + found.x + last)
 
 
 class _Nearest(nn.Module):
