@@ -11,6 +11,8 @@ from selfhealing.api.encoding import folded
 from selfhealing.api.errors import InputError
 
 _UNITS = re.compile(r"[$€£¥%]")
+_ACCOUNTING = re.compile(r"^\( ?(.+?) ?\)$|^(.+)-$")
+"""Negative amounts written as (5) or 5-."""
 _SPELLINGS = {
     decimal: re.compile(
         rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+|\d+)(?:[{decimal}]\d*)?"
@@ -25,7 +27,7 @@ def _number(cell: object, text: str, decimal: str) -> float:
     if not isinstance(cell, str):
         return float(cell) if isinstance(cell, int | float | np.number) else np.nan
     text = _UNITS.sub("", text).replace("−", "-").strip()
-    text = f"-{text[1:-1].strip()}" if text.startswith("(") and text.endswith(")") else text
+    text = _ACCOUNTING.sub(r"-\1\2", text)
     if not _SPELLINGS[decimal].fullmatch(text):
         return np.nan
     return float(re.sub(rf"[^\de+\-{decimal}]", "", text).replace(",", "."))
@@ -44,7 +46,7 @@ class _Column:
             values = np.array([*(_number(*pair, decimal) for pair in pairs), np.nan])[codes]
             self.values[decimal] = np.where(self.filled & np.isfinite(values), values, np.nan)
         readable = np.isfinite(self.values["."]) | np.isfinite(self.values[","])
-        self.numeric = readable.sum() > 0.8 * self.filled.sum()
+        self.numeric = readable.sum() > 0.5 * self.filled.sum()
         self.marks = [mark for mark in _SPELLINGS if not self._unread(mark).any()]
 
     def _unread(self, mark: str) -> Any:

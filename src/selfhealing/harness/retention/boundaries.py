@@ -27,7 +27,8 @@ def boundary_pictures(curves: Curves) -> list[Picture]:
             axes.set_title(fill(row["policy"], 40))
         caption = (
             f"Under {system}, for the first seed: the first model (dotted), the middle one "
-            "(dashed) and the last (solid). Colours are groups, and shapes and shades are classes."
+            "(dashed) and the last (solid). Colours are groups, and shapes and shades are classes. "
+            "The axes are the encoded features."
         )
         pictures.append(picture(figure, caption))
     return pictures
@@ -52,7 +53,7 @@ def _draw(axes: Axes, curves: Curves, weights: Tensor) -> None:
             lead = (scores[label] - rivals).view(_GRID, _GRID).T
             if lead.min() < 0 < lead.max():
                 axes.contour(*lines, lead, [0], colors="black", linestyles=dashes, linewidths=1.2)
-    axes.set(xlabel=f"{notes['columns'][0]} (encoded)", ylabel=notes["columns"][1])
+    axes.set(xlabel=notes["columns"][0], ylabel=notes["columns"][1])
 
 
 def tilt_pictures(curves: Curves) -> list[Picture]:
@@ -62,6 +63,7 @@ def tilt_pictures(curves: Curves) -> list[Picture]:
     policies = curves.by("policy")
     figure, plots = panels(len(policies), columns=3)
     for axes, (policy, rows) in zip(plots, policies.items(), strict=True):
+        axes.sharey(plots[0])
         lines = []
         for number, row in enumerate(rows):
             across, up = (row["weights"][..., 2:4] - row["weights"][..., :2]).unbind(-1)
@@ -69,5 +71,5 @@ def tilt_pictures(curves: Curves) -> list[Picture]:
             lines.append(band(axes, tilt, style(number)))
         axes.set(title=fill(policy, 40), ylabel="tilt (degrees)")
     legend(figure, lines, curves.by("dynamics"))
-    caption = "The angle of the decision boundary at each step, in encoded features."
+    caption = "The angle of the decision boundary in encoded features. Shades span the seeds."
     return [picture(figure, caption)]

@@ -80,7 +80,7 @@ def density_pictures(curves: Curves) -> list[Picture]:
                 band(axes, densities, look)
         first.set_title("loss")
         for axes, group in zip(others, curves.groups, strict=True):
-            axes.set(title=fill(f"density of {group}", 36), ylim=(0, 1.02))
+            axes.set_title(fill(f"density of {group}", 36))
         legend(figure, lines, (row["policy"] for row in rows))
         caption = f"Under {system}: means over fresh episodes. Shades span the seeds."
         pictures.append(picture(figure, caption))
@@ -98,7 +98,7 @@ def surrogate_pictures(curves: Curves) -> list[Picture]:
             lines.append(band(axes, row["densities"][..., number], style(number)))
             band(axes, row["forecast"][..., number], {**style(number), "linestyle": "--"})
         title = fill(f"{row['policy']} under {row['dynamics']}", 40)
-        axes.set(title=title, ylabel="density", ylim=(0, 1.02))
+        axes.set(title=title, ylabel="density")
     legend(figure, lines, curves.groups)
     caption = "Solid: the simulator. Dashed: the surrogate, run from the first densities alone."
     return [picture(figure, caption)]

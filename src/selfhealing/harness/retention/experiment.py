@@ -45,7 +45,7 @@ class Retention(Experiment):
     """The simulator steps that each policy may learn from, for each seed."""
     seeds: int = Field(default=5, ge=2, le=1000)
     """Independent fits of each policy."""
-    episodes: PositiveInt = 32
+    episodes: PositiveInt = 200
     """Fresh episodes on which each fit is evaluated."""
     yardstick: bool = True
     """Whether to search for the best fixed classifier too."""

@@ -33,9 +33,9 @@ def _headline(run: StoredRun) -> Table:
     columns = ["dynamics", "policy", "loss", *(f"λ {name}" for name in names), "disparity"]
     columns.append("loss, unseen users")
     if any(row["published"] for row in rows):
-        columns.append("paper: loss, λ₂, disparity")
+        columns.append("paper's loss")
         for shown, paper in zip(cells, (row["published"] for row in rows), strict=True):
-            shown.append("{loss:g}, {density:g}, {disparity:g}".format_map(paper) if paper else "")
+            shown.append(f"{paper['loss']:g}" if paper else "")
     return Table(columns, cells, [*run.results["verdicts"], *_cautions(rows, groups)])
 
 
@@ -51,6 +51,16 @@ def _cautions(rows: Sequence[Row], groups: Sequence[Row]) -> list[str]:
                 "The loss counts an empty group as half a user."
             )
     return notes
+
+
+def _beside_paper(rows: Sequence[Row]) -> list[Table]:
+    cells = []
+    for row in (row for row in rows if row["published"] and len(row["densities"]) > 1):
+        ours = {**row, "density": list(row["densities"].values())[1]}
+        pairs = [(f"{ours[key]['value']:.3f}", f"{x:g}") for key, x in row["published"].items()]
+        cells.append([row["dynamics"], row["policy"], *(text for pair in pairs for text in pair)])
+    names = ("λ of the second group", "paper", "disparity", "paper", "loss", "paper")
+    return [Table(["dynamics", "policy", *names], cells)] if cells else []
 
 
 def _details(run: StoredRun) -> Section:
@@ -74,7 +84,7 @@ def _details(run: StoredRun) -> Section:
         f"{rows[0]['loss']['n']} seeds, for these users. Unseen users come from the test rows."
     )
     table = Table([*columns, "disparity", "simulator steps"], cells)
-    return Section(f"Terminal densities in {run.name}", text, [table])
+    return Section(f"Terminal densities in {run.name}", text, [table, *_beside_paper(rows)])
 
 
 def _sections(runs: Sequence[StoredRun]) -> list[Section]:

@@ -58,4 +58,7 @@ def verdict(rows: Sequence[Row]) -> str:
             f". Paired by seed, it differs from the best fixed classifier by "
             f"{gap['value']:+.3f} [{gap['low']:+.3f}, {gap['high']:+.3f}]"
         )
+    abroad = min([best, *rest], key=lambda row: row["unseen_loss"]["value"])
+    if abroad is not best:
+        text += f". On unseen users, {abroad['policy']} has the lowest loss"
     return f"{text}."

@@ -1,8 +1,10 @@
 """Optimal control of the densities by successive approximation (Chen, 2024, Algorithm 3)."""
 
+from functools import partial
+
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
@@ -16,7 +18,7 @@ from selfhealing.plugins.policies.episodes import (
     play,
     rounds_of,
 )
-from selfhealing.plugins.policies.solver import minimise
+from selfhealing.plugins.policies.solver import minimise, random_search
 from selfhealing.plugins.policies.surrogate import Risks, Surrogate
 
 _FIRST_SHARPNESS = 4.0
@@ -46,15 +48,17 @@ class OptimalControl(Plugin):
     """Outer iterations. The budget's episodes are divided among them."""
     iterations: PositiveInt = 8
     """L-BFGS iterations on the Hamiltonians in each round."""
+    generations: NonNegativeInt = 10
+    """Of the random search on the last Hamiltonian, which proposes where L-BFGS starts."""
     knots: PositiveInt = 2
     """Free models, evenly spaced in time and interpolated. The paper has one for each step."""
-    trust: Number = Field(default=0.01, ge=0)
+    trust: Number = Field(default=1e-4, ge=0)
     """The weight of the KL term, against a Hamiltonian scaled to unit slope in κ."""
     running: Number = Field(default=0.1, ge=0)
     """The weight of each earlier step's loss beside the terminal loss. The paper's is 0."""
-    sharpness: Number = Field(default=30.0, gt=0)
+    sharpness: Number = Field(default=300.0, gt=0)
     """How closely the last round's smooth loss follows the error rate. The first round has 4."""
-    radius: Number = Field(default=1.0, ge=0)
+    radius: Number = Field(default=0.01, ge=0)
     """A multiple of the paper's χ² radius, (1/λ − 1)²."""
 
     def fit(self, simulator: Simulator, classifier: Classifier) -> Plan:
@@ -107,13 +111,19 @@ class OptimalControl(Plugin):
         # The maximiser of p·f ignores the size of p, which fades with distance from the end.
         adjoint = adjoint / (adjoint * effect).abs().sum(1, keepdim=True).clamp(min=1e-300)
 
-        blend = interpolation(self.knots, len(weights))
+        blend, before = interpolation(self.knots, len(weights)), following.detach()
 
-        def cost(change: Tensor) -> Tensor:
-            new = risks.policy(weights + blend @ change)
-            reached = surrogate(densities.detach(), risks(new, states[:-1]).double(), influx)
-            gain = (adjoint * (reached - following.detach())).sum()
-            return trust * divergence(old, new).mean(-1).sum() - gain
+        def costs(models: Tensor, at: slice) -> Tensor:
+            """−H at some steps, less its value for the old models' densities."""
+            new = risks.policy(models)
+            reached = surrogate(states[:-1][at], risks(new, states[:-1][at]).double(), influx[at])
+            gain = (adjoint[at] * (reached - before[at])).sum(-1)
+            return trust * divergence(old[at], new).mean(-1) - gain
 
-        unchanged = torch.zeros(blend.shape[1], weights.shape[1])
-        return weights + blend @ minimise(cost, unchanged, self.iterations)
+        def total(change: Tensor) -> Tensor:
+            return costs(weights + blend @ change, slice(None)).sum()
+
+        # Equation 5.7 asks for a global maximum, and error rates have many local ones.
+        last = random_search(partial(costs, at=slice(-1, None)), weights[-1], self.generations)
+        leap = (last - weights[-1]).repeat(blend.shape[1], 1)
+        return weights + blend @ minimise(total, min(0 * leap, leap, key=total), self.iterations)

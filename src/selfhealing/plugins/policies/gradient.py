@@ -14,7 +14,7 @@ class PolicyGradient(Reinforcement):
 
     trace: Probability = 1.0
     """The λ of generalised advantage estimation. 1 gives Monte Carlo returns."""
-    learning_rate: Number = Field(default=0.1, gt=0)
+    learning_rate: Number = Field(default=0.01, gt=0)
     """Adam's first rate, which falls linearly to 0."""
 
     def learner(self, parameters: Tensor) -> Update:
@@ -24,7 +24,7 @@ class PolicyGradient(Reinforcement):
 class PPO(Reinforcement):
     """Several Adam steps for each round, with each prediction's probability ratio clipped."""
 
-    learning_rate: Number = Field(default=0.03, gt=0)
+    learning_rate: Number = Field(default=0.001, gt=0)
     """Adam's first rate, which falls linearly to 0."""
     epochs: PositiveInt = 5
     """Steps on each round's episodes."""

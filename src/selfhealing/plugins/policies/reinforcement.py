@@ -61,9 +61,9 @@ class Reinforcement(Plugin):
     """Updates. The budget's episodes are divided among them."""
     discount: Probability = 0.9
     """γ."""
-    trace: Probability = 0.5
+    trace: Probability = 0.0
     """The λ of generalised advantage estimation, for the shared reward."""
-    knots: PositiveInt = 2
+    knots: PositiveInt = 1
     """Free models, evenly spaced in time and interpolated. 1 is a fixed model."""
     credit: Literal["shared", "user"] = "shared"
     """`shared` is the paper's one reward for all. `user` credits each user's own staying."""

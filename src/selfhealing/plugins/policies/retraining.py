@@ -61,7 +61,7 @@ class Minimax(ERM):
 class DRO(ERM):
     """Minimises the mean over groups of the χ² worst-case loss, which grows as a group shrinks."""
 
-    radius: Number = Field(default=1.0, ge=0)
+    radius: Number = Field(default=0.01, ge=0)
     """A multiple of the paper's radius, (1/λ − 1)². With 0, groups just count equally."""
 
     def risk(self, losses: Tensor, counts: Tensor, densities: Tensor) -> Tensor:

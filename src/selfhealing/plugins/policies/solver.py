@@ -1,4 +1,4 @@
-"""SciPy's L-BFGS on functions that torch differentiates."""
+"""Minimisers of torch functions: SciPy's L-BFGS, and a random search."""
 
 from collections.abc import Callable, Sequence
 
@@ -36,3 +36,13 @@ def minimise(
         options={"maxiter": iterations, "ftol": 1e-7},
     )
     return as_tensor(found.x)
+
+
+@torch.no_grad()
+def random_search(costs: Callable[[Tensor], Tensor], start: Tensor, generations: int) -> Tensor:
+    """The best vector found by jumps of many lengths. `costs` scores a batch of them."""
+    best, lengths = start, torch.cat([torch.zeros(1), torch.logspace(-2, -0.5, 63)])[:, None]
+    for _ in range(generations):
+        candidates = best + lengths * best.std() * torch.randn(len(lengths), len(best))
+        best = candidates[costs(candidates).argmin()]
+    return best

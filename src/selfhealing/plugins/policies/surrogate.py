@@ -47,15 +47,23 @@ class Risks:
         return worst_case(grouped.unflatten(-1, self.members.shape), known, densities, self.radius)
 
 
+def _link(risk: Tensor) -> Tensor:
+    return (0.1 + 0.8 * risk).logit()
+
+
 @dataclass(frozen=True)
 class Rate:
-    """sigmoid(level − slope·κ), with a positive slope: a rate that falls as the loss κ rises."""
+    """sigmoid(level − slope·logit(0.1 + 0.8κ)) with a positive slope, for a loss κ from 0 to 1.
+
+    Under a fixed model, a group's steady density is linear in its error rate. The logit lets the
+    surrogate say so; with κ itself in its place, it overrates what helping the worst-off brings.
+    """
 
     level: float
     slope: float
 
     def __call__(self, risk: Tensor) -> Tensor:
-        return (self.level - self.slope * risk).sigmoid()
+        return (self.level - self.slope * _link(risk)).sigmoid()
 
     @classmethod
     def fit(cls, risks: Tensor, successes: Tensor, trials: Tensor) -> "Rate":
@@ -64,7 +72,7 @@ class Rate:
         weights = (trials / trials.sum().clamp(min=1)).double()
 
         def surprise(line: Tensor) -> Tensor:
-            logits = line[0] - line[1] * risks.double()
+            logits = line[0] - line[1] * _link(risks.double())
             return functional.binary_cross_entropy_with_logits(
                 logits, shares, weights, reduction="sum"
             )

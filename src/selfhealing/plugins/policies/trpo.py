@@ -18,7 +18,7 @@ _BACKTRACKS = 10
 class TRPO(Reinforcement):
     """A natural gradient step by conjugate gradients, halved until it gains within the KL limit."""
 
-    max_kl: Number = Field(default=0.01, gt=0)
+    max_kl: Number = Field(default=1e-4, gt=0)
     """The first round's limit on mean KL divergence. Steps then shorten linearly."""
     damping: Number = Field(default=1e-3, gt=0)
     """Added to the diagonal of the Fisher matrix."""
