@@ -60,6 +60,7 @@ def band(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
     steps = range(values.shape[1])
     axes.fill_between(steps, values.amin(0), values.amax(0), color=look["color"], alpha=0.15, lw=0)
     axes.set_xlabel("step")
+    axes.locator_params("x", integer=True)
     return axes.plot(steps, values.mean(0), **look)[0]
 
 

@@ -42,19 +42,16 @@ def primal(group: Group) -> float:
     """By SLSQP, with Q = P + √(2rP)·u so that the ball is ‖u‖ ≤ 1 for every radius."""
     root = np.sqrt(group.chances)
     reach, gain = np.sqrt(2 * group.radius), root * group.losses
-    constraints: Any = [
-        {"type": "eq", "fun": lambda u: root @ u, "jac": lambda u: root},
-        {"type": "ineq", "fun": lambda u: 1 - u @ u, "jac": lambda u: -2 * u},
-    ]
-    found = minimize(
-        lambda u: -gain @ u,
-        np.zeros(len(root)),
-        jac=lambda u: -gain,
-        method="SLSQP",
-        bounds=[(max(-1, -each / (reach + 1e-300)), 1) for each in root],
-        constraints=constraints,
-        options={"ftol": 1e-12, "maxiter": 200},
-    )
+    problem: dict[str, Any] = {
+        "jac": lambda u: -gain,
+        "bounds": [(max(-1, -each / (reach + 1e-300)), 1) for each in root],
+        "constraints": [
+            {"type": "eq", "fun": lambda u: root @ u, "jac": lambda u: root},
+            {"type": "ineq", "fun": lambda u: 1 - u @ u, "jac": lambda u: -2 * u},
+        ],
+        "options": {"ftol": 1e-12, "maxiter": 200},
+    }
+    found = minimize(lambda u: -float(gain @ u), np.zeros(len(root)), method="SLSQP", **problem)
     return float(group.chances @ group.losses - reach * found.fun)
 
 
