@@ -42,6 +42,10 @@ def primal(group: Group) -> float:
     """By SLSQP, with Q = P + √(2rP)·u so that the ball is ‖u‖ ≤ 1 for every radius."""
     root = np.sqrt(group.chances)
     reach, gain = np.sqrt(2 * group.radius), root * group.losses
+
+    def cost(u: Array) -> float:
+        return -float(gain @ u)
+
     problem: dict[str, Any] = {
         "jac": lambda u: -gain,
         "bounds": [(max(-1, -each / (reach + 1e-300)), 1) for each in root],
@@ -51,7 +55,7 @@ def primal(group: Group) -> float:
         ],
         "options": {"ftol": 1e-12, "maxiter": 200},
     }
-    found = minimize(lambda u: -float(gain @ u), np.zeros(len(root)), method="SLSQP", **problem)
+    found = minimize(cost, np.zeros(len(root)), method="SLSQP", **problem)
     return float(group.chances @ group.losses - reach * found.fun)
 
 
