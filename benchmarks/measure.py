@@ -1,6 +1,7 @@
-"""What the attack benchmarks share: arguments, and counting a model's passes and time."""
+"""What the benchmarks share: arguments, and measuring passes, time and memory."""
 
 import argparse
+import multiprocessing
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,14 +10,14 @@ from pathlib import Path
 import torch
 from pyautoattack import AutoAttack
 
-from selfhealing.harness.training import cache_folder
+from benchmarks.subjects import MODELS
 
 
 def parser(description):
     found = argparse.ArgumentParser(description=description)
     found.add_argument("names", nargs="*", help="run only the rows whose name holds one of these")
     found.add_argument("--samples", type=int, default=500)
-    found.add_argument("--models", type=Path, default=cache_folder() / "benchmark-models")
+    found.add_argument("--models", type=Path, default=MODELS)
     found.add_argument("--cifar", type=Path, help="CIFAR-10 as an image folder")
     found.add_argument("--device", default="cpu")
     return found
@@ -60,6 +61,19 @@ def counted(model):
     with model.register_forward_hook(forward):
         yield cost
     cost.wall, cost.cpu = time.perf_counter() - wall, time.process_time() - cpu
+
+
+def in_own_process(work, *arguments):
+    """The result of `work`, and the peak memory in MiB of a process that does nothing else."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_with_peak, (work, arguments))
+
+
+def _with_peak(work, arguments):
+    result = work(*arguments)
+    # Unlike getrusage's figure, Linux's VmHWM doesn't inherit the parent's peak.
+    status = Path("/proc/self/status").read_text()
+    return result, int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def autoattack_survivors(model, inputs, labels, norm, eps):

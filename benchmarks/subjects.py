@@ -11,8 +11,9 @@ import torch
 
 from selfhealing.harness.registry import build
 from selfhealing.harness.storage import Record
-from selfhealing.harness.training import prepared_model
+from selfhealing.harness.training import cache_folder, prepared_model
 
+MODELS = cache_folder() / "benchmark-models"
 CNN = {"name": "cnn"}
 SMALL_CNN = {"name": "cnn", "width": 8, "hidden": 64}
 

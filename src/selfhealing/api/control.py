@@ -42,7 +42,8 @@ class Site:
         if like.ndim == 1:
             return shaped[:, 0]
         restored = shaped.movedim((0, -1), (self.batch_axis, self.feature_axis))
-        return restored.contiguous() if like.is_contiguous() else restored
+        # Not `contiguous()`: with one channel that may leave strides that read as channels-last.
+        return restored.reshape(-1).view(like.shape) if like.is_contiguous() else restored
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if tensor.ndim == 1:

@@ -123,6 +123,16 @@ class Region:
         noise = torch.randn_like(self.centre)
         return self.project(self.centre + radius * noise / per_sample(self.size(noise), noise))
 
+    def uniform(self) -> Tensor:
+        """Points drawn uniformly from the ball, then clipped to the bounds."""
+        if self.norm == "linf":
+            return self.random()
+        noise = torch.randn_like(self.centre)
+        if self.norm == "l1":
+            noise = noise.sign() * torch.empty_like(noise).exponential_()
+        length = self.radius * torch.rand_like(self.radius) ** (1 / self.centre[0].numel())
+        return self.centre + (noise * per_sample(length / self.size(noise), noise)).clamp(*self.box)
+
     def _room(self, direction: Tensor) -> Tensor:
         return (direction.sign() * per_sample(self.radius, direction)).clamp(*self.box).abs()
 

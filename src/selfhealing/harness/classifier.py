@@ -70,7 +70,7 @@ class Classifier:
     @classmethod
     def probe(cls, model: nn.Module, inputs: Tensor) -> "Classifier":
         """Learn the form of the model's output from a few inputs."""
-        inputs = inputs[:8] if len(inputs) > 1 else torch.cat([inputs, inputs])
+        inputs = inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
         output = run_checked(model, inputs)
         scores, raw = class_scores(output), main_tensor(output)
         dtype = placement(model)[1] or inputs.dtype

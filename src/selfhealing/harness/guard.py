@@ -19,7 +19,9 @@ def seeded(seed: int) -> Iterator[None]:
         try:
             random.seed(seed)
             np.random.seed(seed % 2**32)
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed is slow without a GPU
+            if torch.cuda.is_available():
+                torch.cuda.manual_seed_all(seed)
             yield
         finally:
             random.setstate(python)

@@ -39,6 +39,7 @@ def evaluate(
     effort: Effort = "standard",
     corruption: Spec | None = None,
     curve: bool = False,
+    rho: float | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Result:
@@ -54,6 +55,8 @@ def evaluate(
         effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite.
         corruption: A corruption such as `"blur"`, as the threat in place of `norm` and `eps`.
         curve: Also find each sample's least perturbation, for `Result.curve`.
+        rho: Also measure `probabilistic`: the share of samples that are right on all but this
+            fraction of uniformly random perturbations.
         batch_size: Samples per pass. The default suits the input's size.
         seed: The same seed gives the same result.
     """
@@ -65,7 +68,7 @@ def evaluate(
     else:
         threat = build("corruption", corruption, Corruption)
     given = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve}
-    how = parse(Evaluation, {**given, "batch_size": batch_size})
+    how = parse(Evaluation, {**given, "rho": rho, "batch_size": batch_size})
     with borrowed(model, seed):
         inputs, labels = test_set(data, model, how.bounds)
     measure = partial(measured, inputs=inputs, labels=labels, threat=threat, how=how, seed=seed)
@@ -126,7 +129,7 @@ def _assembled(
     ]
 
     order = ["prediction", "clean", "oblivious", "robust", "adversarial_prediction", "margin"]
-    order += ["distance", "min_distance"]
+    order += ["distance", "min_distance", "error_rate", "probabilistic"]
     table = pd.DataFrame(
         {"label": labels.numpy()} | {n: columns[n].numpy() for n in order if n in columns}
     )

@@ -68,6 +68,11 @@ class Judge:
         right, self.margins, _ = self.outcome(self.points, self.labels)
         self.right, self.sources = right.minimum(self.clean), [source] * len(points)
 
+    def error_rate(self, draws: int) -> Tensor:
+        """How often the model is wrong on uniformly random points of each sample's ball."""
+        guesses = (self._model.scores(self.region.uniform()).argmax(1) for _ in range(draws))
+        return torch.stack([guess != self.labels for guess in guesses]).double().mean(0)
+
     def final(self) -> tuple[Tensor, Tensor]:
         """Robust rates and predictions, from a fresh pass over the worst inputs.
 
@@ -98,13 +103,13 @@ def lawful(source: str, region: Region, proposals: object) -> Tensor:
     ):
         raise AttackError(f"the attack {source} left the bounds {region.bounds}: clip its result")
     distance = region.size(points.double() - centre.double())
-    rounding = 4 * torch.finfo(centre.dtype).eps * region.size(centre.abs().maximum(points.abs()))
-    if (over := distance > region.radius * (1 + 1e-4) + rounding).any():
+    rounding = torch.finfo(centre.dtype).eps * region.size(centre.abs().maximum(points.abs()))
+    if (over := distance > region.radius * (1 + 1e-4) + 4 * rounding).any():
         raise AttackError(
             f"the attack {source} moved an input by {distance[over].max():.4g} in {region.norm}, "
             f"past the budget {region.radius[over].max():.4g}: use region.project"
         )
-    outside = per_sample(distance > region.radius, centre)
+    # The last bit of x + δ is let be: a model that rounds may flip on the very edge of the ball.
+    outside = per_sample(distance > region.radius + rounding, centre)
     scale = per_sample(region.radius / distance.clamp(min=1e-300), centre)
-    pulled = (centre + (points.double() - centre) * scale).to(centre).nextafter(centre)
-    return torch.where(outside, pulled, points)
+    return torch.where(outside, (centre + (points.double() - centre) * scale).to(centre), points)

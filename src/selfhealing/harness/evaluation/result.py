@@ -12,6 +12,9 @@ from selfhealing.api.errors import InputError
 from selfhealing.harness.evaluation.findings import Finding
 from selfhealing.harness.stats import Comparison, Share
 
+EXTRAS = ("certified", "probabilistic")
+"""Shares that only some results have."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
@@ -45,6 +48,11 @@ class Result:
     def robust(self) -> Share:
         """The share of samples that survived every attack."""
         return Share.of(self._column("robust"))
+
+    @property
+    def probabilistic(self) -> Share | None:
+        """With `rho`: the share that are right on all but that fraction of random perturbations."""
+        return Share.of(self._column("probabilistic")) if "probabilistic" in self.samples else None
 
     @property
     def trusted(self) -> bool:
@@ -94,6 +102,7 @@ class Result:
             "clean": asdict(self.clean),
             "oblivious": oblivious and asdict(oblivious),
             "robust": asdict(self.robust),
+            **{name: asdict(share) for name, share in self._extras().items()},
             "comparison": test and asdict(test),
             "trusted": self.trusted,
             "verdict": self.verdict,
@@ -101,9 +110,13 @@ class Result:
             "passes": dict(self.passes),
         }
 
+    def _extras(self) -> dict[str, Share]:
+        return {name: Share.of(self._column(name)) for name in EXTRAS if name in self.samples}
+
     def __repr__(self) -> str:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
-        lines = [f"{name:<10}{share}" for name, share in shares.items() if share is not None]
+        shares |= self._extras()
+        lines = [f"{name:<9} {share}" for name, share in shares.items() if share is not None]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
         said = [self.verdict] if self.baseline or not self.trusted else []
         return "\n".join([*lines, *said, *notes])

@@ -25,7 +25,8 @@ class Evaluation(Options):
     attacks: tuple[Annotated[Attack, Built("attack")], ...] | None = None
     effort: Effort = "standard"
     curve: bool = False
-    batch_size: PositiveInt | None = Field(default=None)
+    rho: Number | None = Field(default=None, ge=0.001, lt=1)
+    batch_size: PositiveInt | None = None
 
     @field_validator("bounds", mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from math import ceil
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from selfhealing.harness.registry import build, describe
 from selfhealing.harness.storage import Record
 
 Threat = Ball | Corruption
-_PROBED = 24
 
 
 def threat_settings(threat: Threat) -> dict[str, Any]:
@@ -60,11 +60,13 @@ class Shard:
             meter = Meter(self.how.batch_size or batch_size_for(inputs))
             ball = self.threat if isinstance(self.threat, Ball) else Ball(eps=0)
             region = ball.around(inputs, self.how.bounds)
-            probed = torch.randperm(len(inputs))[: max(2, min(_PROBED, meter.batch_size))]
-            found = survey(Classifier.probe(model, inputs), ball, region[probed.to(device)], meter)
+            found = survey(Classifier.probe(model, inputs), ball, region, meter)
             judge = Judge(found.real, region, labels)
             suite = Suite(judge, found, self.how.attacks, self.how.effort)
             columns = self._attacked(suite) if ball.eps else self._unattacked(judge)
+            if self.how.rho is not None and isinstance(self.threat, Ball):
+                rate = judge.error_rate(draws=max(100, ceil(10 / self.how.rho)))
+                columns |= {"error_rate": rate, "probabilistic": rate <= self.how.rho}
             robust, predictions = judge.final()
             if self.transferred is not None:
                 robust = robust.minimum(columns.setdefault("oblivious", robust))

@@ -18,6 +18,7 @@ from selfhealing.harness.evaluation.adapt.surrogates import Repair, Skip, Smooth
 from selfhealing.harness.evaluation.findings import Finding
 from selfhealing.harness.healing.healed import Healed
 
+_PROBED = 24
 _DRAWS = 6
 _LARGE_INPUT = 512
 _HUGE_SCORES = 200
@@ -47,13 +48,21 @@ class Survey:
 
 
 def survey(model: Classifier, ball: Ball, region: Region, meter: Meter) -> Survey:
-    """Probe `model` on the few samples of `region`."""
-    findings = list(instability(model, region.centre))
-    draws = _DRAWS if any(each.code == "randomness" for each in findings) else 1
-    found = Survey(Target(model, meter, draws), findings=findings)
-    if ball.eps:
-        _Surveyor(model, ball, region, found).run()
-    return found
+    """Probe `model` on a few samples of `region`: one batch, halved until the device holds it."""
+    order = torch.randperm(len(region)).to(region.centre.device)
+    while True:
+        few = region[order[: max(2, min(_PROBED, meter.batch_size))]]
+        try:
+            findings = list(instability(model, few.centre))
+            draws = _DRAWS if any(each.code == "randomness" for each in findings) else 1
+            found = Survey(Target(model, meter, draws), findings=findings)
+            if ball.eps:
+                _Surveyor(model, ball, few, found).run()
+            return found
+        except torch.OutOfMemoryError:
+            if len(few) <= 2:
+                raise InputError("the device runs out of memory on two samples") from None
+            meter.batch_size = len(few) // 2
 
 
 class _Surveyor:

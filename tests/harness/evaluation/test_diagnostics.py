@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch import nn
+
+import selfhealing as sh
+from benchmarks.zoo import ZOO, Rounding, by_hand
+from selfhealing.harness.evaluation.findings import from_counts
+
+
+@pytest.fixture
+def data(digits):
+    return digits.test.take(slice(50))
+
+
+def codes(result):
+    return {finding.code for finding in result.diagnostics}
+
+
+@pytest.mark.parametrize("defence", ZOO)
+def test_a_masked_defence_falls_as_it_does_by_hand_and_its_cause_is_named(mlp, data, defence):
+    model = defence(mlp).eval()
+    result = sh.evaluate(model, data, eps=0.1)
+    assert result.robust.value <= by_hand(model, *data, eps=0.1) + 1 / 50 + 1e-6
+    assert codes(result) & defence.causes
+
+
+def test_the_submodule_that_rounds_is_named(mlp, data):
+    model = nn.Sequential(Rounding(nn.Identity()), mlp)
+    result = sh.evaluate(model, data, eps=0.1, effort="quick")
+    assert "the submodule '0' rounds" in str(result.diagnostics[0])
+    assert "cascade (BPDA)" in set(result.samples["broken_by"])
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("linf", 0.3), ("l2", 0.5), ("l1", 1)])
+def test_no_diagnostic_fires_on_a_sound_model(cnn, data, norm, eps):
+    result = sh.evaluate(cnn, data, norm=norm, eps=eps)
+    assert not result.diagnostics
+    assert result.trusted
+
+
+def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
+    model = nn.Sequential(mlp, nn.BatchNorm1d(10, track_running_stats=False))
+    result = sh.evaluate(model, data, eps=0.05, effort="quick")
+    assert "batch-dependence" in codes(result)
+    assert result.verdict.startswith("No verdict")
+
+
+def test_a_weak_chosen_attack_is_counted_as_it_is_but_not_trusted(mlp, data):
+    result = sh.evaluate(
+        mlp, data, eps=0.12, attacks=[{"name": "pgd", "steps": 1, "step_size": 0.1}]
+    )
+    assert set(result.samples["broken_by"]) <= {"", "pgd"}
+    assert "still-rising" in codes(result)
+    assert not result.trusted
+
+
+def test_a_model_that_no_surrogate_opens_falls_to_search_and_is_not_trusted(mlp, data):
+    class Oracle(nn.Module):
+        def forward(self, x):
+            with torch._C.DisableTorchFunction():  # as opaque as a call to another runtime
+                return mlp(x.detach()).detach()
+
+    result = sh.evaluate(Oracle(), data, eps=0.1)
+    assert {"zero-gradient", "black-box-beats-white-box"} <= codes(result)
+    assert result.robust.value <= sh.evaluate(mlp, data, eps=0.1).robust.value + 0.1
+    assert not result.trusted
+
+
+def test_survivors_of_an_unbounded_budget_are_reported(data):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    model[1].bias.data[3] = 1000
+    result = sh.evaluate(model, data, eps=0.1, effort="quick")
+    assert "unbounded-survivors" in codes(result)
+
+
+@pytest.mark.parametrize(("count", "found"), [(10, []), (11, ["transfer-beats-direct"])])
+def test_transfer_must_beat_direct_attack_by_more_than_luck(count, found):
+    assert [each.code for each in from_counts({"transfer": count}, 1000, True)] == found
+
+
+def test_running_out_of_device_memory_halves_the_batch(mlp, data):
+    class Tight(nn.Module):
+        def forward(self, x):
+            if len(x) > 9:
+                raise torch.OutOfMemoryError
+            return mlp(x)
+
+    result = sh.evaluate(Tight(), data, eps=0.1, effort="quick")
+    assert result.robust == sh.evaluate(mlp, data, eps=0.1, effort="quick").robust

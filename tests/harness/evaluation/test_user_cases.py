@@ -1,0 +1,227 @@
+"""Situations that users have reported against other robustness libraries."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import selfhealing as sh
+from selfhealing.api.threat import ORDERS
+
+
+@pytest.fixture
+def data(digits):
+    return digits.test.take(slice(100))
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Proposing:
+    def __init__(self, function):
+        self.function = function
+
+    def propose(self, target, region, labels):
+        return self.function(region)
+
+
+def test_normalised_images_are_refused_before_the_model_runs(data):
+    model = Apply(lambda x: pytest.fail("the model ran"))
+    with pytest.raises(sh.InputError, match=r"from -2.1 to 2.6.*bounds=.*normalisation into the"):
+        sh.evaluate(model, (data[0] * 4.7 - 2.1, data[1]), eps=0.1)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 24), ("l2", 128), ("l1", 400)])
+def test_pixels_up_to_255_give_the_same_accuracy(mlp, data, norm, eps):
+    pixels = (data[0] * 255).round().to(torch.uint8)
+    unit = sh.evaluate(mlp, (pixels / 255, data[1]), norm=norm, eps=eps / 255)
+    scaled = nn.Sequential(Apply(lambda x: x / 255), mlp)
+    wide = sh.evaluate(scaled, (pixels, data[1]), norm=norm, eps=eps, bounds=(0, 255))
+    assert 0.1 < unit.robust.value == wide.robust.value < 0.9
+
+
+def test_a_rounding_error_below_zero_is_accepted(mlp, data):
+    x = data[0].where(data[0] > 0, -3e-8)
+    assert sh.evaluate(mlp, (x, data[1]), eps=0.1).robust == sh.evaluate(mlp, data, eps=0.1).robust
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        "cascade",
+        "pgd",
+        {"name": "apgd", "steps": 20},
+        "fmn",
+        {"name": "square", "queries": 300},
+        "autoattack",
+    ],
+)
+@pytest.mark.parametrize("classes", [2, 3])
+def test_every_attack_runs_with_few_classes(mlp, digits, classes, attack):
+    if attack == "autoattack":
+        pytest.importorskip("pyautoattack")
+    x, y = digits.test.take()
+    model = nn.Sequential(mlp, Apply(lambda scores: scores[:, :classes]))
+    result = sh.evaluate(
+        model, (x[y < classes][:12], y[y < classes][:12]), eps=0.45, attacks=[attack]
+    )
+    assert result.robust.value == 0 < result.clean.value
+
+
+def test_a_model_left_in_training_mode_is_evaluated_in_eval_mode(mlp, data):
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Dropout(0.5), copy.deepcopy(mlp)).train()
+    before = copy.deepcopy(model.state_dict())
+    result = sh.evaluate(model, data, eps=0.1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training
+    assert not result.diagnostics
+    assert result.samples.equals(sh.evaluate(model.eval(), data, eps=0.1).samples)
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        (lambda model, data: sh.evaluate(sh.heal(model, data), data, eps=0.1), None),
+        (lambda m, data: sh.evaluate(m, data, eps=0.1, attacks=[Proposing(None)]), sh.AttackError),
+        (lambda model, data: sh.heal(model, data, sites=["nowhere"]), sh.InputError),
+    ],
+)
+def test_modes_gradients_and_random_state_are_as_before(mlp, data, work, error):
+    model = copy.deepcopy(mlp).train()
+    model.layer1.eval()
+    model.layer1[1].train()
+    model.layer2.requires_grad_(False)
+    model.head.bias.grad = torch.ones(10)
+
+    def state():
+        weights = [(p.requires_grad, p.grad is None or p.grad.tolist()) for p in model.parameters()]
+        generators = (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            random.getstate(),
+        )
+        return [module.training for module in model.modules()], weights, generators
+
+    before = state()
+    if error is None:
+        work(model, data)
+    else:
+        with pytest.raises(error):
+            work(model, data)
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"eps": -0.1}, "eps: input should be greater than or equal to 0"),
+        ({"eps": 8}, "did you mean 8/255"),
+        ({"eps": float("nan")}, "finite"),
+        ({"eps": None}, "give either eps"),
+        ({"norm": "l3"}, "'linf', 'l2' or 'l1'"),
+        ({"bounds": (1, 0)}, "low below high"),
+        ({"bounds": (0, 255)}, r"use bounds=\(0, 1\)"),
+        ({"attacks": []}, "no attack"),
+        ({"attacks": ["pdg"]}, "did you mean 'pgd'"),
+        ({"data": (torch.rand(4, 64), torch.tensor([0, 1, 2, 10]))}, "classes are 0 to 9"),
+        ({"data": (torch.rand(2, 64), torch.tensor([0.5, 1]))}, "whole numbers"),
+        ({"data": torch.rand(4, 64)}, "needs labels"),
+    ],
+)
+def test_bad_input_gets_one_line(mlp, data, change, cause):
+    with pytest.raises(sh.InputError, match=cause) as refusal:
+        sh.evaluate(mlp, **{"data": data, "eps": 0.1, **change})
+    assert "\n" not in str(refusal.value)
+
+
+def test_with_no_budget_robust_is_clean(mlp, data):
+    result = sh.evaluate(sh.heal(mlp, data), data, eps=0)
+    assert result.robust == result.oblivious == result.clean
+    assert result.adversarial.equal(data[0])
+
+
+def test_robust_counts_the_samples_that_survive_both_attacks():
+    x = torch.tensor([[0.55, 0.9], [0.9, 0.55], [0.9, 0.9], [0.55, 0.55]])
+    model = Apply(lambda x: torch.stack([x.amin(1), torch.full((len(x),), 0.5)], 1))
+    first, second = (Proposing(lambda r, i=i: r.centre - 0.1 * torch.eye(2)[i]) for i in (0, 1))
+    data = x, torch.zeros(4)
+    assert sh.evaluate(model, data, eps=0.1, attacks=[first]).robust.value == 0.5
+    both = sh.evaluate(model, data, eps=0.1, attacks=[first, second])
+    assert both.samples["robust"].tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("head", [nn.Softmax(1), nn.LogSoftmax(1)])
+def test_a_softmax_head_changes_nothing(mlp, data, head):
+    result = sh.evaluate(nn.Sequential(mlp, head), data, eps=0.1)
+    assert result.samples["robust"].equals(sh.evaluate(mlp, data, eps=0.1).samples["robust"])
+    assert not result.diagnostics
+
+
+@pytest.mark.parametrize(
+    ("proposal", "cause"),
+    [
+        (lambda r: r.centre * torch.nan, "NaN"),
+        (lambda r: (r.centre + 0.2).clamp(0, 1), "past the budget"),
+        (lambda r: r.centre - 0.05, "left the bounds"),
+        (lambda r: r.centre[:1], "returned"),
+        (lambda r: r.centre.add_(0.3).clamp_(0, 1), "past the budget"),
+        (lambda r: 1 / 0, "crashed: ZeroDivisionError"),
+    ],
+)
+def test_an_attack_that_cheats_or_crashes_fails_the_evaluation(mlp, data, proposal, cause):
+    with pytest.raises(sh.AttackError, match=cause):
+        sh.evaluate(mlp, data, eps=0.1, attacks=[Proposing(proposal)])
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
+def test_the_figures_can_be_checked_from_the_returned_inputs(cnn, digits, data, norm, eps):
+    x, y = data
+    healed = sh.heal(cnn, digits.train.take())
+    with torch.inference_mode():
+        result = sh.evaluate(healed, data, norm=norm, eps=eps, effort="quick")
+    moved = torch.linalg.vector_norm((result.adversarial - x).flatten(1), ORDERS[norm], dim=1)
+    assert moved.max() <= eps * (1 + 1e-5)
+    assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1
+    right = [
+        healed(each).argmax(1) == y for each in (x, result.baseline.adversarial, result.adversarial)
+    ]
+    assert result.samples["clean"].tolist() == right[0].tolist()
+    assert result.samples["oblivious"].tolist() == (right[0] & right[1]).tolist()
+    assert result.samples["robust"].tolist() == right[2].tolist()
+    assert result.robust.value <= result.oblivious.value < result.clean.value
+    assert result.baseline.oblivious is None
+
+
+def test_the_verdict_follows_the_paired_test():
+    """The second feature is constant in clean data and weighs heavily, so projecting helps."""
+    x = torch.stack([torch.linspace(0, 1, 100), torch.full((100,), 0.5)], 1)
+    model = Apply(lambda x: (x - 0.5) @ torch.tensor([[1.0], [20.0]]))
+    data = x, x[:, 0] > 0.5
+    verdicts = [
+        sh.evaluate(
+            sh.heal(model, x, embedding={"name": "pca", "rank": rank}), data, eps=eps
+        ).verdict
+        for rank, eps in ((1, 0.02), (2, 0.02))
+    ]
+    assert "helped: robust accuracy went from 16.0% to 96.0% (80 samples gained" in verdicts[0]
+    assert "no significant difference" in verdicts[1]
+
+
+def test_corruptions_are_threats_too(mlp, data):
+    blurred = sh.evaluate(mlp, data, corruption={"name": "blur", "sigma": 1.2})
+    right = (mlp(blurred.adversarial).argmax(1) == data[1]) & (mlp(data[0]).argmax(1) == data[1])
+    assert blurred.samples["robust"].tolist() == right.tolist()
+    assert blurred.robust.value < blurred.clean.value
+    torch.testing.assert_close(blurred.adversarial.sum((2, 3)), data[0].sum((2, 3)))
+    noisy = sh.evaluate(sh.heal(mlp, data), data, corruption="gaussian-noise", bounds=None)
+    assert float((noisy.adversarial - data[0]).std()) == pytest.approx(0.1, rel=0.05)
+    assert noisy.adversarial.equal(noisy.baseline.adversarial)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+import selfhealing as sh
+from selfhealing.api.attack import Goal, Target
+from selfhealing.api.threat import Ball
+from selfhealing.harness.evaluation.adapt.forwards import reduced
+from selfhealing.plugins.attacks.cascade import Cascade
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
+def test_our_attacks_break_what_autoattacks_targeted_apgd_does(cnn, digits, norm, eps):
+    peer = pytest.importorskip("pyautoattack").AutoAttack(
+        cnn, norm=norm.capitalize(), eps=eps, seed=0, device="cpu"
+    )
+    peer.attacks_to_run, peer.apgd_targeted.n_target_classes = ["apgd-t"], 3
+    x, y = digits.test.take(slice(60))
+    theirs = int((cnn(peer.run_standard_evaluation(x, y)[0]).argmax(1) == y).sum())
+    assert 5 < theirs < 55
+    for attacks, allowed in ((None, 0), ([{"name": "apgd", "targets": 3}], 1)):
+        result = sh.evaluate(cnn, (x, y), norm=norm, eps=eps, attacks=attacks)
+        assert result.samples["robust"].sum() <= theirs + allowed
+
+
+def test_the_untargeted_gradient_points_as_cross_entropys_does(mlp, digits):
+    x, y = digits.test.take(slice(20))
+    x = (x * 0.2).requires_grad_()
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(mlp(x), y), x)
+    _, found = Target(mlp).gradient(x, Goal(y))
+    assert torch.cosine_similarity(found.flatten(1), expected.flatten(1), eps=1e-20).min() > 0.999
+
+
+def test_a_search_in_bfloat16_ends_where_one_in_float32_does(mlp, digits):
+    x, y = digits.test.take(slice(60))
+    region, cascade = Ball(eps=0.1).around(x, (0, 1)), Cascade()
+    cheap = reduced(lambda inputs: mlp(inputs).float(), autocast=True)
+    assert not cheap(x).equal(mlp(x))
+    plain, mixed = (
+        mlp(cascade.propose(Target(mlp, cheap=c), region, y)).argmax(1) == y for c in (None, cheap)
+    )
+    assert mixed.equal(plain)
