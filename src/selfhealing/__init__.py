@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from selfhealing.harness.evaluation.evaluate import evaluate
     from selfhealing.harness.healing.files import load, save
     from selfhealing.harness.healing.fit import heal
+    from selfhealing.harness.requirements.train import train
     from selfhealing.harness.retention.environment import RetentionEnv
     from selfhealing.harness.retention.models import load_models
 
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "load_models",
     "save",
+    "train",
 ]
 
 _LAZY = {
@@ -36,6 +38,7 @@ _LAZY = {
     "load": "healing.files",
     "load_models": "retention.models",
     "save": "healing.files",
+    "train": "requirements.train",
 }
 
 

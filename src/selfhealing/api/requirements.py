@@ -1,0 +1,177 @@
+"""Learning under requirements: what a constraint sees, and what it gives the trainer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.data import Samples, Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.table import GroupedTable
+from selfhealing.api.threat import Bounds
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a model's outputs and the targets to a loss for each sample."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The training samples or the held-out ones."""
+
+    samples: Samples
+    groups: Tensor | None = None
+    """Each sample's group, as a position in `Task.groups`."""
+    labelled: Tensor | None = None
+    """Which samples count in the objective, if not all do."""
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.samples.labels[self.samples.ids]
+
+    def take(self, rows: Tensor) -> "Part":
+        samples = Samples(self.samples.source, self.samples.labels, self.samples.ids[rows])
+        groups, labelled = (None if x is None else x[rows] for x in (self.groups, self.labelled))
+        return Part(samples, groups, labelled)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Data, with the names that requirements refer to."""
+
+    train: Part
+    held_out: Part | None = None
+    classes: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    bounds: Bounds = None
+    loss: Loss | None = None
+    """None for cross-entropy on class scores."""
+
+    @classmethod
+    def of(cls, data: Splits | GroupedTable) -> "Task":
+        if isinstance(data, Splits):
+            return cls(Part(data.train), Part(data.test), data.classes, bounds=data.bounds)
+        train, test = (
+            Part(
+                Samples(_ById(each.features, each.ids), _spread(each.labels, each.ids), each.ids),
+                each.groups,
+            )
+            for each in (data.train, data.test)
+        )
+        return cls(train, test, data.classes, data.groups, data.columns)
+
+    def needs_labels(self, who: str) -> None:
+        if self.train.labelled is not None:
+            raise InputError(f"{who} needs a label for every sample, and some have none")
+
+
+def _spread(values: Tensor, ids: Tensor) -> Tensor:
+    return values.new_zeros(int(ids.max()) + 1).index_copy_(0, ids, values)
+
+
+class _ById:
+    """A table's rows under their numbers in its file, so that results name those."""
+
+    def __init__(self, rows: Tensor, ids: Tensor) -> None:
+        self.rows, self.positions = rows, _spread(torch.arange(len(ids)), ids)
+
+    def __getitem__(self, ids: Tensor) -> Tensor:
+        return self.rows[self.positions[ids]]
+
+
+class Batch:
+    """Some samples before a model. The objective and all requirements share one forward pass."""
+
+    def __init__(
+        self, model: nn.Module, task: Task, part: Part, rows: Tensor, done: float = 1.0
+    ) -> None:
+        self.model, self.task, self.part, self.rows = model, task, part, rows
+        self.done = done
+        """The share of training that is over."""
+        device, dtype = placement(model)
+        inputs, labels = part.samples.take(rows)
+        self.inputs = inputs.to(device, dtype)
+        self.labels = labels.to(device, dtype if labels.is_floating_point() else None)
+
+    @property
+    def groups(self) -> Tensor | None:
+        groups = self.part.groups
+        return None if groups is None else groups[self.rows].to(self.inputs.device)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        return self.predict(self.inputs)
+
+    @cached_property
+    def losses(self) -> Tensor:
+        return self.loss(self.scores)
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Class scores or, under a loss of the user's, the model's own output."""
+        output: Tensor = self.model(inputs)
+        return output if self.task.loss else class_scores(output)
+
+    def loss(self, scores: Tensor) -> Tensor:
+        """Each sample's loss, given scores for it or for a changed copy of it."""
+        if self.task.loss is None:
+            return functional.cross_entropy(scores, self.labels, reduction="none")
+        losses = self.task.loss(scores, self.labels)
+        if losses.shape[:1] != scores.shape[:1]:
+            raise InputError("the loss must give a value for each sample: use reduction='none'")
+        return losses.reshape(len(scores), -1).mean(1)
+
+    @contextmanager
+    def deployed(self) -> Iterator[None]:
+        """Eval mode: no dropout, and batch statistics neither used nor changed."""
+        training = self.model.training
+        try:
+            self.model.eval()
+            yield
+        finally:
+            self.model.train(training)
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Makes each constraint sign·(the mean over `members` − the mean over `peers`)."""
+
+    members: Tensor
+    """A mask of shape (samples, constraints)."""
+    peers: Tensor
+    """A mask that includes the members."""
+    signs: Tensor
+
+    def coefficients(self) -> Tensor:
+        """Weights under which a batch's mean is an unbiased estimate of each constraint."""
+        own, all_ = (m / m.double().mean(0).clamp(min=1e-12) for m in (self.members, self.peers))
+        return self.signs * (own - all_) * self.members.any(0)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Constraints of the form value ≤ level, each with a multiplier."""
+
+    names: tuple[str, ...]
+    level: float
+    values: Callable[[Batch], Tensor]
+    """Differentiable: (samples,), (samples, constraints), or one number for the whole batch."""
+    judged: Callable[[Batch], Tensor] | None = None
+    """The true values, if `values` is a proxy. They move the multipliers and decide what is met."""
+    per_sample: bool = False
+    """Whether the level binds every sample, or else the mean."""
+    contrast: Callable[[Part], Contrast] | None = None
+
+
+@runtime_checkable
+class Constraint(Protocol):
+    def requirement(self, task: Task) -> Requirement:
+        """What this constraint demands on `task`. Raises `InputError` if it doesn't apply."""

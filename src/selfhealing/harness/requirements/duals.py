@@ -1,0 +1,80 @@
+"""A requirement's multipliers, and its part of the Lagrangian."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.requirements import Batch, Part, Requirement
+
+STATE = ("multipliers", "recent", "margin", "centre")
+
+
+def columns(values: Tensor, requirement: Requirement, samples: int) -> Tensor:
+    """Values in any of their allowed shapes, as (samples, constraints)."""
+    return (values[:, None] if values.ndim == 1 else values).expand(samples, len(requirement.names))
+
+
+@dataclass
+class Dual:
+    """The Lagrangian has λ·(mean − level), or the mean of λₙ·(valueₙ − level), for each."""
+
+    requirement: Requirement
+    multipliers: Tensor
+    """(constraints,), or (samples, constraints) for a per-sample requirement."""
+    recent: Tensor
+    """A moving average of value − level."""
+    margin: Tensor
+    """How far inside the level to aim. It is 0 until training runs into overtime."""
+    centre: Tensor
+    """Subtracted from a contrast's values, which keeps its mean and lowers its noise."""
+    coefficients: Tensor | None
+    pace: Tensor
+    """Scales the steps: small groups give noisy estimates, and get shorter ones."""
+
+    @classmethod
+    def start(cls, requirement: Requirement, part: Part, at: float) -> "Dual":
+        zeros = torch.zeros(len(requirement.names), dtype=torch.float64)
+        coefficients, pace = None, zeros + 1
+        if requirement.contrast is not None:
+            contrast = requirement.contrast(part)
+            coefficients, pace = contrast.coefficients(), contrast.members.double().mean(0).sqrt()
+            if not pace.all():
+                name = requirement.names[int(pace.argmin())]
+                raise InputError(f"the {name} can't be measured: it has no training samples")
+        multipliers = (zeros.repeat(len(part), 1) if requirement.per_sample else zeros) + at
+        return cls(requirement, multipliers, zeros, zeros, zeros, coefficients, pace)
+
+    @property
+    def unit(self) -> float:
+        """The size against which a violation counts as small or large."""
+        return abs(self.requirement.level) or 1.0
+
+    @property
+    def mean(self) -> Tensor:
+        """Each constraint's multiplier: the objective's fall for each unit that its level rises."""
+        return self.multipliers.mean(0) if self.requirement.per_sample else self.multipliers
+
+    def terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Differentiable (samples, constraints) terms, and the true value − level beside them."""
+        requirement, count = self.requirement, len(batch.rows)
+        terms = columns(requirement.values(batch), requirement, count)
+        if not terms.requires_grad:
+            raise InputError(f"{requirement.names[0]} has no gradient: give a smooth stand-in")
+        true = terms if requirement.judged is None else requirement.judged(batch)
+        true = columns(true.detach(), requirement, count).to("cpu", torch.float64)
+        if self.coefficients is not None:
+            weights = self.coefficients[batch.rows]
+            terms, true = terms * weights.to(terms), (true - self.centre) * weights
+        slack = (true if requirement.per_sample else true.mean(0)) - requirement.level
+        if not slack.isfinite().all() and batch.losses.isfinite().all():
+            raise InputError(f"{requirement.names[0]} gave NaN or infinity on a batch")
+        return terms, slack
+
+
+def weighted(terms: Tensor, weights: Tensor) -> Tensor:
+    """The mean of weight·term. A weight of 0 adds no gradient, not even 0·∞."""
+    if not weights.any():
+        return terms.new_zeros(())
+    return (terms * weights.to(terms)).sum() / len(terms)

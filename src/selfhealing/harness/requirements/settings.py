@@ -1,0 +1,100 @@
+"""The options that constrained trainers share, and what their loop asks of each."""
+
+from math import cos, pi
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveInt, field_serializer, field_validator
+from torch import Tensor, nn, optim
+
+from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.options import Number, Plugin
+from selfhealing.harness.requirements.duals import Dual
+
+_OPTIMISERS = {
+    name.lower(): each
+    for name, each in vars(optim).items()
+    if isinstance(each, type) and issubclass(each, optim.Optimizer) and each is not optim.Optimizer
+}
+_RATES = {"adam": 0.01, "adamw": 0.01, "sgd": 0.1}
+_FLOOR = 0.03
+"""The share of the learning rate that is left at the end."""
+
+
+class Training(Plugin):
+    selects: ClassVar[bool] = False
+    """Whether to return the best iterate that meets the requirements, or else the last."""
+
+    epochs: PositiveInt = 20
+    """Passes over the training data."""
+    batch_size: int = Field(default=256, ge=2)
+    """Samples per step."""
+    optimiser: Any = None
+    """A name in torch.optim, a class, a function of the weights, or an instance. Default: adam."""
+    optimiser_options: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for it, such as `weight_decay`."""
+    learning_rate: Number | None = Field(default=None, gt=0)
+    """The peak rate. The default is 0.01 for Adam, 0.1 for SGD, and otherwise torch's."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """`cosine` warms up briefly, and then lowers the rate."""
+    overtime: Number = Field(default=1.0, ge=0)
+    """The most extra epochs, as a share of `epochs`, to bring the last iterate within the levels."""
+    tolerance: Number = Field(default=1e-6, ge=0)
+    """A value this far over its level still meets it."""
+    checked: int | None = Field(default=None, ge=2)
+    """Judge each epoch on this many training samples, to save time. The default is all."""
+    local_steps: PositiveInt | None = None
+    """Train federated: each group takes this many SGD steps alone before weights are averaged."""
+
+    @field_validator("optimiser")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.lower() not in _OPTIMISERS:
+            raise unknown("optimiser", given, _OPTIMISERS)
+        if not (isinstance(given, str | optim.Optimizer | None) or callable(given)):
+            raise ValueError(f"give a name, a class or an instance, not {given!r}")
+        return given.lower() if isinstance(given, str) else given
+
+    @field_serializer("optimiser")
+    def _named(self, given: Any) -> str | None:
+        plain = isinstance(given, str | None)
+        return given if plain else getattr(given, "__name__", type(given).__name__)  # type: ignore[no-any-return]
+
+    def optimiser_for(self, model: nn.Module) -> optim.Optimizer:
+        weights = [each for each in model.parameters() if each.requires_grad]
+        if not weights:
+            raise InputError("the model has no weights to train")
+        chosen = self.optimiser or ("sgd" if self.local_steps else "adam")
+        if isinstance(chosen, optim.Optimizer):
+            held = {id(each) for group in chosen.param_groups for each in group["params"]}
+            if held.isdisjoint(map(id, weights)):
+                raise InputError("the optimiser holds none of this model's weights")
+            if self.learning_rate or self.optimiser_options:
+                raise InputError("an optimiser instance has its own rate and options: give no more")
+            return chosen
+        rate = self.learning_rate or _RATES.get(chosen)
+        options = {**({"lr": rate} if rate else {}), **self.optimiser_options}
+        try:
+            made: optim.Optimizer = _OPTIMISERS.get(chosen, chosen)(weights, **options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the optimiser can't be made: {brief(error)}") from None
+        return made
+
+    def rate_at(self, done: float) -> float:
+        """The learning rate as a share of its peak. In overtime, `done` is over 1."""
+        if self.schedule == "constant":
+            return 1.0
+        falling = (1 + cos(pi * min(done, 1))) / 2
+        return _FLOOR + (1 - _FLOOR) * min(done / 0.05, falling)
+
+    def start(self, index: int) -> float:
+        """The first multiplier of requirement number `index`."""
+        raise NotImplementedError
+
+    def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
+        """Update `dual` from a batch's value − level, and give the weights of its terms."""
+        raise NotImplementedError
+
+    def relaxation(self, multipliers: Tensor) -> Tensor:
+        """How far each level has been raised."""
+        return torch.zeros_like(multipliers)
