@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from selfhealing.harness.evaluation.evaluate import evaluate
     from selfhealing.harness.healing.files import load, save
     from selfhealing.harness.healing.fit import heal
+    from selfhealing.harness.requirements.navigation import NavigationEnv
+    from selfhealing.harness.requirements.policy import train_policy
     from selfhealing.harness.requirements.train import train
     from selfhealing.harness.retention.environment import RetentionEnv
     from selfhealing.harness.retention.models import load_models
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AttackError",
     "InputError",
+    "NavigationEnv",
     "Ref",
     "RetentionEnv",
     "evaluate",
@@ -29,9 +32,11 @@ __all__ = [
     "load_models",
     "save",
     "train",
+    "train_policy",
 ]
 
 _LAZY = {
+    "NavigationEnv": "requirements.navigation",
     "RetentionEnv": "retention.environment",
     "evaluate": "evaluation.evaluate",
     "heal": "healing.fit",
@@ -39,6 +44,7 @@ _LAZY = {
     "load_models": "retention.models",
     "save": "healing.files",
     "train": "requirements.train",
+    "train_policy": "requirements.policy",
 }
 
 

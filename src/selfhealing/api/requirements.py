@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -61,10 +62,7 @@ class Task:
         if isinstance(data, Splits):
             return cls(Part(data.train), Part(data.test), data.classes, bounds=data.bounds)
         train, test = (
-            Part(
-                Samples(_ById(each.features, each.ids), _spread(each.labels, each.ids), each.ids),
-                each.groups,
-            )
+            Part(numbered(each.features, each.labels, each.ids), each.groups)
             for each in (data.train, data.test)
         )
         return cls(train, test, data.classes, data.groups, data.columns)
@@ -74,13 +72,16 @@ class Task:
             raise InputError(f"{who} needs a label for every sample, and some have none")
 
 
+def numbered(inputs: Tensor, labels: Tensor, ids: Tensor) -> Samples:
+    """Samples under `ids`, such as a table's row numbers, so that results name those."""
+    return Samples(_ById(inputs, ids), _spread(labels, ids), ids)
+
+
 def _spread(values: Tensor, ids: Tensor) -> Tensor:
     return values.new_zeros(int(ids.max()) + 1).index_copy_(0, ids, values)
 
 
 class _ById:
-    """A table's rows under their numbers in its file, so that results name those."""
-
     def __init__(self, rows: Tensor, ids: Tensor) -> None:
         self.rows, self.positions = rows, _spread(torch.arange(len(ids)), ids)
 
@@ -169,6 +170,8 @@ class Requirement:
     per_sample: bool = False
     """Whether the level binds every sample, or else the mean."""
     contrast: Callable[[Part], Contrast] | None = None
+    budget: float = inf
+    """The most that the multipliers of constraints on means may add up to."""
 
 
 @runtime_checkable

@@ -52,7 +52,7 @@ class Descent:
 
     def run(self, path: Path | None = None) -> None:
         """Train in place. With `path`, save there after each epoch, and go on from it."""
-        settings, optimiser = self.settings, self.settings.optimiser_for(self.model)
+        settings, optimiser = self.settings, self.settings.optimiser_for(self.model, self.task)
         stepper = Stepper(settings, self.model, self.task, self.duals, optimiser)
         key = f"{checkpoint.identity(settings, self.model, self.task)} {self.seed}" if path else ""
         if path is not None and path.exists():
@@ -79,15 +79,15 @@ class Descent:
             slack, name = max(zip(slacks, names, strict=True))
             warnings.warn(f"not met: the {name} is {slack:.3g} over its level", stacklevel=2)
 
+    def _split(self, epoch: int) -> list[Tensor]:
+        """A check's slacks, by requirement."""
+        slacks = iter(self.progress.slacks[epoch])
+        found = ([next(slacks) for _ in each.names] for each in self.requirements)
+        return [torch.tensor(each, dtype=torch.float64) for each in found]
+
     def _excesses(self) -> list[Tensor]:
-        """For each requirement, what the last check found over the level and the tolerance."""
-        slacks = torch.tensor(self.progress.slacks[-1], dtype=torch.float64)
-        slacks = slacks.where(slacks > self.settings.tolerance, 0)
-        return (
-            list(slacks.split([len(each.names) for each in self.requirements]))
-            if self.duals
-            else []
-        )
+        """The last check's slacks where they are over the tolerance, and otherwise 0."""
+        return [each.where(each > self.settings.tolerance, 0) for each in self._split(-1)]
 
     def _aim_further_in(self) -> bool:
         """Iterates hover around a level, so one that ends just outside is given a lower aim."""
@@ -109,6 +109,7 @@ class Descent:
         progress.multipliers.append([x for dual in self.duals for x in dual.mean.tolist()])
         for dual, reading in zip(self.duals, found.readings, strict=True):
             dual.centre = reading.samples.mean(0)
+        self._adapt()
         pairs = zip(self._excesses(), self.duals, strict=True)
         violation = max((float(over.max()) / dual.unit for over, dual in pairs), default=0.0)
         # An iterate can gain λ·tolerance by lying just outside. A later one that close wins.
@@ -117,6 +118,16 @@ class Descent:
         if not self.settings.selects or (violation, loss) <= best:
             progress.chosen, progress.violation = len(progress.losses), violation
             progress.weights = {k: v.detach().clone() for k, v in self.model.state_dict().items()}
+
+    def _adapt(self) -> None:
+        """About twenty times in all, so that a change has time to show."""
+        slacks, gap = self.progress.slacks, max(1, self.settings.epochs // 20)
+        if len(slacks) > gap and len(slacks) % gap == 0:
+            pairs = zip(self.duals, self._split(-1 - gap), self._split(-1), strict=True)
+            for dual, before, now in pairs:
+                aim = self.settings.relaxation(dual.multipliers) - dual.margin
+                aim = aim.amax(0) if dual.requirement.per_sample else aim
+                dual.adapt(before - aim, now - aim)
 
     def _state(self, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
         return {

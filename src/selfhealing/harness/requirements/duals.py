@@ -8,7 +8,7 @@ from torch import Tensor
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Part, Requirement
 
-STATE = ("multipliers", "recent", "margin", "centre")
+STATE = ("multipliers", "recent", "margin", "centre", "gain")
 
 
 def columns(values: Tensor, requirement: Requirement, samples: int) -> Tensor:
@@ -26,9 +26,11 @@ class Dual:
     recent: Tensor
     """A moving average of value − level."""
     margin: Tensor
-    """How far inside the level to aim. It is 0 until training runs into overtime."""
+    """How far inside the level to aim. It grows if training runs into overtime."""
     centre: Tensor
     """Subtracted from a contrast's values, which keeps its mean and lowers its noise."""
+    gain: Tensor
+    """Scales the steps: it rises while a gap stays open, and falls when it is overshot."""
     coefficients: Tensor | None
     pace: Tensor
     """Scales the steps: small groups give noisy estimates, and get shorter ones."""
@@ -44,7 +46,9 @@ class Dual:
                 name = requirement.names[int(pace.argmin())]
                 raise InputError(f"the {name} can't be measured: it has no training samples")
         multipliers = (zeros.repeat(len(part), 1) if requirement.per_sample else zeros) + at
-        return cls(requirement, multipliers, zeros, zeros, zeros, coefficients, pace)
+        # True values behind a proxy move in jumps, and never settle exactly on the level.
+        margin = zeros + 0.02 * abs(requirement.level) * (requirement.judged is not None)
+        return cls(requirement, multipliers, zeros, margin, zeros, zeros + 1, coefficients, pace)
 
     @property
     def unit(self) -> float:
@@ -55,6 +59,22 @@ class Dual:
     def mean(self) -> Tensor:
         """Each constraint's multiplier: the objective's fall for each unit that its level rises."""
         return self.multipliers.mean(0) if self.requirement.per_sample else self.multipliers
+
+    def capped(self, weights: Tensor) -> Tensor:
+        """`weights`, scaled down if they add up to more than the requirement allows."""
+        total = float(weights.sum())
+        return (
+            weights * (self.requirement.budget / total)
+            if total > self.requirement.budget
+            else weights
+        )
+
+    def adapt(self, before: Tensor, now: Tensor) -> None:
+        """Set the gain from the distance to the level at two checks."""
+        stuck = (now * before > 0) & (now.abs() > (0.7 * before.abs()).clamp(min=0.03 * self.unit))
+        stuck &= (now > 0) | (self.mean > 0)
+        change = torch.where(stuck, 1.5, torch.where(now * before < 0, 0.5, 1.0))
+        self.gain = (self.gain * change).clamp(1, 30)
 
     def terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Differentiable (samples, constraints) terms, and the true value − level beside them."""

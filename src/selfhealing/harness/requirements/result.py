@@ -12,9 +12,9 @@ from selfhealing.api.requirements import Part, Requirement, Task
 from selfhealing.harness.requirements.descent import Descent
 from selfhealing.harness.requirements.measure import Estimate, Measurement, measured
 from selfhealing.harness.requirements.standing import (
-    COLUMNS,
     Standing,
     Status,
+    as_text,
     looks_infeasible,
     verdict,
 )
@@ -68,10 +68,7 @@ class Trained:
     def __repr__(self) -> str:
         what, figures = ("accuracy", self.accuracy) if self.accuracy else ("loss", self.loss)
         lines = [f"{part} {what}: {each} on {each.n:,} samples" for part, each in figures.items()]
-        if self.requirements:
-            table = pd.DataFrame([each.cells() for each in self.requirements], columns=COLUMNS)
-            lines += [table.to_string(index=False), self.verdict]
-        return "\n".join(lines)
+        return "\n".join([*lines, *as_text(self.requirements)])
 
 
 def assessed(

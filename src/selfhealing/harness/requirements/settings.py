@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin
+from selfhealing.api.requirements import Task
 from selfhealing.harness.requirements.duals import Dual
 
 _OPTIMISERS = {
@@ -16,9 +17,12 @@ _OPTIMISERS = {
     for name, each in vars(optim).items()
     if isinstance(each, type) and issubclass(each, optim.Optimizer) and each is not optim.Optimizer
 }
-_RATES = {"adam": 0.01, "adamw": 0.01, "sgd": 0.1}
 _FLOOR = 0.03
 """The share of the learning rate that is left at the end."""
+
+
+def _images(task: Task) -> bool:
+    return task.train.samples.take(slice(1))[0].ndim > 2
 
 
 class Training(Plugin):
@@ -27,14 +31,14 @@ class Training(Plugin):
 
     epochs: PositiveInt = 20
     """Passes over the training data."""
-    batch_size: int = Field(default=256, ge=2)
-    """Samples per step."""
+    batch_size: int | None = Field(default=None, ge=2)
+    """Samples per step. The default is 128 images, or a tenth of the rows, from 32 to 1024."""
     optimiser: Any = None
     """A name in torch.optim, a class, a function of the weights, or an instance. Default: adam."""
     optimiser_options: dict[str, Any] = Field(default_factory=dict)
     """Keywords for it, such as `weight_decay`."""
     learning_rate: Number | None = Field(default=None, gt=0)
-    """The peak rate. The default is 0.01 for Adam, 0.1 for SGD, and otherwise torch's."""
+    """The peak rate. Defaults: 0.02 for Adam (0.003 on images), 0.1 for SGD, or else torch's."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """`cosine` warms up briefly, and then lowers the rate."""
     overtime: Number = Field(default=1.0, ge=0)
@@ -60,7 +64,11 @@ class Training(Plugin):
         plain = isinstance(given, str | None)
         return given if plain else getattr(given, "__name__", type(given).__name__)  # type: ignore[no-any-return]
 
-    def optimiser_for(self, model: nn.Module) -> optim.Optimizer:
+    def batch_for(self, task: Task) -> int:
+        usual = 128 if _images(task) else min(1024, max(32, len(task.train) // 10))
+        return self.batch_size or usual
+
+    def optimiser_for(self, model: nn.Module, task: Task) -> optim.Optimizer:
         weights = [each for each in model.parameters() if each.requires_grad]
         if not weights:
             raise InputError("the model has no weights to train")
@@ -72,7 +80,8 @@ class Training(Plugin):
             if self.learning_rate or self.optimiser_options:
                 raise InputError("an optimiser instance has its own rate and options: give no more")
             return chosen
-        rate = self.learning_rate or _RATES.get(chosen)
+        adam = 0.003 if _images(task) else 0.02
+        rate = self.learning_rate or {"adam": adam, "adamw": adam, "sgd": 0.1}.get(chosen)
         options = {**({"lr": rate} if rate else {}), **self.optimiser_options}
         try:
             made: optim.Optimizer = _OPTIMISERS.get(chosen, chosen)(weights, **options)

@@ -1,8 +1,10 @@
 """Where each constraint stands after training, and that in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import pandas as pd
 
 from selfhealing.harness.requirements.measure import Estimate
 from selfhealing.harness.stats import Share
@@ -27,6 +29,13 @@ class Standing:
     """For a per-sample requirement, the share of samples over the level."""
     held_out_violations: Share | None = None
 
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Standing":
+        """From its form in results.json."""
+        kinds = {key: Share if key.endswith("violations") else Estimate for key in stored}
+        built: dict[str, Any] = {k: kinds[k](**v) for k, v in stored.items() if isinstance(v, dict)}
+        return cls(**{**stored, **built})
+
     @property
     def fails_held_out(self) -> bool:
         """Whether the whole held-out interval of a mean lies over the level."""
@@ -38,7 +47,7 @@ class Standing:
         level = f"{self.level:.3g}"
         level += f" → {self.level + self.relaxation:.3g}" if self.status == "relaxed" else ""
         shown = [
-            "" if value is None else f"{value}" if over is None else f"worst {value}; {over} over"
+            "" if value is None else f"{value}" if over is None else _worst(value, over)
             for value, over in (
                 (self.train, self.train_violations),
                 (self.held_out, self.held_out_violations),
@@ -48,7 +57,17 @@ class Standing:
         return [self.name, level, *shown, multiplier, self.status]
 
 
+def _worst(value: Estimate, over: Share) -> str:
+    return f"worst {value}; {round(over.value * over.n):,} of {over.n:,} over"
+
+
 COLUMNS = ["requirement", "level", "training", "held out", "multiplier", "status"]
+
+
+def as_text(standings: Sequence[Standing]) -> list[str]:
+    """Their table and their verdict."""
+    table = pd.DataFrame([each.cells() for each in standings], columns=COLUMNS)
+    return [table.to_string(index=False), verdict(standings)] if standings else []
 
 
 def looks_infeasible(slacks: Sequence[float], multipliers: Sequence[float]) -> bool:
@@ -67,7 +86,8 @@ def verdict(standings: Sequence[Standing]) -> str:
     for status, sentence in (
         (
             "looks infeasible",
-            "Looks infeasible: {}. The gap stayed as its multiplier grew, so raise the level, enlarge the model or train longer.",
+            "Looks infeasible: {}. The gap stayed as its multiplier grew, so raise the level, "
+            "enlarge the model or train longer.",
         ),
         ("not met", "Not met on the training data: {}."),
         ("relaxed", "Relaxed: {}."),

@@ -32,7 +32,7 @@ class Stepper:
 
     def epoch(self, number: int) -> None:
         settings, size = self.settings, len(self.task.train)
-        per_step = settings.batch_size
+        per_step = settings.batch_for(self.task)
         if settings.local_steps:
             per_step *= settings.local_steps * len(self.task.groups)
         steps = max(1, min(ceil(size / per_step), size // 2))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
+import torch
 from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor, nn
 
@@ -76,6 +77,8 @@ class PrimalDual(Constrained):
     """η for per-sample multipliers, which move once an epoch, for a violation of one level."""
     damping: Number = Field(default=20.0, ge=0)
     """With 0 this is plain gradient ascent."""
+    adaptive: bool = True
+    """Raise η, up to 30 times, for a constraint whose distance from its level isn't closing."""
     initial: Number = Field(default=0.0, ge=0)
     """The multipliers' first value."""
 
@@ -83,14 +86,17 @@ class PrimalDual(Constrained):
         return self.initial
 
     def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
+        gain = dual.gain if self.adaptive else torch.ones_like(dual.gain)
         if dual.requirement.per_sample:
             slack = (slack + dual.margin).clamp(max=10 * dual.unit)
-            rate = dual.pace * self.sample_rate / dual.unit
+            rate = gain * self.sample_rate / dual.unit
             dual.multipliers[rows] = moved = self._ascended(dual.multipliers[rows], slack, rate)
             return self._ascended(moved, slack, rate) if self.damping else moved
         rate = self.dual_rate * dual.pace
-        dual.multipliers = self._ascended(dual.multipliers, slack + dual.margin, rate * pace)
-        return self._ascended(dual.multipliers, dual.recent + dual.margin, rate * self.damping)
+        pull = rate * self.damping * gain.sqrt()
+        moved = self._ascended(dual.multipliers, slack + dual.margin, rate * gain * pace)
+        dual.multipliers = dual.capped(moved)
+        return dual.capped(self._ascended(dual.multipliers, dual.recent + dual.margin, pull))
 
     def _ascended(self, multipliers: Tensor, slack: Tensor, rate: Tensor) -> Tensor:
         return (multipliers + rate * slack).clamp(min=0)
@@ -131,4 +137,4 @@ class Penalty(Constrained):
     def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
         if dual.coefficients is None:
             return dual.mean
-        return dual.mean * (dual.recent + dual.requirement.level > 0)
+        return dual.capped(dual.mean * (dual.recent + dual.requirement.level > 0))

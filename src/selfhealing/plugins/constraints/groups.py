@@ -48,7 +48,8 @@ class _Disparity(Plugin):
 class RateDisparity(_Disparity):
     """|P(ŷ = positive | group) − P(ŷ = positive)| ≤ level, for each group.
 
-    Gradients come from σ(sharpness · margin) in place of ŷ. The multipliers follow the true rates.
+    Gradients come from σ(sharpness · margin) in place of ŷ, with margins scaled to a root mean
+    square of 1 so that mere loss of confidence gains nothing. Multipliers follow the true rates.
     """
 
     level: Number = Field(ge=0, le=1)
@@ -59,7 +60,7 @@ class RateDisparity(_Disparity):
     """The class whose rate is compared. The default is the second of two."""
     side: Literal["both", "above", "below"] = "both"
     """The direction in which a group's rate is limited."""
-    sharpness: Number = Field(default=2.0, gt=0)
+    sharpness: Number = Field(default=5.0, gt=0)
     """The slope of the sigmoid that stands in for a decision."""
 
     def requirement(self, task: Task) -> Requirement:
@@ -81,7 +82,7 @@ class RateDisparity(_Disparity):
 
         def proxy(batch: Batch) -> Tensor:
             lead = -margin(batch.scores, torch.full_like(batch.labels, positive))
-            return (self.sharpness * lead).sigmoid()
+            return (self.sharpness * lead * (lead.square().mean() + 1e-4).rsqrt()).sigmoid()
 
         return Requirement(
             tuple(f"{rates[of]} of {task.groups[g]}, {sides[sign]}" for g, of, sign in cells),
@@ -93,7 +94,11 @@ class RateDisparity(_Disparity):
 
 
 class LossDisparity(_Disparity):
-    """A group's mean loss ≤ everyone's + level (Shen et al., 2022). Clients are groups."""
+    """A group's mean loss ≤ everyone's + level (Shen et al., 2022). Clients are groups.
+
+    The multipliers add up to at most 1. Beyond that the Lagrangian would reward raising other
+    groups' losses, without bound.
+    """
 
     def requirement(self, task: Task) -> Requirement:
         groups = self.chosen(task, "loss-disparity")
@@ -103,4 +108,5 @@ class LossDisparity(_Disparity):
             self.level,
             lambda batch: batch.losses,
             contrast=partial(_contrast, [(group, None, 1) for group in groups], 0),
+            budget=1.0,
         )

@@ -23,7 +23,7 @@ class _Soft(ERM, Ball):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         self.check(data.bounds)
-        points = self.around(torch.cat([x] * self.draws), data.bounds).random()
+        points = self.around(torch.cat([x] * self.draws), data.bounds).uniform()
         scores = class_scores(model(points))
         losses = functional.cross_entropy(scores, y.repeat(self.draws), reduction="none")
         return self.risk(losses.view(self.draws, -1)).mean()

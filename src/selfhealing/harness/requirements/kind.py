@@ -1,0 +1,119 @@
+"""The `requirements` kind of experiment: its schema, its work, its table and its page."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.requirements import figures
+from selfhealing.harness.requirements.experiment import Requirements
+from selfhealing.harness.requirements.figures import Row, tightest, title
+from selfhealing.harness.requirements.measure import Estimate
+from selfhealing.harness.requirements.standing import COLUMNS, Standing
+from selfhealing.harness.requirements.study import study
+from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.runs.kinds import Kind
+from selfhealing.harness.stats import Share
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {"trainer": title(row)}
+    if "reward" in row:
+        cells["reward"] = str(Estimate(**row["reward"]))
+    else:
+        shares = {key: row.get("attack", {}).get(key) for key in ("robust", "probabilistic")}
+        shares = {"accuracy": row["accuracy"]["held_out"], **shares}
+        cells |= {key: str(Share(**each)) for key, each in shares.items() if each}
+    if row["requirements"]:
+        shown = Standing.of(tightest(row)).cells()
+        cells |= dict(zip(["tightest requirement", *COLUMNS[1:]], shown, strict=True))
+    return {**cells, "CPU s": f"{row['seconds']:.1f}"}
+
+
+def _headline(run: StoredRun) -> Table:
+    rows = run.results["rows"]
+    cells = [_cells(row) for row in rows]
+    columns = list(max(cells, key=len))
+    notes = [
+        f"{title(row)}: {row['verdict']}" for row in rows if row["learnt"] and not row["curve"]
+    ]
+    doubted = [row for row in rows if not row.get("attack", {}).get("trusted", True)]
+    notes += [f"{title(row)}: {row['attack']['verdict']}" for row in doubted]
+    for row in (row for row in rows if row["data"] and row["learnt"] and not row["curve"]):
+        least = min(row["requirements"], key=lambda each: each["multiplier"])
+        notes.append(f"{title(row)}: the smallest multiplier is that of the {least['name']}.")
+    if best := run.results.get("optimum"):
+        notes.append(
+            f"Computed exactly, the reward of {rows[0]['trainer']} is "
+            f"{rows[0]['exact']['reward']:.4f}, and the linear program's {best['reward']:.4f}."
+        )
+    elif "optimum" in run.results:
+        notes.append("The linear program shows that no policy meets these levels.")
+    return Table(columns, [[each.get(key, "") for key in columns] for each in cells], notes)
+
+
+def _hardest(run: StoredRun, number: int, row: Row) -> Section:
+    found = row["hardest"]
+    text = f"{found['active']:,} of {found['of']:,} training samples end with a multiplier above 0."
+    name, samples = f"Samples with the largest multipliers: {title(row)}", found["samples"]
+    if not samples:
+        return Section(name, text)
+    cells = [[f"{x:.3g}" if isinstance(x, float) else str(x) for x in s.values()] for s in samples]
+    tables = [Table(list(samples[0]), cells)]
+    if found["features"]:
+        cells = [[key, f"{own:.2f}", f"{usual:.2f}"] for key, own, usual in found["features"]]
+        tables.append(Table(["feature", "mean where λ > 0", "mean of all"], cells))
+    inputs = run.record("hardest.safetensors").tensors[str(number)]
+    return Section(
+        name, text, tables, [figures.gallery(inputs, samples)] if inputs.ndim > 2 else []
+    )
+
+
+def _exact(run: StoredRun) -> Section:
+    rows, best = run.results["rows"], run.results["optimum"]
+    policies = {"linear program": best} if best else {}
+    policies |= {row["trainer"]: row["exact"] for row in rows}
+    cells = [
+        [name, *(f"{x:.4f}" for x in (each["reward"], *each["costs"].values()))]
+        for name, each in policies.items()
+    ]
+    columns = ["policy", "arrives", *(f"hits {name}" for name in rows[0]["exact"]["costs"])]
+    prices = ", ".join(f"{k} {v:.3g}" for k, v in best["multipliers"].items()) if best else ""
+    table = Table(columns, cells, [f"The linear program's multipliers: {prices}."] * bool(prices))
+    drawn = figures.routes(run.results["map"], dict(list(policies.items())[:4]))
+    return Section("Exact chances", "From the grid's own transitions.", [table], [drawn])
+
+
+def _sections_of(run: StoredRun) -> Iterator[Section]:
+    rows, histories = run.results["rows"], run.json("history.json")
+    chosen = [(at, row) for at, row in enumerate(rows) if row["learnt"] and not row["curve"]]
+    if "optimum" in run.results:
+        yield _exact(run)
+    if chosen:
+        cells = [[title(r), *Standing.of(s).cells()] for _, r in chosen for s in r["requirements"]]
+        text = "Brackets are 95% intervals. The status is that on the training data."
+        several = [row for _, row in chosen if len(row["requirements"]) > 1]
+        bars = [figures.multipliers(several)] if several else []
+        yield Section("Every constraint", text, [Table(["trainer", *COLUMNS], cells)], bars)
+        curves = [figures.over_time(row, histories[at]) for at, row in chosen]
+        yield Section("Slack and multipliers over time", pictures=curves)
+    pictures = []
+    for variant in dict.fromkeys(row["data"] for row in rows):
+        alike = [row for row in rows if row["data"] == variant]
+        if len(bound := [row for row in alike if row["requirements"]]) > 1:
+            pictures.append(figures.trade_off(bound))
+        if "attack" in alike[0]:
+            pictures.append(figures.under_attack(alike))
+    if pictures:
+        yield Section("The trade-off", pictures=pictures)
+    yield from (_hardest(run, at, row) for at, row in chosen if "hardest" in row)
+
+
+def _sections(runs: Sequence[StoredRun]) -> list[Section]:
+    return [
+        replace(each, title=f"{each.title} in {run.name}") if len(runs) > 1 else each
+        for run in runs
+        for each in _sections_of(run)
+    ]
+
+
+KIND = Kind(Requirements, study, _headline, _sections)

@@ -1,0 +1,113 @@
+"""Safe reinforcement learning: primal-dual natural policy gradient on a softmax table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field, PositiveInt
+from scipy.special import softmax
+
+from selfhealing.api.options import Number, Options, parse
+from selfhealing.api.progress import track
+from selfhealing.harness.requirements.experience import Experience
+from selfhealing.harness.requirements.measure import Estimate
+from selfhealing.harness.requirements.navigation import Array
+from selfhealing.harness.requirements.standing import (
+    Standing,
+    Status,
+    as_text,
+    looks_infeasible,
+    verdict,
+)
+
+
+class PolicyGradient(Options):
+    """The defaults suit totals of reward and cost of about 0 to 1."""
+
+    levels: dict[str, Number]
+    """For each cost, the most that its total in an episode may be on average."""
+    iterations: int = Field(default=600, ge=4)
+    episodes: PositiveInt = 100
+    """Played in each iteration."""
+    learning_rate: Number = Field(default=2.0, gt=0)
+    entropy: Number = Field(default=0.001, ge=0)
+    """A bonus that keeps the policy exploring."""
+    dual_rate: Number = Field(default=0.5, ge=0)
+    damping: Number = Field(default=20.0, ge=0)
+    """As for `primal-dual`."""
+    margin: Number = Field(default=0.05, ge=0, lt=1)
+    """Aim this share of each level inside it, since the costs are only estimated."""
+    penalty: Number | None = Field(default=None, ge=0)
+    """A fixed weight for every cost, in place of learnt multipliers."""
+    test_episodes: int = Field(default=10_000, ge=2)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainedPolicy:
+    policy: Array
+    """(states, actions): the chance of each action."""
+    reward: Estimate
+    """The mean total in fresh episodes."""
+    requirements: list[Standing]
+    """`train` is the critic's estimate from the training episodes; `held_out` is from fresh ones."""
+    history: pd.DataFrame
+
+    @property
+    def met(self) -> bool:
+        return all(each.status == "met" for each in self.requirements)
+
+    @property
+    def verdict(self) -> str:
+        return verdict(self.requirements)
+
+    def __repr__(self) -> str:
+        return "\n".join([f"reward: {self.reward}", *as_text(self.requirements)])
+
+
+def train_policy(
+    env: gymnasium.Env[Any, Any], levels: Mapping[str, float], *, seed: int = 0, **options: Any
+) -> TrainedPolicy:
+    """The policy with the most reward whose costs, from `info["costs"]`, stay within `levels`.
+
+    Iterates circle the solution, so the result has their mean visits over the second half.
+    """
+    how = parse(PolicyGradient, {"levels": levels, **options})
+    seen, bounds = Experience(env, list(how.levels), seed), np.array(list(how.levels.values()))
+    logits, multipliers = np.zeros(seen.shape), np.full(len(bounds), how.penalty or 0.0)
+    before, path = seen.tries.copy(), []
+    for iteration in track(range(how.iterations), "Playing"):
+        if iteration == how.iterations // 2:
+            before = seen.tries.copy()
+        policy = softmax(logits, 1)
+        seen.play(policy, how.episodes)
+        slack, weights = seen.judge(policy)[1:] - bounds, multipliers
+        if how.penalty is None:
+            step = how.dual_rate * (slack + how.margin * np.abs(bounds))
+            multipliers = (multipliers + step).clip(min=0)
+            weights = (multipliers + how.damping * step).clip(min=0)
+        gain = seen.q[..., 0] - seen.q[..., 1:] @ weights
+        logits = (logits + how.learning_rate * gain) / (1 + how.learning_rate * how.entropy)
+        logits = (logits - logits.max(1, keepdims=True)).clip(min=-8)  # no action is lost for good
+        path.append((slack, multipliers))
+    visits = seen.tries - before + 1e-9 * policy
+    policy = visits / visits.sum(1, keepdims=True)
+    costs, count = seen.judge(policy, sweeps=1000)[1:], int(seen.starts.sum())
+    fresh = [
+        Estimate.of_mean(each) for each in torch.tensor(seen.play(policy, how.test_episodes).T)
+    ]
+    standings, history = [], []
+    for at, (name, level) in enumerate(how.levels.items()):
+        slacks, prices = np.array(path)[:, :, at].T.tolist()
+        status: Status = "looks infeasible" if looks_infeasible(slacks, prices) else "not met"
+        status = "met" if costs[at] <= level else status
+        own = Estimate(float(costs[at]), float(costs[at]), float(costs[at]), count)
+        price = float(np.mean(prices[len(prices) // 2 :]))
+        standings.append(Standing(f"cost of {name}", level, own, fresh[1 + at], price, status))
+        steps = enumerate(zip(slacks, prices, strict=True), 1)
+        history += [(number, standings[-1].name, *pair) for number, pair in steps]
+    table = pd.DataFrame(history, columns=["epoch", "requirement", "slack", "multiplier"])
+    return TrainedPolicy(policy, fresh[0], standings, table)

@@ -1,0 +1,56 @@
+"""The navigation experiment: learnt policies beside the linear program's."""
+
+import time
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from selfhealing.harness.requirements.experiment import Navigation, Requirements
+from selfhealing.harness.requirements.navigation import Array, Grid, NavigationEnv
+from selfhealing.harness.requirements.policy import PolicyGradient, train_policy
+from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.storage import Record
+
+
+def safety_study(experiment: Requirements, task: Navigation, run: Run) -> dict[str, Any]:
+    best = task.optimum(task.levels)
+    weights = {"primal-dual": task.penalty}
+    weights |= {f"penalty {w:g}" if w else "unconstrained": w for w in experiment.penalties}
+    settings = [{**task.model_dump(), "penalty": weight} for weight in weights.values()]
+    jobs = [(partial(_fit, each, experiment.seed), [each, experiment.seed]) for each in settings]
+    records = run.store.fetch_all(jobs, "Learning each policy")
+    rows = [
+        {"data": "", "trainer": title, "curve": "penalties" if at else "", **record.notes["row"]}
+        for at, (title, record) in enumerate(zip(weights, records, strict=True))
+    ]
+    run.write_json("history.json", [record.notes["history"] for record in records])
+    run.write_samples(pd.DataFrame())
+    optimum = None
+    if best is not None:
+        multipliers = dict(zip(task.levels, best[1].tolist(), strict=True))
+        optimum = {**_exact(task, best[0]), "multipliers": multipliers}
+    return {"rows": rows, "map": task.map, "optimum": optimum}
+
+
+def _exact(grid: Grid, policy: Array) -> dict[str, Any]:
+    reward, *costs = grid.values(policy).tolist()
+    tables = {"policy": policy.tolist(), "visits": grid.visits(policy).tolist()}
+    return {"reward": reward, "costs": dict(zip(grid.obstacles, costs, strict=True)), **tables}
+
+
+def _fit(settings: dict[str, Any], seed: int) -> Record:
+    env = NavigationEnv(**{key: settings[key] for key in Grid.model_fields})
+    start = time.process_time()
+    result = train_policy(env, seed=seed, **{k: settings[k] for k in PolicyGradient.model_fields})
+    row = {
+        "requirements": [asdict(each) for each in result.requirements],
+        "reward": asdict(result.reward),
+        "exact": _exact(env.grid, result.policy),
+        "met": result.met,
+        "verdict": result.verdict,
+        "learnt": settings["penalty"] is None,
+        "seconds": time.process_time() - start,
+    }
+    return Record(notes={"row": row, "history": result.history.to_dict("list")})

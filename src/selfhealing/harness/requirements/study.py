@@ -1,0 +1,115 @@
+"""Running a requirements experiment: every trainer on every variant of the data."""
+
+import re
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from selfhealing.api.data import Splits, Trainer
+from selfhealing.api.requirements import Task
+from selfhealing.harness.evaluation.evaluate import evaluate
+from selfhealing.harness.evaluation.settings import test_set
+from selfhealing.harness.guard import seeded
+from selfhealing.harness.requirements.experiment import Requirements
+from selfhealing.harness.requirements.hardest import hardest
+from selfhealing.harness.requirements.result import Trained, assessed, outcome
+from selfhealing.harness.requirements.safety import safety_study
+from selfhealing.harness.requirements.trainers import Constrained
+from selfhealing.harness.requirements.variants import variants
+from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.storage import Record, under
+
+
+def study(experiment: Requirements, run: Run) -> dict[str, Any]:
+    if experiment.navigation is not None:
+        return safety_study(experiment, experiment.navigation, run)
+    cells, jobs = [], []
+    for variant, task in variants(experiment).items():
+        _refuse_early(experiment, task)
+        with seeded(experiment.seed):
+            first = experiment.model.build(_splits(task))
+        parts = [vars(part) for part in (task.train, task.held_out)]
+        names = (task.classes, task.groups, task.columns, task.bounds)
+        measures = (experiment.requirements, experiment.threat, experiment.effort, experiment.rho)
+        scope = run.store.within(first, parts, names, measures, experiment.seed).scope
+        for title, (curve, trainer) in experiment.lineup().items():
+            path = run.folder / "shards" / f"{run.store.within(scope, trainer).scope[:40]}.epochs"
+            cells.append({"data": variant, "trainer": title, "curve": curve})
+            jobs.append(
+                (partial(_fit, experiment, task, trainer, run.device, path), [scope, trainer])
+            )
+    records = run.store.fetch_all(jobs, "Training each model")
+
+    rows, tables = [], []
+    for number, (cell, record) in enumerate(zip(cells, records, strict=True)):
+        stem = re.sub(r"[^\w.]+", "-", f"{number} {cell['data']} {cell['trainer']}")[:80]
+        rows.append({**cell, **record.notes["row"], "model": f"models/{stem}.safetensors"})
+        Record(under("model/", record.tensors)).write(run.output(rows[-1]["model"]))
+        if record.notes["samples"] and not cell["curve"]:
+            tables.append(pd.DataFrame({**cell, **record.notes["samples"]}).drop(columns="curve"))
+    images = {str(n): r.tensors["hardest"] for n, r in enumerate(records) if "hardest" in r.tensors}
+    Record(images).write(run.output("hardest.safetensors"))
+    run.write_json("history.json", [record.notes["history"] for record in records])
+    run.write_samples(pd.concat(tables) if tables else pd.DataFrame())
+    return {"rows": rows}
+
+
+def _splits(task: Task) -> Splits:
+    return Splits(
+        task.train.samples, (task.held_out or task.train).samples, task.classes, task.bounds
+    )
+
+
+def _refuse_early(experiment: Requirements, task: Task) -> None:
+    for _, trainer in experiment.lineup().values():
+        for each in getattr(trainer, "requirements", experiment.requirements):
+            each.requirement(task)
+    if experiment.threat is not None:
+        experiment.threat.check(task.bounds)
+        test_set(_splits(task).test, nn.Identity(), task.bounds)
+
+
+def _fit(
+    experiment: Requirements, task: Task, trainer: Trainer, device: torch.device, path: Path
+) -> Record:
+    passes = 0
+
+    def count(_module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        nonlocal passes
+        passes += len(inputs[0])
+
+    with seeded(experiment.seed), torch.enable_grad():
+        model = experiment.model.build(_splits(task)).to(device)
+        torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports for a second or two
+        start = time.process_time()
+        with model.register_forward_pre_hook(count):
+            descent = trainer.descent(model, task) if isinstance(trainer, Constrained) else None
+            descent.run(path) if descent else trainer.train(model, _splits(task))
+        cost = {"seconds": time.process_time() - start, "passes": passes}
+        if descent is None:
+            wanted = [each.requirement(task) for each in experiment.requirements]
+            result = assessed(model, task, wanted, task.train)
+        else:
+            result = outcome(descent)
+    learnt = descent is not None and hasattr(trainer, "dual_rate")
+    row = {**result.summary(), **cost, "learnt": learnt, **_attacked(experiment, result, task)}
+    tensors = {f"model/{name}": each for name, each in model.state_dict().items()}
+    if learnt and len(result.samples):
+        row["hardest"], tensors["hardest"] = hardest(result.samples, task)
+    tables = {name: getattr(result, name).to_dict("list") for name in ("history", "samples")}
+    path.unlink(missing_ok=True)
+    return Record(tensors, {"row": row, **tables})
+
+
+def _attacked(experiment: Requirements, result: Trained, task: Task) -> dict[str, Any]:
+    if experiment.threat is None:
+        return {}
+    how: dict[str, Any] = {key: getattr(experiment, key) for key in ("effort", "rho", "seed")}
+    how |= dict(experiment.threat)
+    found = evaluate(result.model, _splits(task).test, bounds=task.bounds, **how)
+    return {"attack": found.summary()}
