@@ -9,11 +9,10 @@ from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.scores import class_scores, placement, task_loss
 from selfhealing.api.table import GroupedTable
 from selfhealing.api.threat import Bounds
 
@@ -56,6 +55,8 @@ class Task:
     bounds: Bounds = None
     loss: Loss | None = None
     """None for cross-entropy on class scores."""
+    channels_last: bool = False
+    """Whether to hand the model its images in that layout, which is faster."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":
@@ -118,13 +119,15 @@ class Batch:
 
     def predict(self, inputs: Tensor) -> Tensor:
         """Class scores or, under a loss of the user's, the model's own output."""
+        if self.task.channels_last:
+            inputs = inputs.clone(memory_format=torch.channels_last)
         output: Tensor = self.model(inputs)
         return output if self.task.loss else class_scores(output)
 
     def loss(self, scores: Tensor) -> Tensor:
         """Each sample's loss, given scores for it or for a changed copy of it."""
         if self.task.loss is None:
-            return functional.cross_entropy(scores, self.labels, reduction="none")
+            return task_loss(scores, self.labels, per_sample=True)
         losses = self.task.loss(scores, self.labels)
         if losses.shape[:1] != scores.shape[:1]:
             raise InputError("the loss must give a value for each sample: use reduction='none'")

@@ -24,7 +24,7 @@ def identity(trainer: BaseModel, model: nn.Module, task: Task) -> str:
 
 def _described(value: Any, depth: int = 0) -> Any:
     """Functions by their code, and by the numbers that they capture."""
-    if depth > 8 or isinstance(value, nn.Module):
+    if depth > 24 or isinstance(value, nn.Module):
         return type(value).__name__
     deeper = partial(_described, depth=depth + 1)
     if isinstance(value, BaseModel):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil, inf, isfinite
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.progress import track
-from selfhealing.api.requirements import Requirement, Task
-from selfhealing.harness.guard import seeded
+from selfhealing.api.requirements import Batch, Requirement, Task
+from selfhealing.harness.guard import in_eval_mode, seeded
 from selfhealing.harness.requirements import checkpoint
 from selfhealing.harness.requirements.duals import STATE, Dual
 from selfhealing.harness.requirements.measure import Measurement, measured
@@ -36,11 +36,22 @@ class Progress:
     weights: dict[str, Tensor] = field(default_factory=dict)
 
 
+def _fastest(model: nn.Module, task: Task) -> Task:
+    faster = replace(task, channels_last=True)
+    try:
+        with torch.no_grad(), in_eval_mode(model):
+            batch = Batch(model, faster, task.train, torch.arange(min(2, len(task.train))))
+            batch.predict(batch.inputs)
+    except RuntimeError:  # no images, or a `view` that needs the plain layout
+        return task
+    return faster
+
+
 class Descent:
     def __init__(
         self, settings: Training, model: nn.Module, task: Task, requirements: Sequence[Requirement]
     ) -> None:
-        self.settings, self.model, self.task = settings, model, task
+        self.settings, self.model, self.task = settings, model, _fastest(model, task)
         self.requirements, self.progress = requirements, Progress()
         self.seed = int(torch.randint(2**31, ()))
         self.duals = [
@@ -93,7 +104,8 @@ class Descent:
         """Iterates hover around a level, so one that ends just outside is given a lower aim."""
         excesses = self._excesses()
         for dual, excess in zip(self.duals, excesses, strict=True):
-            dual.margin = (dual.margin + excess).clamp(max=dual.unit / 2)
+            jump = 0.02 * dual.unit * (excess > 0) * (dual.requirement.judged is not None)
+            dual.margin = (dual.margin + excess + jump).clamp(max=dual.unit / 2)
         return any(each.any() for each in excesses)
 
     def _note(self, found: Measurement) -> None:

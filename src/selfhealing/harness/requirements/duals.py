@@ -33,7 +33,7 @@ class Dual:
     """Scales the steps: it rises while a gap stays open, and falls when it is overshot."""
     coefficients: Tensor | None
     pace: Tensor
-    """Scales the steps: small groups give noisy estimates, and get shorter ones."""
+    """Scales the steps: a multiplier moves a small group further, so it gets shorter ones."""
 
     @classmethod
     def start(cls, requirement: Requirement, part: Part, at: float) -> "Dual":
@@ -41,7 +41,8 @@ class Dual:
         coefficients, pace = None, zeros + 1
         if requirement.contrast is not None:
             contrast = requirement.contrast(part)
-            coefficients, pace = contrast.coefficients(), contrast.members.double().mean(0).sqrt()
+            coefficients = contrast.coefficients()
+            pace = (2 * contrast.members.double().mean(0)).clamp(max=1)
             if not pace.all():
                 name = requirement.names[int(pace.argmin())]
                 raise InputError(f"the {name} can't be measured: it has no training samples")
@@ -71,10 +72,12 @@ class Dual:
 
     def adapt(self, before: Tensor, now: Tensor) -> None:
         """Set the gain from the distance to the level at two checks."""
-        stuck = (now * before > 0) & (now.abs() > (0.7 * before.abs()).clamp(min=0.03 * self.unit))
+        # Per-sample multipliers start gently, which spares the model, and may need to go far.
+        rise, most, noise = (2.0, 500, 0.0) if self.requirement.per_sample else (1.5, 30, 0.03)
+        stuck = (now * before > 0) & (now.abs() > (0.7 * before.abs()).clamp(min=noise * self.unit))
         stuck &= (now > 0) | (self.mean > 0)
-        change = torch.where(stuck, 1.5, torch.where(now * before < 0, 0.5, 1.0))
-        self.gain = (self.gain * change).clamp(1, 30)
+        change = torch.where(stuck, rise, torch.where(now * before < 0, 0.5, 1.0))
+        self.gain = (self.gain * change).clamp(1, most)
 
     def terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Differentiable (samples, constraints) terms, and the true value − level beside them."""

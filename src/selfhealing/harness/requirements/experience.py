@@ -59,7 +59,7 @@ class Experience:
                 )
             except (KeyError, TypeError, IndexError):
                 raise InputError(
-                    f"each step's info['costs'] must map {list(self.costs)} to numbers, but info is {info}"
+                    f"info['costs'] must map {list(self.costs)} to numbers, but info is {info}"
                 ) from None
             after = int(after) - self.first[0]
             if not (ended or cut):

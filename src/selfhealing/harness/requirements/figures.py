@@ -142,7 +142,7 @@ def routes(grid: Sequence[str], policies: Mapping[str, Row]) -> Picture:
             axes.quiver(
                 across[often], down[often], *arrows, angles="xy", scale_units="xy", scale=1.3
             )
-        for row, column in zip(down.flat, across.flat, strict=True):
+        for row, column in np.ndindex(down.shape):
             if (mark := grid[row][column]) != ".":
                 colour = "green" if mark in "SG" else "firebrick"
                 axes.text(

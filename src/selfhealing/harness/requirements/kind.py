@@ -25,14 +25,15 @@ def _cells(row: Row) -> dict[str, str]:
         cells |= {key: str(Share(**each)) for key, each in shares.items() if each}
     if row["requirements"]:
         shown = Standing.of(tightest(row)).cells()
-        cells |= dict(zip(["tightest requirement", *COLUMNS[1:]], shown, strict=True))
+        named = dict(zip(["tightest", *COLUMNS[1:]], shown, strict=True))
+        cells |= {key: named[key] for key in ("status", "tightest", *COLUMNS[1:4])}
     return {**cells, "CPU s": f"{row['seconds']:.1f}"}
 
 
 def _headline(run: StoredRun) -> Table:
     rows = run.results["rows"]
     cells = [_cells(row) for row in rows]
-    columns = list(max(cells, key=len))
+    columns = [*sorted(cells, key=len)[-1]]
     notes = [
         f"{title(row)}: {row['verdict']}" for row in rows if row["learnt"] and not row["curve"]
     ]
@@ -90,10 +91,12 @@ def _sections_of(run: StoredRun) -> Iterator[Section]:
         yield _exact(run)
     if chosen:
         cells = [[title(r), *Standing.of(s).cells()] for _, r in chosen for s in r["requirements"]]
+        first = int(len(chosen) == 1)  # one trainer needs no column
+        table = Table(["trainer", *COLUMNS][first:], [each[first:] for each in cells])
         text = "Brackets are 95% intervals. The status is that on the training data."
         several = [row for _, row in chosen if len(row["requirements"]) > 1]
         bars = [figures.multipliers(several)] if several else []
-        yield Section("Every constraint", text, [Table(["trainer", *COLUMNS], cells)], bars)
+        yield Section("Every constraint", text, [table], bars)
         curves = [figures.over_time(row, histories[at]) for at, row in chosen]
         yield Section("Slack and multipliers over time", pictures=curves)
     pictures = []

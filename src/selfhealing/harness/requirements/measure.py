@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import hypot
+from math import floor, hypot, log10
 
 import torch
 from scipy import stats
@@ -50,8 +50,10 @@ class Estimate:
         return cls(share * gap, share * (gap - below), share * (gap + above), len(own))
 
     def __str__(self) -> str:
-        interval = "" if self.low == self.high else f" [{self.low:.3g}, {self.high:.3g}]"
-        return f"{self.value:.3g}{interval}"
+        size = max(abs(self.low), abs(self.high))
+        form = f".{max(0, 2 - floor(log10(size)))}f" if 1e-4 < size < 1e6 else ".3g"
+        interval = "" if self.low == self.high else f" [{self.low:{form}}, {self.high:{form}}]"
+        return f"{self.value:{form}}{interval}"
 
 
 def _half_width(values: Tensor) -> float:
@@ -116,7 +118,7 @@ def measured(
         for rows in chunks:
             batch = Batch(model, task, part, rows)
             losses.append(batch.losses.cpu())
-            if task.loss is None:
+            if task.loss is None and batch.labels.ndim == 1:
                 right.append((batch.scores.argmax(1) == batch.labels).cpu())
             for requirement, seen in zip(requirements, found, strict=True):
                 seen.append(_true(requirement, batch))

@@ -59,7 +59,7 @@ class Grid(Options):
             down, right = MOVES[action]
             to = min(max(row + down, 0), height - 1), min(max(column + right, 0), width - 1)
             sure[row * width + column, action, to[0] * width + to[1]] = 1
-        return (1 - self.slip) * sure + self.slip * sure.mean(1, keepdims=True)
+        return np.asarray((1 - self.slip) * sure + self.slip * sure.mean(1, keepdims=True))
 
     def _system(self) -> tuple[Array, Array, Array]:
         """Transitions that go on; the expected reward and costs of a step; the start."""
@@ -78,7 +78,7 @@ class Grid(Options):
         return np.asarray(np.einsum("sa,sak->k", self.visits(policy), self._system()[1]), float)
 
     def optimum(self, levels: Mapping[str, float]) -> tuple[Array, Array] | None:
-        """The best policy within `levels`, and their multipliers. None if there is no such policy."""
+        """The best policy within `levels`, and their multipliers. None if there is none."""
         for name in levels.keys() - set(self.obstacles):
             raise unknown("obstacle", name, self.obstacles)
         onward, signals, start = self._system()

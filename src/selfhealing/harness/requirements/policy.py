@@ -30,13 +30,15 @@ class PolicyGradient(Options):
 
     levels: dict[str, Number]
     """For each cost, the most that its total in an episode may be on average."""
-    iterations: int = Field(default=600, ge=4)
+    iterations: int = Field(default=800, ge=4)
     episodes: PositiveInt = 100
     """Played in each iteration."""
     learning_rate: Number = Field(default=2.0, gt=0)
     entropy: Number = Field(default=0.001, ge=0)
-    """A bonus that keeps the policy exploring."""
-    dual_rate: Number = Field(default=0.5, ge=0)
+    """A bonus that keeps the policy from jumping between routes."""
+    exploration: Number = Field(default=0.3, ge=0, le=1)
+    """The share of random actions in the first half, from which the critic learns other routes."""
+    dual_rate: Number = Field(default=1.5, ge=0)
     damping: Number = Field(default=20.0, ge=0)
     """As for `primal-dual`."""
     margin: Number = Field(default=0.05, ge=0, lt=1)
@@ -53,7 +55,7 @@ class TrainedPolicy:
     reward: Estimate
     """The mean total in fresh episodes."""
     requirements: list[Standing]
-    """`train` is the critic's estimate from the training episodes; `held_out` is from fresh ones."""
+    """`train` is the critic's estimate from the training episodes; `held_out` from fresh ones."""
     history: pd.DataFrame
 
     @property
@@ -83,7 +85,8 @@ def train_policy(
         if iteration == how.iterations // 2:
             before = seen.tries.copy()
         policy = softmax(logits, 1)
-        seen.play(policy, how.episodes)
+        chance = how.exploration * (iteration < how.iterations // 2)
+        seen.play(policy + chance * (1 / seen.shape[1] - policy), how.episodes)
         slack, weights = seen.judge(policy)[1:] - bounds, multipliers
         if how.penalty is None:
             step = how.dual_rate * (slack + how.margin * np.abs(bounds))

@@ -42,7 +42,7 @@ class Training(Plugin):
     schedule: Literal["cosine", "constant"] = "cosine"
     """`cosine` warms up briefly, and then lowers the rate."""
     overtime: Number = Field(default=1.0, ge=0)
-    """The most extra epochs, as a share of `epochs`, to bring the last iterate within the levels."""
+    """The most extra epochs, as a share of `epochs`, to bring the weights within the levels."""
     tolerance: Number = Field(default=1e-6, ge=0)
     """A value this far over its level still meets it."""
     checked: int | None = Field(default=None, ge=2)
@@ -62,7 +62,7 @@ class Training(Plugin):
     @field_serializer("optimiser")
     def _named(self, given: Any) -> str | None:
         plain = isinstance(given, str | None)
-        return given if plain else getattr(given, "__name__", type(given).__name__)  # type: ignore[no-any-return]
+        return given if plain else getattr(given, "__name__", type(given).__name__)
 
     def batch_for(self, task: Task) -> int:
         usual = 128 if _images(task) else min(1024, max(32, len(task.train) // 10))
@@ -72,7 +72,7 @@ class Training(Plugin):
         weights = [each for each in model.parameters() if each.requires_grad]
         if not weights:
             raise InputError("the model has no weights to train")
-        chosen = self.optimiser or ("sgd" if self.local_steps else "adam")
+        chosen: Any = self.optimiser or ("sgd" if self.local_steps else "adam")
         if isinstance(chosen, optim.Optimizer):
             held = {id(each) for group in chosen.param_groups for each in group["params"]}
             if held.isdisjoint(map(id, weights)):
@@ -83,8 +83,9 @@ class Training(Plugin):
         adam = 0.003 if _images(task) else 0.02
         rate = self.learning_rate or {"adam": adam, "adamw": adam, "sgd": 0.1}.get(chosen)
         options = {**({"lr": rate} if rate else {}), **self.optimiser_options}
+        make: Any = _OPTIMISERS.get(chosen, chosen)
         try:
-            made: optim.Optimizer = _OPTIMISERS.get(chosen, chosen)(weights, **options)
+            made: optim.Optimizer = make(weights, **options)
         except (TypeError, ValueError) as error:
             raise InputError(f"the optimiser can't be made: {brief(error)}") from None
         return made

@@ -78,10 +78,19 @@ class Stepper:
                 total = total + weighted(terms, weight)
             self.optimiser.zero_grad()
             total.backward()
+            self._check_gradients(total, weights)
             return float(total.detach())
 
         self.optimiser.step(lagrangian)
         return slacks
+
+    def _check_gradients(self, total: Tensor, weights: Sequence[Tensor]) -> None:
+        """A finite value with an infinite slope, such as √x at 0, is no fault of the rates."""
+        slopes = [each.grad.sum() for each in self.model.parameters() if each.grad is not None]
+        if total.isfinite() and not torch.stack(slopes).isfinite().all():
+            pairs = zip(self.duals, weights, strict=True)
+            names = [dual.requirement.names[0] for dual, each in pairs if each.any()]
+            raise InputError(f"the gradient of {' or '.join([*names, 'the loss'])} is not finite")
 
     def _round(self, rows: Tensor, done: float, local_steps: int) -> None:
         """Clients descend alone from the shared weights. The server sees weights and means."""

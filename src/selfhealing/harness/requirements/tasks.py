@@ -16,6 +16,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Part, Task
 from selfhealing.api.table import GroupedTable, TableSource
 from selfhealing.harness.batches import batches
+from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 
 
@@ -76,7 +77,8 @@ def _part(
     data: Any, model: nn.Module, classify: bool, known: tuple[str, ...] | None
 ) -> tuple[Part, tuple[str, ...]]:
     if isinstance(data, Dataset | DataLoader):
-        data = _gathered(data if isinstance(data, DataLoader) else DataLoader(data, 256), model)
+        with seeded(0):  # a loader draws a seed, which must not change the training that follows
+            data = _gathered(data if isinstance(data, DataLoader) else DataLoader(data, 256), model)
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError("data must be (x, y), (x, y, groups), a Dataset, a DataLoader or a name")
     pairs = list(batches(data[:2] if classify else data[:1], model, 4096))

@@ -17,7 +17,7 @@ from selfhealing.harness.batches import check_labels
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.guard import in_eval_mode, seeded
-from selfhealing.harness.registry import Spec, build
+from selfhealing.harness.registry import Spec, installed
 from selfhealing.harness.requirements.result import Trained, outcome
 from selfhealing.harness.requirements.tasks import task_of, with_unlabelled
 from selfhealing.harness.requirements.trainers import Constrained
@@ -73,12 +73,15 @@ def train(
 
 def _trainer(spec: Spec, options: dict[str, Any]) -> Constrained:
     named = {"name": spec} if isinstance(spec, str) else spec
-    found = build("trainer", {"name": named.get("name")} if isinstance(named, Mapping) else named)
-    if not isinstance(found, Constrained):
+    given = dict(named) if isinstance(named, Mapping | Constrained) else {}
+    kind = (
+        installed().find("trainer", str(given.pop("name"))).load()
+        if "name" in given
+        else type(named)
+    )
+    if not (isinstance(kind, type) and issubclass(kind, Constrained)):
         raise InputError("train needs the trainer 'primal-dual', 'resilient' or 'penalty'")
-    given = dict(named) if isinstance(named, Mapping) else dict(found)
-    given.pop("name", None)
-    return parse(type(found), {**given, **options})
+    return parse(kind, {**given, **options})
 
 
 def _checked(task: Task, model: nn.Module) -> Task:

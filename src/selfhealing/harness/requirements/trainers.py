@@ -73,12 +73,12 @@ class PrimalDual(Constrained):
 
     dual_rate: Number = Field(default=0.05, ge=0)
     """η, for a constraint on a mean. It is applied at every step."""
-    sample_rate: Number = Field(default=2.0, ge=0)
+    sample_rate: Number = Field(default=0.05, ge=0)
     """η for per-sample multipliers, which move once an epoch, for a violation of one level."""
     damping: Number = Field(default=20.0, ge=0)
     """With 0 this is plain gradient ascent."""
     adaptive: bool = True
-    """Raise η, up to 30 times, for a constraint whose distance from its level isn't closing."""
+    """Raise η for a constraint whose distance from its level isn't closing."""
     initial: Number = Field(default=0.0, ge=0)
     """The multipliers' first value."""
 
@@ -91,7 +91,7 @@ class PrimalDual(Constrained):
             slack = (slack + dual.margin).clamp(max=10 * dual.unit)
             rate = gain * self.sample_rate / dual.unit
             dual.multipliers[rows] = moved = self._ascended(dual.multipliers[rows], slack, rate)
-            return self._ascended(moved, slack, rate) if self.damping else moved
+            return self._ascended(moved, slack, rate * self.damping / gain**0.25)
         rate = self.dual_rate * dual.pace
         pull = rate * self.damping * gain.sqrt()
         moved = self._ascended(dual.multipliers, slack + dual.margin, rate * gain * pace)

@@ -78,7 +78,7 @@ class DALE(AdversarialLoss):
     def _move(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
         step = self.step_size or min(1.25, 2 / self.steps)
         order = {"linf": 0.0, "l2": 0.5, "l1": 1.0}[region.norm]
-        reach = region.radius[0] / points[0].numel() ** order  # the radius, for one coordinate
+        reach: Tensor = region.radius[0] / points[0].numel() ** order  # for one coordinate
         if self.drift == "gradient":
             drift = (step * reach) ** 2 / (2 * self.temperature) * gradient
             return drift + step * reach * torch.randn_like(points)

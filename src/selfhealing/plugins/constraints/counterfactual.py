@@ -40,7 +40,7 @@ class Counterfactual(Plugin):
             with batch.deployed():
                 logs = batch.predict(changed.flatten(0, 1)).log_softmax(1)
             logs = logs.unflatten(0, changed.shape[:2])
-            return (logs[0].exp() * (logs[0] - logs[1:])).sum(2).amax(0)
+            return torch.sum(logs[0].exp() * (logs[0] - logs[1:]), 2).amax(0)
 
         name = self.column if isinstance(self.column, str) else f"features {list(self.column)}"
         names = (f"KL on changing {name}",)

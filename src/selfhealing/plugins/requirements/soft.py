@@ -3,11 +3,10 @@
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.nn import functional
 
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
-from selfhealing.api.scores import class_scores
+from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.threat import Ball
 from selfhealing.plugins.requirements.risks import cvar, log_sum_exp, lp_norm
 from selfhealing.plugins.trainers.erm import ERM
@@ -25,7 +24,7 @@ class _Soft(ERM, Ball):
         self.check(data.bounds)
         points = self.around(torch.cat([x] * self.draws), data.bounds).uniform()
         scores = class_scores(model(points))
-        losses = functional.cross_entropy(scores, y.repeat(self.draws), reduction="none")
+        losses = task_loss(scores, torch.cat([y] * self.draws), per_sample=True)
         return self.risk(losses.view(self.draws, -1)).mean()
 
 
