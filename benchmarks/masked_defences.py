@@ -13,9 +13,7 @@ BASE = Subject("digits", {"name": "cnn", "width": 8, "hidden": 32}, "erm", "linf
 
 
 def main():
-    options = parser(__doc__)
-    options.add_argument("--no-autoattack", action="store_true", help="leave out the slow column")
-    arguments = options.parse_args()
+    arguments = parser(__doc__).parse_args()
     base, data = BASE.load(arguments.models, None)
     base.to(arguments.device).requires_grad_(False)
     x, y = (t.to(arguments.device) for t in data.test.split(arguments.samples, 0)[0].take())

@@ -20,6 +20,7 @@ def parser(description):
     found.add_argument("--models", type=Path, default=MODELS)
     found.add_argument("--cifar", type=Path, help="CIFAR-10 as an image folder")
     found.add_argument("--device", default="cpu")
+    found.add_argument("--no-autoattack", action="store_true", help="leave out the slow part")
     return found
 
 

@@ -31,6 +31,8 @@ class Goal:
         return Goal(self.labels[rows], *others)
 
     def __call__(self, scores: Tensor) -> Tensor:
+        if self.labels.ndim == 2:
+            return margin(scores, self.labels)
         own = self.labels[:, None]
         ahead = scores - scores.gather(1, own)
         if self.rivals is not None:

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
+
+from selfhealing.api.data import Splits
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,12 @@ class Site:
         if like.ndim == 1:
             return shaped[:, 0]
         restored = shaped.movedim((0, -1), (self.batch_axis, self.feature_axis))
-        # Not `contiguous()`: with one channel that may leave strides that read as channels-last.
-        return restored.reshape(-1).view(like.shape) if like.is_contiguous() else restored
+        # Strides, not `contiguous()`: with one channel they alone tell the two layouts apart.
+        return (
+            restored
+            if restored.stride() == like.stride()
+            else torch.empty_like(like).copy_(restored)
+        )
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if tensor.ndim == 1:
@@ -83,8 +90,18 @@ class Embedding(Protocol):
 Steer = Callable[[int, Tensor], Tensor]
 """Maps a site's index and its state x to the controlled state x + u."""
 
-Rollout = Callable[[Steer], Any]
-"""Runs the model once on the caller's input, steering each site in turn; returns its output."""
+
+@dataclass(frozen=True)
+class Rollout:
+    """The model, bound to the caller's input."""
+
+    run: Callable[[Steer], Any]
+    stages: Sequence[Callable[[Tensor], Tensor]] | None = None
+    """If the model is a plain chain: the maps from each site's state to the next site's."""
+
+    def __call__(self, steer: Steer) -> Any:
+        """Run the model once, steering each site in turn, and return its output."""
+        return self.run(steer)
 
 
 class Law(nn.Module):
@@ -112,6 +129,15 @@ class System:
     """Binds a batch of inputs."""
     batches: Callable[[], Iterator[tuple[Tensor, Tensor | None]]]
     """Starts a pass over the fitting data, as (inputs, labels)."""
+    data: Callable[[], Splits]
+    """Gathers the fitting data, labelled, for a trainer's shuffled passes."""
+
+
+@runtime_checkable
+class Learnable(Protocol):
+    """An embedding whose projections have weights that it trains on clean data."""
+
+    def learn(self, system: System, projections: Sequence[nn.Module]) -> None: ...
 
 
 @runtime_checkable

@@ -11,13 +11,19 @@ from selfhealing.api.errors import InputError
 
 
 def class_labels(labels: Tensor) -> Tensor:
-    """Labels as a vector of class numbers, from a vector, a column or one-hot rows."""
+    """Labels as class numbers, from a vector, a column or one-hot rows.
+
+    Other rows of 0 and 1 are a multi-label task's, and stay as they are.
+    """
+    binary = labels.ndim == 2 and bool(((labels == 0) | (labels == 1)).all())
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
+    elif binary and (labels.sum(1) == 1).all():
         labels = labels.int().argmax(1)
-    if labels.ndim != 1:
-        raise InputError(f"labels must be one class per sample, not shape {tuple(labels.shape)}")
+    elif labels.ndim != 1 and not binary:
+        raise InputError(
+            f"labels must be classes or rows of 0 and 1, not shape {tuple(labels.shape)}"
+        )
     if labels.is_floating_point() and (labels % 1 != 0).any():
         raise InputError(f"labels must be whole numbers, not {labels[labels % 1 != 0][0]:g}")
     return labels.long()

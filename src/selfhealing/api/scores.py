@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from selfhealing.api.errors import InputError
 
@@ -37,9 +38,23 @@ def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
 
 
 def margin(scores: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong score less the true class's: positive where the model is wrong."""
+    """The best wrong score less the true class's: positive where the model is wrong.
+
+    Multi-label data has no one boundary, so there it is the loss.
+    """
+    if labels.ndim == 2:
+        return task_loss(scores, labels, per_sample=True)
     own = labels[:, None]
     return scores.scatter(1, own, -torch.inf).amax(1) - scores.gather(1, own)[:, 0]
+
+
+def task_loss(scores: Tensor, labels: Tensor, per_sample: bool = False) -> Tensor:
+    """Cross-entropy; with a 0 or 1 per class as labels, the sum of the binary ones."""
+    if labels.ndim == 1:
+        losses = functional.cross_entropy(scores, labels, reduction="none")
+    else:
+        losses = (functional.softplus(scores) - labels * scores).sum(1)
+    return losses if per_sample else losses.mean()
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:

@@ -12,6 +12,8 @@ def register_datasets() -> Iterator[Ref]:
         ("fashion-mnist", "fashion:FashionMNIST", "28×28 grey pictures of clothes"),
         ("cifar10", "cifar:CIFAR10", "32×32 colour pictures in 10 classes"),
         ("cifar100", "cifar:CIFAR100", "32×32 colour pictures in 100 classes"),
+        ("tiny-imagenet", "tiny_imagenet:TinyImageNet", "64×64 pictures in 200 classes"),
+        ("voc", "voc:VOC", "PASCAL VOC, with 20 labels per picture"),
         ("arrays", "arrays:Arrays", "Your .npz or .safetensors file"),
         ("images", "images:Images", "Your pictures, in a folder per class"),
     ):

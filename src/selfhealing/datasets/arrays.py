@@ -120,6 +120,10 @@ class Arrays(OwnData):
             labels = [class_labels(torch.tensor(names.searchsorted(p.astype(str)))) for p in parts]
             return labels, tuple(names.tolist())
         labels = [class_labels(torch.from_numpy(part.astype(np.float64))) for part in parts]
+        if any(part.ndim == 2 for part in labels):  # multi-label, even if one part is one-hot
+            return [torch.from_numpy(p).long() for p in parts], tuple(
+                map(str, range(parts[0].shape[1]))
+            )
         low, high = map(int, torch.cat(labels).aminmax())
         if low < 0 or high >= MOST_CLASSES:
             raise InputError(f"{self.path}: labels must count classes from 0, not {low} to {high}")

@@ -15,6 +15,14 @@ def data_folder() -> Path:
     return Path(named).expanduser() if named else user_cache_path("selfhealing") / "data"
 
 
+def unpacked(given: Path | None, name: str, home: str) -> Path:
+    """The folder of a set that users unpack themselves: `given`, or `name` in the data folder."""
+    folder = given or data_folder() / name
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}: get it from {home} and unpack it there")
+    return folder
+
+
 def fetch(name: str, url: str, checksum: str) -> Path:
     """The file `name` in the data folder. One that is already there is used as it is."""
     path = data_folder() / name

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from selfhealing.api.data import Samples, class_labels
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
 
@@ -32,7 +32,7 @@ def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
         if not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
             raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
         seen += len(inputs)
-        yield inputs.to(device), None if labels is None else class_labels(labels).to(device)
+        yield inputs.to(device), None if labels is None else labels.to(device)
     if not seen:
         raise InputError("the data is empty")
 
@@ -45,6 +45,8 @@ def batch_size_for(inputs: Tensor) -> int:
 
 def check_labels(labels: Tensor, classes: int) -> None:
     """Refuse labels that the model has no score for."""
+    if labels.ndim == 2 and labels.shape[1] != classes:
+        raise InputError(f"labels have {labels.shape[1]} columns, and the model {classes} scores")
     low, high = int(labels.min()), int(labels.max())
     if low < 0 or high >= classes:
         raise InputError(

@@ -97,5 +97,5 @@ def test_probabilistic_robustness_is_the_area_of_the_ball_beyond_the_boundary(no
     data = torch.stack([gap, gap], 1), torch.ones(50)
     result = sh.evaluate(model, data, norm=norm, eps=1, bounds=None, rho=0.02)
     assert result.samples["error_rate"].to_numpy() == pytest.approx(tail(gap).numpy(), abs=0.07)
-    assert result.probabilistic.value == pytest.approx((tail(gap) <= 0.02).float().mean(), abs=0.07)
+    assert result.probabilistic.value == pytest.approx((tail(gap).numpy() <= 0.02).mean(), abs=0.07)
     assert result.robust.value == 0

@@ -132,7 +132,7 @@ def test_modes_gradients_and_random_state_are_as_before(mlp, data, work, error):
         ({"bounds": (0, 255)}, r"use bounds=\(0, 1\)"),
         ({"attacks": []}, "no attack"),
         ({"attacks": ["pdg"]}, "did you mean 'pgd'"),
-        ({"data": (torch.rand(4, 64), torch.tensor([0, 1, 2, 10]))}, "classes are 0 to 9"),
+        ({"data": (torch.rand(4, 1, 8, 8), torch.tensor([0, 1, 2, 10]))}, "classes are 0 to 9"),
         ({"data": (torch.rand(2, 64), torch.tensor([0.5, 1]))}, "whole numbers"),
         ({"data": torch.rand(4, 64)}, "needs labels"),
     ],

@@ -18,14 +18,16 @@ from selfhealing.api.threat import Ball, Bounds, Corruption
 from selfhealing.harness.batches import check_labels
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.findings import Finding, from_counts
+from selfhealing.harness.evaluation.multilabel import MultiLabelResult, attack_labels
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.evaluation.shards import Shard, Threat, shard_size, threat_settings
+from selfhealing.harness.evaluation.shards import Shard, shard_size
 from selfhealing.harness.evaluation.suite import Effort
 from selfhealing.harness.guard import borrowed
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.registry import Spec, build
 from selfhealing.harness.storage import Record, Store
+from selfhealing.harness.threats import Threat, threat_settings
 
 
 def evaluate(
@@ -101,8 +103,8 @@ def measured(
         transferred = None if baseline is None else baseline.adversarial[rows]
         own_seed = int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
         shards.append(Shard(inputs[rows], labels[rows], transferred, threat, how, own_seed))
-    jobs = [(partial(shard.attack, model), [vars(shard)]) for shard in shards]
-    records = store.fetch_all(jobs, label)
+    work = Shard.attack if labels.ndim == 1 else attack_labels
+    records = store.fetch_all([(partial(work, s, model), [vars(s)]) for s in shards], label)
     return _assembled(records, labels, threat, how, baseline)
 
 
@@ -128,8 +130,15 @@ def _assembled(
         *from_counts(broken, len(labels), how.attacks is None),
     ]
 
+    counts = {key: passes[key] for key in ("forward", "backward")}
+    rest = (columns.pop("adversarial"), diagnostics, counts, baseline)
+    if labels.ndim == 2:
+        table = pd.DataFrame({name: t.tolist() for name, t in {"label": labels, **columns}.items()})
+        return MultiLabelResult(threat_settings(threat), table, *rest)
+
     order = ["prediction", "clean", "oblivious", "robust", "adversarial_prediction", "margin"]
     order += ["distance", "min_distance", "error_rate", "probabilistic"]
+    order += ["certified", "certified_radius", "abstained"]
     table = pd.DataFrame(
         {"label": labels.numpy()} | {n: columns[n].numpy() for n in order if n in columns}
     )
@@ -139,7 +148,4 @@ def _assembled(
         )
     sources = pd.Series([source for record in records for source in record.notes["sources"]])
     table["broken_by"] = sources.where(table["robust"] < table["clean"], "")
-    counts = {key: passes[key] for key in ("forward", "backward")}
-    return Result(
-        threat_settings(threat), table, columns["adversarial"], diagnostics, counts, baseline
-    )
+    return Result(threat_settings(threat), table, *rest)

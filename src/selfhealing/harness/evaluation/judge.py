@@ -1,12 +1,13 @@
 """The judge: it checks every proposal, runs the real model on it, and keeps the worst case."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Target
-from selfhealing.api.errors import AttackError, InputError
+from selfhealing.api.errors import AttackError, InputError, brief
 from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region, per_sample
 
@@ -61,10 +62,9 @@ class Judge:
         return int((before - right >= 0.5).sum())
 
     def impose(self, source: str, points: Tensor) -> None:
-        """Take `points`, within the bounds, as they come: a corruption has no budget."""
+        """Take `points` as they come: a corruption has no budget."""
         unlimited = replace(self.region, radius=self.region.radius + torch.inf)
-        bounded = points if unlimited.bounds is None else points.clamp(*unlimited.bounds)
-        self.points = lawful(source, unlimited, bounded)
+        self.points = lawful(source, unlimited, points)
         right, self.margins, _ = self.outcome(self.points, self.labels)
         self.right, self.sources = right.minimum(self.clean), [source] * len(points)
 
@@ -84,6 +84,17 @@ class Judge:
             return right.minimum(self.right), predictions
         untouched = (self.points == self.region.centre).flatten(1).all(1)
         return torch.where(untouched, self.clean, right.minimum(self.clean)), predictions
+
+
+def guarded(source: str, work: Callable[[], Tensor]) -> Tensor:
+    """An attack that crashes fails the evaluation: its samples never count as survivors."""
+    try:
+        with torch.enable_grad():
+            return work()
+    except (InputError, AttackError):
+        raise
+    except Exception as error:
+        raise AttackError(f"the attack {source} crashed: {brief(error)}") from error
 
 
 def lawful(source: str, region: Region, proposals: object) -> Tensor:

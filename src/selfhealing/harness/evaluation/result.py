@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -20,6 +20,7 @@ EXTRAS = ("certified", "probabilistic")
 class Result:
     """Accuracy under one threat."""
 
+    measure: ClassVar[str] = "accuracy"
     threat: Mapping[str, Any]
     samples: pd.DataFrame
     """A row per sample, in the data's order."""
@@ -34,25 +35,33 @@ class Result:
     def _column(self, name: str) -> Tensor:
         return torch.tensor(self.samples[name].to_numpy(dtype=float))
 
+    def _share(self, name: str) -> Share:
+        return Share.of(self._column(name))
+
     @property
     def clean(self) -> Share:
         """Accuracy on unperturbed inputs."""
-        return Share.of(self._column("clean"))
+        return self._share("clean")
 
     @property
     def oblivious(self) -> Share | None:
         """Accuracy on examples that were made against the undefended model."""
-        return None if self.baseline is None else Share.of(self._column("oblivious"))
+        return None if self.baseline is None else self._share("oblivious")
 
     @property
     def robust(self) -> Share:
         """The share of samples that survived every attack."""
-        return Share.of(self._column("robust"))
+        return self._share("robust")
+
+    @property
+    def certified(self) -> Share | None:
+        """For a smoothed model: the share that is right, and proven so throughout the ball."""
+        return self._share("certified") if "certified" in self.samples else None
 
     @property
     def probabilistic(self) -> Share | None:
         """With `rho`: the share that are right on all but that fraction of random perturbations."""
-        return Share.of(self._column("probabilistic")) if "probabilistic" in self.samples else None
+        return self._share("probabilistic") if "probabilistic" in self.samples else None
 
     @property
     def trusted(self) -> bool:
@@ -82,9 +91,11 @@ class Result:
         robust, test = self.robust, self.comparison
         if not self.trusted:
             causes = " ".join(str(each) for each in self.diagnostics if not each.trusted)
-            return f"No verdict: robust accuracy may be well below {robust.value:.1%}. {causes}"
+            return (
+                f"No verdict: robust {self.measure} may be well below {robust.value:.1%}. {causes}"
+            )
         if self.baseline is None or test is None:
-            return f"Robust accuracy is {robust}."
+            return f"Robust {self.measure} is {robust}."
         word = "helped" if test.gained > test.lost else "hurt"
         p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
         return (
@@ -99,6 +110,7 @@ class Result:
         oblivious, test = self.oblivious, self.comparison
         return {
             "threat": dict(self.threat),
+            "measure": self.measure,
             "clean": asdict(self.clean),
             "oblivious": oblivious and asdict(oblivious),
             "robust": asdict(self.robust),
@@ -111,7 +123,7 @@ class Result:
         }
 
     def _extras(self) -> dict[str, Share]:
-        return {name: Share.of(self._column(name)) for name in EXTRAS if name in self.samples}
+        return {name: self._share(name) for name in EXTRAS if name in self.samples}
 
     def __repr__(self) -> str:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}

@@ -7,38 +7,25 @@ from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 
 from selfhealing.api.attack import Attack
+from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.batches import batches
 from selfhealing.harness.evaluation.suite import Effort
 from selfhealing.harness.registry import Built
-
-_RESIZING_ERROR = 1e-5
-"""How far outside the bounds, as a share of their range, a value is put down to rounding."""
+from selfhealing.harness.threats import BoundsField, within
 
 
 class Evaluation(Options):
     """How hard to attack. An experiment file has the same keys."""
 
-    bounds: tuple[Number, Number] | None = (0.0, 1.0)
+    bounds: BoundsField = (0.0, 1.0)
     attacks: tuple[Annotated[Attack, Built("attack")], ...] | None = None
     effort: Effort = "standard"
     curve: bool = False
     rho: Number | None = Field(default=None, ge=0.001, lt=1)
     batch_size: PositiveInt | None = None
-
-    @field_validator("bounds", mode="before")
-    @classmethod
-    def _unbounded(cls, bounds: Any) -> Any:
-        return None if bounds is False or bounds == "none" else bounds  # TOML has no None
-
-    @field_validator("bounds")
-    @classmethod
-    def _ordered(cls, bounds: Bounds) -> Bounds:
-        if bounds and bounds[0] >= bounds[1]:
-            raise ValueError(f"give (low, high) with low below high, not {bounds}")
-        return bounds
 
     @field_validator("attacks", mode="before")
     @classmethod
@@ -62,18 +49,4 @@ def test_set(data: Any, model: nn.Module, bounds: Bounds) -> tuple[Tensor, Tenso
     joined = torch.cat(inputs)
     if joined.ndim < 2:
         raise InputError(f"inputs must be (samples, features...), not shape {tuple(joined.shape)}")
-    if bounds is None:
-        return joined, torch.cat(labels)
-    (low, high), (least, most) = bounds, map(float, joined.aminmax())
-    slack = _RESIZING_ERROR * (high - low)
-    if least < low - slack or most > high + slack:
-        raise InputError(
-            f"inputs run from {least:.3g} to {most:.3g}, outside the bounds {low:g} to {high:g}: "
-            "give bounds=(low, high) with eps in the same units, or, if the inputs are "
-            "normalised, pass raw ones and move the normalisation into the model"
-        )
-    if high >= 255 and most <= 1 + _RESIZING_ERROR:
-        raise InputError(
-            f"the bounds reach {high:g}, but inputs only {most:.3g}: use bounds=(0, 1)"
-        )
-    return joined.clamp_(low, high), torch.cat(labels)
+    return within(joined, bounds), class_labels(torch.cat(labels))

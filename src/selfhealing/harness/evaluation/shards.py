@@ -1,39 +1,25 @@
 """The work on one shard of samples. It depends on its arguments alone, so it can be stored."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import ceil
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.attack import Meter, MinimumNorm
+from selfhealing.api.attack import Meter, MinimumNorm, Target
 from selfhealing.api.scores import placement
-from selfhealing.api.threat import Ball, Corruption
+from selfhealing.api.threat import Ball, Region
 from selfhealing.harness.batches import batch_size_for
 from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.evaluation.adapt.views import survey
+from selfhealing.harness.evaluation.adapt.views import Survey, survey
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.evaluation.suite import Suite
 from selfhealing.harness.guard import borrowed, seeded
-from selfhealing.harness.registry import build, describe
+from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
+from selfhealing.harness.registry import build
 from selfhealing.harness.storage import Record
-
-Threat = Ball | Corruption
-
-
-def threat_settings(threat: Threat) -> dict[str, Any]:
-    """The threat as an experiment file has it."""
-    return threat.model_dump() if isinstance(threat, Ball) else describe("corruption", threat)
-
-
-def threat_name(settings: Mapping[str, Any]) -> str:
-    """For example "linf 0.1", or "blur 1.5"."""
-    return " ".join(
-        f"{each:.4g}" if isinstance(each, float) else str(each) for each in settings.values()
-    )
+from selfhealing.harness.threats import Threat
 
 
 def shard_size(inputs: Tensor) -> int:
@@ -60,13 +46,15 @@ class Shard:
             meter = Meter(self.how.batch_size or batch_size_for(inputs))
             ball = self.threat if isinstance(self.threat, Ball) else Ball(eps=0)
             region = ball.around(inputs, self.how.bounds)
-            found = survey(Classifier.probe(model, inputs), ball, region, meter)
+            found = _survey(model, ball, region, meter)
             judge = Judge(found.real, region, labels)
             suite = Suite(judge, found, self.how.attacks, self.how.effort)
             columns = self._attacked(suite) if ball.eps else self._unattacked(judge)
             if self.how.rho is not None and isinstance(self.threat, Ball):
                 rate = judge.error_rate(draws=max(100, ceil(10 / self.how.rho)))
                 columns |= {"error_rate": rate, "probabilistic": rate <= self.how.rho}
+            if isinstance(model, Smoothed) and isinstance(self.threat, Ball):
+                columns |= _certificates(model, ball, inputs, labels)
             robust, predictions = judge.final()
             if self.transferred is not None:
                 robust = robust.minimum(columns.setdefault("oblivious", robust))
@@ -86,6 +74,13 @@ class Shard:
                 "passes": {"forward": meter.forward, "backward": meter.backward},
             }
             return Record(columns, notes)
+
+    def corrupted(self, inputs: Tensor) -> Tensor:
+        """The corrupted inputs, with the same noise for every model."""
+        assert not isinstance(self.threat, Ball)
+        with seeded(self.seed):
+            changed = self.threat.apply(inputs.clone(), self.how.bounds)
+        return changed if self.how.bounds is None else changed.clamp(*self.how.bounds)
 
     def _attacked(self, suite: Suite) -> dict[str, Tensor]:
         judge, columns = suite.judge, {}
@@ -107,11 +102,31 @@ class Shard:
 
     def _unattacked(self, judge: Judge) -> dict[str, Tensor]:
         if not isinstance(self.threat, Ball):
-            with seeded(self.seed):  # the same noise for every model
-                changed = self.threat.apply(judge.region.centre.clone(), self.how.bounds)
-            judge.impose("corruption", changed)
+            judge.impose("corruption", self.corrupted(judge.region.centre))
         return {}
 
     def _minimum_norm(self) -> MinimumNorm | None:
         chosen = [each for each in self.how.attacks or () if isinstance(each, MinimumNorm)]
         return chosen[0] if chosen else build("attack", "fmn") if self.how.curve else None
+
+
+def _survey(model: nn.Module, ball: Ball, region: Region, meter: Meter) -> Survey:
+    """A smoothed model is attacked through its noisy voter, and judged by its vote."""
+    real = Classifier.probe(model, region.centre)
+    if not isinstance(model, Smoothed):
+        return survey(real, ball, region, meter)
+    found = survey(Classifier.probe(model.voter, region.centre), ball, region, meter)
+    findings = [each for each in found.findings if each.code != "randomness"]
+    return replace(found, real=Target(real, meter), findings=findings)
+
+
+def _certificates(model: Smoothed, ball: Ball, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """The proven L2 radius of each right answer, and whether it covers the threat's ball."""
+    classes, radii = model.certify(inputs)
+    longest = ball.eps * (inputs[0].numel() ** 0.5 if ball.norm == "linf" else 1)
+    radii = radii * (classes == labels)
+    return {
+        "certified": radii > longest,
+        "certified_radius": radii,
+        "abstained": classes == ABSTAIN,
+    }

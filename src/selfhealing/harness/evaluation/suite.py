@@ -1,7 +1,7 @@
 """Attacking one shard of samples: the attacks through each view, then checks on the attacks."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Attack, Goal, MinimumNorm, Target
-from selfhealing.api.errors import AttackError, InputError, brief
 from selfhealing.harness.evaluation.adapt.views import Survey, View
 from selfhealing.harness.evaluation.findings import Finding
-from selfhealing.harness.evaluation.judge import Judge, lawful
+from selfhealing.harness.evaluation.judge import Judge, guarded, lawful
 from selfhealing.harness.registry import build, describe
 
 Effort = Literal["quick", "standard", "thorough"]
@@ -43,14 +42,14 @@ class Suite:
         self._gradients(self.survey.views[:1], suspect)
         self.broken["exact survivors"] = len(self.judge.alive)
         suspect = suspect or self._black_box_does_better()
-        views = [view for view in self.survey.views[1:] if suspect or view.use != "reserve"]
-        self._gradients(views, suspect)
+        # That search beats a chosen attack may only mean that the attack is weak.
+        masked = suspect and (self.chosen is None or not self.survey.sound)
+        self._gradients([v for v in self.survey.views[1:] if masked or v.use != "reserve"], masked)
         self._polish()
         if suspect or (self.effort == "thorough" and self.chosen is None):
             queries = _QUERIES[self.effort] // self.exact.draws
-            rows = (
-                self.judge.alive if self.chosen is None else self.judge.nearest_misses(4 * _CHECKED)
-            )
+            count = len(self.judge.labels) // (1 if suspect else 10)
+            rows = self.judge.nearest_misses(max(4 * _CHECKED, count * (self.chosen is None)))
             self._check("black-box", "square", rows, self._square(rows, queries))
 
     def unbounded(self) -> None:
@@ -79,7 +78,7 @@ class Suite:
         part, labels, name = region[rows], judge.labels[rows], _name(attack)
         views = [v for v in self.survey.views if v.use == "always" or not self.survey.sound]
         for view in views if len(rows) else ():
-            points = _guarded(name, partial(attack.nearest, view.target, part, labels))
+            points = guarded(name, partial(attack.nearest, view.target, part, labels))
             points = lawful(name, replace(part, radius=part.radius + torch.inf), points)
             distance, fooled = part.distance(points), judge.outcome(points, labels)[0] < 0.5
             nearest[rows] = nearest[rows].minimum(distance.where(fooled, torch.inf))
@@ -115,7 +114,7 @@ class Suite:
     def _proposals(self, attack: Attack, target: Target, rows: Tensor) -> Tensor:
         # Indexing copies, so an attack that works in place can't move the judge's own inputs.
         region, labels = self.judge.region[rows], self.judge.labels[rows]
-        return _guarded(_name(attack), lambda: attack.propose(target, region, labels))
+        return guarded(_name(attack), lambda: attack.propose(target, region, labels))
 
     def _square(self, rows: Tensor, queries: int) -> Tensor:
         if not len(rows):
@@ -162,14 +161,3 @@ class Suite:
 
 def _name(attack: object) -> str:
     return str(describe("attack", attack)["name"]).rpartition(":")[2].rpartition(".")[2]
-
-
-def _guarded(name: str, work: Callable[[], Tensor]) -> Tensor:
-    """An attack that crashes fails the evaluation: its samples never count as survivors."""
-    try:
-        with torch.enable_grad():
-            return work()
-    except (InputError, AttackError):
-        raise
-    except Exception as error:
-        raise AttackError(f"the attack {name} crashed: {brief(error)}") from error

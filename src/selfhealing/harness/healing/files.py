@@ -17,6 +17,7 @@ from selfhealing.harness.digest import weights_digest
 from selfhealing.harness.guard import borrowed
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.registry import build, installed
 from selfhealing.harness.storage import Record, under
 
@@ -80,7 +81,9 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     ]
     own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
     law = controller.restore(projections, own).to(placement(model)[0])
-    return Healed(model, sites, law, recipe)
+    return (Smoothed if recipe.smoothing else Healed)(
+        model, sites, law.requires_grad_(False), recipe
+    )
 
 
 def behaviour(model: nn.Module, input_shape: Sequence[int]) -> Tensor:

@@ -1,41 +1,40 @@
 """`heal`: fit embeddings to a model's clean states, and close the loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing.api.control import Controller, Embedding, Fit, Law, Rollout, System
+from selfhealing.api.control import Fit, Learnable, System
+from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, Options, parse
+from selfhealing.api.options import Options, parse
 from selfhealing.api.progress import track
 from selfhealing.api.scores import placement
+from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.digest import weights_digest
 from selfhealing.harness.guard import borrowed, seeded
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import Holdout, smallest_share
-from selfhealing.harness.healing.loop import run_steered
+from selfhealing.harness.healing.learning import fit_to_threat, training_data
+from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.settings import Healing
 from selfhealing.harness.healing.sites import find_sites
-from selfhealing.harness.registry import Built, Spec, describe
+from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.registry import Spec, describe
+from selfhealing.harness.threats import BoundsField, threat_settings
 
 _FEWEST_HELD_OUT = 3
 
 
-class Healing(Options):
-    """The settings of `heal`, which are also those of a defence in an experiment."""
-
-    sites: tuple[str, ...] | None = None
-    embedding: Annotated[Embedding, Built("embedding"), Field(default="pca")]
-    controller: Annotated[Controller, Built("controller"), Field(default="riccati")]
-    max_drop: Number = Field(default=0.02, ge=0, lt=1)
-    batch_size: int = Field(default=128, ge=1)
+class _Bounded(Options):
+    bounds: BoundsField
 
 
 def heal(
@@ -43,8 +42,12 @@ def heal(
     data: Any,
     *,
     sites: Sequence[str] | None = None,
-    embedding: Spec = "pca",
-    controller: Spec = "riccati",
+    embedding: Spec | None = None,
+    controller: Spec | None = None,
+    threat: Spec | None = None,
+    trainer: Spec | None = None,
+    smoothing: Mapping[str, float] | None = None,
+    bounds: Bounds = (0, 1),
     max_drop: float = 0.02,
     batch_size: int = 128,
     seed: int = 0,
@@ -56,8 +59,17 @@ def heal(
         data: A pair of tensors or arrays, a Dataset or a DataLoader. Without labels, the
             model's own predictions stand in for them.
         sites: `"input"` and submodules' names. The default is the input and top-level blocks.
-        embedding: The model of clean states that is fitted at each site.
-        controller: The rule that steers states towards their embedding.
+        embedding: The model of states that is fitted at each site. The default is `pca`, or
+            `residual` with a threat.
+        controller: The rule that steers states towards their embedding. The default is
+            `riccati`, or `learned` with a threat.
+        threat: `{"norm": ..., "eps": ...}` or a corruption, to fit against through the closed
+            loop. Without one, the embeddings see clean data only.
+        trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
+            the default trainer's.
+        smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
+            it, whose robustness `evaluate` and its own `certify` can prove.
+        bounds: The range of valid input values. It matters with a threat or smoothing.
         max_drop: Where the embedding's options leave its rank open, the most clean accuracy
             (0 to 1) that the choice may cost, judged on held-out training data.
         batch_size: Samples per pass, unless `data` is a DataLoader.
@@ -67,51 +79,73 @@ def heal(
         "sites": [sites] if isinstance(sites, str) else sites,
         "embedding": embedding,
         "controller": controller,
+        "threat": threat,
+        "trainer": trainer,
+        "smoothing": smoothing,
         "max_drop": max_drop,
         "batch_size": batch_size,
     }
-    return fit_controller(model, data, parse(Healing, given), seed)
+    return fit_controller(
+        model, data, parse(Healing, given), parse(_Bounded, {"bounds": bounds}).bounds, seed
+    )
 
 
-def fit_controller(model: nn.Module, data: Any, how: Healing, seed: int) -> Healed:
+def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, seed: int) -> Healed:
     """`heal`, from settings that are already checked."""
-
-    def stream() -> Iterator[Batch]:
-        return batches(data, model, how.batch_size)
-
+    stream = partial(batches, data, model, how.batch_size)
+    if isinstance(how.threat, Ball):
+        how.threat.check(bounds)
     with borrowed(model, seed):
         passing = stream()
         first = next(passing)
         with seeded(seed):
             sites = find_sites(model, first[0], how.sites)
-        dtype = placement(model)[1] or first[0].dtype
-
-        def rollout(inputs: Tensor) -> Rollout:
-            return partial(run_steered, model, sites, [inputs.to(dtype, copy=True)], {})
-
-        system = System(sites, rollout, stream)
-        fits = [how.embedding.start(site) for site in sites]
-        make_law = how.controller.prepare(system)
+        device, dtype = placement(model)
+        system = System(
+            sites,
+            lambda x: bind(model, sites, [x.to(dtype or x.dtype, copy=True)], {}),
+            stream,
+            cache(lambda: training_data(data, stream(), model, bounds)),
+        )
         recipe = Recipe(
             describe("embedding", how.embedding),
             describe("controller", how.controller),
             weights_digest(model),
             list(first[0].shape[1:]),
+            threat=threat_settings(how.threat) if how.threat else None,
+            bounds=bounds,
+            smoothing=how.smoothing.model_dump() if how.smoothing else None,
         )
+        healed = _on_clean_states(model, system, chain([first], passing), how, recipe)
+        healed.law.to(device)
+        if how.threat is not None and how.trainer is not None:
+            fit_to_threat(healed, system.data(), how.threat, how.trainer)
+        law = healed.law.requires_grad_(False)
+        return (Smoothed if how.smoothing else Healed)(model, sites, law, healed.recipe)
 
-        def law(share: float) -> Law:
-            return make_law([fit.projection(share) for fit in fits])
 
-        everything = track(chain([first], passing), "Fitting embeddings")
-        if how.embedding.sized:
-            _absorb(system, fits, (inputs for inputs, _ in everything))
-            return Healed(model, sites, law(1.0), recipe)
-        held = Holdout()
-        if not _absorb(system, fits, held.rest(everything)) or len(held) < _FEWEST_HELD_OUT:
-            raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
-        loss = _accuracy_loss(model, held, how.batch_size)
-        tuning = smallest_share(lambda s: loss(Healed(model, sites, law(s), recipe)), how.max_drop)
-        return Healed(model, sites, law(tuning["share"]), replace(recipe, tuning=tuning))
+def _on_clean_states(
+    model: nn.Module, system: System, stream: Iterable[Batch], how: Healing, recipe: Recipe
+) -> Healed:
+    fits = [how.embedding.start(site) for site in system.sites]
+    make_law = how.controller.prepare(system)
+
+    def healed(share: float, recipe: Recipe) -> Healed:
+        projections = [fit.projection(share) for fit in fits]
+        if isinstance(how.embedding, Learnable):
+            how.embedding.learn(system, projections)
+        return Healed(model, system.sites, make_law(projections), recipe)
+
+    stream = track(stream, "Fitting embeddings")
+    if how.embedding.sized:
+        _absorb(system, fits, (inputs for inputs, _ in stream))
+        return healed(1.0, recipe)
+    held = Holdout()
+    if not _absorb(system, fits, held.rest(stream)) or len(held) < _FEWEST_HELD_OUT:
+        raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
+    loss = _accuracy_loss(model, held, how.batch_size)
+    tuning = smallest_share(lambda share: loss(healed(share, recipe)), how.max_drop)
+    return healed(tuning["share"], replace(recipe, tuning=tuning))
 
 
 def _absorb(system: System, fits: Sequence[Fit], stream: Iterable[Tensor]) -> int:
@@ -133,12 +167,18 @@ def _absorb(system: System, fits: Sequence[Fit], stream: Iterable[Tensor]) -> in
 def _accuracy_loss(model: nn.Module, held: Holdout, size: int) -> Callable[[Healed], Tensor]:
     plain = Classifier.probe(model, next(held.batches(size))[0])
 
-    def predictions(classifier: Classifier) -> Tensor:
-        return torch.cat([classifier(inputs).argmax(1) for inputs, _ in held.batches(size)])
-
-    before = predictions(plain)
     given = [labels for _, labels in held.batches(size) if labels is not None]
-    labels = torch.cat(given) if given else before
+
+    def scores(classifier: Classifier) -> Tensor:
+        return torch.cat([classifier(inputs) for inputs, _ in held.batches(size)])
+
+    before = scores(plain)
+    labels = class_labels(torch.cat(given)) if given else before.argmax(1)
     check_labels(labels, plain.classes)
-    right = (before == labels).int()
-    return lambda healed: right - (predictions(replace(plain, model=healed)) == labels).int()
+
+    def right(found: Tensor) -> Tensor:
+        return (
+            found.argmax(1) == labels if labels.ndim == 1 else ((found > 0) == labels).all(1)
+        ).int()
+
+    return lambda healed: right(before) - right(scores(replace(plain, model=healed)))

@@ -1,17 +1,16 @@
 """The module that `heal` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Law, Rollout, Site, Steer
+from selfhealing.api.control import Law, Site, Steer
 from selfhealing.api.scores import placement
 from selfhealing.harness.guard import in_eval_mode
-from selfhealing.harness.healing.loop import run_steered
+from selfhealing.harness.healing.loop import bind
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,10 @@ class Recipe:
     input_shape: Sequence[int]
     tuning: Mapping[str, float] = field(default_factory=dict)
     """Where `heal` chose the ranks: the share of variance, and the held-out accuracy lost."""
+    threat: Mapping[str, Any] | None = None
+    """The threat that it was fitted against."""
+    bounds: Sequence[float] | None = None
+    smoothing: Mapping[str, Any] | None = None
 
 
 class Healed(nn.Module):
@@ -39,23 +42,32 @@ class Healed(nn.Module):
         self.model, self.sites, self.law, self.recipe = model, tuple(sites), law.eval(), recipe
         self.training = False
 
-    def rollout(self, *args: Any, **kwargs: Any) -> Rollout:
-        """The function that runs the model on these arguments under any steering."""
-        return partial(run_steered, self.model, self.sites, args, kwargs)
+    def controlled(self, *args: Any, **kwargs: Any) -> Any:
+        """One pass of the model under control."""
+        with in_eval_mode(self.model):
+            return self.law(bind(self.model, self.sites, args, kwargs))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with in_eval_mode(self.model):
-            return self.law(self.rollout(*args, **kwargs))
+        return self.controlled(*args, **kwargs)
 
     def altered(self, inputs: Tensor, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
-        """The output when `alter(index, state, steered)` has the last word at each site."""
-        rollout = self.rollout(inputs)
+        """The output when `alter(index, state, steered)` has the last word at each site.
 
-        def watched(steer: Steer) -> Any:
-            return rollout(lambda index, state: alter(index, state, steer(index, state)))
+        It acts on the law's last rollout only, so a solver finds the controls that it always does.
+        """
+        rollout = bind(self.model, self.sites, [inputs], {})
+        last: list[Steer] = []
+
+        def noted(steer: Steer) -> Any:
+            last[:] = [steer]
+            return rollout(steer)
 
         with in_eval_mode(self.model):
-            return self.law(watched)
+            if type(self.law).forward is Law.forward:
+                last.append(self.law.steer)
+            else:
+                self.law(replace(rollout, run=noted))
+            return rollout(lambda index, state: alter(index, state, last[0](index, state)))
 
     def states(self, inputs: Tensor, controlled: bool = True) -> list[Tensor]:
         """The state that leaves each site, with the controller on or off."""

@@ -11,7 +11,7 @@ from selfhealing.harness.batches import Batch
 _SHARE, _MOST, _MOST_BYTES = 0.2, 2000, 2**27
 _SHARES = [0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.985]
 _SHARES += [0.99, 0.993, 0.995, 0.997, 0.998, 0.999, 0.9995, 0.9999, 0.99999, 1.0]
-_ONE_SIDED_95 = 1.645
+_ONE_SIDED_99 = 2.326
 
 
 class Holdout:
@@ -52,8 +52,8 @@ def smallest_share(loss: Callable[[float], Tensor], allowed: float) -> dict[str,
     """Bisect for the least share of variance that costs at most `allowed` in accuracy.
 
     `loss(share)` is, per held-out sample, 1 where healing spoils it, -1 where it mends it, else
-    0. The one-sided 95% bound on its mean must be within `allowed`, so that the limit holds on
-    new data too.
+    0. The one-sided 99% bound on its mean must be within `allowed`. That leaves room for new
+    data, on which the model is less sure than on what it was trained on.
     """
     low, high = 0, len(_SHARES) - 1
     drops: dict[int, float] = {}
@@ -62,7 +62,7 @@ def smallest_share(loss: Callable[[float], Tensor], allowed: float) -> dict[str,
         lost = loss(_SHARES[middle]).double()
         drops[middle] = float(lost.mean())
         error = float(lost.std(correction=0)) / sqrt(len(lost))
-        if drops[middle] + _ONE_SIDED_95 * error <= allowed:
+        if drops[middle] + _ONE_SIDED_99 * error <= allowed:
             high = middle
         else:
             low = middle + 1

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Site, Steer
+from selfhealing.api.control import Rollout, Site, Steer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor
 
@@ -46,7 +48,30 @@ def hooked(hooks: Mapping[nn.Module, Callable[[Any, Any], Any]]) -> Iterator[Non
         yield
 
 
-def run_steered(
+def bind(
+    model: nn.Module, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Rollout:
+    """`model(*args, **kwargs)` as a function of how its sites are steered."""
+    return Rollout(partial(_run_steered, model, sites, args, kwargs), _stages(model, sites))
+
+
+def _stages(model: nn.Module, sites: Sequence[Site]) -> list[Callable[[Tensor], Tensor]] | None:
+    names = [INPUT, *model._modules]
+    if type(model).forward is not nn.Sequential.forward or any(s.name not in names for s in sites):
+        return None
+
+    def stage(start: Site, end: Site, state: Tensor) -> Tensor:
+        shape = (len(state), *start.grid, start.features)
+        values = state.reshape(shape).movedim((0, -1), (start.batch_axis, start.feature_axis))
+        values = values.clone(memory_format=torch.contiguous_format)
+        for name in names[names.index(start.name) + 1 : names.index(end.name) + 1]:
+            values = model.get_submodule(name)(values)
+        return end.state(values)
+
+    return [partial(stage, start, end) for start, end in pairwise(sites)]
+
+
+def _run_steered(
     model: nn.Module,
     sites: Sequence[Site],
     args: Sequence[Any],
@@ -76,6 +101,8 @@ def run_steered(
             )
             key = next(floats, "")
             kwargs = {**kwargs, key: steered(0, (), kwargs.get(key))}
+    else:  # a solver runs the model many times, and the model may work in place
+        args = [each.clone() if isinstance(each, Tensor) else each for each in args]
     hooks = {
         model.get_submodule(site.name): partial(steered, index)
         for index, site in enumerate(sites)

@@ -97,7 +97,7 @@ def _default_names(model: nn.Module, usable: dict[str, Site | str]) -> list[str]
     units.sort(key=lambda pair: order[pair[0]])
     blocks: list[list[str]] = []
     for name, module in units:
-        if any(weight.ndim > 1 for weight in module.parameters()):
+        if _is_layer(module):
             blocks.append([name])
         elif blocks and not isinstance(module, _PASSIVE):
             blocks[-1].append(name)
@@ -113,12 +113,18 @@ def _units(
         lists = any(isinstance(each, nn.ModuleList) for each in child.children())
         # A lone residual block has no container in it, and stays whole.
         body = _weights(child) > 0.8 * _weights(holder) and any(
-            isinstance(each, nn.Sequential | nn.ModuleList) and len(each) > 1 for each in inner
+            isinstance(each, nn.Sequential | nn.ModuleList) and sum(map(_is_layer, each)) > 1
+            for each in inner
         )
         if len(inner) > 1 and (lists or body or not isinstance(usable.get(path), Site)):
             yield from _units(child, path + ".", usable)
         else:
             yield path, child
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it mixes values, as activations and normalisations don't."""
+    return any(weight.ndim > 1 for weight in module.parameters())
 
 
 def _weights(module: nn.Module) -> int:

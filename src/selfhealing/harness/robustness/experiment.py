@@ -1,28 +1,28 @@
 """The keys of a robustness experiment."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
     Field,
-    PlainSerializer,
-    PlainValidator,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse, user_path
-from selfhealing.api.threat import Ball, Corruption
+from selfhealing.api.threat import Ball
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.evaluation.shards import Threat, threat_settings
-from selfhealing.harness.healing.fit import Healing
-from selfhealing.harness.registry import Built, build, describe, installed
+from selfhealing.harness.healing.settings import Healing
+from selfhealing.harness.registry import Built, describe, installed
 from selfhealing.harness.runs.kinds import Experiment
+from selfhealing.harness.runs.sweep import flattened, settings
+from selfhealing.harness.threats import ThreatField
 
 UNDEFENDED = "none"
 
@@ -56,14 +56,6 @@ def _data(spec: Any) -> dict[str, Any]:
     return table
 
 
-def _threat(spec: Any) -> Threat:
-    table = _table(spec)
-    if "name" not in table:
-        return parse(Ball, table)
-    corruption: Corruption = build("corruption", table, Corruption)
-    return corruption
-
-
 class Defence(Healing):
     name: str = ""
     """Its name in tables. The default is its embedding's and its controller's."""
@@ -84,12 +76,36 @@ class Robustness(Evaluation, Experiment):
     trainer: Annotated[Trainer, Built("trainer")] | None = None
     """The default is `erm` for a model without weights, and none otherwise."""
     defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
-    threats: tuple[
-        Annotated[Threat, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
-    ] = Field(min_length=1)
+    threats: tuple[ThreatField, ...] = Field(min_length=1)
     curve: bool = True
     fit_samples: PositiveInt | None = None
     """Fit the defences on a seeded random subset of this many training samples."""
+
+    sweep: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(flattened)
+    ] = Field(default_factory=dict)
+    """Dotted keys with the values to try. Every combination runs."""
+    published: dict[str, list[Annotated[str, Field(pattern="^[^/]+/[^/]+$")]]] = Field(
+        default_factory=dict
+    )
+    """Figures to show beside ours, by the sweep's setting: "undefended / defended" on clean
+    data, then under each threat."""
+    _variants: list[tuple[str, dict[str, Any], "Robustness"]] = PrivateAttr(default_factory=list)
+
+    @property
+    def variants(self) -> list[tuple[str, dict[str, Any], "Robustness"]]:
+        """The label, swept values and experiment of each setting."""
+        return self._variants or [("", {}, self)]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _swept(cls, given: Any, validate: Callable[[Any], "Robustness"]) -> "Robustness":
+        """From the keys as written, so that defaults follow the swept values."""
+        experiment = validate(given)
+        if experiment.sweep:
+            for label, swept, changed in settings({**given, "sweep": {}}, experiment.sweep):
+                experiment._variants.append((label, swept, parse(cls, changed, f"sweep {label}")))
+        return experiment
 
     @model_validator(mode="after")
     def _consistent(self) -> "Robustness":

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from torch import Tensor
 
-from selfhealing.harness.evaluation.shards import threat_name
 from selfhealing.harness.report.plots import panels
+from selfhealing.harness.robustness.experiment import UNDEFENDED
+from selfhealing.harness.threats import threat_name
 
 Row = Mapping[str, Any]
 NUMBERS = {"clean": "#9aa3b2", "oblivious": "#e69f00", "robust": "#0072b2"}
@@ -27,6 +27,7 @@ def _by_threat(rows: Sequence[Row]) -> tuple[Figure, list[tuple[Axes, list[Row]]
 
 def three_numbers(rows: Sequence[Row]) -> Figure:
     figure, groups = _by_threat(rows)
+    figure.set_figheight(figure.get_figheight() * max(1, len(groups[0][1]) / 6))
     for axes, group in groups:
         for offset, (number, colour) in enumerate(NUMBERS.items()):
             value, low, high = (
@@ -36,8 +37,8 @@ def three_numbers(rows: Sequence[Row]) -> Figure:
             axes.barh(
                 places, value, 0.25, xerr=[value - low, high - value], color=colour, label=number
             )
-        axes.set_yticks(range(len(group)), [row["defence"] for row in group])
-        axes.set(xlim=(0, 1), xlabel="accuracy")
+        axes.set_yticks(range(len(group)), [row["name"] for row in group])
+        axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.invert_yaxis()
     figure.legend(*groups[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
@@ -56,7 +57,60 @@ def curves(rows: Sequence[Row]) -> Figure:
         axes.axvline(group[0]["threat"]["eps"], color="grey", linestyle=":")
         axes.set(ylim=(0, 1), xlabel="budget", ylabel="accuracy under adaptive attack")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend(lines, [row["defence"] for row in group])
+        axes.legend(lines, [row["name"] for row in group])
+    return figure
+
+
+def radar(rows: Sequence[Row]) -> Figure:
+    """The dissertation's Figure 3.4, once by its protocol and once under adaptive attack."""
+    threats = list(dict.fromkeys(threat_name(row["threat"]) for row in rows))
+    angles = np.linspace(0, 2 * np.pi, len(threats) + 2)
+    figure = Figure(figsize=(9.8, 5), layout="constrained")
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    for axes, number in zip(
+        figure.subplots(1, 2, subplot_kw={"polar": True}), ("oblivious", "robust"), strict=True
+    ):
+        for name in names:
+            own = {threat_name(row["threat"]): row for row in rows if row["name"] == name}
+            clean = next(iter(own.values()))["clean"]["value"]
+            values = [
+                own[threat][number]["value"] if threat in own else np.nan for threat in threats
+            ]
+            axes.plot(angles, [clean, *values, clean], "o-", markersize=3)
+        axes.set_xticks(angles[:-1], ["clean", *threats])
+        axes.tick_params(axis="x", pad=12)
+        axes.set(ylim=(0, 1), title=number)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(axes.lines, names, loc="outside lower center", ncols=2)
+    return figure
+
+
+def sweep(rows: Sequence[Row]) -> Figure:
+    """The three numbers against the one swept key, a plot per defence and threat."""
+    (key,) = rows[0]["sweep"]
+    # When the threat itself is swept, its rows belong to one plot.
+    labels = [
+        (r["defence"], "" if key.startswith("threats") else threat_name(r["threat"])) for r in rows
+    ]
+    series = {
+        each: [r for r, own in zip(rows, labels, strict=True) if own == each] for each in labels
+    }
+    shown = [each for each in series if each[0] != UNDEFENDED] or list(series)
+    figure, axes = panels(len(shown))
+    for each, (defence, threat) in zip(axes, shown, strict=True):
+        for who, style in {UNDEFENDED: "--", defence: "o-"}.items():
+            along = series[who, threat]
+            for number, colour in NUMBERS.items():
+                points = sorted((row["sweep"][key], row[number]["value"]) for row in along)
+                each.plot(
+                    *zip(*points, strict=True),
+                    style,
+                    color=colour,
+                    label=number if who == defence else None,
+                )
+        each.set(title=f"{defence} {threat}", xlabel=key, ylim=(0, 1))
+        each.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
@@ -73,39 +127,11 @@ def layer_errors(rows: Sequence[Row]) -> Figure:
                 each.plot(row["layers"][key], "o-", color=colour, label=label)
         sites = row["layers"]["sites"]
         each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
-        each.set_title(f"{row['defence']}, {threat_name(row['threat'])}")
+        each.set_title(f"{row['name']}, {threat_name(row['threat'])}")
         each.set(ylim=(0, None), ylabel="relative error")
     figure.legend(
         *axes[0].get_legend_handles_labels(),
         loc="outside upper center",
         ncols=min(3, 2 * len(rows)),
     )
-    return figure
-
-
-def gallery(
-    found: Mapping[str, Tensor], classes: Sequence[str], bounds: Sequence[float] | None
-) -> Figure:
-    """A column per sample. Each picture's title is the prediction for it, in red if wrong."""
-    strips = [("clean", "clean", "labels")]
-    for attack in ("oblivious", "adaptive"):
-        if attack == "oblivious" or not found["adaptive"].equal(found["oblivious"]):
-            strips.append((f"{attack} attack", attack, f"{attack} prediction"))
-            healed = f"{attack} healed" if f"{attack} healed" in found else attack
-            strips.append(("healed", healed, f"{attack} healed prediction"))
-    labels = found["labels"].tolist()
-    low, high = bounds or map(float, found["clean"].aminmax())
-    figure = Figure(figsize=(0.5 + 1.05 * len(labels), 1.25 * len(strips)), layout="constrained")
-    grid = figure.subplots(len(strips), len(labels), squeeze=False)
-    for strip, (title, images, guesses) in zip(grid, strips, strict=True):
-        strip[0].set_ylabel(title, fontsize=8)
-        for axes, image, guess, label in zip(
-            strip, found[images], found[guesses].tolist(), labels, strict=True
-        ):
-            pixels = ((image.float() - low) / (high - low)).clamp(0, 1)
-            pixels = pixels.movedim(0, -1).squeeze(-1) if pixels.ndim == 3 else pixels
-            axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
-            name = classes[guess] if guess < len(classes) else f"other ({guess})"
-            axes.set_title(name[:14], fontsize=8, color="black" if guess == label else "#c0182b")
-            axes.set(xticks=[], yticks=[])
     return figure

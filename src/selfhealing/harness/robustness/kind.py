@@ -2,55 +2,70 @@
 
 from collections.abc import Iterator, Sequence
 
-from selfhealing.harness.evaluation.shards import threat_name
+from selfhealing.harness.evaluation.result import EXTRAS
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import picture
 from selfhealing.harness.robustness import figures
-from selfhealing.harness.robustness.experiment import Robustness
+from selfhealing.harness.robustness.experiment import UNDEFENDED, Robustness
 from selfhealing.harness.robustness.figures import NUMBERS, Row
+from selfhealing.harness.robustness.gallery import gallery
 from selfhealing.harness.robustness.run import EXAMPLES, run_robustness
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind
 from selfhealing.harness.stats import Share
 from selfhealing.harness.storage import under
+from selfhealing.harness.threats import threat_name
 
+_MOST_GALLERIES, _MOST_PANELS = 6, 12
 _MEANING = (
     "Clean is accuracy on unperturbed inputs. Oblivious is accuracy on examples made against the "
     "undefended model. Robust is the share of samples that survive every attack, those that know "
-    "the defence included. Intervals are 95% Wilson intervals."
+    "the defence included. Bars show 95% intervals."
 )
 
 
+def _who(row: Row) -> str:
+    return f"{row['defence']} ({row['setting']})" if "setting" in row else str(row["defence"])
+
+
 def _title(row: Row) -> str:
-    return f"{row['defence']}, {threat_name(row['threat'])}"
+    return f"{_who(row)}, {threat_name(row['threat'])}"
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {"setting": row.get("setting", ""), "defence": row["defence"]}
+    cells["threat"] = threat_name(row["threat"])
+    cells |= {name: str(Share(**row[name])) if name in row else "" for name in (*NUMBERS, *EXTRAS)}
+    if not row["trusted"]:
+        cells["robust"] = f"≤ {row['robust']['value']:.1%}, not trusted"
+    cells["overhead"] = f"{row['overhead']:.2f}×"
+    return {**cells, "paper: clean, oblivious": ", ".join(row.get("published", ()))}
 
 
 def table(run: StoredRun) -> Table:
-    rows, notes = [], []
-    for row in run.results["rows"]:
-        shares = [str(Share(**row[number])) for number in NUMBERS]
-        if not row["trusted"]:
-            shares[-1] = f"≤ {row['robust']['value']:.1%}, not trusted"
-        rows.append(
-            [row["defence"], threat_name(row["threat"]), *shares, f"{row['overhead']:.2f}×"]
-        )
-        if row["comparison"] or not row["trusted"]:
+    rows, notes = run.results["rows"], []
+    for row in rows:
+        if row["defence"] != UNDEFENDED or not row["trusted"]:
             notes.append(f"{_title(row)}: {row['verdict']}")
-        notes += [
-            f"{_title(row)}: {each['message']}" for each in row["diagnostics"] if each["trusted"]
-        ]
-    notes.append(f"{run.results['rows'][0]['clean']['n']} test samples; 95% intervals in brackets.")
-    return Table(["defence", "threat", *NUMBERS, "overhead"], rows, notes)
+        notes += [f"{_title(row)}: {f['message']}" for f in row["diagnostics"] if f["trusted"]]
+    first = rows[0]
+    notes.append(
+        f"Figures are {first['measure']} on {first['clean']['n']} test samples, with 95% intervals."
+    )
+    cells = [_cells(row) for row in rows]
+    columns = [name for name in cells[0] if any(each[name] for each in cells)]
+    return Table(columns, [[each[name] for name in columns] for each in cells], notes)
 
 
 def sections(runs: Sequence[StoredRun]) -> list[Section]:
     rows = [
-        {**row, "defence": f"{run.name}: {row['defence']}"} if len(runs) > 1 else row
+        {**row, "name": f"{run.name}: {_who(row)}" if len(runs) > 1 else _who(row)}
         for run in runs
         for row in run.results["rows"]
     ]
     bars = picture(figures.three_numbers(rows), "Accuracy by defence, with 95% intervals.")
     found = [Section("The three numbers", _MEANING, pictures=[bars])]
+    found += _overviews(rows)
     if curved := [row for row in rows if "curve" in row]:
         caption = "From the least perturbation found per sample. The dotted line is the threat's."
         found.append(
@@ -59,9 +74,12 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
     if healed := [row for row in rows if "layers" in row]:
         caption = "The distance from the clean state after each site, over that state's norm."
         found.append(
-            Section("Error by layer", pictures=[picture(figures.layer_errors(healed), caption)])
+            Section(
+                "Error by layer",
+                pictures=[picture(figures.layer_errors(healed[:_MOST_PANELS]), caption)],
+            )
         )
-        fits = {row["defence"]: row["fit"] for row in healed}
+        fits = {row["name"]: row["fit"] for row in healed}
         cells = [
             [
                 name,
@@ -82,12 +100,26 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
     return found
 
 
+def _overviews(rows: Sequence[Row]) -> Iterator[Section]:
+    if (
+        len({threat_name(row["threat"]) for row in rows}) > 1
+        and len({row["name"] for row in rows}) <= 8
+    ):
+        caption = "Clean accuracy, and accuracy under each threat."
+        yield Section("All threats at once", pictures=[picture(figures.radar(rows), caption)])
+    swept = {(key, type(value)) for row in rows for key, value in row.get("sweep", {}).items()}
+    if len({key for key, _ in swept}) == 1 and all(kind in (int, float) for _, kind in swept):
+        along = [row for row in rows if "sweep" in row]
+        caption = "The three numbers along the sweep. Dashed lines are the undefended model's."
+        yield Section("Sweep", pictures=[picture(figures.sweep(along), caption)])
+
+
 def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
     record = run.record(EXAMPLES)
-    for index, row in enumerate(run.results["rows"]):
+    for index, captions in list(record.notes.items())[:_MOST_GALLERIES]:
         if found := under(f"{index}/", record.tensors):
-            figure = figures.gallery(found, record.notes["classes"], record.notes["bounds"])
-            yield picture(figure, f"{run.name}: {_title(row)}" if named else _title(row))
+            title = _title(run.results["rows"][int(index)])
+            yield picture(gallery(found, **captions), f"{run.name}: {title}" if named else title)
 
 
 KIND = Kind(Robustness, run_robustness, table, sections)

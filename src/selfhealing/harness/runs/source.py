@@ -43,7 +43,7 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, not {override!r}")
-        _assign(settings, key.strip().split("."), _value(text.strip()), key)
+        assign(settings, key.strip(), _value(text.strip()))
     return settings
 
 
@@ -55,16 +55,21 @@ def _value(text: str) -> Any:
         return text
 
 
+def assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key, such as `threats.0.eps`."""
+    _assign(settings, key.split("."), value, key)
+
+
 def _assign(holder: Any, path: list[str], value: Any, key: str) -> None:
     step: str | int = path[0]
     if isinstance(holder, list):
         if not path[0].isdecimal() or int(path[0]) >= len(holder):
             raise InputError(
-                f"--set {key}: {path[0]!r} must be a position in the list, 0 to {len(holder) - 1}"
+                f"cannot set {key}: {path[0]!r} is no position in the list, 0 to {len(holder) - 1}"
             )
         step = int(path[0])
     elif not isinstance(holder, dict):
-        raise InputError(f"--set {key}: {holder!r} has no keys")
+        raise InputError(f"cannot set {key}: {holder!r} has no keys")
     if len(path) == 1:
         holder[step] = value
         return

@@ -40,7 +40,9 @@ class AutoAttack(Plugin):
         if min(unit.shape[2:]) < 3:  # its Square needs room for a patch
             attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "square"]
         with torch.enable_grad():
-            found, _ = attack.run_standard_evaluation(unit, labels, target.meter.batch_size)
+            found, _ = attack.run_standard_evaluation(
+                unit, labels, batch_size=target.meter.batch_size
+            )
         return region.project((found.detach() * span + low).reshape(shape).to(region.centre))
 
 

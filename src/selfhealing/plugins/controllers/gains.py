@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -65,3 +66,23 @@ class Riccati(_Scheduled):
 
     def gains(self, sites: int) -> list[float]:
         return [1 - self.c / (1 + later + self.c) for later in self.lambdas(sites)[1:]]
+
+
+class _LearnedGains(Law):
+    def __init__(self, projections: Sequence[nn.Module], gains: Tensor) -> None:
+        super().__init__(projections)
+        self.gains = nn.Parameter(gains)
+
+    def steer(self, index: int, state: Tensor) -> Tensor:
+        nearest: Tensor = self.projections[index](state)
+        return state.to(nearest.dtype).lerp(nearest, self.gains[index].to(nearest.dtype))
+
+
+class Learned(Plugin):
+    """A gain per site that starts at 1, and is trained along with the embeddings."""
+
+    def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        return lambda projections: _LearnedGains(projections, torch.ones(len(projections)))
+
+    def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
+        return _LearnedGains(projections, tensors["gains"])

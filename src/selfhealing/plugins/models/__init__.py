@@ -19,3 +19,4 @@ def register_models() -> Iterator[Ref]:
         needs=("transformers",),
         install=extra("text"),
     )
+    yield Ref("timm", f"{__name__}.timm:Timm", "Any timm model", ("timm",), extra("timm"))

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
-from selfhealing.api.scores import class_scores
+from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.threat import Ball, Region
 from selfhealing.plugins.attacks.steps import direction
 from selfhealing.plugins.trainers.erm import ERM
@@ -44,10 +44,14 @@ class Adversarial(ERM, Ball):
 class PGDTraining(Adversarial):
     """Cross-entropy on the worst input that PGD finds."""
 
+    clean_share: Number = Field(default=0.0, ge=0, lt=1)
+    """The share of each batch that is left unattacked, which trades robustness for accuracy."""
+
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
-        region = self.region(x, data, done)
-        worst = self.worst(model, region, lambda scores: functional.cross_entropy(scores, y))
-        return super().loss(model, worst, y, data, done)
+        spared = int(self.clean_share * len(x))
+        region = self.region(x[spared:], data, done)
+        worst = self.worst(model, region, lambda scores: task_loss(scores, y[spared:]))
+        return super().loss(model, torch.cat([x[:spared], worst]), y, data, done)
 
 
 class TRADES(Adversarial):

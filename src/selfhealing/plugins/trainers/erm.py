@@ -1,5 +1,7 @@
 """Empirical risk minimisation, and the training loop that other trainers build on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import ceil
 from typing import Literal
 
@@ -12,7 +14,7 @@ from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.progress import track
-from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.scores import class_scores, placement, task_loss
 
 
 class ERM(Plugin):
@@ -33,11 +35,15 @@ class ERM(Plugin):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         """The loss of one batch, when the share `done` of training is over."""
-        return functional.cross_entropy(class_scores(model(x)), y)
+        return task_loss(class_scores(model(x)), y)
 
     def train(self, model: nn.Module, data: Splits) -> None:
         if self.augment and len(data.shape) != 3:
             raise InputError(f"augment needs (channels, height, width) images, not {data.shape}")
+        with _channels_last(model, data):
+            self._descend(model, data)
+
+    def _descend(self, model: nn.Module, data: Splits) -> None:
         device, dtype = placement(model)
         steps = self.epochs * ceil(len(data.train) / self.batch_size)
         optimiser = self._optimiser(model)
@@ -51,7 +57,8 @@ class ERM(Plugin):
                     continue
                 x, y = x.to(device, dtype), y.to(device)
                 x = _shifted_and_mirrored(x) if self.augment else x
-                loss = self.loss(model, x, y, data, schedule.last_epoch / steps)
+                with torch.enable_grad():
+                    loss = self.loss(model, x, y, data, schedule.last_epoch / steps)
                 optimiser.zero_grad()
                 loss.backward()
                 optimiser.step()
@@ -66,7 +73,25 @@ class ERM(Plugin):
         if self.optimiser == "sgd":
             rate = self.learning_rate or 0.1
             return torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=decay, nesterov=True)
-        return torch.optim.AdamW(weights, self.learning_rate or 0.003, weight_decay=decay)
+        return torch.optim.AdamW(
+            weights, self.learning_rate or 0.003, weight_decay=decay, fused=True
+        )
+
+
+@contextmanager
+def _channels_last(model: nn.Module, data: Splits) -> Iterator[None]:
+    """Hand `model` its images in the faster layout, unless it can't take that."""
+
+    def convert(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return args[0].clone(memory_format=torch.channels_last), *args[1:]
+
+    with model.register_forward_pre_hook(convert) as hook:
+        try:
+            with torch.no_grad():
+                model.eval()(data.train.take(slice(2))[0].to(*placement(model)))
+        except RuntimeError:  # no images, or a `view` that needs the plain layout
+            hook.remove()
+        yield
 
 
 def _shifted_and_mirrored(images: Tensor) -> Tensor:

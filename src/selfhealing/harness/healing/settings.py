@@ -1,0 +1,56 @@
+"""The settings of `heal`, which are also those of a defence in an experiment."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from selfhealing.api.control import Controller, Embedding
+from selfhealing.api.data import Trainer
+from selfhealing.api.options import Number, Options, parse
+from selfhealing.api.threat import Ball
+from selfhealing.harness.healing.smoothed import Smoothing
+from selfhealing.harness.registry import Built, describe
+from selfhealing.harness.threats import ThreatField
+
+_ADVERSARIAL = {"name": "pgd-at", "steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
+
+
+class _Aim(Options):
+    threat: ThreatField | None = None
+    smoothing: Smoothing | None = None
+
+
+class Healing(_Aim):
+    sites: tuple[str, ...] | None = None
+    embedding: Annotated[Embedding, Built("embedding")]
+    controller: Annotated[Controller, Built("controller")]
+    trainer: Annotated[Trainer, Built("trainer")] | None = None
+    max_drop: Number = Field(default=0.02, ge=0, lt=1)
+    batch_size: int = Field(default=128, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, given: Any) -> Any:
+        """The defaults that depend on whether there is a threat."""
+        if not isinstance(given, Mapping):
+            return given
+        settings = {key: value for key, value in given.items() if value is not None}
+        aim = parse(_Aim, {key: settings.get(key) for key in _Aim.model_fields})
+        if aim.smoothing is not None:
+            noise = {"name": "gaussian-noise", "std": aim.smoothing.sigma}
+            if aim.threat is not None and describe("corruption", aim.threat) != noise:
+                raise ValueError("smoothing fits on its own noise, so give no threat with it")
+            settings["threat"] = noise
+        if "threat" not in settings:
+            if "trainer" in settings:
+                raise ValueError("a trainer needs a threat to fit against")
+            return {"embedding": "pca", "controller": "riccati", **settings}
+        trainer = settings.get("trainer", {})
+        trainer = {"name": trainer} if isinstance(trainer, str) else trainer
+        if isinstance(trainer, Mapping) and isinstance(aim.threat, Ball):
+            default = _ADVERSARIAL if trainer.get("name", "pgd-at") == "pgd-at" else {}
+            trainer = {**default, **aim.threat.model_dump(), **trainer}
+        elif isinstance(trainer, Mapping):
+            trainer = {"name": "erm", "epochs": 3, **trainer}
+        return {"embedding": "residual", "controller": "learned", **settings, "trainer": trainer}

@@ -1,0 +1,94 @@
+"""Randomised smoothing (Cohen et al., 2019) around a healed model (after Salman et al., 2020).
+
+The smoothed classifier answers with the class that the healed model most often gives under
+Gaussian noise. If that class has probability at least p, no L2 perturbation shorter than σΦ⁻¹(p)
+changes the answer.
+"""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from scipy import stats
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.options import Number, Options, parse
+from selfhealing.harness.batches import batch_size_for
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.healing.healed import Healed
+
+ABSTAIN = -1
+_FIRST_VOTES, _CLEAR_LEAD = 32, 3.3
+
+
+class Smoothing(Options):
+    sigma: Number = Field(gt=0)
+    """The noise's standard deviation, in the data's own units."""
+    draws: int = Field(default=1000, ge=_FIRST_VOTES, le=10**7)
+    """Noisy passes per certificate, and the most that a prediction takes."""
+    alpha: Number = Field(default=0.001, gt=0, lt=0.5)
+    """The chance that any one certificate is wrong."""
+
+
+class Smoothed(Healed):
+    """A healed model that votes. It returns each class's share of the votes."""
+
+    @property
+    def smoothing(self) -> Smoothing:
+        return parse(Smoothing, self.recipe.smoothing or {})
+
+    @property
+    def voter(self) -> nn.Module:
+        """The healed model on one draw of noise: a random classifier with a gradient."""
+        return _Voter(self)
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Each sample draws until its leading class is clear, or it reaches `draws`."""
+        voter = Classifier.probe(self.voter, inputs)
+        votes, cast = _votes(voter, inputs, _FIRST_VOTES), _FIRST_VOTES
+        while (more := min(cast, self.smoothing.draws - cast)) > 0:
+            first, second = votes.topk(2, dim=1).values.T
+            close = first - second < _CLEAR_LEAD * (first + second).sqrt()
+            if not close.any():
+                break
+            votes[close] += _votes(voter, inputs[close], more)
+            cast += more
+        return votes / votes.sum(1, keepdim=True)
+
+    @torch.no_grad()
+    def certify(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's class and proven L2 radius; class −1 and radius 0 where it abstains.
+
+        The class is picked on draws of its own, and its probability is bounded from below by the
+        Clopper-Pearson interval on fresh ones.
+        """
+        voter, options = Classifier.probe(self.voter, inputs), self.smoothing
+        classes = _votes(voter, inputs, 2 * _FIRST_VOTES).argmax(1)
+        won = _votes(voter, inputs, options.draws).gather(1, classes[:, None])[:, 0].cpu().numpy()
+        least = stats.beta.ppf(options.alpha, won.clip(min=1), options.draws - won + 1)
+        radii = inputs.new_tensor(options.sigma * stats.norm.ppf(least))
+        return classes.where(radii > 0, ABSTAIN), radii.clamp(min=0)
+
+
+class _Voter(nn.Module):
+    def __init__(self, smoothed: Smoothed) -> None:
+        super().__init__()
+        self.smoothed, self.sigma = smoothed, smoothed.smoothing.sigma
+
+    def forward(self, inputs: Tensor) -> Any:
+        noisy, bounds = inputs + self.sigma * torch.randn_like(inputs), self.smoothed.recipe.bounds
+        # Clipping is part of the voter, so the certificate's noise is still Gaussian.
+        return self.smoothed.controlled(noisy if bounds is None else noisy.clamp(*bounds))
+
+
+def _votes(voter: Classifier, inputs: Tensor, draws: int) -> Tensor:
+    votes = inputs.new_zeros(len(inputs), voter.classes, dtype=torch.float32)
+    size, total = batch_size_for(inputs), draws * len(inputs)
+    for start in range(0, total, size):
+        rows = torch.arange(start, min(start + size, total), device=inputs.device) % len(inputs)
+        votes.index_add_(
+            0, rows, functional.one_hot(voter(inputs[rows]).argmax(1), voter.classes).float()
+        )
+    return votes

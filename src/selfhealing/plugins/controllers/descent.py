@@ -1,0 +1,68 @@
+"""Minimising one cost per row, all rows at once, with no row affected by the others.
+
+torch.optim.LBFGS would couple a batch's samples through its shared line search and history.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_MEMORY = 8
+
+
+class Descent:
+    """Each row's best point so far. Its cost never rises."""
+
+    def __init__(
+        self, evaluate: Callable[[Tensor], tuple[Tensor, Tensor]], start: Tensor, tolerance: float
+    ) -> None:
+        self._evaluate, self.point = evaluate, start
+        self.cost, self.gradient = evaluate(start)
+        self.costs = [self.cost]
+        self._small = tolerance * (2 * self.cost).sqrt()
+        self.tried = self.gradient
+        """The gradient at the latest proposal, accepted or not."""
+
+    @property
+    def converged(self) -> Tensor:
+        return self.gradient.square().sum(1).sqrt() <= self._small
+
+    def offer(self, proposal: Tensor) -> Tensor:
+        """Move the unconverged rows whose cost falls, and say which they were."""
+        cost, self.tried = self._evaluate(proposal)
+        better = (cost < self.cost) & ~self.converged
+        self.point = torch.where(better[:, None], proposal, self.point)
+        self.gradient = torch.where(better[:, None], self.tried, self.gradient)
+        self.cost = torch.where(better, cost, self.cost)
+        self.costs.append(self.cost)
+        return better
+
+
+def quasi_newton(descent: Descent, iterations: int) -> None:
+    """L-BFGS with one evaluation per iteration. A refused step still teaches the curvature."""
+    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_MEMORY)
+    scale = torch.full_like(descent.cost, 0.2)[:, None]
+    trust = torch.ones_like(scale)
+    for _ in range(iterations):
+        if descent.converged.all():
+            break
+        direction, weights = descent.gradient, []
+        for step, change, inverse in reversed(history):
+            weights.append(inverse * _dot(step, direction))
+            direction = direction.addcmul(weights[-1], change, value=-1)
+        direction = scale * direction
+        for step, change, inverse in history:
+            direction.addcmul_(weights.pop() - inverse * _dot(change, direction), step)
+        step, before = -trust * direction, descent.gradient
+        accepted = descent.offer(descent.point + step)[:, None]
+        change = (descent.tried - before).nan_to_num(0.0, 0.0, 0.0)
+        curved = (curvature := _dot(step, change)) > 1e-30
+        history.append((step, change, torch.where(curved, 1 / curvature, 0)))
+        scale = torch.where(curved, curvature / _dot(change, change), scale)
+        trust = torch.where(accepted, (2 * trust).clamp(max=1), trust / 2)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1, keepdim=True)

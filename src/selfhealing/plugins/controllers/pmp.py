@@ -1,0 +1,163 @@
+"""The optimal control of Equation 3.5, found for each input by Pontryagin's maximum principle.
+
+    J(u) = Σₜ ½‖Eₜ(xₜ + uₜ) − (xₜ + uₜ)‖² + (c/2)‖uₜ‖²,   xₜ₊₁ = Fₜ(xₜ + uₜ)
+
+The adjoint recursion is backpropagation, and ∂H/∂uₜ is −∂J/∂uₜ. So one differentiated rollout
+gives every site's Hamiltonian gradient, on any model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from selfhealing.api.control import Law, Rollout, System
+from selfhealing.api.options import Number
+from selfhealing.plugins.controllers.descent import Descent, quasi_newton
+from selfhealing.plugins.controllers.gains import Gains, Regularised
+
+
+class PMP(Regularised):
+    """Starts from the greedy controls, and never returns ones that cost more."""
+
+    solver: Literal["lbfgs", "msa"] = "lbfgs"
+    """`msa` is Algorithm 1, the method of successive approximation. On a model that isn't a plain
+    chain of its sites, it takes as many gradient steps on whole rollouts instead."""
+    iterations: NonNegativeInt = 8
+    """Rollouts that `lbfgs` may use after the first."""
+    outer: NonNegativeInt = 3
+    """Sweeps of `msa`."""
+    inner: PositiveInt = 10
+    """Steps on each Hamiltonian per sweep of `msa`."""
+    learning_rate: Number = Field(default=0.1, gt=0)
+    """The step size of `msa`. A sample whose cost rises keeps its controls, and halves it."""
+    tolerance: Number = Field(default=1e-4, ge=0)
+    """A sample has converged when its gradient has shrunk to this share of √(2J) at the start."""
+
+    def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        return lambda projections: self.restore(projections, {})
+
+    def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
+        return Pontryagin(projections, self)
+
+
+@dataclass(frozen=True)
+class Status:
+    """How the solver ended, per sample."""
+
+    converged: Tensor
+    """False where it ran out of iterations first."""
+    costs: Tensor
+    """J after each iteration, as (iterations + 1, samples). Row 0 is the greedy cost."""
+
+
+class Pontryagin(Gains):
+    """The controls are solved for without a graph. Gradients pass through them as they would
+    through the greedy ones, which the solution stays close to."""
+
+    def __init__(self, projections: Sequence[nn.Module], options: PMP) -> None:
+        super().__init__(projections, [1 / (1 + options.c)] * len(projections))
+        self.options = options
+        self.status: Status | None = None
+        """That of the latest call."""
+
+    def forward(self, rollout: Rollout) -> Any:
+        with torch.inference_mode(False):
+            problem = Problem(self, rollout)
+            solved = self._solve(problem)
+            self.status = Status(solved.converged, torch.stack(solved.costs))
+            controls = problem.split(solved.point)
+
+        def apply(index: int, state: Tensor) -> Tensor:
+            steered = state.detach() + controls[index]
+            if not state.requires_grad:
+                return steered
+            greedy = self.steer(index, state)
+            return steered + (greedy - greedy.detach())
+
+        return rollout(apply)
+
+    def _solve(self, problem: "Problem") -> Descent:
+        options = self.options
+        descent = Descent(problem.cost_and_gradient, problem.start, options.tolerance)
+        if options.solver == "lbfgs":
+            quasi_newton(descent, options.iterations)
+            return descent
+        rate = torch.full_like(descent.cost, options.learning_rate)[:, None]
+        for _ in range(
+            options.outer * (1 if problem.rollout.stages is not None else options.inner)
+        ):
+            if problem.rollout.stages is None:
+                proposal = descent.point - rate * descent.gradient
+            else:
+                proposal = problem.sweep(descent.point, rate, options.inner)[0]
+            rate = torch.where(descent.offer(proposal)[:, None], rate, rate / 2)
+        return descent
+
+
+class Problem:
+    """One batch's control problem, with each sample's controls as one flat row."""
+
+    def __init__(self, law: Pontryagin, rollout: Rollout) -> None:
+        self.law, self.rollout = law, rollout
+        controls: list[Tensor] = []
+
+        def greedy(index: int, state: Tensor) -> Tensor:
+            steered = law.steer(index, state)
+            controls.append(steered - state)
+            return steered
+
+        with torch.no_grad():
+            rollout(greedy)
+        self._shapes = [control.shape for control in controls]
+        self.start = torch.cat([control.flatten(1) for control in controls], 1)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([shape[1:].numel() for shape in self._shapes], 1)
+        return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def running_loss(self, index: int, state: Tensor, control: Tensor) -> Tensor:
+        off = self.law.projections[index](state + control) - (state + control)
+        loss: Tensor = (off.square() + self.law.options.c * control.square()).sum((1, 2)) / 2
+        return loss
+
+    def cost_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        losses = []
+        with torch.enable_grad():
+            controls = self.split(flat := flat.detach().requires_grad_())
+
+            def apply(index: int, state: Tensor) -> Tensor:
+                losses.append(self.running_loss(index, state, controls[index]))
+                return state + controls[index]
+
+            self.rollout(apply)
+            cost = torch.stack(losses).sum(0)
+            return cost.detach(), torch.autograd.grad(cost.sum(), flat)[0]
+
+    def sweep(self, flat: Tensor, rate: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
+        """One outer iteration of Algorithm 1: the new controls, and the adjoint states pₜ."""
+        controls, stages = self.split(flat), self.rollout.stages or ()
+        states: list[Tensor] = []
+
+        def apply(index: int, state: Tensor) -> Tensor:
+            states.append(state.detach().clone())
+            return state + controls[index]
+
+        with torch.no_grad():
+            self.rollout(apply)
+        adjoints: list[Tensor] = []
+        for t in reversed(range(len(controls))):
+            for step in range(steps + 1):  # the last pass only gives the adjoint
+                with torch.enable_grad():
+                    x, u = states[t].requires_grad_(), controls[t].detach().requires_grad_()
+                    hamiltonian = -self.running_loss(t, x, u).sum()
+                    if adjoints:
+                        hamiltonian = hamiltonian + (adjoints[0] * stages[t](x + u)).sum()
+                    (slope,) = torch.autograd.grad(hamiltonian, u if step < steps else x)
+                if step < steps:
+                    controls[t] = u.detach() + rate[:, :, None] * slope
+            adjoints.insert(0, slope)
+        return torch.cat([control.flatten(1) for control in controls], 1), adjoints

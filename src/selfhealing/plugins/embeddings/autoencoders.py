@@ -1,0 +1,173 @@
+"""The dissertation's embeddings: autoencoders trained on clean data by Equation 3.4.
+
+    minimise  w·CE(output, y) + Σₜ ‖Eₜ(xₜ) − xₜ‖²,  where each state is replaced by Eₜ(xₜ)
+
+Each squared error is a mean over the state's values, relative to their variance, so that one
+weight w suits every site.
+"""
+
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+from pydantic import Field, PositiveInt
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.control import Site, System
+from selfhealing.api.data import Splits
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.options import Number, UserPath
+from selfhealing.api.scores import class_scores, task_loss
+from selfhealing.plugins.embeddings.networks import Networks
+from selfhealing.plugins.trainers.erm import ERM
+
+
+class Autoencoder(Networks):
+    """Two layers at every site. On a grid, the encoder halves the resolution."""
+
+    bottleneck: Number = Field(default=0.25, gt=0, le=4)
+    """The code's size, as a share of the state's."""
+    model_weight: Number = Field(default=0.1, ge=0)
+    """The weight w of the model's own loss. At 0, the embeddings learn from the data alone."""
+    epochs: PositiveInt = 5
+    """Passes over the fitting data."""
+    learning_rate: Number = Field(default=0.005, gt=0)
+    """The peak rate of AdamW."""
+    input_from: UserPath | None = None
+    """A saved controller, for any model, whose input embedding is reused instead of trained."""
+
+    def body(self, site: Site) -> nn.Module:
+        if len(site.grid) != 2:
+            code = max(1, round(self.bottleneck * site.features))
+            return nn.Sequential(
+                nn.Linear(site.features, code), nn.ELU(), nn.Linear(code, site.features)
+            )
+        code = max(1, round(4 * self.bottleneck * site.features))
+        odd = tuple(1 - side % 2 for side in site.grid)
+        decode = nn.ConvTranspose2d(code, site.features, 3, 2, 1, output_padding=(odd[0], odd[1]))
+        return nn.Sequential(nn.Conv2d(site.features, code, 3, 2, 1), nn.ELU(), decode)
+
+    def learn(self, system: System, projections: Sequence[nn.Module]) -> None:
+        if self.input_from is not None:
+            self._reuse(system.sites[0], projections[0])
+        loop = _Loop(system, projections)
+        if any(weight.requires_grad for weight in loop.parameters()):
+            trainer = _Equation34(
+                epochs=self.epochs,
+                learning_rate=self.learning_rate,
+                batch_size=64,
+                model_weight=self.model_weight,
+            )
+            trainer.train(loop, system.data())
+
+    def _reuse(self, site: Site, projection: nn.Module) -> None:
+        if site.name != "input":
+            raise InputError("input_from needs 'input' among the sites")
+        prefix = "law.projections.0."
+        try:
+            saved = safetensors.torch.load_file(str(self.input_from)).items()
+            projection.load_state_dict(
+                {k.removeprefix(prefix): v for k, v in saved if k.startswith(prefix)}
+            )
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise InputError(
+                f"{self.input_from} has no such input embedding: {brief(error)}"
+            ) from None
+        projection.requires_grad_(False)
+
+
+class FCN(Autoencoder):
+    """A fully convolutional network (Long et al., 2015) at the input; two layers elsewhere."""
+
+    width: PositiveInt = 16
+    """Channels of the input network's first stage."""
+
+    def body(self, site: Site) -> nn.Module:
+        if site.name != "input":
+            return super().body(site)
+        if len(site.grid) != 2:
+            raise InputError("this embedding takes images: use autoencoder for other inputs")
+        return self.image_network(site.features)
+
+    def image_network(self, channels: int) -> nn.Module:
+        return _FCN(channels, self.width)
+
+
+class SegNet(FCN):
+    """SegNet (Badrinarayanan et al., 2017) at the input; two layers elsewhere."""
+
+    def image_network(self, channels: int) -> nn.Module:
+        return _SegNet(channels, self.width)
+
+
+def _stage(before: int, after: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(before, after, 3, stride, 1), nn.ELU())
+
+
+class _FCN(nn.Module):
+    """Two strided stages, whose scores are fused and upsampled."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.fine, self.coarse = _stage(channels, width, 2), _stage(width, 2 * width, 2)
+        self.skip = nn.Conv2d(width, 2 * channels, 1)
+        self.middle = nn.ConvTranspose2d(2 * width, width, 3, 2, 1)
+        self.last = nn.ConvTranspose2d(width + 2 * channels, channels, 3, 2, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        fine = self.fine(images)
+        middle = functional.elu(self.middle(self.coarse(fine), fine.shape[2:]))
+        restored: Tensor = self.last(torch.cat([middle, self.skip(fine)], 1), images.shape[2:])
+        return restored
+
+
+class _SegNet(nn.Module):
+    """The decoder unpools to the places that the encoder's pooling chose."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.encoder = nn.ModuleList([_stage(channels, width), _stage(width, width)])
+        self.decoder = nn.ModuleList([_stage(width, width), nn.Conv2d(width, channels, 3, 1, 1)])
+
+    def forward(self, images: Tensor) -> Tensor:
+        pooled = []
+        for stage in self.encoder:
+            size = images.shape[2:]
+            images, places = functional.max_pool2d(stage(images), 2, return_indices=True)
+            pooled.append((places, size))
+        for stage, (places, size) in zip(self.decoder, reversed(pooled), strict=True):
+            images = stage(functional.max_unpool2d(images, places, (2, 2), output_size=size))
+        return images
+
+
+class _Loop(nn.Module):
+    """The model with each state projected. Returns its output and the summed errors."""
+
+    def __init__(self, system: System, projections: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.system, self.projections = system, nn.ModuleList(projections)
+
+    def forward(self, inputs: Tensor, controlled: bool = True) -> tuple[object, Tensor]:
+        errors = []
+
+        def project(index: int, state: Tensor) -> Tensor:
+            projection, fixed = self.projections[index], state.detach()
+            nearest: Tensor = projection(state)
+            # The error trains its own site only: earlier ones must not shrink states to ease it.
+            own = projection(fixed) if state.requires_grad else nearest
+            errors.append(((own - fixed) / projection.get_buffer("std")).square().mean())
+            return nearest if controlled else state
+
+        return self.system.rollout(inputs)(project), torch.stack(errors).sum()
+
+
+class _Equation34(ERM):
+    model_weight: float
+
+    def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
+        output, error = model(x, self.model_weight > 0)
+        own = task_loss(class_scores(output), y) if self.model_weight else 0.0
+        total: Tensor = error + self.model_weight * own
+        return total

@@ -1,0 +1,107 @@
+"""The built-in experiments of chapter 3 at toy size, on small files in the publishers' formats."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import selfhealing as sh
+from selfhealing.harness.registry import build
+from selfhealing.datasets.cifar import CIFAR10, CIFAR100
+from selfhealing.datasets.tiny_imagenet import TinyImageNet
+from selfhealing.datasets.voc import CLASSES, VOC
+from selfhealing.harness.robustness import measures
+from selfhealing.harness.runs.runner import read_experiment
+from selfhealing.harness.runs.source import locate
+
+RANDOM = np.random.default_rng(0)
+OBJECT = "<object><name>{}</name><difficult>{}</difficult><part><name>head</name></part></object>"
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, tuple):
+        Image.fromarray(RANDOM.integers(0, 256, content, dtype=np.uint8)).save(path, "JPEG")
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@pytest.fixture(autouse=True)
+def _data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
+    monkeypatch.setattr(measures, "_PAIRS", 3)
+    for reader in (CIFAR10, CIFAR100):
+        for name in (*reader.training, reader.testing):
+            records = (bytes([n % 3] * reader.label_bytes) + RANDOM.bytes(3072) for n in range(6))
+            write(tmp_path / reader.inner / name, b"".join(records))
+        write(tmp_path / reader.inner / reader.names, "a\nb\nc\n")
+    tiny, voc = tmp_path / "tiny-imagenet-200", tmp_path / "VOCdevkit"
+    write(tiny / "wnids.txt", "n02\nn01\n")
+    write(tiny / "val/val_annotations.txt", "".join(f"val_{n}.JPEG\tn0{2 - n % 2}\t0\t0\t9\t9\r\n" for n in range(6)))
+    for n in range(6):
+        write(tiny / f"train/n0{1 + n % 2}/images/{n}.JPEG", (16, 16, 3) if n else (16, 16))
+        write(tiny / f"val/images/val_{n}.JPEG", (16, 16, 3))
+        for year in (voc / "VOC2007", voc / "VOC2012"):
+            objects = OBJECT.format(CLASSES[n], 0) + OBJECT.format("person", n % 2)
+            write(year / f"Annotations/{n}.xml", f"<annotation>{objects}</annotation>")
+            write(year / f"JPEGImages/{n}.jpg", (20 + n, 30, 3))
+            write(year / "ImageSets/Main/trainval.txt", "0\n1\n2\n")
+            write(year / "ImageSets/Main/test.txt", "3\n4\n5\n")
+
+
+def test_tiny_imagenet_is_labelled_from_its_annotations():
+    data = TinyImageNet().load()
+    assert (data.classes, data.shape) == (("n01", "n02"), (3, 16, 16))
+    assert data.test.take()[1].tolist() == [1, 0] * 3
+    assert data.train.take()[1].tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_voc_gives_the_objects_that_are_present_and_not_difficult():
+    data = VOC(size=12).load()
+    found = [{CLASSES[n] for n in row.nonzero()} for row in data.test.take()[1]]
+    assert found == [{"boat"}, {"bottle", "person"}, {"bus"}]
+    assert (len(data.train), data.shape) == (6, (3, 12, 12))
+    assert VOC(difficult=True).load().test.labels.sum() == 6
+
+
+@pytest.mark.parametrize("table", ["3-1", "3-2", "3-3", "3-4"])
+def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_path):
+    experiment = read_experiment(locate(f"table-{table}"))
+    assert [label for label, _, _ in experiment.variants] == list(experiment.published)
+    printed = json.dumps(next(iter(experiment.published.values())))
+    toy = ["sweep={}", f"published={{''={printed}}}", "model={name='cnn', width=2, hidden=4}"]
+    toy += ["trainer={name='erm', epochs=1}", "attacks=[{name='pgd', steps=1}]"]
+    toy += [f"defences.0.{each}=1" for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")]
+    toy += ["data.size=16"] * (table == "3-4")
+    arguments = [part for each in toy for part in ("--set", each)]
+    status, shown, stderr = command("run", f"table-{table}", "--samples", 3, "--out", tmp_path / "out", *arguments)
+    assert status == 0, stderr
+    rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    assert [" / ".join(row["published"][1] for row in rows[n : n + 2]) for n in (0, 2, 4)] == json.loads(printed)[1:]
+    assert ("average precision" in shown) == (table == "3-4")
+    assert ", ".join(rows[1]["published"]) in (tmp_path / "out/report.html").read_text()
+
+
+def test_any_option_can_be_swept(command, tmp_path):
+    (tmp_path / "exp.toml").write_text(
+        "data = 'digits'\nmodel = {name = 'mlp', hidden = []}\nsamples = 30\neffort = 'quick'\n"
+        "curve = false\nthreats = [{eps = 0.05}]\ndefences = [{embedding = 'pca'}]\n"
+        "[sweep]\ndefences.0.embedding.rank = [0, 64]\n"
+    )
+    status, shown, _ = command("run", tmp_path / "exp.toml", "--out", tmp_path / "out", "--json")
+    rows = json.loads(shown)["rows"]
+    assert (status, [row["setting"] for row in rows]) == (0, ["rank 0"] * 2 + ["rank 64"] * 2)
+    assert rows[1]["clean"]["value"] < 0.3 < rows[3]["clean"]["value"] == rows[0]["clean"]["value"]
+    assert (tmp_path / "out/settings/1/controllers/pca+riccati.safetensors").exists()
+    status, _, stderr = command("run", tmp_path / "exp.toml", "--set", "sweep={seed=[1, -1]}")
+    assert (status, "sweep seed -1: seed" in stderr) == (2, True)
+
+
+def test_timm_models_are_built_by_name():
+    pytest.importorskip("timm")
+    data = TinyImageNet().load()
+    model = build("model", {"name": "timm", "id": "efficientnet_b0"}).build(data)
+    healed = sh.heal(model, data.train, embedding={"name": "pca", "rank": 4})
+    assert healed(data.test.take()[0]).shape == (6, 2)
+    assert sum(".blocks." in site.name for site in healed.sites) == 7
