@@ -4,6 +4,8 @@ A state is always a tensor of shape (batch, positions, features).
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol, runtime_checkable
@@ -24,6 +26,10 @@ class Site:
     features: int
     batch_axis: int = 0
     feature_axis: int = -1
+    tokens: bool = False
+    """Whether the positions are a text's tokens. `grid` is then the longest text in fitting."""
+    causal: bool = False
+    """Whether a token's state must not depend on later ones, as in a decoder."""
 
     @property
     def positions(self) -> int:
@@ -58,11 +64,32 @@ class Site:
         return tensor.movedim((self.batch_axis, self.feature_axis), (0, -1))
 
 
+_mask: ContextVar[Tensor | None] = ContextVar("mask", default=None)
+
+
+@contextmanager
+def masked(mask: Tensor | None) -> Iterator[None]:
+    """Make `mask`, of shape (batch, tokens), what `real_positions` answers from."""
+    token = _mask.set(mask)
+    try:
+        yield
+    finally:
+        _mask.reset(token)
+
+
+def real_positions(state: Tensor) -> Tensor:
+    """(batch, positions), False at padding. Whatever mixes positions during a rollout must ask."""
+    mask = _mask.get()
+    if mask is None:
+        return torch.ones(state.shape[:2], dtype=torch.bool, device=state.device)
+    return mask[:, -state.shape[1] :]
+
+
 class Fit(Protocol):
     """An embedding being fitted at one site. Its memory doesn't grow with the samples seen."""
 
     def update(self, state: Tensor) -> None:
-        """Take in one batch of clean states."""
+        """Take in one batch of clean states, which holds no padding."""
 
     def projection(self, share: float) -> nn.Module:
         """A module that maps a state to the nearest point of the embedding.
@@ -98,6 +125,8 @@ class Rollout:
     run: Callable[[Steer], Any]
     stages: Sequence[Callable[[Tensor], Tensor]] | None = None
     """If the model is a plain chain: the maps from each site's state to the next site's."""
+    tokens: bool = False
+    """Whether the input is text, which may be padded."""
 
     def __call__(self, steer: Steer) -> Any:
         """Run the model once, steering each site in turn, and return its output."""
@@ -138,6 +167,19 @@ class Learnable(Protocol):
     """An embedding whose projections have weights that it trains on clean data."""
 
     def learn(self, system: System, projections: Sequence[nn.Module]) -> None: ...
+
+
+@runtime_checkable
+class Derives(Protocol):
+    """A controller that also needs embeddings of signals that it derives from the states.
+
+    Their projections follow the sites' own, in the same order as `homes` and `signals`.
+    """
+
+    def homes(self, sites: Sequence[Site]) -> list[int]:
+        """For each signal, the index of the site whose shape it has."""
+
+    def signals(self, sites: Sequence[Site], states: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 @runtime_checkable

@@ -16,5 +16,12 @@ def register_datasets() -> Iterator[Ref]:
         ("voc", "voc:VOC", "PASCAL VOC, with 20 labels per picture"),
         ("arrays", "arrays:Arrays", "Your .npz or .safetensors file"),
         ("images", "images:Images", "Your pictures, in a folder per class"),
+        ("sst2", "texts.public:SST2", "Film review sentences, negative or positive"),
+        ("snli", "texts.public:SNLI", "Pairs of picture captions, for inference"),
+        ("mnli", "texts.public:MNLI", "Pairs of sentences from many genres, for inference"),
+        ("anli", "texts.public:ANLI", "Three rounds of pairs written to fool models"),
+        ("texts", "texts.own:OwnTexts", "Your CSV, TSV, Excel, Parquet or JSONL file of texts"),
     ):
         yield Ref(name, f"{__name__}.{target}", summary)
+    target, summary = f"{__name__}.texts.own:HubTexts", "Texts from the Hugging Face hub"
+    yield Ref("huggingface-texts", target, summary, ("datasets",), "pip install datasets")

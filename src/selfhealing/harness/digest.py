@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from selfhealing.api.data import Samples
+from selfhealing.api.text import Texts
 
 
 def digest(*parts: Any) -> str:
@@ -35,6 +36,8 @@ def _content(part: Any) -> Any:
         return [str(part.dtype), list(part.shape), hashlib.sha256(raw).hexdigest()]
     if isinstance(part, Samples):
         return [digest(batch) for batch in part.batches(1024)]
+    if isinstance(part, Texts):
+        return [part.texts, part.labels]
     if isinstance(part, nn.Module):
         return [weights_digest(part), [_module(module) for module in part.modules()]]
     if isinstance(part, BaseModel):

@@ -28,6 +28,11 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
+def shard_seed(seed: int, start: int) -> int:
+    """The seed of the shard that starts at the sample `start`, wherever and whenever it runs."""
+    return int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
+
+
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Put every submodule in eval mode, then each back in its own mode."""

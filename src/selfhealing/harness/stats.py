@@ -1,12 +1,16 @@
-"""Shares with intervals, and the paired test behind a verdict."""
+"""Shares with intervals, the paired test behind a verdict, and paired timings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import sqrt
+from statistics import median
+from time import perf_counter
 
 from scipy import stats
 from torch import Tensor
 
 CONFIDENCE = 0.95
+_MOST_PAIRS = 200
 
 
 @dataclass(frozen=True)
@@ -53,3 +57,15 @@ class Comparison:
     @property
     def significant(self) -> bool:
         return self.p_value < 1 - CONFIDENCE
+
+
+def time_ratio(first: Callable[[], object], second: Callable[[], object], seconds: float) -> float:
+    """`first`'s time over `second`'s: the median of alternating pairs, for about `seconds`."""
+
+    def timed(work: Callable[[], object]) -> float:
+        start = perf_counter()
+        work()
+        return perf_counter() - start
+
+    pairs = max(3, min(_MOST_PAIRS, int(seconds / (timed(first) + timed(second)))))
+    return median(timed(first) / timed(second) for _ in range(pairs))

@@ -23,6 +23,8 @@ def threat_settings(threat: Threat) -> dict[str, Any]:
 
 def threat_name(settings: Mapping[str, Any]) -> str:
     """For example "linf 0.1", or "blur 1.5"."""
+    if "label" in settings:
+        return str(settings["label"])
     return " ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in settings.values())
 
 

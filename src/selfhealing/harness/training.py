@@ -1,13 +1,17 @@
 """Building a model and training it once: trained weights are cached by content."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from platformdirs import user_cache_path
 from torch import nn
 
 from selfhealing.api.data import Model, Splits, Trainer
+from selfhealing.api.scores import placement
 from selfhealing.harness.digest import package_digest
 from selfhealing.harness.guard import seeded
 from selfhealing.harness.storage import Record, Store
@@ -25,14 +29,21 @@ def prepared_model(
     """The model in eval mode on `device`, trained if there is a trainer."""
     with seeded(seed):
         model = architecture.build(data).to(device)
+    if trainer is not None:
+        train_once(
+            model, partial(trainer.train, model, data), seed, trainer, data.train, data.bounds
+        )
+    return model.eval()
 
-    def train() -> Record:
+
+def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: Any) -> None:
+    """Run `train`, unless the weights that it gives from these `inputs` are in the cache."""
+
+    def trained() -> Record:
         with seeded(seed), torch.enable_grad():
-            if trainer is not None:
-                trainer.train(model, data)
+            train()
         return Record(model.state_dict())
 
-    if trainer is not None:
-        inputs = (package_digest(), model, trainer, data.train, data.bounds, seed, device.type)
-        model.load_state_dict(Store(cache_folder() / "weights").fetch(train, *inputs).tensors)
-    return model.eval()
+    inputs = (package_digest(), model, seed, placement(model)[0].type, *inputs)
+    model.load_state_dict(Store(cache_folder() / "weights").fetch(trained, *inputs).tensors)
+    model.eval()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from selfhealing import InputError
-from selfhealing.datasets.tables import files
+from selfhealing.datasets import frames as files
 from selfhealing.datasets.tables.own import OwnTable
 
 PEOPLE = pd.DataFrame(

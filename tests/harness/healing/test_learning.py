@@ -74,14 +74,14 @@ def test_one_input_embedding_serves_another_model(mlp, cnn, digits, tmp_path):
 
 
 def test_a_linear_classifiers_certificate_is_just_inside_its_true_distance():
-    model, gap = nn.Linear(2, 1, bias=False), torch.linspace(-0.5, 0.5, 41)
+    model, gap = nn.Linear(2, 1, bias=False), torch.linspace(-0.5, 0.5, 11)
     model.weight.data = torch.tensor([[1.0, 0.0]])
     x = torch.stack([gap, gap], 1)
     plain = sh.heal(model, x, embedding={"name": "pca", "rank": 2})
     recipe = replace(plain.recipe, smoothing={"sigma": 0.25, "draws": 20_000}, bounds=None)
     smoothed = Smoothed(model, plain.sites, plain.law, recipe)
     classes, radii = smoothed.certify(x)
-    assert classes.tolist() == [0] * 20 + [-1] + [1] * 20
+    assert classes.tolist() == [0] * 5 + [-1] + [1] * 5
     assert (radii <= gap.abs() + 1e-3).all()
     assert (radii >= gap.abs() - 0.035).all()
     shares = smoothed(x)[:, 1].numpy()

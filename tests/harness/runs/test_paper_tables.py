@@ -4,16 +4,19 @@ import json
 
 import numpy as np
 import pytest
+import tomli
 from PIL import Image
 
 import selfhealing as sh
-from selfhealing.harness.registry import build
 from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
-from selfhealing.harness.robustness import measures
-from selfhealing.harness.runs.runner import read_experiment
+from selfhealing.harness import stats
+from selfhealing.harness.evaluation import suite
+from selfhealing.harness.registry import build, installed
 from selfhealing.harness.runs.source import locate
+from selfhealing.harness.runs.sweep import flattened, settings
+from selfhealing.plugins.attacks import cascade
 
 RANDOM = np.random.default_rng(0)
 OBJECT = "<object><name>{}</name><difficult>{}</difficult><part><name>head</name></part></object>"
@@ -30,7 +33,11 @@ def write(path, content):
 @pytest.fixture(autouse=True)
 def _data(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
-    monkeypatch.setattr(measures, "_PAIRS", 3)
+    monkeypatch.setattr(stats, "_MOST_PAIRS", 3)
+    monkeypatch.setattr(suite, "_CHECK_QUERIES", 2)
+    monkeypatch.setattr(suite, "_POLISH_STEPS", 1)
+    monkeypatch.setitem(suite._QUERIES, "standard", 6)
+    monkeypatch.setitem(cascade.PLANS, "quick", cascade.Plan(1, 1, 1, ()))
     for reader in (CIFAR10, CIFAR100):
         for name in (*reader.training, reader.testing):
             records = (bytes([n % 3] * reader.label_bytes) + RANDOM.bytes(3072) for n in range(6))
@@ -38,7 +45,10 @@ def _data(tmp_path, monkeypatch):
         write(tmp_path / reader.inner / reader.names, "a\nb\nc\n")
     tiny, voc = tmp_path / "tiny-imagenet-200", tmp_path / "VOCdevkit"
     write(tiny / "wnids.txt", "n02\nn01\n")
-    write(tiny / "val/val_annotations.txt", "".join(f"val_{n}.JPEG\tn0{2 - n % 2}\t0\t0\t9\t9\r\n" for n in range(6)))
+    write(
+        tiny / "val/val_annotations.txt",
+        "".join(f"val_{n}.JPEG\tn0{2 - n % 2}\t0\t0\t9\t9\r\n" for n in range(6)),
+    )
     for n in range(6):
         write(tiny / f"train/n0{1 + n % 2}/images/{n}.JPEG", (16, 16, 3) if n else (16, 16))
         write(tiny / f"val/images/val_{n}.JPEG", (16, 16, 3))
@@ -67,20 +77,37 @@ def test_voc_gives_the_objects_that_are_present_and_not_difficult():
 
 @pytest.mark.parametrize("table", ["3-1", "3-2", "3-3", "3-4"])
 def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_path):
-    experiment = read_experiment(locate(f"table-{table}"))
-    assert [label for label, _, _ in experiment.variants] == list(experiment.published)
-    printed = json.dumps(next(iter(experiment.published.values())))
+    published = tomli.loads(locate(f"table-{table}").read_text())["published"]
+    printed = json.dumps(next(iter(published.values())))
     toy = ["sweep={}", f"published={{''={printed}}}", "model={name='cnn', width=2, hidden=4}"]
     toy += ["trainer={name='erm', epochs=1}", "attacks=[{name='pgd', steps=1}]"]
-    toy += [f"defences.0.{each}=1" for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")]
+    toy += [
+        f"defences.0.{each}=1"
+        for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")
+    ]
     toy += ["data.size=16"] * (table == "3-4")
     arguments = [part for each in toy for part in ("--set", each)]
-    status, shown, stderr = command("run", f"table-{table}", "--samples", 3, "--out", tmp_path / "out", *arguments)
+    status, shown, stderr = command(
+        "run", f"table-{table}", "--samples", 3, "--out", tmp_path / "out", *arguments
+    )
     assert status == 0, stderr
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
-    assert [" / ".join(row["published"][1] for row in rows[n : n + 2]) for n in (0, 2, 4)] == json.loads(printed)[1:]
+    assert [
+        " / ".join(row["published"][1] for row in rows[n : n + 2]) for n in (0, 2, 4)
+    ] == json.loads(printed)[1:]
     assert ("average precision" in shown) == (table == "3-4")
     assert ", ".join(rows[1]["published"]) in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", [n for n in installed().entries["experiment"] if "table" in n])
+def test_every_setting_of_a_table_has_its_published_figures(name):
+    table = tomli.loads(locate(name).read_text())
+    labels = [label for label, _, _ in settings(table, flattened(table.get("sweep", {})))]
+    assert labels == list(table.get("published", labels))
+    for cells in table.get("published", {}).values():
+        assert [cell.count("/") for cell in cells] == [len(table["defences"])] * (
+            1 + len(table["threats"])
+        )
 
 
 def test_any_option_can_be_swept(command, tmp_path):

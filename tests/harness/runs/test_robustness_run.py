@@ -10,9 +10,8 @@ from filelock import FileLock
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness import storage
+from selfhealing.harness import stats, storage
 from selfhealing.harness.evaluation.shards import Shard
-from selfhealing.harness.robustness import measures
 
 EXPERIMENT = """
 kind = "robustness"
@@ -39,7 +38,7 @@ def make(width):
 @pytest.fixture
 def project(tmp_path, digits, monkeypatch):
     """A user's folder: their data, code, weights and experiment."""
-    monkeypatch.setattr(measures, "_PAIRS", 3)
+    monkeypatch.setattr(stats, "_MOST_PAIRS", 3)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "own_network", raising=False)
     x, y = digits.train.take(slice(400))

@@ -5,7 +5,7 @@ import pandas as pd
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import UserPath
 from selfhealing.api.table import GroupedTable
-from selfhealing.datasets.tables.files import read_frame
+from selfhealing.datasets.frames import read_frame
 from selfhealing.datasets.tables.source import Tabular, Text
 
 

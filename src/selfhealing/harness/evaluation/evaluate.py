@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -23,10 +22,12 @@ from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.evaluation.shards import Shard, shard_size
 from selfhealing.harness.evaluation.suite import Effort
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import borrowed, shard_seed
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.registry import Spec, build
 from selfhealing.harness.storage import Record, Store
+from selfhealing.harness.text.evaluate import evaluate_text
+from selfhealing.harness.text.inputs import reads_text
 from selfhealing.harness.threats import Threat, threat_settings
 
 
@@ -43,13 +44,15 @@ def evaluate(
     curve: bool = False,
     rho: float | None = None,
     batch_size: int | None = None,
+    tokenizer: Any = None,
     seed: int = 0,
 ) -> Result:
     """Attack `model` on `data`, and report what survives.
 
     Args:
         model: Any module that returns class scores. It is left as it was found.
-        data: A pair of tensors or arrays, a Dataset or a DataLoader.
+        data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
+            (texts, labels).
         norm: `"linf"`, `"l2"` or `"l1"`.
         eps: The budget, in the data's own units.
         bounds: The range of valid input values, or None if there is none.
@@ -60,8 +63,14 @@ def evaluate(
         rho: Also measure `probabilistic`: the share of samples that are right on all but this
             fraction of uniformly random perturbations.
         batch_size: Samples per pass. The default suits the input's size.
+        tokenizer: A language model's tokenizer. The default is the one published with it.
         seed: The same seed gives the same result.
     """
+    if tokenizer is not None or reads_text(model):
+        if eps is not None or corruption is not None or curve or rho is not None:
+            raise InputError("eps, corruption, curve and rho don't apply to texts: give attacks")
+        effort = parse(Evaluation, {"effort": effort}).effort
+        return evaluate_text(model, data, tokenizer, attacks, effort, seed)
     if (eps is None) == (corruption is None):
         raise InputError("give either eps, such as eps=8/255, or a corruption, such as 'blur'")
     threat: Threat
@@ -101,7 +110,7 @@ def measured(
     for start in range(0, len(inputs), size):
         rows = slice(start, start + size)
         transferred = None if baseline is None else baseline.adversarial[rows]
-        own_seed = int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
+        own_seed = shard_seed(seed, start)
         shards.append(Shard(inputs[rows], labels[rows], transferred, threat, how, own_seed))
     work = Shard.attack if labels.ndim == 1 else attack_labels
     records = store.fetch_all([(partial(work, s, model), [vars(s)]) for s in shards], label)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from selfhealing.api.errors import AttackError, InputError, brief
 from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region, per_sample
 
+_Found = TypeVar("_Found")
 RANDOM_DRAWS = 32
 """Calls of a random model per judgement."""
 
@@ -86,7 +88,7 @@ class Judge:
         return torch.where(untouched, self.clean, right.minimum(self.clean)), predictions
 
 
-def guarded(source: str, work: Callable[[], Tensor]) -> Tensor:
+def guarded(source: str, work: Callable[[], _Found]) -> _Found:
     """An attack that crashes fails the evaluation: its samples never count as survivors."""
     try:
         with torch.enable_grad():

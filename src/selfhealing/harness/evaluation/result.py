@@ -24,8 +24,8 @@ class Result:
     threat: Mapping[str, Any]
     samples: pd.DataFrame
     """A row per sample, in the data's order."""
-    adversarial: Tensor
-    """The worst input found for each sample."""
+    adversarial: Any
+    """The worst input found for each sample: a tensor, or a list of texts."""
     diagnostics: list[Finding]
     passes: Mapping[str, int] = field(default_factory=dict)
     """The `forward` and `backward` passes that the attacks made, counted in samples."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.digest import weights_digest
 from selfhealing.harness.guard import borrowed
+from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.healing.smoothed import Smoothed
@@ -77,7 +79,7 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     tensors = under("law.", record.tensors)
     projections = [
         embedding.restore(site, under(f"projections.{index}.", tensors))
-        for index, site in enumerate(sites)
+        for index, site in enumerate(fitted_sites(sites, controller))
     ]
     own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
     law = controller.restore(projections, own).to(placement(model)[0])
@@ -86,17 +88,22 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     )
 
 
-def behaviour(model: nn.Module, input_shape: Sequence[int]) -> Tensor:
+def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
     """Two passes over a fixed input, which tell apart models that share their weights.
 
     The input comes from a formula, since a generator's stream may change between releases.
     """
     device, dtype = placement(model)
-    shape = torch.Size([2, *input_shape])
-    steps = torch.arange(shape.numel(), dtype=torch.float64)
-    probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
+    if input_shape is None:
+        ids = 4 + torch.arange(8, device=device)[None] % 3
+        run = partial(model, input_ids=ids, attention_mask=torch.ones_like(ids))
+    else:
+        shape = torch.Size([2, *input_shape])
+        steps = torch.arange(shape.numel(), dtype=torch.float64)
+        probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
+        run = partial(run_checked, model, probe)
     with borrowed(model, 0):
-        outputs = [main_tensor(run_checked(model, probe)) for _ in range(2)]
+        outputs = [main_tensor(run()) for _ in range(2)]
     flat = [torch.zeros(0) if each is None else each.flatten()[:4096] for each in outputs]
     return torch.stack(flat).float().nan_to_num().cpu()
 

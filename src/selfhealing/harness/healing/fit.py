@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Fit, Learnable, System
+from selfhealing.api.control import Learnable, System
 from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, parse
@@ -20,6 +20,7 @@ from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.digest import weights_digest
 from selfhealing.harness.guard import borrowed, seeded
+from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import Holdout, smallest_share
 from selfhealing.harness.healing.learning import fit_to_threat, training_data
@@ -28,6 +29,9 @@ from selfhealing.harness.healing.settings import Healing
 from selfhealing.harness.healing.sites import find_sites
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.registry import Spec, describe
+from selfhealing.harness.text.fit import fit_text
+from selfhealing.harness.text.inputs import reads_text
+from selfhealing.harness.text.settings import TextHealing
 from selfhealing.harness.threats import BoundsField, threat_settings
 
 _FEWEST_HELD_OUT = 3
@@ -44,25 +48,29 @@ def heal(
     sites: Sequence[str] | None = None,
     embedding: Spec | None = None,
     controller: Spec | None = None,
+    preset: str | None = None,
     threat: Spec | None = None,
     trainer: Spec | None = None,
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = (0, 1),
     max_drop: float = 0.02,
     batch_size: int = 128,
+    tokenizer: Any = None,
+    tune: bool | Mapping[str, Any] = False,
     seed: int = 0,
 ) -> Healed:
     """Return `model` under closed-loop control, fitted on clean training `data`.
 
     Args:
         model: Any module. It is shared with the result and left unchanged.
-        data: A pair of tensors or arrays, a Dataset or a DataLoader. Without labels, the
-            model's own predictions stand in for them.
+        data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
+            (texts, labels). Without labels, the model's own predictions stand in for them.
         sites: `"input"` and submodules' names. The default is the input and top-level blocks.
-        embedding: The model of states that is fitted at each site. The default is `pca`, or
-            `residual` with a threat.
+        embedding: The model of states that is fitted at each site. The default is `pca`;
+            `residual` with a threat; `tucker` on texts.
         controller: The rule that steers states towards their embedding. The default is
-            `riccati`, or `learned` with a threat.
+            `riccati`; `learned` with a threat; `pid` on texts.
+        preset: `"paper-pmp"` or `"paper-pid"`: the dissertation's embedding and controller.
         threat: `{"norm": ..., "eps": ...}` or a corruption, to fit against through the closed
             loop. Without one, the embeddings see clean data only.
         trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
@@ -73,21 +81,26 @@ def heal(
         max_drop: Where the embedding's options leave its rank open, the most clean accuracy
             (0 to 1) that the choice may cost, judged on held-out training data.
         batch_size: Samples per pass, unless `data` is a DataLoader.
+        tokenizer: A language model's tokenizer. The default is the one published with it.
+        tune: For texts, choose the ranks and gains on held-out training data.
         seed: Decides which samples are held out.
     """
     given = {
         "sites": [sites] if isinstance(sites, str) else sites,
         "embedding": embedding,
         "controller": controller,
-        "threat": threat,
-        "trainer": trainer,
-        "smoothing": smoothing,
+        "preset": preset,
         "max_drop": max_drop,
-        "batch_size": batch_size,
     }
-    return fit_controller(
-        model, data, parse(Healing, given), parse(_Bounded, {"bounds": bounds}).bounds, seed
-    )
+    aim = {"threat": threat, "trainer": trainer, "smoothing": smoothing}
+    if tokenizer is not None or reads_text(model):
+        if any(each is not None for each in aim.values()):
+            raise InputError("threat, trainer and smoothing don't apply to texts: see tune")
+        return fit_text(model, data, tokenizer, parse(TextHealing, {**given, "tune": tune}), seed)
+    if tune:
+        raise InputError("tune is for texts: for other inputs, give a threat to fit against")
+    how = parse(Healing, {**given, **aim, "batch_size": batch_size})
+    return fit_controller(model, data, how, parse(_Bounded, {"bounds": bounds}).bounds, seed)
 
 
 def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, seed: int) -> Healed:
@@ -127,39 +140,32 @@ def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, se
 def _on_clean_states(
     model: nn.Module, system: System, stream: Iterable[Batch], how: Healing, recipe: Recipe
 ) -> Healed:
-    fits = [how.embedding.start(site) for site in system.sites]
+    fitting = Fitting.start(system.sites, how.embedding, how.controller)
     make_law = how.controller.prepare(system)
 
     def healed(share: float, recipe: Recipe) -> Healed:
-        projections = [fit.projection(share) for fit in fits]
+        projections = fitting.projections(share)
         if isinstance(how.embedding, Learnable):
             how.embedding.learn(system, projections)
         return Healed(model, system.sites, make_law(projections), recipe)
 
     stream = track(stream, "Fitting embeddings")
     if how.embedding.sized:
-        _absorb(system, fits, (inputs for inputs, _ in stream))
+        _absorb(system, fitting, (inputs for inputs, _ in stream))
         return healed(1.0, recipe)
     held = Holdout()
-    if not _absorb(system, fits, held.rest(stream)) or len(held) < _FEWEST_HELD_OUT:
+    if not _absorb(system, fitting, held.rest(stream)) or len(held) < _FEWEST_HELD_OUT:
         raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
     loss = _accuracy_loss(model, held, how.batch_size)
     tuning = smallest_share(lambda share: loss(healed(share, recipe)), how.max_drop)
     return healed(tuning["share"], replace(recipe, tuning=tuning))
 
 
-def _absorb(system: System, fits: Sequence[Fit], stream: Iterable[Tensor]) -> int:
-    """Show every site's clean states to its fit, and count the samples."""
-
-    def watch(index: int, state: Tensor) -> Tensor:
-        if not state.isfinite().all():
-            raise InputError(f"the model gives NaN or infinity at {system.sites[index].name!r}")
-        fits[index].update(state)
-        return state
-
+def _absorb(system: System, fitting: Fitting, stream: Iterable[Tensor]) -> int:
+    """Show the clean states to their fits, and count the samples."""
     count = 0
     for inputs in stream:
-        system.rollout(inputs)(watch)
+        fitting.watch(system.rollout(inputs))
         count += len(inputs)
     return count
 

@@ -12,6 +12,9 @@ from selfhealing.api.scores import placement
 from selfhealing.harness.guard import in_eval_mode
 from selfhealing.harness.healing.loop import bind
 
+_SHOWN = {"config", "device", "dtype", "name_or_path", "main_input_name", "get_input_embeddings"}
+"""What transformers' pipelines ask a model for. None of it runs the model without control."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -21,7 +24,8 @@ class Recipe:
     controller: Mapping[str, Any]
     weights: str
     """The digest of the model's weights at the time."""
-    input_shape: Sequence[int]
+    input_shape: Sequence[int] | None
+    """None for a model that takes token ids."""
     tuning: Mapping[str, float] = field(default_factory=dict)
     """Where `heal` chose the ranks: the share of variance, and the held-out accuracy lost."""
     threat: Mapping[str, Any] | None = None
@@ -42,6 +46,13 @@ class Healed(nn.Module):
         self.model, self.sites, self.law, self.recipe = model, tuple(sites), law.eval(), recipe
         self.training = False
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name) if name in _SHOWN else super().__getattr__(name)
+
+    def can_generate(self) -> bool:
+        """Pipelines ask. Generation would call the model directly, without control."""
+        return False
+
     def controlled(self, *args: Any, **kwargs: Any) -> Any:
         """One pass of the model under control."""
         with in_eval_mode(self.model):
@@ -50,12 +61,15 @@ class Healed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.controlled(*args, **kwargs)
 
-    def altered(self, inputs: Tensor, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
+    def altered(
+        self, inputs: Tensor | Mapping[str, Tensor], alter: Callable[[int, Tensor, Tensor], Tensor]
+    ) -> Any:
         """The output when `alter(index, state, steered)` has the last word at each site.
 
         It acts on the law's last rollout only, so a solver finds the controls that it always does.
         """
-        rollout = bind(self.model, self.sites, [inputs], {})
+        args, kwargs = ([inputs], {}) if isinstance(inputs, Tensor) else ([], inputs)
+        rollout = bind(self.model, self.sites, args, kwargs)
         last: list[Steer] = []
 
         def noted(steer: Steer) -> Any:
@@ -69,7 +83,9 @@ class Healed(nn.Module):
                 self.law(replace(rollout, run=noted))
             return rollout(lambda index, state: alter(index, state, last[0](index, state)))
 
-    def states(self, inputs: Tensor, controlled: bool = True) -> list[Tensor]:
+    def states(
+        self, inputs: Tensor | Mapping[str, Tensor], controlled: bool = True
+    ) -> list[Tensor]:
         """The state that leaves each site, with the controller on or off."""
         seen: dict[int, Tensor] = {}
 
@@ -77,14 +93,24 @@ class Healed(nn.Module):
             seen[index] = (steered if controlled else state).detach().clone()
             return steered if controlled else state
 
+        if isinstance(inputs, Tensor):
+            inputs = inputs.to(placement(self.model)[1] or inputs.dtype, copy=True)
         with torch.no_grad():
-            self.altered(inputs.to(placement(self.model)[1] or inputs.dtype, copy=True), watch)
+            self.altered(inputs, watch)
         return [seen[index] for index in range(len(self.sites))]
 
     def describe(self) -> list[str]:
         """A line per site on its embedding."""
         pairs = zip(self.sites, self.law.projections, strict=False)
         return [projection.extra_repr() or site.name for site, projection in pairs]
+
+    def summary(self) -> dict[str, Any]:
+        """What fitting chose, as JSON values."""
+        return {
+            "sites": self.describe(),
+            "controller": self.recipe.controller,
+            **self.recipe.tuning,
+        }
 
     def extra_repr(self) -> str:
         return f"sites={[site.name for site in self.sites]}"

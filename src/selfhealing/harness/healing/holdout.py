@@ -1,6 +1,8 @@
 """Choosing an embedding's size on training samples that it wasn't fitted on."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from math import sqrt
 
 import torch
@@ -48,23 +50,26 @@ class Holdout:
             yield torch.stack([entry[1] for entry in part]), torch.stack(labels) if labels else None
 
 
-def smallest_share(loss: Callable[[float], Tensor], allowed: float) -> dict[str, float]:
-    """Bisect for the least share of variance that costs at most `allowed` in accuracy.
+def affordable(lost: Tensor, allowed: float) -> bool:
+    """Whether healing costs at most `allowed` in accuracy.
 
-    `loss(share)` is, per held-out sample, 1 where healing spoils it, -1 where it mends it, else
-    0. The one-sided 99% bound on its mean must be within `allowed`. That leaves room for new
-    data, on which the model is less sure than on what it was trained on.
+    `lost` is, per held-out sample, 1 where healing spoils it, -1 where it mends it, else 0. The
+    one-sided 99% bound on its mean must be within `allowed`. That leaves room for new data, on
+    which the model is less sure than on what it was trained on.
     """
-    low, high = 0, len(_SHARES) - 1
-    drops: dict[int, float] = {}
+    error = float(lost.double().std(correction=0)) / sqrt(len(lost))
+    return float(lost.double().mean()) + _ONE_SIDED_99 * error <= allowed
+
+
+def smallest_share(
+    loss: Callable[[float], Tensor], allowed: float, least: float = 0.0
+) -> dict[str, float]:
+    """Bisect for the least share of the spectrum whose `loss` is affordable."""
+    low, high, loss = bisect_left(_SHARES, least), len(_SHARES) - 1, cache(loss)
     while low < high:
         middle = (low + high) // 2
-        lost = loss(_SHARES[middle]).double()
-        drops[middle] = float(lost.mean())
-        error = float(lost.std(correction=0)) / sqrt(len(lost))
-        if drops[middle] + _ONE_SIDED_99 * error <= allowed:
+        if affordable(loss(_SHARES[middle]), allowed):
             high = middle
         else:
             low = middle + 1
-    drop = drops[high] if high in drops else float(loss(_SHARES[high]).double().mean())
-    return {"share": _SHARES[high], "drop": drop}
+    return {"share": _SHARES[high], "drop": float(loss(_SHARES[high]).double().mean())}

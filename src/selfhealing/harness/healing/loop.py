@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import signature
 from itertools import pairwise
 from threading import get_ident
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Rollout, Site, Steer
+from selfhealing.api.control import Rollout, Site, Steer, masked, real_positions
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor
 
@@ -52,7 +53,18 @@ def bind(
     model: nn.Module, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Rollout:
     """`model(*args, **kwargs)` as a function of how its sites are steered."""
-    return Rollout(partial(_run_steered, model, sites, args, kwargs), _stages(model, sites))
+    run = partial(_run_steered, model, sites, args, kwargs)
+    return Rollout(run, _stages(model, sites), sites[0].tokens)
+
+
+def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> Tensor | None:
+    """The attention mask, if it marks any padding."""
+    mask = kwargs.get("attention_mask")
+    if mask is None and len(args) > 1:
+        mask = dict(zip(signature(model.forward).parameters, args, strict=False)).get(
+            "attention_mask"
+        )
+    return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
 
 
 def _stages(model: nn.Module, sites: Sequence[Site]) -> list[Callable[[Tensor], Tensor]] | None:
@@ -90,8 +102,12 @@ def _run_steered(
                 f"the site {site.name!r} was fitted on {site.features} features, "
                 f"but got a tensor of shape {tuple(tensor.shape)}"
             )
-        return with_main_tensor(output, site.tensor(steer(index, state), tensor))
+        changed = steer(index, state)
+        if mask is not None:
+            changed = torch.where(real_positions(state)[..., None], changed, state)
+        return with_main_tensor(output, site.tensor(changed, tensor))
 
+    mask = _token_mask(args, kwargs, model) if sites[0].tokens else None
     if sites[0].name == INPUT:
         if args:
             args = (steered(0, (), args[0]), *args[1:])
@@ -108,5 +124,5 @@ def _run_steered(
         for index, site in enumerate(sites)
         if site.name != INPUT
     }
-    with hooked(hooks):
+    with hooked(hooks), masked(mask):
         return model(*args, **kwargs)

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.data import Trainer
+from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.threat import Ball
 from selfhealing.harness.healing.smoothed import Smoothing
@@ -16,17 +17,54 @@ from selfhealing.harness.threats import ThreatField
 _ADVERSARIAL = {"name": "pgd-at", "steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
 
 
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "paper-pmp": {
+        "embedding": {"name": "fcn"},
+        "controller": {"name": "pmp", "solver": "msa", "outer": 3, "inner": 10, "c": 0.001},
+    },
+    "paper-pid": {
+        "embedding": {
+            "name": "tucker",
+            "modes": "features",
+            "measure": "singular-values",
+            "variance": 0.99,
+        },
+        "controller": {"name": "pid", "kp": 0.5, "ki": 0.0, "kd": 0.5},
+    },
+}
+
+
+def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, over their preset's. A table without a name adds to it."""
+    settings = {key: value for key, value in given.items() if value is not None}
+    name = settings.get("preset")
+    if name is not None and str(name) not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    for key, default in PRESETS.get(str(name), {}).items():
+        own = settings.get(key, {})
+        settings[key] = (
+            {**default, **own} if isinstance(own, Mapping) and "name" not in own else own
+        )
+    return settings
+
+
+class Loop(Options):
+    """The settings that images and texts share."""
+
+    preset: str | None = None
+    sites: tuple[str, ...] | None = None
+    embedding: Annotated[Embedding, Built("embedding")]
+    controller: Annotated[Controller, Built("controller")]
+    max_drop: Number = Field(default=0.02, ge=0, lt=1)
+
+
 class _Aim(Options):
     threat: ThreatField | None = None
     smoothing: Smoothing | None = None
 
 
-class Healing(_Aim):
-    sites: tuple[str, ...] | None = None
-    embedding: Annotated[Embedding, Built("embedding")]
-    controller: Annotated[Controller, Built("controller")]
+class Healing(Loop, _Aim):
     trainer: Annotated[Trainer, Built("trainer")] | None = None
-    max_drop: Number = Field(default=0.02, ge=0, lt=1)
     batch_size: int = Field(default=128, ge=1)
 
     @model_validator(mode="before")
@@ -35,7 +73,7 @@ class Healing(_Aim):
         """The defaults that depend on whether there is a threat."""
         if not isinstance(given, Mapping):
             return given
-        settings = {key: value for key, value in given.items() if value is not None}
+        settings = with_preset(given)
         aim = parse(_Aim, {key: settings.get(key) for key in _Aim.model_fields})
         if aim.smoothing is not None:
             noise = {"name": "gaussian-noise", "std": aim.smoothing.sigma}

@@ -20,10 +20,18 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Passage:
+    caption: str
+    parts: Sequence[tuple[str, str]]
+    """Pieces of text, each marked "same", "removed" or "added"."""
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     text: str = ""
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
+    passages: Sequence[Passage] = ()
     code: str = ""
     """Preformatted text, folded away until the reader opens it."""

@@ -119,4 +119,4 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
     ]
 
 
-KIND = Kind(Requirements, study, _headline, _sections)
+KIND = Kind(lambda _: Requirements, study, _headline, _sections)

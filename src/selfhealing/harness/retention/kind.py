@@ -102,4 +102,4 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
     return sections
 
 
-KIND = Kind(Retention, study, _headline, _sections)
+KIND = Kind(lambda _: Retention, study, _headline, _sections)

@@ -18,16 +18,19 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse, user_path
 from selfhealing.api.threat import Ball
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.healing.settings import Healing
+from selfhealing.harness.healing.settings import Healing, Loop
 from selfhealing.harness.registry import Built, describe, installed
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.sweep import flattened, settings
 from selfhealing.harness.threats import ThreatField
 
 UNDEFENDED = "none"
+_READERS = dict.fromkeys((".npz", ".safetensors"), "arrays") | dict.fromkeys(
+    (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"), "texts"
+)
 
 
-def _table(spec: Any) -> dict[str, Any]:
+def as_table(spec: Any) -> dict[str, Any]:
     if not isinstance(spec, str | Mapping):
         raise ValueError(f"give a name or a table, not {spec!r}")
     return {"name": spec} if isinstance(spec, str) else dict(spec)
@@ -35,28 +38,27 @@ def _table(spec: Any) -> dict[str, Any]:
 
 def _model(spec: Any) -> dict[str, Any]:
     """A name with a colon is a factory, and one with a slash is on the Hugging Face hub."""
-    table = _table(spec)
+    table = as_table(spec)
     name = str(table.get("name"))
     if ":" in name:
         return {**table, "name": "factory", "factory": name}
     return {**table, "name": "huggingface", "id": name} if "/" in name else table
 
 
-def _data(spec: Any) -> dict[str, Any]:
+def data_table(spec: Any) -> dict[str, Any]:
     """A path alone stands for the reader that suits it."""
-    table = _table(spec)
+    table = as_table(spec)
     name = table.get("name")
     if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:
         path = PurePath(name)
         if path.suffix or len(path.parts) > 1 or user_path(path).is_dir():
             table = {"path": table.pop("name"), **table}
     if "name" not in table and "path" in table:
-        arrays = PurePath(str(table["path"])).suffix.lower() in (".npz", ".safetensors")
-        table["name"] = "arrays" if arrays else "images"
+        table["name"] = _READERS.get(PurePath(str(table["path"])).suffix.lower(), "images")
     return table
 
 
-class Defence(Healing):
+class Named(Loop):
     name: str = ""
     """Its name in tables. The default is its embedding's and its controller's."""
 
@@ -70,36 +72,35 @@ class Defence(Healing):
         return "controllers/" + re.sub(r"[^\w+-]+", "-", self.title.lower())[:80] + ".safetensors"
 
 
-class Robustness(Evaluation, Experiment):
-    data: Annotated[Dataset, Built("dataset"), BeforeValidator(_data)]
-    model: Annotated[Model, Built("model"), BeforeValidator(_model)]
-    trainer: Annotated[Trainer, Built("trainer")] | None = None
-    """The default is `erm` for a model without weights, and none otherwise."""
-    defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
-    threats: tuple[ThreatField, ...] = Field(min_length=1)
-    curve: bool = True
+class Defence(Named, Healing):
+    pass
+
+
+class Swept(Experiment):
+    """The keys that experiments on images and on texts share."""
+
+    defences: tuple[Named, ...]
     fit_samples: PositiveInt | None = None
     """Fit the defences on a seeded random subset of this many training samples."""
-
     sweep: Annotated[
         dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(flattened)
     ] = Field(default_factory=dict)
     """Dotted keys with the values to try. Every combination runs."""
-    published: dict[str, list[Annotated[str, Field(pattern="^[^/]+/[^/]+$")]]] = Field(
+    published: dict[str, list[Annotated[str, Field(pattern="^[^/]+(/[^/]+)+$")]]] = Field(
         default_factory=dict
     )
-    """Figures to show beside ours, by the sweep's setting: "undefended / defended" on clean
+    """Figures to show beside ours, by the sweep's setting: "undefended / each defence" on clean
     data, then under each threat."""
-    _variants: list[tuple[str, dict[str, Any], "Robustness"]] = PrivateAttr(default_factory=list)
+    _variants: list[tuple[str, dict[str, Any], Any]] = PrivateAttr(default_factory=list)
 
     @property
-    def variants(self) -> list[tuple[str, dict[str, Any], "Robustness"]]:
+    def variants(self) -> list[tuple[str, dict[str, Any], Any]]:
         """The label, swept values and experiment of each setting."""
         return self._variants or [("", {}, self)]
 
     @model_validator(mode="wrap")
     @classmethod
-    def _swept(cls, given: Any, validate: Callable[[Any], "Robustness"]) -> "Robustness":
+    def _swept(cls, given: Any, validate: Callable[[Any], "Swept"]) -> "Swept":
         """From the keys as written, so that defaults follow the swept values."""
         experiment = validate(given)
         if experiment.sweep:
@@ -108,11 +109,25 @@ class Robustness(Evaluation, Experiment):
         return experiment
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Robustness":
+    def _named_apart(self) -> "Swept":
         files = [defence.file for defence in self.defences]
         for defence in self.defences:
             if files.count(defence.file) > 1 or defence.title == UNDEFENDED:
                 raise InputError(f"the defence name {defence.title!r} is taken: give each a `name`")
+        return self
+
+
+class Robustness(Evaluation, Swept):
+    data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)]
+    model: Annotated[Model, Built("model"), BeforeValidator(_model)]
+    trainer: Annotated[Trainer, Built("trainer")] | None = None
+    """The default is `erm` for a model without weights, and none otherwise."""
+    defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
+    threats: tuple[ThreatField, ...] = Field(min_length=1)
+    curve: bool = True
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Robustness":
         for index, threat in enumerate(self.threats):
             if threat in self.threats[:index]:
                 raise InputError(f"threat {index} repeats an earlier one")

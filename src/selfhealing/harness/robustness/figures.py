@@ -108,6 +108,15 @@ def sweep(rows: Sequence[Row]) -> Figure:
                     color=colour,
                     label=number if who == defence else None,
                 )
+        if losses := sorted(
+            (r["sweep"][key], r["reconstruction"])
+            for r in series[defence, threat]
+            if "reconstruction" in r
+        ):
+            twin = each.twinx()
+            twin.plot(*zip(*losses, strict=True), "s:", color="#cc3311", markersize=4)
+            twin.set_ylim(0, None)
+            twin.set_ylabel("reconstruction loss", color="#cc3311")
         each.set(title=f"{defence} {threat}", xlabel=key, ylim=(0, 1))
         each.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
@@ -120,18 +129,19 @@ def layer_errors(rows: Sequence[Row]) -> Figure:
         "uncontrolled": ("no control", NUMBERS["clean"]),
         "oblivious": ("controlled, oblivious attack", NUMBERS["oblivious"]),
         "adaptive": ("controlled, adaptive attack", NUMBERS["robust"]),
+        "predicted": ("predicted by Theorem 4.2.1", "#009e73"),
     }
     for each, row in zip(axes, rows, strict=True):
         for key, (label, colour) in series.items():
-            if key != "adaptive" or "norm" in row["threat"]:
+            if key in row["layers"] and (key != "adaptive" or "name" not in row["threat"]):
                 each.plot(row["layers"][key], "o-", color=colour, label=label)
-        sites = row["layers"]["sites"]
+        sites = [".".join(name.split(".")[-2:]) for name in row["layers"]["sites"]]
         each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
         each.set_title(f"{row['name']}, {threat_name(row['threat'])}")
         each.set(ylim=(0, None), ylabel="relative error")
     figure.legend(
         *axes[0].get_legend_handles_labels(),
         loc="outside upper center",
-        ncols=min(3, 2 * len(rows)),
+        ncols=min(4, 2 * len(rows)),
     )
     return figure

@@ -1,6 +1,7 @@
 """The robustness kind: its table and the sections of its report."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from selfhealing.harness.evaluation.result import EXTRAS
 from selfhealing.harness.report.parts import Picture, Section, Table
@@ -9,11 +10,15 @@ from selfhealing.harness.robustness import figures
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Robustness
 from selfhealing.harness.robustness.figures import NUMBERS, Row
 from selfhealing.harness.robustness.gallery import gallery
-from selfhealing.harness.robustness.run import EXAMPLES, run_robustness
-from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.robustness.outputs import EXAMPLES
+from selfhealing.harness.robustness.passages import passage
+from selfhealing.harness.robustness.run import run_robustness
+from selfhealing.harness.runs.folder import Run, StoredRun
 from selfhealing.harness.runs.kinds import Kind
 from selfhealing.harness.stats import Share
 from selfhealing.harness.storage import under
+from selfhealing.harness.text.experiment import TextRobustness, on_texts
+from selfhealing.harness.text.run import run_text
 from selfhealing.harness.threats import threat_name
 
 _MOST_GALLERIES, _MOST_PANELS = 6, 12
@@ -76,10 +81,11 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
         found.append(
             Section(
                 "Error by layer",
+                tables=_predictions(healed),
                 pictures=[picture(figures.layer_errors(healed[:_MOST_PANELS]), caption)],
             )
         )
-        fits = {row["name"]: row["fit"] for row in healed}
+    if fits := {row["name"]: row["fit"] for row in rows if "fit" in row}:
         cells = [
             [
                 name,
@@ -89,7 +95,7 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
             for name, fit in fits.items()
         ]
         found.append(
-            Section("Embeddings", tables=[Table(["defence", "sites", "variance kept"], cells)])
+            Section("Embeddings", tables=[Table(["defence", "sites", "share kept"], cells)])
         )
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
         text = (
@@ -97,7 +103,20 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
             "image after the control at the input, if any, with the healed model's answer."
         )
         found.append(Section("Examples", text, pictures=galleries))
+    attacked = [row for row in rows if row.get("texts")][:_MOST_GALLERIES]
+    if passages := [passage(each, _title(row)) for row in attacked for each in row["texts"]]:
+        text = "Texts that fooled the healed model. Removed words are struck out."
+        found.append(Section("Changed words", text, passages=passages))
     return found
+
+
+def _predictions(rows: Sequence[Row]) -> list[Table]:
+    cells = []
+    for row in (row for row in rows if "predicted" in row["layers"]):
+        predicted, measured = (row["layers"][key][-1] for key in ("predicted", "oblivious"))
+        figures = (f"{each:.3f}" for each in (predicted, measured, abs(predicted - measured)))
+        cells.append([_title(row), *figures])
+    return [Table(["at the last site", "predicted", "measured", "gap"], cells)] if cells else []
 
 
 def _overviews(rows: Sequence[Row]) -> Iterator[Section]:
@@ -122,4 +141,10 @@ def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
             yield picture(gallery(found, **captions), f"{run.name}: {title}" if named else title)
 
 
-KIND = Kind(Robustness, run_robustness, table, sections)
+def _run(experiment: Robustness | TextRobustness, run: Run) -> dict[str, Any]:
+    if isinstance(experiment, TextRobustness):
+        return run_text(experiment, run)
+    return run_robustness(experiment, run)
+
+
+KIND = Kind(lambda given: TextRobustness if on_texts(given) else Robustness, _run, table, sections)

@@ -1,7 +1,5 @@
 """What a run measures beside accuracy: overhead, error by layer, and example images."""
 
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -14,8 +12,9 @@ from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.guard import borrowed
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.stats import time_ratio
 
-_EXAMPLES, _PAIRS, _SECONDS = 8, 200, 1.5
+_EXAMPLES = 8
 
 
 def _batch(inputs: Tensor, model: nn.Module) -> Tensor:
@@ -23,18 +22,12 @@ def _batch(inputs: Tensor, model: nn.Module) -> Tensor:
 
 
 def overhead(healed: Healed, inputs: Tensor) -> float:
-    """The healed forward pass's time over the plain one's: the median of alternating pairs."""
+    """The healed forward pass's time over the plain one's."""
     batch = _batch(inputs, healed)
-
-    def seconds(model: Classifier) -> float:
-        start = perf_counter()
-        model(batch).cpu()  # which waits for the device
-        return perf_counter() - start
-
     with borrowed(healed, 0):
-        models = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
-        pairs = max(3, min(_PAIRS, int(_SECONDS / sum(map(seconds, models)))))
-        return median(seconds(models[0]) / seconds(models[1]) for _ in range(pairs))
+        controlled, plain = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
+        # Copying to the CPU waits for the device.
+        return time_ratio(lambda: controlled(batch).cpu(), lambda: plain(batch).cpu(), seconds=1.5)
 
 
 def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Any]:
@@ -58,6 +51,18 @@ def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, 
             "oblivious": errors(result.baseline.adversarial, controlled=True),
             "adaptive": errors(result.adversarial, controlled=True),
         }
+
+
+def reconstruction(healed: Healed, inputs: Tensor, result: Result) -> float:
+    """The mean distance from an obliviously attacked input's first state, once it is projected on
+    its embedding, to the clean input's own: the reconstruction loss of Figure 3.6."""
+    assert result.baseline is not None
+    with borrowed(healed, 0):
+        clean, attacked = (
+            healed.states(_batch(x, healed), controlled=False)[0]
+            for x in (inputs, result.baseline.adversarial)
+        )
+        return float((healed.law.projections[0](attacked) - clean).norm(dim=(1, 2)).nanmean())
 
 
 def examples(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Tensor]:

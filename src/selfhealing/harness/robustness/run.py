@@ -1,12 +1,11 @@
 """Running a robustness experiment: train, heal, attack, and write the results."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from torch import Tensor, nn
 
 from selfhealing.api.data import Samples, Splits
@@ -20,12 +19,11 @@ from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.registry import build
 from selfhealing.harness.robustness import measures
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Defence, Robustness
+from selfhealing.harness.robustness.outputs import Outputs, Setting
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, Store
 from selfhealing.harness.threats import threat_name, threat_settings
 from selfhealing.harness.training import prepared_model
-
-EXAMPLES = "examples.safetensors"
 
 
 @dataclass(frozen=True)
@@ -37,49 +35,26 @@ class _Fitted:
     overhead: float = 1.0
 
 
-@dataclass
-class _Outputs:
-    """What is written once all the work is done."""
-
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    tables: list[pd.DataFrame] = field(default_factory=list)
-    pictures: dict[str, Tensor] = field(default_factory=dict)
-    captions: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, Record] = field(default_factory=dict)
-
-
 def run_robustness(experiment: Robustness, run: Run) -> dict[str, Any]:
-    out = _Outputs()
+    out = Outputs()
     loaded: tuple[object, Splits] | None = None
-    for number, (label, swept, variant) in enumerate(experiment.variants):
+    for setting in Setting.each(experiment):
+        variant = setting.experiment
         if loaded is None or loaded[0] != variant.data:
             loaded = variant.data, variant.data.load()
-        extra = {"setting": label, "sweep": swept} if swept else {}
-        folder = f"settings/{number}/" if swept else ""
-        _run_setting(variant, replace(loaded[1], bounds=variant.bounds), run, out, extra, folder)
-    Record(out.pictures, out.captions).write(run.output(EXAMPLES))
-    run.write_samples(pd.concat(out.tables))
-    for name, record in out.files.items():
-        record.write(run.output(name))
-    return {"rows": out.rows}
+        _run_setting(setting, replace(loaded[1], bounds=variant.bounds), run, out)
+    return out.write(run)
 
 
-def _run_setting(
-    experiment: Robustness,
-    data: Splits,
-    run: Run,
-    out: _Outputs,
-    extra: dict[str, Any],
-    folder: str,
-) -> None:
-    seed = experiment.seed
+def _run_setting(setting: Setting[Robustness], data: Splits, run: Run, out: Outputs) -> None:
+    experiment, seed = setting.experiment, setting.experiment.seed
     test = _subset(data.test, experiment.samples, seed)
     test_set(test, nn.Identity(), data.bounds)  # refuse bad inputs before any training
     trainer = experiment.trainer or (None if experiment.model.trained else build("trainer", "erm"))
     model = prepared_model(experiment.model, trainer, data, seed, run.device)
     inputs, labels = test_set(test, model, data.bounds)
     if trainer is not None:
-        out.files[folder + "model.safetensors"] = Record(model.state_dict())
+        out.keep(setting, "model.safetensors", Record(model.state_dict()))
 
     store = run.store.within(experiment.model, model, behaviour(model, data.shape)[0].half())
     fitting = _subset(data.train, experiment.fit_samples, seed)
@@ -87,37 +62,24 @@ def _run_setting(
     for defence in experiment.defences:
         scope = store.within(defence.model_copy(update={"name": ""}), fitting, data.bounds, seed)
         record = scope.fetch(partial(_fit, model, fitting, defence, data.bounds, seed))
-        out.files[folder + defence.file], healed = record, from_record(record, model)
+        out.keep(setting, defence.file, record)
+        healed = from_record(record, model)
         overhead = scope.fetch(partial(_timed, healed, inputs), "overhead").notes["ratio"]
         fitted.append(_Fitted(defence.title, healed, scope.within(record.tensors), overhead))
 
-    printed = [cell.split("/") for cell in experiment.published.get(extra.get("setting", ""), [])]
     for index, (system, result) in enumerate(_results(experiment, fitted, inputs, labels)):
-        row = {**extra, **_row(system, result, inputs)}
-        threat, defence_number = divmod(index, len(fitted))
-        if defence_number < 2 and len(printed) == len(experiment.threats) + 1:
-            row["published"] = [
-                printed[column][defence_number].strip() for column in (0, threat + 1)
-            ]
-        if isinstance(system.model, Healed) and labels.ndim == 1:
-            found = measures.examples(system.model, inputs, result)
-            out.pictures |= {f"{len(out.rows)}/{name}": each for name, each in found.items()}
-            out.captions[str(len(out.rows))] = {"classes": data.classes, "bounds": data.bounds}
-        out.rows.append(row)
-        keys = {key: row[key] for key in ("setting", "defence") if key in row}
-        keys |= {"threat": threat_name(result.threat), "id": test.ids.numpy()}
-        out.tables.append(pd.concat([pd.DataFrame(keys), result.samples], axis=1))
-
-
-def _row(system: _Fitted, result: Result, inputs: Tensor) -> dict[str, Any]:
-    row = {"defence": system.name, **result.summary(), "overhead": system.overhead}
-    row["oblivious"] = row["oblivious"] or row["robust"]
-    if isinstance(healed := system.model, Healed):
-        row["fit"] = {"sites": healed.describe(), **healed.recipe.tuning}
-        row["layers"] = measures.error_by_layer(healed, inputs, result)
-    if "min_distance" in result.samples:
-        row["curve"] = _curve(result)
-    return row
+        places, number = divmod(index, len(fitted)), len(out.rows)
+        row = out.add(setting, system.name, system.overhead, result, test.ids, *places)
+        if "min_distance" in result.samples:
+            row["curve"] = _curve(result)
+        if isinstance(healed_model := system.model, Healed):
+            row["fit"] = healed_model.summary()
+            row["layers"] = measures.error_by_layer(healed_model, inputs, result)
+            row["reconstruction"] = measures.reconstruction(healed_model, inputs, result)
+            if labels.ndim == 1:
+                found = measures.examples(healed_model, inputs, result)
+                out.pictures |= {f"{number}/{name}": each for name, each in found.items()}
+                out.captions[str(number)] = {"classes": data.classes, "bounds": data.bounds}
 
 
 def _subset(samples: Samples, count: int | None, seed: int) -> Samples:

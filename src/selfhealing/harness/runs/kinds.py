@@ -1,6 +1,6 @@
 """The kinds of experiment, and what the runner needs from each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Annotated, Any
@@ -37,9 +37,10 @@ class Experiment(Options):
 class Kind:
     """One kind of experiment."""
 
-    schema: type[Experiment]
+    schema: Callable[[Mapping[str, Any]], type[Experiment]]
+    """Picks the class that checks an experiment file's keys."""
     run: Callable[[Any, Run], dict[str, Any]]
-    """Does the work for an instance of `schema`. Returns `rows` and the rest of results.json."""
+    """Does the work for a checked experiment. Returns `rows` and the rest of results.json."""
     table: Callable[[StoredRun], Table]
     """The headline table, for the terminal and the page."""
     sections: Callable[[Sequence[StoredRun]], list[Section]]

@@ -29,7 +29,9 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         local = parse(_LocalPlugins, {"plugins": settings.get("plugins", ())}, path.name)
         for file in local.plugins:
             installed().add_file(file)
-        return parse(kind_named(kind).schema, {**settings, "kind": kind.lower()}, path.name)
+        return parse(
+            kind_named(kind).schema(settings), {**settings, "kind": kind.lower()}, path.name
+        )
 
 
 def run_experiment(experiment: Experiment, folder: Path, device: str = "cpu") -> StoredRun:

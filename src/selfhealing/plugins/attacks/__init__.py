@@ -4,6 +4,20 @@ from collections.abc import Iterator
 
 from selfhealing.api.hooks import Ref, extra, hookimpl
 
+_THROUGH_TEXTATTACK = (
+    ("a2t", "recipes:A2T", "the A2T recipe"),
+    ("pso", "recipes:PSO", "the particle swarm recipe"),
+    ("textbugger", "recipes:TextBugger", "the TextBugger recipe"),
+    ("textfooler", "recipes:TextFooler", "the TextFooler recipe"),
+    ("deepwordbug", "recipes:DeepWordBug", "the DeepWordBug recipe"),
+    ("pwws", "recipes:PWWS", "the PWWS recipe"),
+    ("textattack", "recipes:Recipe", "any TextAttack recipe, by name"),
+    ("char-swaps", "variants:CharSwaps", "greedy changes of single characters"),
+    ("wordnet-saliency", "variants:WordNetSaliency", "synonyms, by weighted saliency"),
+    ("wordnet-minilm", "variants:WordNetMiniLM", "synonyms that keep the sentence's encoding"),
+    ("mlm-gradient", "variants:MLMGradient", "a masked language model's words, by gradient"),
+)
+
 
 @hookimpl
 def register_attacks() -> Iterator[Ref]:
@@ -19,6 +33,10 @@ def register_attacks() -> Iterator[Ref]:
         needs=("pyautoattack",),
         install=extra("autoattack"),
     )
+    yield Ref("edits", f"{__name__}.text.edits:Edits", "Texts: typing slips and word forms")
+    for name, target, summary in _THROUGH_TEXTATTACK:
+        needs = ("textattack",), extra("textattack")
+        yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs)
 
 
 @hookimpl

@@ -22,8 +22,8 @@ class Descent:
         self.cost, self.gradient = evaluate(start)
         self.costs = [self.cost]
         self._small = tolerance * (2 * self.cost).sqrt()
-        self.tried = self.gradient
-        """The gradient at the latest proposal, accepted or not."""
+        self.tried_cost, self.tried = self.cost, self.gradient
+        """The cost and gradient at the latest proposal, accepted or not."""
 
     @property
     def converged(self) -> Tensor:
@@ -32,12 +32,18 @@ class Descent:
     def offer(self, proposal: Tensor) -> Tensor:
         """Move the unconverged rows whose cost falls, and say which they were."""
         cost, self.tried = self._evaluate(proposal)
-        better = (cost < self.cost) & ~self.converged
+        self.tried_cost, better = cost, (cost < self.cost) & ~self.converged
         self.point = torch.where(better[:, None], proposal, self.point)
         self.gradient = torch.where(better[:, None], self.tried, self.gradient)
         self.cost = torch.where(better, cost, self.cost)
         self.costs.append(self.cost)
         return better
+
+    def retreat(self, refused: Tensor) -> Tensor:
+        """The share of a refused step at which a parabola through its cost is lowest."""
+        slope = _dot(self.gradient, refused - self.point)
+        share = -slope / (2 * ((self.tried_cost - self.cost)[:, None] - slope))
+        return share.nan_to_num(0.0).clamp(0.02, 0.5)
 
 
 def quasi_newton(descent: Descent, iterations: int) -> None:

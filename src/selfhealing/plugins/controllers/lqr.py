@@ -41,6 +41,8 @@ class LQR(Regularised):
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
         for site in system.sites:
+            if site.tokens:
+                raise InputError("lqr needs states of one size, and texts differ: use pid")
             if site.size > MOST_VALUES:
                 raise InputError(
                     f"lqr takes states of up to {MOST_VALUES} values, and the site {site.name!r} "

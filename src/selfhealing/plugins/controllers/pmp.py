@@ -14,7 +14,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from selfhealing.api.control import Law, Rollout, System
+from selfhealing.api.control import Law, Rollout, System, real_positions
 from selfhealing.api.options import Number
 from selfhealing.plugins.controllers.descent import Descent, quasi_newton
 from selfhealing.plugins.controllers.gains import Gains, Regularised
@@ -33,7 +33,7 @@ class PMP(Regularised):
     inner: PositiveInt = 10
     """Steps on each Hamiltonian per sweep of `msa`."""
     learning_rate: Number = Field(default=0.1, gt=0)
-    """The step size of `msa`. A sample whose cost rises keeps its controls, and halves it."""
+    """The step size of `msa`. A sample whose cost rises keeps its controls, and shortens it."""
     tolerance: Number = Field(default=1e-4, ge=0)
     """A sample has converged when its gradient has shrunk to this share of √(2J) at the start."""
 
@@ -94,7 +94,8 @@ class Pontryagin(Gains):
                 proposal = descent.point - rate * descent.gradient
             else:
                 proposal = problem.sweep(descent.point, rate, options.inner)[0]
-            rate = torch.where(descent.offer(proposal)[:, None], rate, rate / 2)
+            accepted = descent.offer(proposal)[:, None]
+            rate = torch.where(accepted, rate, rate * descent.retreat(proposal))
         return descent
 
 
@@ -107,7 +108,7 @@ class Problem:
 
         def greedy(index: int, state: Tensor) -> Tensor:
             steered = law.steer(index, state)
-            controls.append(steered - state)
+            controls.append((steered - state) * real_positions(state)[..., None])
             return steered
 
         with torch.no_grad():
@@ -121,8 +122,8 @@ class Problem:
 
     def running_loss(self, index: int, state: Tensor, control: Tensor) -> Tensor:
         off = self.law.projections[index](state + control) - (state + control)
-        loss: Tensor = (off.square() + self.law.options.c * control.square()).sum((1, 2)) / 2
-        return loss
+        losses: Tensor = (off.square() + self.law.options.c * control.square()).sum(2) / 2
+        return (losses * real_positions(state)).sum(1)
 
     def cost_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         losses = []

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from selfhealing.api.control import Site
+from selfhealing.api.errors import InputError
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
     Moments,
@@ -29,6 +30,8 @@ class PCA(Linear):
 
     def start(self, site: Site) -> "_Fit":
         whole = self._whole(site)
+        if whole and site.tokens:
+            raise InputError('texts differ in length, so pca takes over = "features" on them')
         advice = 'use over = "features", or the tucker embedding' if whole else "leave it out"
         check_dimensions(site.size if whole else site.features, site.name, advice)
         return _Fit(self, site, whole)

@@ -92,16 +92,22 @@ class Moments:
         return [(values.flip(0).clamp(min=0), vectors.flip(1)) for values, vectors in pairs]
 
     def basis(self, mode: int, rank: int | None, share: float, power: float = 1.0) -> Tensor:
-        """The leading directions of one mode, as columns. This ends the stream.
+        """The leading directions of one mode, as columns. This ends the stream."""
+        return leading(*self._spectra[mode], rank, share, power)
 
-        Without a `rank`, they are the fewest whose eigenvalues, raised to `power`, sum to
-        `share` of the whole. A share of 1 keeps every direction, so it changes no state.
-        """
-        values, vectors = self._spectra[mode]
-        if rank is None and share < 1:
-            summed = values.pow(power).cumsum(0)
-            rank = int((summed < share * summed[-1]).sum()) + 1
-        return vectors[:, :rank].clone()
+
+def leading(
+    values: Tensor, vectors: Tensor, rank: int | None, share: float, power: float
+) -> Tensor:
+    """The first `rank` eigenvectors.
+
+    Without a `rank`, they are the fewest whose eigenvalues, raised to `power`, sum to `share` of
+    the whole. A share of 1 keeps every direction, so it changes no state.
+    """
+    if rank is None and share < 1:
+        summed = values.pow(power).cumsum(0)
+        rank = int((summed < share * summed[-1]).sum()) + 1
+    return vectors[:, :rank].clone()
 
 
 def project_last(values: Tensor, basis: Tensor) -> Tensor:

@@ -12,12 +12,16 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from selfhealing.api.control import Site
+from selfhealing.api.errors import InputError
+from selfhealing.plugins.embeddings.pca import Subspace
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
     Moments,
     check_dimensions,
     check_positions,
+    leading,
 )
+from selfhealing.plugins.embeddings.tokens import TokenGram, TokenSubspace
 
 _MOST_JOINT_POSITIONS = 1024
 _Rank = Annotated[int, Field(ge=0)]
@@ -30,14 +34,26 @@ class Tucker(Linear):
     """Directions to keep in every mode, or a pair (positions, features)."""
     measure: Literal["variance", "singular-values"] = "variance"
     """What `variance` is a share of. The dissertation keeps 99% of the summed singular values."""
+    modes: Literal["auto", "features", "all"] = "auto"
+    """`auto` is all modes, except on texts, where the token mode must be asked for."""
 
-    def start(self, site: Site) -> "_Fit":
-        check_dimensions(max(_modes(site)), site.name, "leave it out")
-        return _Fit(self, site)
+    def start(self, site: Site) -> "_Fit | _FeatureFit":
+        if site.causal and self.modes == "all":
+            raise InputError("the token mode mixes later tokens in, which a decoder must not see")
+        apart = site.tokens or self.modes == "features"
+        check_dimensions(site.features if apart else max(_modes(site)), site.name, "leave it out")
+        return _FeatureFit(self, site) if apart else _Fit(self, site)
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
+        if "basis" in tensors:
+            return (TokenSubspace if "tokens" in tensors else Subspace)(site, **tensors)
         bases = [tensors[f"basis{mode}"] for mode in range(len(_modes(site)))]
         return ModeSubspaces(site, tensors["mean"], bases)
+
+    def size(self, features: bool, share: float) -> tuple[int | None, float, float]:
+        """One mode's rank, share of the spectrum, and power of the eigenvalues."""
+        rank = self.rank[features] if isinstance(self.rank, tuple) else self.rank
+        return rank, self.variance or share, 1.0 if self.measure == "variance" else 0.5
 
 
 class ModeSubspaces(nn.Module):
@@ -56,9 +72,21 @@ class ModeSubspaces(nn.Module):
     def bases(self) -> list[Tensor]:
         return [self.get_buffer(f"basis{mode}") for mode in range(self.mean.ndim)]
 
+    @property
+    def basis(self) -> Tensor:
+        """That of the features."""
+        return self.bases[-1]
+
+    def across(self, state: Tensor) -> Tensor:
+        """The projection in the position modes alone."""
+        return self._projected(state, self.bases[:-1])
+
     def forward(self, state: Tensor) -> Tensor:
+        return self._projected(state, self.bases)
+
+    def _projected(self, state: Tensor, bases: Sequence[Tensor]) -> Tensor:
         values = _by_mode(state, self.site) - self.mean
-        cut = [(axis, v) for axis, v in enumerate(self.bases, 1) if v.shape[1] < len(v)]
+        cut = [(axis, v) for axis, v in enumerate(bases, 1) if v.shape[1] < len(v)]
         for axis, factor in [*cut, *((axis, basis.T) for axis, basis in cut)]:
             values = (values.movedim(axis, -1) @ factor).movedim(-1, axis)
         return (values + self.mean).reshape(state.shape)
@@ -78,14 +106,34 @@ class _Fit:
         self._moments.update(_by_mode(state, self._site))
 
     def projection(self, share: float) -> nn.Module:
-        options, modes = self._options, len(_modes(self._site))
-        pair = options.rank if isinstance(options.rank, tuple) else (options.rank, options.rank)
-        power = 1.0 if options.measure == "variance" else 0.5
+        last = len(_modes(self._site)) - 1
         bases = [
-            self._moments.basis(mode, pair[mode == modes - 1], options.variance or share, power)
-            for mode in range(modes)
+            self._moments.basis(mode, *self._options.size(mode == last, share))
+            for mode in range(last + 1)
         ]
         return ModeSubspaces(self._site, self._moments.mean, bases).to(self._dtype)
+
+
+class _FeatureFit:
+    """The feature mode, on any number of positions, and for texts perhaps the token mode."""
+
+    def __init__(self, options: Tucker, site: Site) -> None:
+        self._options, self._site = options, site
+        self._moments = Moments(_unfoldings, options.centred)
+        self._tokens = TokenGram(site.positions) if options.modes == "all" else None
+
+    def update(self, state: Tensor) -> None:
+        self._dtype = state.dtype
+        self._moments.update(state.flatten(0, 1))
+        if self._tokens is not None:
+            self._tokens.update(state)
+
+    def projection(self, share: float) -> nn.Module:
+        basis = self._moments.basis(0, *self._options.size(True, share))
+        tensors = {"mean": self._moments.mean, "basis": basis.contiguous()}
+        if self._tokens is not None:
+            tensors["tokens"] = leading(*self._tokens.spectrum(), *self._options.size(False, share))
+        return self._options.restore(self._site, tensors).to(self._dtype)
 
 
 def _unfoldings(samples: Tensor) -> list[Tensor]:

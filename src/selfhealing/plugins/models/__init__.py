@@ -19,4 +19,6 @@ def register_models() -> Iterator[Ref]:
         needs=("transformers",),
         install=extra("text"),
     )
+    target, summary = f"{__name__}.language:LanguageModel", "A Hugging Face text classifier"
+    yield Ref("huggingface-text", target, summary, ("transformers",), extra("text"))
     yield Ref("timm", f"{__name__}.timm:Timm", "Any timm model", ("timm",), extra("timm"))

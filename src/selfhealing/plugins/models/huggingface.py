@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import field_validator
+from pydantic import AfterValidator
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForImageClassification
@@ -18,18 +18,22 @@ from selfhealing.api.options import Plugin, user_path
 from selfhealing.plugins.models.architecture import Normalise
 
 
-class HuggingFace(Plugin):
-    """Takes pixels from 0 to 1. Class names are matched to the model's own."""
+def _local(name: str) -> str:
+    return str(folder) if (folder := user_path(Path(name))).is_dir() else name
 
-    id: str
+
+HubName = Annotated[str, AfterValidator(_local)]
+
+
+class OnHub(Plugin):
+    id: HubName
     """The model's name on the hub, or a folder that `save_pretrained` wrote."""
     revision: str | None = None
     """A branch, tag or commit."""
 
-    @field_validator("id")
-    @classmethod
-    def _local(cls, name: str) -> str:
-        return str(folder) if (folder := user_path(Path(name))).is_dir() else name
+
+class HuggingFace(OnHub):
+    """Takes pixels from 0 to 1. Class names are matched to the model's own."""
 
     @property
     def trained(self) -> bool:

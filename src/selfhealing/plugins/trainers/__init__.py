@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from selfhealing.api.hooks import Ref, hookimpl
+from selfhealing.api.hooks import Ref, extra, hookimpl
 
 
 @hookimpl
@@ -10,3 +10,9 @@ def register_trainers() -> Iterator[Ref]:
     yield Ref("erm", f"{__name__}.erm:ERM", "Plain training on cross-entropy")
     yield Ref("pgd-at", f"{__name__}.adversarial:PGDTraining", "Training on PGD examples")
     yield Ref("trades", f"{__name__}.adversarial:TRADES", "Cross-entropy plus a worst-case KL term")
+    for name, target, summary in (
+        ("lora", "LoRA", "Low-rank fine-tuning of a language model"),
+        ("lora-at", "AttackTraining", "LoRA, on the outputs of an attack too"),
+        ("freelb", "FreeLB", "LoRA, against perturbed token embeddings"),
+    ):
+        yield Ref(name, f"{__name__}.language:{target}", summary, ("peft",), extra("text"))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.control import Controller, Law, Rollout, Site, Steer, System
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.progress import shown_by
 from selfhealing.harness.healing.fit import heal
-from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.registry import Spec, build
 from selfhealing.plugins.embeddings.pca import PCA
 from selfhealing.theory.control.draws import Array, off
@@ -55,7 +55,9 @@ def spanning(point: Array, basis: Array) -> Array:
 def _fitted(network: Network, controller: Controller) -> tuple[Law, Rollout]:
     first, blocks = network.bases[0], [linear(layer) for layer in network.layers]
     healed = healed_on(blocks, spanning(network.clean, first), PCA(rank=first.shape[1]), controller)
-    return healed.law, bind(healed.model, healed.sites, [torch.tensor(network.clean + network.z)[None]], {})
+    return healed.law, bind(
+        healed.model, healed.sites, [torch.tensor(network.clean + network.z)[None]], {}
+    )
 
 
 def _given(network: Network, controller: Controller) -> tuple[Law, Rollout]:
@@ -67,7 +69,12 @@ def _given(network: Network, controller: Controller) -> tuple[Law, Rollout]:
     clean = torch.tensor(network.clean)[None, None]
     sites = [Site(str(t), (), network.size) for t in range(network.depth)]
     data = Samples.of(clean, torch.zeros(1))
-    system = System(sites, lambda inputs: Rollout(partial(run, inputs)), lambda: iter([(clean, None)]), lambda: Splits(data, data, ()))
+    system = System(
+        sites,
+        lambda inputs: Rollout(partial(run, inputs)),
+        lambda: iter([(clean, None)]),
+        lambda: Splits(data, data, ()),
+    )
     with torch.random.fork_rng(devices=[]):
         law = controller.prepare(system)([subspace(0 * network.z, each) for each in network.bases])
     return law, system.rollout(clean + torch.tensor(network.z))

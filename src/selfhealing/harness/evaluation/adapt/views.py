@@ -9,6 +9,7 @@ from torch import Tensor
 
 from selfhealing.api.attack import Forward, Meter, Target
 from selfhealing.api.errors import InputError
+from selfhealing.api.scores import has_bfloat16
 from selfhealing.api.threat import Ball, Region
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.adapt import forwards
@@ -161,18 +162,12 @@ class _Surveyor:
         inputs = self.region.centre
         if not state.sound or inputs[0].numel() < _LARGE_INPUT or self.found.real.draws > 1:
             return None
-        autocast = self.model.dtype == torch.float32 and _has_bfloat16(inputs.device)
+        autocast = self.model.dtype == torch.float32 and has_bfloat16(inputs.device)
         for forward in [forwards.reduced(exact, each) for each in dict.fromkeys([autocast, False])]:
             rough = self._health(forward)
             if rough is not None and rough.resembles(state, 0.9):
                 return forward
         return None
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _listed(causes: list[str]) -> str:

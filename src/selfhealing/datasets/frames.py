@@ -25,7 +25,11 @@ _DAMAGE = (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.er
 
 
 def read_frame(
-    path: Path, needed: Sequence[str], encoding: str = "utf-8-sig", sheet: str | None = None
+    path: Path,
+    needed: Sequence[str],
+    encoding: str = "utf-8-sig",
+    sheet: str | None = None,
+    quoting: int = csv.QUOTE_MINIMAL,
 ) -> pd.DataFrame:
     """The table in `path`. Its header is the first row that names the `needed` columns."""
     suffix = path.suffix.lower()
@@ -34,12 +38,12 @@ def read_frame(
     if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".gz"):
         raise InputError(f"{suffix} files can't be read: save the table as .csv or .xlsx")
     try:
-        _within_limits(size=path.stat().st_size)
+        within_limits(size=path.stat().st_size)
         if suffix in (".parquet", ".pq"):
             return _parquet(path)
         if suffix in (".xlsx", ".xlsm"):
             return _excel(path, needed, sheet)
-        return _text(path, needed, encoding)
+        return _text(path, needed, encoding, quoting)
     except InputError:
         raise
     except UnicodeError:
@@ -51,7 +55,7 @@ def read_frame(
         raise InputError(f"it can't be read: {brief(error)}") from None
 
 
-def _within_limits(size: int = 0, cells: int = 0) -> None:
+def within_limits(size: int = 0, cells: int = 0) -> None:
     if size > MOST_BYTES:
         raise InputError(f"it holds {size / 2**30:.1f} GiB unpacked; the limit is 2 GiB")
     if cells > MOST_CELLS:
@@ -72,7 +76,7 @@ def _header(rows: Iterable[Sequence[Any]], needed: Sequence[str]) -> int:
     return found.index(len(wanted))
 
 
-def _text(path: Path, needed: Sequence[str], encoding: str) -> pd.DataFrame:
+def _text(path: Path, needed: Sequence[str], encoding: str, quoting: Any) -> pd.DataFrame:
     with path.open(encoding=encoding) as file:
         lines = [file.readline(2**20) for _ in range(HEADER_WITHIN)]
         rest = sum(chunk.count("\n") for chunk in iter(lambda: file.read(2**20), ""))
@@ -83,7 +87,7 @@ def _text(path: Path, needed: Sequence[str], encoding: str) -> pd.DataFrame:
     ]
     position = _header(readings, needed)
     above, separator = divmod(position, len(_SEPARATORS))
-    _within_limits(cells=rest * len(readings[position]))
+    within_limits(cells=rest * len(readings[position]))
     with path.open(encoding=encoding) as file:
         list(islice(file, above))
         cells = pd.read_csv(
@@ -91,6 +95,7 @@ def _text(path: Path, needed: Sequence[str], encoding: str) -> pd.DataFrame:
             sep=_SEPARATORS[separator],
             names=range(len(readings[position]) + 1),  # one to spare, for a trailing separator
             dtype=str,
+            quoting=quoting,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
@@ -105,7 +110,7 @@ def _text(path: Path, needed: Sequence[str], encoding: str) -> pd.DataFrame:
 
 def _excel(path: Path, needed: Sequence[str], sheet: str | None) -> pd.DataFrame:
     with zipfile.ZipFile(path) as packed:
-        _within_limits(size=sum(member.file_size for member in packed.infolist()))
+        within_limits(size=sum(member.file_size for member in packed.infolist()))
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         if sheet is not None and sheet not in book.sheetnames:
             raise unknown("sheet", sheet, book.sheetnames)
@@ -131,14 +136,14 @@ def _excel(path: Path, needed: Sequence[str], sheet: str | None) -> pd.DataFrame
 
 def _counted(rows: Iterable[Sequence[Any]], width: int) -> Iterator[Sequence[Any]]:
     for count, row in enumerate(rows, 1):
-        _within_limits(cells=count * width)
+        within_limits(cells=count * width)
         yield row
 
 
 def _parquet(path: Path) -> pd.DataFrame:
     layout = parquet.read_metadata(path)
     size = sum(layout.row_group(each).total_byte_size for each in range(layout.num_row_groups))
-    _within_limits(size, layout.num_rows * layout.num_columns)
+    within_limits(size, layout.num_rows * layout.num_columns)
     frame = pd.read_parquet(path)
     frame = frame.reset_index(drop=not any(frame.index.names))
     frame.index += 1

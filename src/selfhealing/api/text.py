@@ -1,0 +1,110 @@
+"""Labelled texts, the limit on changing them, and the protocols of plugins that work on text."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from rapidfuzz.distance import Levenshtein
+from torch import Tensor
+
+from selfhealing.api.reader import Reader, Text, TextTarget
+
+WORD = re.compile(r"\w+(?:['’-]\w+)*")
+
+
+def within_share(original: Text, changed: Text, share: float) -> bool:
+    """Whether at most `share` of the words, or else one, were replaced, added or removed.
+
+    Words are what stands between spaces. In a pair, both texts' words count.
+    """
+    edits = sum(
+        Levenshtein.distance(before.split(), after.split())
+        for before, after in zip(original, changed, strict=True)
+    )
+    return share >= 1 or edits <= most_edits(original, share)
+
+
+def most_edits(text: Text, share: float) -> int:
+    return max(1, int(share * sum(len(part.split()) for part in text) + 1e-9))
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts or pairs of texts, with class labels."""
+
+    texts: Sequence[Text]
+    labels: Tensor
+    ids: Tensor
+    """Each text's place in its source."""
+
+    @classmethod
+    def of(cls, texts: Sequence[Text], labels: Tensor) -> "Texts":
+        return cls(texts, labels.long(), torch.arange(len(labels)))
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: Tensor) -> "Texts":
+        return Texts([self.texts[row] for row in rows.tolist()], self.labels[rows], self.ids[rows])
+
+    def split(self, count: int, seed: int) -> tuple["Texts", "Texts"]:
+        """A seeded random subset of `count` texts and the rest, both in their first order."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return self.take(order[:count].sort().values), self.take(order[count:].sort().values)
+
+
+@dataclass(frozen=True)
+class TextSplits:
+    """A text classification task."""
+
+    train: Texts
+    test: Texts
+    classes: tuple[str, ...]
+    """The name of each label. Bare numbers are their own names."""
+    ordered: bool = True
+    """Whether the publisher fixed this order, so that it may stand in for a model's names."""
+
+    def relabelled(self, columns: Sequence[int], classes: Sequence[str]) -> "TextSplits":
+        """The same task with label i as `columns[i]`."""
+        new = torch.tensor(columns)
+        train, test = (replace(part, labels=new[part.labels]) for part in (self.train, self.test))
+        return TextSplits(train, test, tuple(classes))
+
+
+@runtime_checkable
+class TextSource(Protocol):
+    """A data set plugin that holds texts."""
+
+    def texts(self) -> TextSplits:
+        """Read the data."""
+
+
+@runtime_checkable
+class TextModel(Protocol):
+    """A model plugin that classifies texts."""
+
+    def reader(self, classes: Sequence[str], training: bool) -> Reader:
+        """The model and its tokenizer. Only for `training` may it get a new head for `classes`."""
+
+
+@runtime_checkable
+class Rewriter(Protocol):
+    """An attack on texts. The judge alone decides whether its proposals fool the model."""
+
+    @property
+    def words(self) -> float:
+        """The share of words that it may change, which the judge enforces."""
+
+    def check(self) -> None:
+        """Raise `InputError`, saying what to install, if a resource is missing."""
+
+    def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
+        """One proposal per text. The caller seeds the global generators."""
+
+
+@runtime_checkable
+class TextTrainer(Protocol):
+    def fine_tune(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
+        """Fit `reader.model` in place. `attack` builds an attack from its name or table."""

@@ -1,0 +1,84 @@
+"""Users' own texts, in a file or on the Hugging Face hub."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from selfhealing.api.encoding import folded
+from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.options import Number, Plugin, UserPath
+from selfhealing.api.text import TextSplits
+from selfhealing.datasets.texts.columns import Labelled, labelled, task
+from selfhealing.datasets.texts.files import read_texts
+
+
+class _Columns(Plugin):
+    text: Annotated[
+        tuple[str, ...] | None,
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    ] = Field(default=None, min_length=1, max_length=2)
+    """The column of texts, or a pair of columns. Usual names are found without it."""
+    label: str | None = None
+    """The column of labels."""
+    test_share: Number = Field(default=0.2, gt=0, lt=1)
+    """The share that is set aside for testing, when there is no test part."""
+
+
+class OwnTexts(_Columns):
+    """A CSV, TSV, Excel, Parquet or JSON Lines file with a text and a label in each row."""
+
+    path: UserPath
+    """The file. A relative path counts from the experiment file."""
+    test: UserPath | None = None
+    """A second file, with the test texts."""
+    sheet: str | None = None
+    """The Excel sheet, if several have the label column."""
+    encoding: str = "utf-8-sig"
+    """The encoding of a text file."""
+
+    def texts(self) -> TextSplits:
+        test = None if self.test is None else self._read(self.test)
+        return task(self._read(self.path), test, share=self.test_share)
+
+    def _read(self, path: Path) -> Labelled:
+        try:
+            frame = read_texts(path, self.label, self.encoding, self.sheet)
+            return labelled(frame, self.text, self.label)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+class HubTexts(_Columns):
+    """Read through the `datasets` library. Rows that it marks as unlabelled are left out."""
+
+    id: str
+    """The data set's name on the hub, or a folder that `datasets` can load."""
+    config: str | None = None
+    """Its configuration, such as `sst2` of `nyu-mll/glue`."""
+    train: str = "train"
+    test: str | None = None
+    """The split to test on. The default is `validation`, or else `test`."""
+
+    def texts(self) -> TextSplits:
+        import datasets
+
+        try:
+            splits = datasets.load_dataset(self.id, self.config)
+        except Exception as error:  # its errors have no common base
+            raise InputError(f"cannot load the data set {self.id!r}: {brief(error)}") from None
+        test = self.test or next((name for name in ("validation", "test") if name in splits), None)
+        for name in filter(None, (self.train, test)):
+            if name not in splits:
+                raise unknown("split", name, splits)
+        named = getattr(splits[self.train].features.get(self.label or "label"), "names", ())
+        classes = [folded(name) for name in named]
+        held = None if test is None else self._read(splits[test], classes)
+        return task(self._read(splits[self.train], classes), held, classes, self.test_share)
+
+    def _read(self, split: Any, classes: list[str]) -> Labelled:
+        frame, label = split.to_pandas(), self.label or "label"
+        if classes:
+            frame = frame[frame[label] >= 0]
+            frame = frame.assign(**{label: frame[label].map(classes.__getitem__)})
+        return labelled(frame, self.text, self.label)

@@ -1,0 +1,87 @@
+"""SST-2, and the natural language inference sets in their publishers' JSON Lines."""
+
+from pathlib import Path
+from typing import Literal
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.text import TextSplits
+from selfhealing.datasets.download import unpacked
+from selfhealing.datasets.texts.columns import Labelled, labelled, task
+from selfhealing.datasets.texts.files import read_lines, read_texts
+
+_NLI = ("entailment", "neutral", "contradiction")
+
+
+class _Folder(Plugin):
+    path: UserPath | None = None
+    """The unpacked folder. The default is the publisher's name for it, in the data folder."""
+
+
+class SST2(_Folder):
+    """Film review sentences (Socher et al., 2013), as train.tsv, dev.tsv and test.tsv."""
+
+    split: Literal["dev", "test"] = "dev"
+    """The part to test on. GLUE's copy has no labels in `test`."""
+
+    def texts(self) -> TextSplits:
+        folder = unpacked(self.path, "sst2", "https://dl.fbaipublicfiles.com/glue/data/SST-2.zip")
+        train, test = (self._read(folder / f"{name}.tsv") for name in ("train", self.split))
+        return task(train, test, ("negative", "positive"))
+
+    def _read(self, path: Path) -> Labelled:
+        try:
+            found = labelled(read_texts(path, "label"), None, "label")
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        names = {"0": "negative", "1": "positive"}
+        return Labelled(found.texts, [names.get(name, name) for name in found.names])
+
+
+class SNLI(_Folder):
+    """Bowman et al., 2015."""
+
+    split: Literal["dev", "test"] = "test"
+
+    def texts(self) -> TextSplits:
+        folder = unpacked(self.path, "snli_1.0", "https://nlp.stanford.edu/projects/snli/")
+        return _inference(*(folder / f"snli_1.0_{name}.jsonl" for name in ("train", self.split)))
+
+
+class MNLI(_Folder):
+    """Williams, Nangia and Bowman, 2018."""
+
+    split: Literal["matched", "mismatched"] = "matched"
+
+    def texts(self) -> TextSplits:
+        folder = unpacked(self.path, "multinli_1.0", "https://cims.nyu.edu/~sbowman/multinli/")
+        names = ("train", f"dev_{self.split}")
+        return _inference(*(folder / f"multinli_1.0_{name}.jsonl" for name in names))
+
+
+class ANLI(_Folder):
+    """Nie et al., 2020."""
+
+    round: Literal[1, 2, 3] = 1
+    split: Literal["dev", "test"] = "test"
+
+    def texts(self) -> TextSplits:
+        folder = unpacked(self.path, "anli_v1.0", "https://github.com/facebookresearch/anli")
+        return _inference(*(folder / f"R{self.round}/{n}.jsonl" for n in ("train", self.split)))
+
+
+def _inference(train: Path, test: Path) -> TextSplits:
+    return task(_pairs(train), _pairs(test), _NLI)
+
+
+def _pairs(path: Path) -> Labelled:
+    keys = ("sentence1", "sentence2", "gold_label", "context", "premise", "hypothesis", "label")
+    try:
+        frame = read_lines(path, keys=keys)
+        if "gold_label" in frame:  # "-" marks a pair on which its labellers didn't agree
+            frame = frame[frame["gold_label"] != "-"]
+        found = labelled(frame, None, None)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    initials = {name[0]: name for name in _NLI}
+    return Labelled(found.texts, [initials.get(name, name) for name in found.names])

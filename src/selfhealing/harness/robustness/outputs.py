@@ -1,0 +1,78 @@
+"""The rows and files of a robustness run, on images or on texts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import pandas as pd
+from torch import Tensor
+
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.robustness.experiment import Swept
+from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.storage import Record
+from selfhealing.harness.threats import threat_name
+
+EXAMPLES = "examples.safetensors"
+_Experiment = TypeVar("_Experiment", bound=Swept)
+
+
+@dataclass(frozen=True)
+class Setting(Generic[_Experiment]):
+    """One combination of a sweep's values, or the whole of an experiment without a sweep."""
+
+    experiment: _Experiment
+    keys: dict[str, Any]
+    """What its rows start with."""
+    folder: str
+
+    @staticmethod
+    def each(experiment: _Experiment) -> Iterator["Setting[_Experiment]"]:
+        for number, (label, swept, variant) in enumerate(experiment.variants):
+            keys = {"setting": label, "sweep": swept} if swept else {}
+            yield Setting(variant, keys, f"settings/{number}/" if swept else "")
+
+
+@dataclass
+class Outputs:
+    """What is written once all the work is done."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    tables: list[pd.DataFrame] = field(default_factory=list)
+    pictures: dict[str, Tensor] = field(default_factory=dict)
+    captions: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Record] = field(default_factory=dict)
+
+    def keep(self, setting: Setting[Any], name: str, record: Record) -> None:
+        self.files[setting.folder + name] = record
+
+    def add(
+        self,
+        setting: Setting[Any],
+        defence: str,
+        overhead: float,
+        result: Result,
+        ids: Tensor,
+        threat: int,
+        place: int,
+    ) -> dict[str, Any]:
+        """Add the row of the system at `place` under the threat number `threat`, and return it."""
+        row = {**setting.keys, "defence": defence, **result.summary(), "overhead": overhead}
+        row["oblivious"] = row["oblivious"] or row["robust"]
+        printed = setting.experiment.published.get(row.get("setting", ""), [])
+        if len(printed) == len(setting.experiment.threats) + 1:
+            cells = [printed[column].split("/") for column in (0, threat + 1)]
+            if all(place < len(cell) for cell in cells):
+                row["published"] = [cell[place].strip() for cell in cells]
+        keys = {key: row[key] for key in ("setting", "defence") if key in row}
+        keys |= {"threat": threat_name(result.threat), "id": ids.numpy()}
+        self.tables.append(pd.concat([pd.DataFrame(keys), result.samples], axis=1))
+        self.rows.append(row)
+        return row
+
+    def write(self, run: Run) -> dict[str, Any]:
+        Record(self.pictures, self.captions).write(run.output(EXAMPLES))
+        run.write_samples(pd.concat(self.tables))
+        for name, record in self.files.items():
+            record.write(run.output(name))
+        return {"rows": self.rows}

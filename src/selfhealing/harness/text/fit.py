@@ -1,0 +1,139 @@
+"""Fitting a controller to a language model's states on the texts that it gets right."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from selfhealing.api.control import Controller, Derives, Embedding, Learnable, System
+from selfhealing.api.errors import InputError
+from selfhealing.api.progress import track
+from selfhealing.api.reader import Reader, Tokens
+from selfhealing.api.scores import class_scores, placement
+from selfhealing.harness.digest import digest, weights_digest
+from selfhealing.harness.guard import borrowed
+from selfhealing.harness.healing.fitting import Fitting
+from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.holdout import smallest_share
+from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.registry import describe
+from selfhealing.harness.text.inputs import labelled_texts, reader_of, token_rows
+from selfhealing.harness.text.labels import check_order
+from selfhealing.harness.text.settings import TextHealing
+from selfhealing.harness.text.sites import text_sites
+from selfhealing.harness.text.tuning import tuned
+
+LEAST_SHARE = 0.99
+"""Unless it tunes, `heal` keeps at least this share. Thin complements make control cheap."""
+_HELD_SHARE, _MOST_HELD = 0.2, 1000
+
+
+@dataclass(frozen=True)
+class _Data:
+    rows: Sequence[Tokens]
+    labels: Tensor | None
+
+    def take(self, chosen: Sequence[int]) -> "_Data":
+        labels = None if self.labels is None else self.labels[list(chosen)]
+        return _Data([self.rows[row] for row in chosen], labels)
+
+
+def fit_text(
+    model: nn.Module,
+    data: Any,
+    tokenizer: Any,
+    how: TextHealing,
+    seed: int,
+    latest: MutableMapping[str, Fitting] | None = None,
+) -> Healed:
+    """`latest` keeps the last fit, for defences that differ only in their gains or threshold."""
+    if isinstance(how.embedding, Learnable):
+        _unsupported()
+    with borrowed(model, seed):
+        everything, reader = _Data(*token_rows(data, model, tokenizer)), Reader(model, None)
+        sites = text_sites(model, how.sites, max(len(r["input_ids"]) for r in everything.rows))
+        system = System(sites, _unsupported, _unsupported, _unsupported)
+        embedding, share = _opened(how.embedding)
+        order = torch.randperm(len(everything.rows)).tolist()
+        choosing = how.tune is not None or not how.embedding.sized
+        count = min(_MOST_HELD, max(3, int(_HELD_SHARE * len(order)))) * choosing
+        if len(order) <= count:
+            raise InputError("too few texts to choose ranks: give more, or the embedding's rank")
+        rest = everything.take(order[count:])
+        how.controller.prepare(system)  # which refuses early what can't run on texts
+        derives = type(how.controller).__name__ if isinstance(how.controller, Derives) else ""
+        fitting = Fitting.start(sites, embedding, how.controller)
+        if latest is None:
+            _absorb(reader, fitting, rest)
+        else:
+            key = digest(model, [s.name for s in sites], embedding, derives, vars(rest))
+            if key not in latest:
+                latest.clear()
+                latest[key] = _absorb(reader, fitting, rest)
+            fitting = latest[key]
+
+        def healed(share: float, controller: Controller = how.controller) -> Healed:
+            law = controller.prepare(system)(fitting.projections(share))
+            made = describe("embedding", how.embedding), describe("controller", controller)
+            recipe = Recipe(*made, weights, None)
+            return Healed(model, sites, law.to(placement(model)[0]).requires_grad_(False), recipe)
+
+        weights = weights_digest(model)
+        if not choosing:
+            return healed(share)
+        loss = _accuracy_loss(reader, everything.take(order[:count]))
+        if how.tune is None:
+            tuning = smallest_share(lambda each: loss(healed(each)), how.max_drop, LEAST_SHARE)
+            best = healed(tuning["share"])
+        else:
+            texts, labels = labelled_texts(data, reader.names)
+            chosen = order[: min(count, how.tune.samples)]
+            held = [texts[row] for row in chosen], None if labels is None else labels[chosen]
+            best, tuning = tuned(reader_of(model, tokenizer), *held, how, share, healed, loss)
+        best.recipe = replace(best.recipe, tuning=tuning)
+        return best
+
+
+def _unsupported(*_: object) -> NoReturn:
+    raise InputError("texts take the pca or tucker embedding, with pid, pmp, riccati or greedy")
+
+
+def _opened(embedding: Embedding) -> tuple[Embedding, float]:
+    """The embedding without its `variance`, which one fit can then be asked for many of."""
+    share = getattr(embedding, "variance", None)
+    if share is None or not isinstance(embedding, BaseModel):
+        return embedding, 1.0
+    return embedding.model_copy(update={"variance": None}), share
+
+
+def _absorb(reader: Reader, fitting: Fitting, data: _Data) -> Fitting:
+    """Texts of equal length go together, so that no padding is ever seen."""
+    predictions = torch.zeros(len(data.rows), dtype=torch.long)
+    for group in track(list(reader.batches(data.rows, padded=False)), "Fitting subspaces"):
+        batch = reader.collate([data.rows[row] for row in group])
+        states, output = fitting.states(bind(reader.model, fitting.sites, [], batch))
+        if data.labels is not None:
+            predictions[group] = class_scores(output).argmax(1).cpu()
+            right = (predictions[group] == data.labels[group]).to(states[0].device)
+            states = [state[right] for state in states]
+        if len(states[0]):
+            fitting.absorb(states)
+    if data.labels is not None:
+        check_order(predictions, data.labels, reader.names)
+        if not (predictions == data.labels).any():
+            raise InputError("the model gets no training text right, so there is nothing to fit")
+    return fitting
+
+
+def _accuracy_loss(reader: Reader, held: _Data) -> Callable[[Healed], Tensor]:
+    before = reader.scores(held.rows).argmax(1)
+    labels = before if held.labels is None else held.labels
+
+    def loss(healed: Healed) -> Tensor:
+        after = replace(reader, model=healed).scores(held.rows).argmax(1)
+        return (before == labels).int() - (after == labels).int()
+
+    return loss

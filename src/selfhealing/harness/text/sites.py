@@ -1,0 +1,74 @@
+"""Finding a language model's blocks by watching it run."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.control import Site
+from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.scores import main_tensor, placement
+from selfhealing.harness.healing.loop import hooked
+from selfhealing.harness.healing.sites import hookable
+
+_PROBE = 7
+
+
+def text_sites(model: nn.Module, names: Sequence[str] | None, longest: int) -> list[Site]:
+    """The named sites, or else the embeddings and every block, in the order that they run."""
+    ids = 4 + torch.arange(_PROBE, device=placement(model)[0])[None] % 3
+    seen, given = _watch(model, ids)
+    changed, _ = _watch(model, torch.cat([ids[:, :-1], ids[:, -2:-1]], 1))
+    names = list(_default_names(model, seen, given) if names is None else names)
+    if not names:
+        raise InputError("no transformer blocks were found: name their modules as sites")
+    for name in names:
+        if name not in seen:
+            raise unknown("site", name, seen)
+        if len(seen[name]) != 1 or seen[name][0].shape[:-1] not in ((1, _PROBE), (_PROBE, 1)):
+            raise InputError(f"the site {name!r} must give one state per token, once per pass")
+    names = [name for name in seen if name in names]
+    before, after = (each[names[-1]][0].flatten(0, 1)[:-1] for each in (seen, changed))
+    causal = torch.equal(before, after) and not isinstance(
+        model.get_submodule(names[-1]), nn.Embedding
+    )
+    shapes = {name: seen[name][0].shape for name in names}
+    return [
+        Site(name, (longest,), shape[2], int(shape[0] != 1), tokens=True, causal=causal)
+        for name, shape in shapes.items()
+    ]
+
+
+def _watch(model: nn.Module, ids: Tensor) -> tuple[dict[str, list[Tensor]], dict[str, Any]]:
+    """What each submodule returned, in the order that they finished, and what it was given."""
+    seen: dict[str, list[Tensor]] = {}
+    given: dict[str, Any] = {}
+
+    def note(name: str, args: Any, output: Any) -> None:
+        if (tensor := main_tensor(output)) is not None and tensor.is_floating_point():
+            seen.setdefault(name, []).append(tensor)
+            given[name] = args[0] if args else None
+
+    try:
+        with hooked({module: partial(note, name) for name, module in hookable(model)}):
+            model(input_ids=ids, attention_mask=torch.ones_like(ids))
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise InputError(f"the model fails on token ids: {brief(error)}") from error
+    return seen, given
+
+
+def _default_names(
+    model: nn.Module, seen: dict[str, list[Tensor]], given: dict[str, Any]
+) -> list[str]:
+    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList)}
+    if not lists:
+        return []
+    stack = max(lists, key=lambda name: sum(each.numel() for each in lists[name].parameters()))
+    blocks = [f"{stack}.{index}" for index in range(len(lists[stack]))]
+    order = list(seen)
+    earlier = order[: next((i for i, n in enumerate(order) if n.startswith(f"{stack}.")), 0)]
+    feeding = [name for name in earlier if seen[name][-1] is given.get(blocks[0])]
+    feeding = feeding or [name for name in earlier if name.endswith(".embeddings")]
+    return [*feeding[-1:], *blocks]

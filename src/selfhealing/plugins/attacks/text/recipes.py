@@ -1,0 +1,137 @@
+"""TextAttack's recipes (Morris et al., 2020), exactly as it builds them."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.options import Number, Plugin
+from selfhealing.api.reader import Text, TextTarget
+from selfhealing.api.text import WORD
+
+_PROBE = "the acting in this wonderful little film is remarkably good and the story moves quickly"
+_MODULES = {
+    "tensorflow_hub": "tensorflow tensorflow-hub",
+    "sentence_transformers": "sentence-transformers",
+}
+_checked: set[str] = set()
+
+
+class ThroughTextAttack(Plugin):
+    """Runs an attack that TextAttack builds, one text at a time."""
+
+    queries: PositiveInt | None = None
+    """Passes through the model per text. The default is no limit."""
+    words: Number = Field(default=1.0, gt=0, le=1)
+    """The share of a text's words that may change, on top of the attack's own constraints."""
+
+    modules: ClassVar[tuple[str, ...]] = ()
+    corpora: ClassVar[tuple[str, ...]] = ()
+    """The NLTK data that it reads."""
+    instead: ClassVar[str] = "edits"
+
+    def build(self, wrapper: Any) -> Any:
+        """The `textattack.Attack` on `wrapper`."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Edit one sentence without a model, which fetches or misses every resource."""
+        if (key := repr(self)) in _checked:
+            return
+        lacking = [_MODULES[name] for name in self.modules if find_spec(name) is None]
+        advice = [f"pip install {' '.join(lacking)}"] * bool(lacking)
+        cause = "packages are missing"
+        if not lacking:
+            try:
+                self._rehearse()
+                _checked.add(key)
+                return
+            except InputError:
+                raise
+            except Exception as error:  # downloads and loaders fail in many ways
+                cause = "NLTK data is missing" if type(error) is LookupError else brief(error)[:160]
+        advice += [f"python -m nltk.downloader {' '.join(self.corpora)}"] * bool(self.corpora)
+        advice += ["run it once with a network, for its own downloads"]
+        raise InputError(f"it can't run ({cause}): {', then '.join(advice)}; or use {self.instead}")
+
+    def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
+        from selfhealing.plugins.attacks.text.wrapper import WithinShare, Wrapper, as_text
+
+        attack = self._built(Wrapper(target))
+        attack.constraints.insert(0, WithinShare(self.words))
+        attack.goal_function.query_budget = self.queries or torch.inf
+        attack.goal_function.batch_size = 256
+        found = list(texts)
+        for row, (text, label) in enumerate(zip(texts, labels.tolist(), strict=True)):
+            # Its searches fail on a text with no word, or with no query left after the first.
+            if self.queries != 1 and WORD.search(text[-1]):
+                names = ("premise", "hypothesis") if len(text) == 2 else ("text",)
+                result = attack.attack(OrderedDict(zip(names, text, strict=True)), label)
+                found[row] = as_text(result.perturbed_result.attacked_text.tokenizer_input)
+        return found
+
+    def _built(self, wrapper: Any) -> Any:
+        logging.getLogger("textattack.shared.utils.install").setLevel(logging.ERROR)
+        attack = self.build(wrapper)
+        if type(attack.goal_function).__name__ != "UntargetedClassification":
+            raise InputError("this recipe's goal isn't a wrong class, so it measures no robustness")
+        return attack
+
+    def _rehearse(self) -> None:
+        from textattack.shared import AttackedText
+
+        attack = self._built(SimpleNamespace(model=torch.nn.Identity(), max_length=64))
+        attack.get_transformations(text := AttackedText(_PROBE), original_text=text)
+
+
+class Recipe(ThroughTextAttack):
+    """Any recipe, by TextAttack's own name for it."""
+
+    recipe: str
+
+    def build(self, wrapper: Any) -> Any:
+        from textattack.attack_args import ATTACK_RECIPE_NAMES
+
+        if self.recipe not in ATTACK_RECIPE_NAMES:
+            raise unknown("recipe", self.recipe, ATTACK_RECIPE_NAMES)
+        return resolve_name(ATTACK_RECIPE_NAMES[self.recipe]).build(wrapper)
+
+
+class _Named(ThroughTextAttack):
+    def build(self, wrapper: Any) -> Any:
+        return Recipe(recipe=type(self).__name__.lower()).build(wrapper)
+
+
+_TAGGER = ("averaged_perceptron_tagger_eng", "universal_tagset")
+
+
+class A2T(_Named):
+    modules, corpora, instead = ("sentence_transformers",), ("stopwords", *_TAGGER), "mlm-gradient"
+
+
+class PSO(_Named):
+    corpora, instead = ("stopwords",), "wordnet-saliency"
+
+
+class TextBugger(_Named):
+    modules, corpora, instead = ("tensorflow_hub",), ("stopwords",), "char-swaps"
+
+
+class TextFooler(_Named):
+    modules, corpora, instead = ("tensorflow_hub",), _TAGGER, "wordnet-minilm"
+
+
+class DeepWordBug(_Named):
+    corpora, instead = ("stopwords",), "char-swaps"
+
+
+class PWWS(_Named):
+    corpora, instead = ("stopwords", "wordnet", "omw-1.4"), "wordnet-saliency"

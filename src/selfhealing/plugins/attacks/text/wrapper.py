@@ -1,0 +1,51 @@
+"""Our model and our limit on changed words, in TextAttack's terms.
+
+Importing TextAttack downloads NLTK data, so this module loads only when one of its attacks runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from textattack.constraints import Constraint
+from textattack.models.wrappers import ModelWrapper
+from torch import Tensor
+
+from selfhealing.api.reader import Text, TextTarget
+from selfhealing.api.text import within_share
+
+
+def as_text(given: str | Sequence[str]) -> Text:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+class Wrapper(ModelWrapper):  # type: ignore[misc]
+    """Unlike the stock wrapper, it pads to each batch's longest text and not to the model's."""
+
+    def __init__(self, target: TextTarget) -> None:
+        self.target, self.max_length = target, target.reader.longest
+        self.model, self.tokenizer = target.reader.model, target.reader.tokenizer
+
+    def __call__(self, texts: Sequence[str | Sequence[str]]) -> Tensor:
+        # In double precision, a confident model's probabilities still tell candidates apart.
+        return self.target.scores([as_text(text) for text in texts]).double().softmax(1)
+
+    def get_grad(self, text: str | Sequence[str]) -> dict[str, Any]:
+        texts = [as_text(text)]
+        ((_, slope),) = self.target.gradients(texts, self.target.scores(texts).argmax(1))
+        ids = torch.tensor([self.target.reader.encode(texts)[0]["input_ids"]])
+        return {"ids": ids, "gradient": slope.numpy()}
+
+    def _tokenize(self, texts: Sequence[str | Sequence[str]]) -> list[list[str]]:
+        rows = self.target.reader.encode([as_text(text) for text in texts])
+        return [self.tokenizer.convert_ids_to_tokens(list(row["input_ids"])) for row in rows]
+
+
+class WithinShare(Constraint):  # type: ignore[misc]
+    def __init__(self, share: float) -> None:
+        super().__init__(compare_against_original=True)
+        self.share = share
+
+    def _check_constraint(self, changed: Any, original: Any) -> bool:
+        texts = (as_text(each.tokenizer_input) for each in (original, changed))
+        return within_share(*texts, share=self.share)

@@ -1,0 +1,51 @@
+"""Tucker's token mode, for texts of any length."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing.api.control import Site, real_positions
+from selfhealing.plugins.embeddings.pca import Subspace
+
+
+class TokenGram:
+    """Inner products between token positions, over the texts that reach both."""
+
+    def __init__(self, longest: int) -> None:
+        self._gram = torch.zeros(longest, longest, dtype=torch.float64)
+        self._counts = torch.zeros(longest, dtype=torch.float64)
+
+    def update(self, state: Tensor) -> None:
+        values = state[:, : len(self._gram)].double()
+        length = values.shape[1]
+        self._gram[:length, :length] += (values @ values.mT).sum(0).cpu()
+        self._counts[:length] += len(state)
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Per text that reaches them, or the rare late positions would be the first to go."""
+        seen = int((self._counts > 0).sum())
+        scale = self._counts[:seen].rsqrt()
+        values, vectors = torch.linalg.eigh(self._gram[:seen, :seen] * scale * scale[:, None])
+        return values.flip(0).clamp(min=0), vectors.flip(1)
+
+
+class TokenSubspace(Subspace):
+    """The feature subspace, then one across tokens. Tokens past the longest fitted text pass."""
+
+    tokens: Tensor
+
+    def __init__(self, site: Site, mean: Tensor, basis: Tensor, tokens: Tensor) -> None:
+        super().__init__(site, mean, basis)
+        self.register_buffer("tokens", tokens.contiguous())
+
+    def across(self, state: Tensor) -> Tensor:
+        real, known = real_positions(state), len(self.tokens)
+        places = (real.cumsum(1) - 1).where(real, known).clamp(max=known)
+        basis = functional.pad(self.tokens, (0, 0, 0, 1))[places]
+        return torch.where((places < known)[..., None], basis @ (basis.mT @ state), state)
+
+    def forward(self, state: Tensor) -> Tensor:
+        return self.across(super().forward(state))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, and {self.tokens.shape[1]} of {len(self.tokens)} tokens"
