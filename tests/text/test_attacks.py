@@ -9,6 +9,7 @@ import selfhealing as sh
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.text.labels import check_order
 from selfhealing.plugins.attacks.text.edits import Edits
+from selfhealing.plugins.attacks.text.recipes import load_textattack
 
 needs_textattack = pytest.mark.skipif(find_spec("textattack") is None, reason="needs TextAttack")
 needs_wordnet = pytest.mark.skipif(not Path("/usr/share/wordnet").is_dir(), reason="needs WordNet")
@@ -108,14 +109,14 @@ def test_textattack_breaks_texts_within_our_limit(trained, tokenizer, few, name)
 
 @needs_textattack
 def test_the_wrapper_agrees_with_textattacks_own(trained, tokenizer):
+    load_textattack()
     from textattack.models.wrappers import HuggingFaceModelWrapper
 
     from selfhealing.plugins.attacks.text.wrapper import Wrapper
 
     model, short = copy.deepcopy(trained), copy.deepcopy(tokenizer)
     short.model_max_length, texts = 32, ["the film was superb", "awful"]
-    for dropout in (each for each in model.modules() if hasattr(each, "p")):
-        dropout.p = 0.0
+    model.train = lambda mode=True: model  # the stock gradient turns dropout on
     ours, stock = Wrapper(TextTarget(Reader(model, short))), HuggingFaceModelWrapper(model, short)
     torch.testing.assert_close(ours(texts).float(), stock(texts).softmax(1))
     assert ours.tokenize(texts) == stock.tokenize(texts)

@@ -32,6 +32,6 @@ class Section:
     text: str = ""
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
-    passages: Sequence[Passage] = ()
     code: str = ""
     """Preformatted text, folded away until the reader opens it."""
+    passages: Sequence[Passage] = ()

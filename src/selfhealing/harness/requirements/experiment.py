@@ -15,20 +15,10 @@ from selfhealing.harness.requirements.clients import Clients
 from selfhealing.harness.requirements.navigation import Grid
 from selfhealing.harness.requirements.policy import PolicyGradient
 from selfhealing.harness.requirements.trainers import Constrained, Constraints, listed
-from selfhealing.harness.robustness.experiment import Robustness
 from selfhealing.harness.runs.kinds import Experiment
+from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
 
 _SUPERVISED = ("data", "requirements", "trainers", "training", "levels", "threat", "clients")
-
-
-def _as_in_robustness(key: str) -> Any:
-    """The shorthands for a user's own data and model are the same in both kinds."""
-    marks = Robustness.model_fields[key].metadata
-    return next(each for each in marks if isinstance(each, BeforeValidator))
-
-
-def _table(spec: Any) -> Any:
-    return {"name": spec} if isinstance(spec, str) else spec
 
 
 class Navigation(Grid, PolicyGradient):
@@ -36,11 +26,11 @@ class Navigation(Grid, PolicyGradient):
 
 
 class Requirements(Experiment):
-    data: Annotated[Dataset, Built("dataset"), _as_in_robustness("data")] | None = None
-    model: Annotated[Model, Built("model"), _as_in_robustness("model")] = cast(Any, "mlp")
+    data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)] | None = None
+    model: Annotated[Model, Built("model"), BeforeValidator(model_table)] = cast(Any, "mlp")
     requirements: Constraints = ()
     trainers: Annotated[
-        tuple[Annotated[dict[str, Any], BeforeValidator(_table)], ...], BeforeValidator(listed)
+        tuple[Annotated[dict[str, Any], BeforeValidator(as_table)], ...], BeforeValidator(listed)
     ] = Field(default=({"name": "primal-dual"},), min_length=1)
     """Any trainers. Each may have a `title`, and a constrained one its own `requirements`."""
     training: dict[str, Any] = Field(default_factory=dict)

@@ -1,8 +1,7 @@
 """The keys of a robustness experiment."""
 
 import re
-from collections.abc import Callable, Mapping
-from pathlib import PurePath
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import (
@@ -15,47 +14,17 @@ from pydantic import (
 
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import parse, user_path
+from selfhealing.api.options import parse
 from selfhealing.api.threat import Ball
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.healing.settings import Healing, Loop
-from selfhealing.harness.registry import Built, describe, installed
+from selfhealing.harness.registry import Built, describe
 from selfhealing.harness.runs.kinds import Experiment
+from selfhealing.harness.runs.shorthands import data_table, model_table
 from selfhealing.harness.runs.sweep import flattened, settings
 from selfhealing.harness.threats import ThreatField
 
 UNDEFENDED = "none"
-_READERS = dict.fromkeys((".npz", ".safetensors"), "arrays") | dict.fromkeys(
-    (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"), "texts"
-)
-
-
-def as_table(spec: Any) -> dict[str, Any]:
-    if not isinstance(spec, str | Mapping):
-        raise ValueError(f"give a name or a table, not {spec!r}")
-    return {"name": spec} if isinstance(spec, str) else dict(spec)
-
-
-def _model(spec: Any) -> dict[str, Any]:
-    """A name with a colon is a factory, and one with a slash is on the Hugging Face hub."""
-    table = as_table(spec)
-    name = str(table.get("name"))
-    if ":" in name:
-        return {**table, "name": "factory", "factory": name}
-    return {**table, "name": "huggingface", "id": name} if "/" in name else table
-
-
-def data_table(spec: Any) -> dict[str, Any]:
-    """A path alone stands for the reader that suits it."""
-    table = as_table(spec)
-    name = table.get("name")
-    if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:
-        path = PurePath(name)
-        if path.suffix or len(path.parts) > 1 or user_path(path).is_dir():
-            table = {"path": table.pop("name"), **table}
-    if "name" not in table and "path" in table:
-        table["name"] = _READERS.get(PurePath(str(table["path"])).suffix.lower(), "images")
-    return table
 
 
 class Named(Loop):
@@ -119,7 +88,7 @@ class Swept(Experiment):
 
 class Robustness(Evaluation, Swept):
     data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)]
-    model: Annotated[Model, Built("model"), BeforeValidator(_model)]
+    model: Annotated[Model, Built("model"), BeforeValidator(model_table)]
     trainer: Annotated[Trainer, Built("trainer")] | None = None
     """The default is `erm` for a model without weights, and none otherwise."""
     defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))

@@ -64,7 +64,7 @@ class Outputs:
             cells = [printed[column].split("/") for column in (0, threat + 1)]
             if all(place < len(cell) for cell in cells):
                 row["published"] = [cell[place].strip() for cell in cells]
-        keys = {key: row[key] for key in ("setting", "defence") if key in row}
+        keys: dict[str, Any] = {key: row[key] for key in ("setting", "defence") if key in row}
         keys |= {"threat": threat_name(result.threat), "id": ids.numpy()}
         self.tables.append(pd.concat([pd.DataFrame(keys), result.samples], axis=1))
         self.rows.append(row)

@@ -17,7 +17,7 @@ def flattened(sweep: Any, prefix: str = "") -> Any:
     """TOML reads an unquoted `a.b = [...]` as nested tables. This gives the dotted keys back."""
     if not isinstance(sweep, Mapping):
         return sweep
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in sweep.items():
         nested = isinstance(value, Mapping)
         flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}

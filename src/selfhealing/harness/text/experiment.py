@@ -1,7 +1,7 @@
 """The keys of a robustness experiment on texts."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,7 +9,8 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.text import TextModel, TextSource, TextTrainer
 from selfhealing.harness.registry import Built, installed
-from selfhealing.harness.robustness.experiment import Named, Swept, as_table, data_table
+from selfhealing.harness.robustness.experiment import Named, Swept
+from selfhealing.harness.runs.shorthands import as_table, data_table
 from selfhealing.harness.text.settings import TextHealing, TextThreat
 
 
@@ -38,7 +39,7 @@ class TextRobustness(Swept):
     model: Annotated[TextModel, Built("model"), BeforeValidator(_model)]
     trainer: Annotated[TextTrainer, Built("trainer")] | None = None
     defences: tuple[TextDefence, ...] = Field(default_factory=lambda: (parse(TextDefence, {}),))
-    threats: tuple[TextThreat, ...] = Field(default=("edits",), min_length=1)
+    threats: tuple[TextThreat, ...] = Field(default=cast(Any, ["edits"]), min_length=1)
 
     @model_validator(mode="after")
     def _distinct(self) -> "TextRobustness":

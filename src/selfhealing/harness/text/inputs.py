@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ def token_rows(data: Any, model: nn.Module, tokenizer: Any) -> tuple[list[Tokens
         return reader_of(model, tokenizer).encode(texts), labels
     rows: list[Tokens] = []
     given: list[Any] = []
-    for batch in map(_fields, data if isinstance(data, DataLoader | Dataset) else [data]):
+    batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
+    for batch in map(_fields, batches):
         single = np.ndim(batch["input_ids"][0]) == 0
         batch = {key: [each] for key, each in batch.items()} if single else batch
         given += [_listed(each) for each in batch.get("labels", batch.get("label", []))]
@@ -80,9 +82,7 @@ def token_rows(data: Any, model: nn.Module, tokenizer: Any) -> tuple[list[Tokens
                 else [1] * len(ids)
             )
             keys = batch.keys() & {"input_ids", "token_type_ids"}
-            rows.append(
-                {k: np.compress(real, _listed(batch[k][row])).tolist() for k in sorted(keys)}
-            )
+            rows.append({k: list(compress(_listed(batch[k][row]), real)) for k in sorted(keys)})
     return rows, _labels(given or None, len(rows), names)
 
 

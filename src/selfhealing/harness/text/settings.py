@@ -1,9 +1,9 @@
 """The settings of healing a language model, and threats to one."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options
@@ -15,7 +15,7 @@ AttackField = Annotated[Rewriter, Built("attack")]
 
 
 class Tuning(Options):
-    attack: AttackField = Field(default="edits")
+    attack: AttackField = cast(Any, "edits")
     """Makes examples against the undefended model, from held-out training texts."""
     samples: PositiveInt = 200
 

@@ -132,7 +132,8 @@ class _FeatureFit:
         basis = self._moments.basis(0, *self._options.size(True, share))
         tensors = {"mean": self._moments.mean, "basis": basis.contiguous()}
         if self._tokens is not None:
-            tensors["tokens"] = leading(*self._tokens.spectrum(), *self._options.size(False, share))
+            values, vectors = self._tokens.spectrum()
+            tensors["tokens"] = leading(values, vectors, *self._options.size(False, share))
         return self._options.restore(self._site, tensors).to(self._dtype)
 
 

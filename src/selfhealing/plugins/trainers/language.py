@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import ceil
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -40,7 +40,7 @@ class LoRA(Plugin):
             task_type="SEQ_CLS",
             modules_to_save=heads,
         )
-        adapted: Any = get_peft_model(reader.model, settings)  # type: ignore[arg-type]
+        adapted: Any = get_peft_model(cast(Any, reader.model), settings)
         try:
             self._descend(replace(reader, model=adapted), data, attack)
         finally:

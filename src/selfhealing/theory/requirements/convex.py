@@ -41,7 +41,8 @@ class Problem:
         weights, centre = np.array([1, 1, self.cost, self.cost]), np.pad(self.target, (0, 2))
         within: Any = LinearConstraint(np.hstack([self.rows, -np.eye(2) * relax]), ub=self.levels)
         how: dict[str, Any] = {"jac": lambda x: weights * (x - centre), "options": {"ftol": 1e-14}}
-        found: Any = minimize(
+        solve: Any = minimize
+        found = solve(
             lambda x: weights @ (x - centre) ** 2 / 2,
             centre,
             method="SLSQP",

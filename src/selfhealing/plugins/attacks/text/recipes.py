@@ -3,13 +3,18 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 from pydantic import Field, PositiveInt
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from selfhealing.api.errors import InputError, brief, unknown
@@ -23,6 +28,24 @@ _MODULES = {
     "sentence_transformers": "sentence-transformers",
 }
 _checked: set[str] = set()
+
+
+@cache
+def load_textattack() -> None:
+    """Import TextAttack, even without NLTK's stop words.
+
+    It reads them at import for its augmenters, which we never use. The stand-in is gone
+    afterwards, so a recipe that needs the real list still fails without it.
+    """
+    corpus = import_module("nltk.corpus")
+    with ExitStack() as stack:
+        try:
+            corpus.stopwords.words("english")
+        except LookupError:
+            stand_in = SimpleNamespace(words=lambda _language: ENGLISH_STOP_WORDS)
+            stack.enter_context(patch.dict(vars(corpus), stopwords=stand_in))
+        import_module("textattack")
+    logging.getLogger("textattack.shared.utils.install").setLevel(logging.ERROR)
 
 
 class ThroughTextAttack(Plugin):
@@ -63,6 +86,7 @@ class ThroughTextAttack(Plugin):
         raise InputError(f"it can't run ({cause}): {', then '.join(advice)}; or use {self.instead}")
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
+        load_textattack()
         from selfhealing.plugins.attacks.text.wrapper import WithinShare, Wrapper, as_text
 
         attack = self._built(Wrapper(target))
@@ -79,13 +103,13 @@ class ThroughTextAttack(Plugin):
         return found
 
     def _built(self, wrapper: Any) -> Any:
-        logging.getLogger("textattack.shared.utils.install").setLevel(logging.ERROR)
         attack = self.build(wrapper)
         if type(attack.goal_function).__name__ != "UntargetedClassification":
             raise InputError("this recipe's goal isn't a wrong class, so it measures no robustness")
         return attack
 
     def _rehearse(self) -> None:
+        load_textattack()
         from textattack.shared import AttackedText
 
         attack = self._built(SimpleNamespace(model=torch.nn.Identity(), max_length=64))

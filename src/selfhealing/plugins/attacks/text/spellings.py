@@ -25,7 +25,7 @@ def slips(word: str) -> list[str]:
             for _ in range(3)
         ],
     ]
-    turns = {}
+    turns: dict[str, int] = {}
     for kind in kinds:
         random.shuffle(kind)
         turns |= {each: turn for turn, each in enumerate(kind) if each not in turns}

@@ -47,5 +47,5 @@ class WithinShare(Constraint):  # type: ignore[misc]
         self.share = share
 
     def _check_constraint(self, changed: Any, original: Any) -> bool:
-        texts = (as_text(each.tokenizer_input) for each in (original, changed))
-        return within_share(*texts, share=self.share)
+        before, after = (as_text(each.tokenizer_input) for each in (original, changed))
+        return within_share(before, after, self.share)
