@@ -1,7 +1,8 @@
 """The pluggy hooks through which every part, built-in or not, is registered."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import pluggy
 
@@ -22,6 +23,10 @@ class Ref:
     """Top-level modules that must be installed."""
     install: str = ""
     """The command that installs them."""
+    example: Mapping[str, Any] = field(default_factory=dict)
+    """Options for `selfhealing check`, if it needs any or its defaults are slow."""
+    heavy: bool = False
+    """Whether it needs files, downloads or minutes, so that `check` runs it only by name."""
 
 
 def extra(name: str) -> str:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from selfhealing.api.errors import AttackError, InputError
-from selfhealing.cli import experiments, plugins, report, run, verify
+from selfhealing.cli import check, experiments, new, plugins, report, run, verify
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -20,6 +20,8 @@ app.command("show")(experiments.show)
 app.command("plugins")(plugins.plugins)
 app.command("verify")(verify.verify)
 app.command("report")(report.report)
+app.command("new")(new.new)
+app.command("check")(check.check)
 
 
 def main(arguments: list[str] | None = None) -> None:

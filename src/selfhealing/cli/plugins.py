@@ -7,10 +7,10 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.errors import InputError
 from selfhealing.api.hooks import HOOKS
 from selfhealing.cli.display import print_table
-from selfhealing.harness.registry import Entry, installed
+from selfhealing.harness.registry import Entry, installed, plugin_kind
 from selfhealing.harness.report.parts import Table
 
 
@@ -20,7 +20,7 @@ def plugins(
 ) -> None:
     """List the installed plugins."""
     registry = installed()
-    kinds = list(HOOKS) if kind is None else [_kind(kind)]
+    kinds = list(HOOKS) if kind is None else [plugin_kind(kind)]
     entries = [entry for each in kinds for _, entry in sorted(registry.entries[each].items())]
     found = [_summary(entry, with_options=as_json or kind is not None) for entry in entries]
     for problem in registry.problems:
@@ -36,13 +36,6 @@ def plugins(
             about.append(f"  {name} {default}  {option['description']}")
         rows.append([each["name"], each["kind"], each["origin"], "\n".join(filter(None, about))])
     print_table(Table(["name", "kind", "origin", "about"], rows))
-
-
-def _kind(typed: str) -> str:
-    for kind, hook in HOOKS.items():
-        if typed.lower() in (kind, hook.removeprefix("register_")):
-            return kind
-    raise unknown("kind of plugin", typed, HOOKS)
 
 
 def _summary(entry: Entry, with_options: bool) -> dict[str, Any]:

@@ -8,19 +8,39 @@ import typer
 from selfhealing.api.errors import InputError
 from selfhealing.cli.display import print_table
 
+_OURS = {
+    ".html": b'name="generator" content="selfhealing"',
+    ".csv": b"run,kind,",
+    ".md": b"Written by selfhealing",
+    ".tex": b"Written by selfhealing",
+}
+"""Each format, with what marks a file as an earlier report that may be replaced."""
+
 
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("report.html"),
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="A .html page, or a .csv, .md or .tex table.")
+    ] = Path("report.html"),
 ) -> None:
-    """Write one page that compares runs."""
+    """Write one page or table that compares runs."""
+    from selfhealing.harness.report import export
     from selfhealing.harness.report.runs import headline, write_report
     from selfhealing.harness.runs.folder import StoredRun
+    from selfhealing.harness.storage import write_atomically
 
-    runs = [StoredRun.open(folder) for folder in folders]
-    if out.is_file() and b'name="generator" content="selfhealing"' not in out.read_bytes():
+    runs, suffix = [StoredRun.open(folder) for folder in folders], out.suffix.lower()
+    if suffix not in _OURS:
+        raise InputError(f"--out must end in one of {', '.join(_OURS)}")
+    if out.is_file() and _OURS[suffix] not in out.read_bytes()[:400]:
         raise InputError(f"{out} exists and isn't a report: choose another --out")
-    write_report(runs, out)
-    for table in headline(runs):
+    tables = headline(runs)
+    if suffix == ".html":
+        write_report(runs, out)
+    elif suffix == ".csv":
+        write_atomically(out, export.as_csv(runs))
+    else:
+        write_atomically(out, (export.as_markdown if suffix == ".md" else export.as_latex)(tables))
+    for table in tables:
         print_table(table)
     typer.echo(f"Report: {out}", err=True)

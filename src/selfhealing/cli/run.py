@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from selfhealing.cli.display import print_table, progress
+from selfhealing.harness.runs.require import Bound
 from selfhealing.harness.runs.source import locate
 
 
@@ -25,19 +26,32 @@ def run(
         int | None, typer.Option(metavar="N", help="Use a seeded random subset of this size.")
     ] = None,
     device: Annotated[str, typer.Option(help="A torch device, such as cuda.")] = "cpu",
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=512, help="Use N local processes.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BOUND", help='Exit with 1 unless the interval clears "robust>=0.6".'),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print results.json alone.")] = False,
 ) -> None:
     """Run an experiment. Running it again resumes it."""
-    path = locate(experiment)
+    path, bounds = locate(experiment), [Bound.parse(text) for text in require or []]
     folder = out or Path("runs", path.stem)
     overrides = [*(overrides or []), *([] if samples is None else [f"samples={samples}"])]
 
-    from selfhealing.harness.report.runs import headline
-    from selfhealing.harness.runs.runner import read_experiment, run_experiment
-
     try:
+        from selfhealing.harness.cluster import connected
+        from selfhealing.harness.report.runs import headline
+        from selfhealing.harness.runs.runner import read_experiment, run_experiment
+
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
-            stored = run_experiment(read_experiment(path, overrides), folder, device)
+            checked = read_experiment(path, overrides)
+            with connected(workers, scheduler) as cluster:
+                stored = run_experiment(checked, folder, device, cluster)
     except KeyboardInterrupt:
         typer.echo(f"Stopped. Finished work is in {folder}: the same command resumes.", err=True)
         raise typer.Exit(130) from None
@@ -46,3 +60,6 @@ def run(
     else:
         print_table(headline([stored])[0])
     typer.echo(f"Report: {folder / 'report.html'}", err=True)
+    if misses := [miss for bound in bounds for miss in bound.misses(stored.results["rows"])]:
+        typer.echo("\n".join(f"Not met: {miss}" for miss in misses), err=True)
+        raise typer.Exit(1)

@@ -22,6 +22,6 @@ def register_datasets() -> Iterator[Ref]:
         ("anli", "texts.public:ANLI", "Three rounds of pairs written to fool models"),
         ("texts", "texts.own:OwnTexts", "Your CSV, TSV, Excel, Parquet or JSONL file of texts"),
     ):
-        yield Ref(name, f"{__name__}.{target}", summary)
+        yield Ref(name, f"{__name__}.{target}", summary, heavy=name != "digits")
     target, summary = f"{__name__}.texts.own:HubTexts", "Texts from the Hugging Face hub"
     yield Ref("huggingface-texts", target, summary, ("datasets",), "pip install datasets")

@@ -11,4 +11,5 @@ from selfhealing.api.hooks import Ref, hookimpl
 @hookimpl
 def register_experiments() -> Iterator[Ref]:
     for path in sorted(Path(__file__).parent.glob("*.toml")):
-        yield Ref(path.stem, str(path), tomli.loads(path.read_text("utf-8"))["description"])
+        description = tomli.loads(path.read_text("utf-8"))["description"]
+        yield Ref(path.stem, str(path), description, heavy=path.stem.startswith("table-4"))

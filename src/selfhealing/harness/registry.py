@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -53,6 +54,8 @@ class Registry:
 
     entries: dict[str, dict[str, Entry]] = field(default_factory=lambda: {k: {} for k in HOOKS})
     problems: list[str] = field(default_factory=list)
+    sources: dict[str, bytes] = field(default_factory=dict)
+    """The code of each local plugin file, by its name."""
 
     def add(self, plugin: object, origin: str) -> None:
         """Call the hooks of one module or object. A name stays with its first owner."""
@@ -72,15 +75,21 @@ class Registry:
 
     def add_file(self, path: Path) -> None:
         """Register the hooks of a local Python file."""
-        spec = spec_from_file_location(f"{PROJECT}_local_{path.stem}", path)
-        if spec is None or spec.loader is None or not path.is_file():
+        if path.suffix.lower() != ".py" or not path.is_file():
             raise InputError(f"the plugin file {path} is not a Python file")
-        module = sys.modules[spec.name] = module_from_spec(spec)
+        self.add_source(path.name, path.read_bytes(), str(path))
+
+    def add_source(self, name: str, source: bytes, file: str | None = None) -> None:
+        module = ModuleType(f"{PROJECT}_local_{Path(name).stem}")
+        sys.modules[module.__name__], module.__file__ = module, file or name
         try:
-            spec.loader.exec_module(module)
-            self.add(module, path.name)
+            exec(compile(source, module.__file__, "exec"), vars(module))
+            self.add(module, name)
         except Exception as error:
-            raise InputError(f"the plugin file {path} is broken: {brief(error)}") from error
+            raise InputError(
+                f"the plugin file {module.__file__} is broken: {brief(error)}"
+            ) from error
+        self.sources[name] = source
 
     def find(self, kind: str, name: str) -> Entry:
         named = self.entries[kind]
@@ -101,6 +110,13 @@ def installed() -> Registry:
         except Exception as error:
             registry.problems.append(f"{origin} ({point.value}) is broken: {brief(error)}")
     return registry
+
+
+def plugin_kind(typed: str) -> str:
+    for kind, hook in HOOKS.items():
+        if typed.lower() in (kind, hook.removeprefix("register_")):
+            return kind
+    raise unknown("kind of plugin", typed, HOOKS)
 
 
 def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from uuid import uuid4
 
 import safetensors.torch
@@ -73,30 +74,62 @@ Job = tuple[Callable[[], Record], Sequence[Any]]
 """Self-contained work, and everything that its result depends on."""
 
 
+class Workers(Protocol):
+    """Other processes that compute shards."""
+
+    @property
+    def count(self) -> int: ...
+
+    def start(self, compute: Callable[[], Record], path: Path) -> None:
+        """Begin computing the shard that belongs at `path`."""
+
+    def wait(self, path: Path) -> None:
+        """Return once that shard, if it was started, is written."""
+
+
 @dataclass(frozen=True)
 class Store:
     """Finished shards of work. Without a folder, nothing is kept."""
 
     folder: Path | None = None
     scope: str = ""
+    workers: Workers | None = None
 
     def within(self, *inputs: Any) -> "Store":
         """The store for work that also depends on `inputs`, which are hashed by content."""
-        return self if self.folder is None else Store(self.folder, digest(self.scope, inputs))
+        return self if self.folder is None else replace(self, scope=digest(self.scope, inputs))
 
     def fetch(self, compute: Callable[[], Record], *inputs: Any) -> Record:
-        """The shard for `inputs`. It is computed if it is missing or damaged."""
-        if self.folder is None:
-            return compute()
-        path = self.folder / f"{self.within(*inputs).scope[:40]}.safetensors"
-        try:
-            return Record.read(path)
-        except InputError:
-            pass
-        compute().write(path)
-        # Read back, so that a first run and a resumed one go on from the very same values.
-        return Record.read(path)
+        """The shard for `inputs`. It is computed in this process if it is missing or damaged."""
+        return _fetched(compute, self._path(inputs))
+
+    def start_all(self, jobs: Sequence[Job], label: str) -> Callable[[], list[Record]]:
+        """Hand the missing shards to the workers, if any. The result collects them in order."""
+        placed = [(compute, self._path(inputs)) for compute, inputs in jobs]
+        for compute, path in placed:
+            if self.workers and path and not path.exists():
+                self.workers.start(compute, path)
+
+        def collect() -> Iterator[Record]:
+            for compute, path in track(placed, label):
+                if self.workers and path:
+                    self.workers.wait(path)
+                yield _fetched(compute, path)
+
+        return lambda: list(collect())
 
     def fetch_all(self, jobs: Sequence[Job], label: str) -> list[Record]:
-        """`fetch` for each (compute, inputs) of `jobs`, in order."""
-        return [self.fetch(compute, *inputs) for compute, inputs in track(jobs, label)]
+        return self.start_all(jobs, label)()
+
+    def _path(self, inputs: Sequence[Any]) -> Path | None:
+        return self.folder and self.folder / f"{self.within(*inputs).scope[:40]}.safetensors"
+
+
+def _fetched(compute: Callable[[], Record], path: Path | None) -> Record:
+    if path is None:
+        return compute()
+    with suppress(InputError):
+        return Record.read(path)
+    compute().write(path)
+    # Read back, so that a first run and a resumed one go on from the very same values.
+    return Record.read(path)

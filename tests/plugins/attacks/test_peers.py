@@ -39,3 +39,20 @@ def test_a_search_in_bfloat16_ends_where_one_in_float32_does(mlp, digits):
         mlp(cascade.propose(Target(mlp, cheap=c), region, y)).argmax(1) == y for c in (None, cheap)
     )
     assert mixed.equal(plain)
+
+
+@pytest.mark.parametrize(("library", "name"), [("foolbox", "LinfPGD"), ("torchattacks", "PGD")])
+def test_another_librarys_attack_joins_ours_at_any_bounds(mlp, digits, library, name):
+    pytest.importorskip(library)
+    x, y = digits.test.take(slice(60))
+    scaled = torch.nn.Sequential(torch.nn.LeakyReLU(1.0), mlp)
+    scaled[0].register_forward_hook(lambda _module, _args, pixels: pixels / 255)
+    theirs = {"name": library, "attack": name}
+    alone, ours, both = (
+        sh.evaluate(scaled, (255 * x, y), eps=25, bounds=(0, 255), attacks=attacks)
+        for attacks in ([theirs], ["cascade"], [theirs, "cascade"])
+    )
+    assert both.robust.value == ours.robust.value <= alone.robust.value < ours.robust.value + 0.1
+    assert library in set(both.samples["broken_by"])
+    with pytest.raises(sh.InputError, match="did you mean 'steps'"):
+        sh.evaluate(mlp, (x, y), eps=0.1, attacks=[{**theirs, "options": {"step": 1}}])

@@ -13,4 +13,4 @@ def register_datasets() -> Iterator[Ref]:
         ("compas", "public:COMPAS", "ProPublica's COMPAS data: a new charge within two years"),
         ("table", "own:OwnTable", "Your CSV, Excel or Parquet table, with a group column"),
     ):
-        yield Ref(name, f"{__name__}.{target}", summary)
+        yield Ref(name, f"{__name__}.{target}", summary, heavy=name != "two-blobs")

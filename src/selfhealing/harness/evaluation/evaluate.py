@@ -1,7 +1,7 @@
 """`evaluate`: clean, oblivious and robust accuracy, with a verdict."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -82,15 +82,17 @@ def evaluate(
     how = parse(Evaluation, {**given, "rho": rho, "batch_size": batch_size})
     with borrowed(model, seed):
         inputs, labels = test_set(data, model, how.bounds)
-    measure = partial(measured, inputs=inputs, labels=labels, threat=threat, how=how, seed=seed)
-    result = measure(model, baseline=measure(model.model) if isinstance(model, Healed) else None)
+    measure = partial(started, inputs=inputs, labels=labels, threat=threat, how=how, seed=seed)
+    result = measure(
+        model, baseline=measure(model.model)() if isinstance(model, Healed) else None
+    )()
     first = data[0] if isinstance(data, tuple | list) else None
     if isinstance(first, Tensor):
         return replace(result, adversarial=result.adversarial.to(first.device))
     return result
 
 
-def measured(
+def started(
     model: nn.Module,
     inputs: Tensor,
     labels: Tensor,
@@ -100,8 +102,11 @@ def measured(
     baseline: Result | None = None,
     store: Store = Store(),  # noqa: B008
     label: str = "Attacking",
-) -> Result:
-    """`evaluate`, from checked data and settings. Shards found in `store` aren't run again."""
+) -> Callable[[], Result]:
+    """`evaluate`, from checked data and settings. Call what it returns for the result.
+
+    Shards found in `store` aren't run again, and its workers begin on the others at once.
+    """
     if isinstance(threat, Ball):
         threat.check(how.bounds)
     with borrowed(model, seed):
@@ -113,8 +118,8 @@ def measured(
         own_seed = shard_seed(seed, start)
         shards.append(Shard(inputs[rows], labels[rows], transferred, threat, how, own_seed))
     work = Shard.attack if labels.ndim == 1 else attack_labels
-    records = store.fetch_all([(partial(work, s, model), [vars(s)]) for s in shards], label)
-    return _assembled(records, labels, threat, how, baseline)
+    records = store.start_all([(partial(work, s, model), [vars(s)]) for s in shards], label)
+    return lambda: _assembled(records(), labels, threat, how, baseline)
 
 
 def _assembled(

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from selfhealing.api.errors import InputError
 from selfhealing.harness.evaluation.findings import Finding
+from selfhealing.harness.report.page import table_html
+from selfhealing.harness.report.parts import Table
 from selfhealing.harness.stats import Comparison, Share
 
 EXTRAS = ("certified", "probabilistic")
@@ -125,10 +127,16 @@ class Result:
     def _extras(self) -> dict[str, Share]:
         return {name: self._share(name) for name in EXTRAS if name in self.samples}
 
-    def __repr__(self) -> str:
+    def _table(self) -> Table:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
-        shares |= self._extras()
-        lines = [f"{name:<9} {share}" for name, share in shares.items() if share is not None]
+        rows = [[name, str(share)] for name, share in (shares | self._extras()).items() if share]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
         said = [self.verdict] if self.baseline or not self.trusted else []
-        return "\n".join([*lines, *said, *notes])
+        return Table(["", f"{self.measure} [95% interval]"], rows, [*said, *notes])
+
+    def __repr__(self) -> str:
+        table = self._table()
+        return "\n".join([*(f"{name:<9} {share}" for name, share in table.rows), *table.notes])
+
+    def _repr_html_(self) -> str:
+        return table_html(self._table())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Controller, Embedding, Site
+from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
@@ -76,16 +76,22 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)
+    law = restored_law(record, sites, embedding, controller).to(placement(model)[0])
+    return (Smoothed if recipe.smoothing else Healed)(
+        model, sites, law.requires_grad_(False), recipe
+    )
+
+
+def restored_law(
+    record: Record, sites: Sequence[Site], embedding: Embedding, controller: Controller
+) -> Law:
     tensors = under("law.", record.tensors)
     projections = [
         embedding.restore(site, under(f"projections.{index}.", tensors))
         for index, site in enumerate(fitted_sites(sites, controller))
     ]
     own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
-    law = controller.restore(projections, own).to(placement(model)[0])
-    return (Smoothed if recipe.smoothing else Healed)(
-        model, sites, law.requires_grad_(False), recipe
-    )
+    return controller.restore(projections, own)
 
 
 def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:

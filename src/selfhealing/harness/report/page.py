@@ -1,12 +1,22 @@
 """One self-contained HTML page, which makes no network request and runs no script."""
 
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from selfhealing.harness.report.parts import Section
+from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.storage import write_atomically
+
+
+def table_html(table: Table) -> str:
+    """One table with its notes, for a notebook."""
+    cells = pd.DataFrame(table.rows, columns=table.columns).to_html(
+        index=False, border=0, justify="left"
+    )
+    return cells + "".join(f"<p>{escape(note)}</p>" for note in table.notes)
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from selfhealing.api.errors import unknown
 from selfhealing.api.requirements import Part, Requirement, Task
+from selfhealing.harness.report.page import table_html
+from selfhealing.harness.report.parts import Table
 from selfhealing.harness.requirements.descent import Descent
 from selfhealing.harness.requirements.measure import Estimate, Measurement, measured
 from selfhealing.harness.requirements.standing import (
+    COLUMNS,
     Standing,
     Status,
     as_text,
@@ -65,10 +68,16 @@ class Trained:
             "epoch": self.epoch,
         }
 
-    def __repr__(self) -> str:
+    def _figures(self) -> list[str]:
         what, figures = ("accuracy", self.accuracy) if self.accuracy else ("loss", self.loss)
-        lines = [f"{part} {what}: {each} on {each.n:,} samples" for part, each in figures.items()]
-        return "\n".join([*lines, *as_text(self.requirements)])
+        return [f"{part} {what}: {each} on {each.n:,} samples" for part, each in figures.items()]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._figures(), *as_text(self.requirements)])
+
+    def _repr_html_(self) -> str:
+        rows = [each.cells() for each in self.requirements]
+        return table_html(Table(COLUMNS, rows, [self.verdict, *self._figures()]))
 
 
 def assessed(

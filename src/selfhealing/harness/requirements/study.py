@@ -2,6 +2,8 @@
 
 import re
 import time
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,17 @@ from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, under
 
 
+@dataclass(frozen=True)
+class _Start:
+    """What every trainer starts from."""
+
+    model: nn.Module
+    random: torch.Tensor
+    device: torch.device
+    checkpoint: Path | None
+    """None on a worker, which has no run folder."""
+
+
 def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     if experiment.navigation is not None:
         return safety_study(experiment, experiment.navigation, run)
@@ -32,7 +45,7 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     for variant, task in variants(experiment).items():
         _refuse_early(experiment, task)
         with seeded(experiment.seed):
-            first = experiment.model.build(_splits(task))
+            first, random = experiment.model.build(_splits(task)), torch.get_rng_state()
         parts = [vars(part) for part in (task.train, task.held_out)]
         names = (task.classes, task.groups, task.columns, task.bounds)
         measures = (experiment.requirements, experiment.threat, experiment.effort, experiment.rho)
@@ -40,9 +53,8 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
         for title, (curve, trainer) in experiment.lineup().items():
             path = run.folder / "shards" / f"{run.store.within(scope, trainer).scope[:40]}.epochs"
             cells.append({"data": variant, "trainer": title, "curve": curve})
-            jobs.append(
-                (partial(_fit, experiment, task, trainer, run.device, path), [scope, trainer])
-            )
+            start = _Start(first, random, run.device, None if run.workers else path)
+            jobs.append((partial(_fit, experiment, task, trainer, start), [scope, trainer]))
     records = run.store.fetch_all(jobs, "Training each model")
 
     rows, tables = [], []
@@ -74,9 +86,7 @@ def _refuse_early(experiment: Requirements, task: Task) -> None:
         test_set(_splits(task).test, nn.Identity(), task.bounds)
 
 
-def _fit(
-    experiment: Requirements, task: Task, trainer: Trainer, device: torch.device, path: Path
-) -> Record:
+def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) -> Record:
     passes = 0
 
     def count(_module: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -84,7 +94,8 @@ def _fit(
         passes += len(inputs[0])
 
     with seeded(experiment.seed), torch.enable_grad():
-        model = experiment.model.build(_splits(task)).to(device)
+        model, path = deepcopy(first.model).to(first.device), first.checkpoint
+        torch.set_rng_state(first.random)
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports for a second or two
         start = time.process_time()
         with model.register_forward_pre_hook(count):
@@ -102,7 +113,8 @@ def _fit(
     if learnt and len(result.samples):
         row["hardest"], tensors["hardest"] = hardest(result.samples, task)
     tables = {name: getattr(result, name).to_dict("list") for name in ("history", "samples")}
-    path.unlink(missing_ok=True)
+    if path is not None:
+        path.unlink(missing_ok=True)
     return Record(tensors, {"row": row, **tables})
 
 

@@ -9,7 +9,6 @@ import torch
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
-from selfhealing.api.progress import track
 from selfhealing.api.table import GroupedTable, People
 from selfhealing.harness.retention import yardstick
 from selfhealing.harness.retention.experiment import Retention, labelled
@@ -63,8 +62,10 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     table = experiment.data.table()
     jobs = trials(experiment, table)
     fits: dict[Cell, list[Record]] = {}
-    for cell, trial in track(jobs, "Fitting policies"):
-        fits.setdefault(cell, []).append(run.store.fetch(trial, trial.inputs))
+    done = run.store.fetch_all([(each, [each.inputs]) for _, each in jobs], "Fitting policies")
+    for (cell, _), record in zip(jobs, done, strict=True):
+        fits.setdefault(cell, []).append(record)
+    trial = jobs[0][1]
     rows: list[Row] = []
     for stale in run.output("models").glob("*.safetensors"):
         stale.unlink()

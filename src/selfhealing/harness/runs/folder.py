@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from selfhealing.api.errors import InputError
 from selfhealing.harness.digest import package_digest
-from selfhealing.harness.storage import PARTIAL, Record, Store, write_atomically
+from selfhealing.harness.storage import PARTIAL, Record, Store, Workers, write_atomically
 
 FORMAT = 1
 RESULTS = "results.json"
@@ -26,11 +26,14 @@ class Run:
 
     folder: Path
     device: torch.device
+    workers: Workers | None = None
 
     @property
     def store(self) -> Store:
         """Finished shards, which make running again a resume."""
-        return Store(self.folder / "shards").within(package_digest(), self.device.type)
+        return Store(self.folder / "shards", workers=self.workers).within(
+            package_digest(), self.device.type
+        )
 
     def output(self, name: str) -> Path:
         """Where to write `name`. Ask only once the work is done: it retires the old results."""

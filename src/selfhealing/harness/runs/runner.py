@@ -15,6 +15,7 @@ from selfhealing.harness.report.runs import write_report
 from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed
 from selfhealing.harness.runs.kinds import Experiment, kind_named
 from selfhealing.harness.runs.source import read_settings
+from selfhealing.harness.storage import Workers
 
 
 class _LocalPlugins(Options):
@@ -34,13 +35,15 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         )
 
 
-def run_experiment(experiment: Experiment, folder: Path, device: str = "cpu") -> StoredRun:
+def run_experiment(
+    experiment: Experiment, folder: Path, device: str = "cpu", workers: Workers | None = None
+) -> StoredRun:
     """Run or resume `experiment` in `folder`.
 
     Everything but the shards is written after the work is done, and results.json last. A folder
     that has one therefore holds one whole run.
     """
-    run = Run(folder, _device(device))
+    run = Run(folder, _device(device), workers)
     with claimed(folder):
         with seeded(experiment.seed):
             found = kind_named(experiment.kind).run(experiment, run)

@@ -39,6 +39,10 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         settings = tomli.loads(read_text(path))
     except (tomli.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    return overridden(settings, overrides)
+
+
+def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():

@@ -1,7 +1,7 @@
 """Clean, oblivious and robust accuracy on texts."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -65,8 +65,8 @@ def evaluate_text(
     plain = replace(reader, model=model.model) if isinstance(model, Healed) else reader
     test = Texts.of(texts, labels)
     check_labels(plain, test)
-    measure = partial(measured, test=test, threat=threat, seed=seed)
-    result = measure(reader, baseline=None if plain is reader else measure(plain))
+    measure = partial(started, test=test, threat=threat, seed=seed)
+    result = measure(reader, baseline=None if plain is reader else measure(plain)())()
     if len(texts[0]) == 1:
         return replace(result, adversarial=[text for (text,) in result.adversarial])
     return result
@@ -79,7 +79,7 @@ def check_labels(reader: Reader, data: Texts) -> None:
         check_order(reader.scores(reader.encode(few.texts)).argmax(1), few.labels, reader.names)
 
 
-def measured(
+def started(
     reader: Reader,
     test: Texts,
     threat: TextThreat,
@@ -87,14 +87,21 @@ def measured(
     baseline: Result | None = None,
     store: Store = Store(),  # noqa: B008
     label: str = "Attacking",
-) -> Result:
+) -> Callable[[], Result]:
+    """Call what this returns for the result. The store's workers begin at once."""
     jobs = []
     for start in range(0, len(test), _SHARD):
         rows = slice(start, start + _SHARD)
         transferred = None if baseline is None else baseline.adversarial[rows]
         inputs = (test.texts[rows], test.labels[rows], transferred, threat, shard_seed(seed, start))
         jobs.append((partial(_attacked, reader, *inputs), inputs))
-    records = store.fetch_all(jobs, label)
+    records = store.start_all(jobs, label)
+    return lambda: _assembled(records(), test, threat, baseline)
+
+
+def _assembled(
+    records: Sequence[Record], test: Texts, threat: TextThreat, baseline: Result | None
+) -> Result:
     order = ("prediction", "clean", "oblivious", "robust", "adversarial_prediction", "margin")
     table = pd.DataFrame(
         {"label": test.labels.numpy()}

@@ -1,5 +1,6 @@
 """Running a robustness experiment on texts: fine-tune, heal, attack, and write the results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from selfhealing.harness.robustness.outputs import Outputs, Setting
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, Store
 from selfhealing.harness.text import measures
-from selfhealing.harness.text.evaluate import FixedResult, check_labels, measured
+from selfhealing.harness.text.evaluate import FixedResult, check_labels, started
 from selfhealing.harness.text.experiment import TextDefence, TextRobustness
 from selfhealing.harness.text.fit import fit_text
 from selfhealing.harness.text.labels import columns_by_name
@@ -82,10 +83,10 @@ class _Study:
         fitted = [_Fitted(UNDEFENDED, reader, store)]
         fitted += [self._fitted(defence, store, latest) for defence in experiment.defences]
         for column, threat in enumerate(experiment.threats):
-            baseline = None
-            for place, system in enumerate(fitted):
-                result = self._result(system, threat, baseline)
-                baseline = baseline or result
+            baseline = self._started(fitted[0], threat, None)()
+            defended = [self._started(system, threat, baseline) for system in fitted[1:]]
+            results = [baseline, *(result() for result in defended)]
+            for place, (system, result) in enumerate(zip(fitted, results, strict=True)):
                 ids = self.fixed.get(threat.settings["label"], self.test).ids
                 row = self.out.add(
                     self.setting, system.name, system.overhead, result, ids, column, place
@@ -115,10 +116,12 @@ class _Study:
             defence.title, replace(reader, model=healed), scope.within(record.tensors), overhead
         )
 
-    def _result(self, system: _Fitted, threat: TextThreat, baseline: Result | None) -> Result:
+    def _started(
+        self, system: _Fitted, threat: TextThreat, baseline: Result | None
+    ) -> Callable[[], Result]:
         label = threat.settings["label"]
         measure = partial(
-            measured,
+            started,
             system.reader,
             threat=threat,
             seed=self.experiment.seed,
@@ -127,5 +130,5 @@ class _Study:
         )
         if threat.data is None:
             return measure(self.test, baseline=baseline)
-        result = measure(self.fixed[label], baseline=baseline)
-        return FixedResult(**vars(result), ordinary=measure(self.test).clean)
+        fixed, ordinary = measure(self.fixed[label], baseline=baseline), measure(self.test)
+        return lambda: FixedResult(**vars(fixed()), ordinary=ordinary().clean)

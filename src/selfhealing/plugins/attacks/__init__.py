@@ -32,11 +32,18 @@ def register_attacks() -> Iterator[Ref]:
         "Croce and Hein's ensemble, from pyautoattack",
         needs=("pyautoattack",),
         install=extra("autoattack"),
+        heavy=True,
     )
+    for name, target, example in (
+        ("foolbox", "Foolbox", "LinfPGD"),
+        ("torchattacks", "TorchAttacks", "PGD"),
+    ):
+        target, summary = f"{__name__}.foreign:{target}", f"Any attack of {name}"
+        yield Ref(name, target, summary, (name,), f"pip install {name}", {"attack": example})
     yield Ref("edits", f"{__name__}.text.edits:Edits", "Texts: typing slips and word forms")
     for name, target, summary in _THROUGH_TEXTATTACK:
         needs = ("textattack",), extra("textattack")
-        yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs)
+        yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs, heavy=True)
 
 
 @hookimpl

@@ -12,4 +12,4 @@ def register_trainers() -> Iterator[Ref]:
         ("lp", "Lp", "The Lp norm of the loss over random perturbations"),
         ("cvar", "CVaR", "Probabilistic robustness: the mean loss of the worst perturbations"),
     ):
-        yield Ref(name, f"{__name__}.soft:{target}", summary)
+        yield Ref(name, f"{__name__}.soft:{target}", summary, example={"eps": 0.05})

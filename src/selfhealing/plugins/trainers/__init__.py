@@ -4,12 +4,21 @@ from collections.abc import Iterator
 
 from selfhealing.api.hooks import Ref, extra, hookimpl
 
+_BALL = {"eps": 0.05}
+
 
 @hookimpl
 def register_trainers() -> Iterator[Ref]:
     yield Ref("erm", f"{__name__}.erm:ERM", "Plain training on cross-entropy")
-    yield Ref("pgd-at", f"{__name__}.adversarial:PGDTraining", "Training on PGD examples")
-    yield Ref("trades", f"{__name__}.adversarial:TRADES", "Cross-entropy plus a worst-case KL term")
+    yield Ref(
+        "pgd-at", f"{__name__}.adversarial:PGDTraining", "Training on PGD examples", example=_BALL
+    )
+    yield Ref(
+        "trades",
+        f"{__name__}.adversarial:TRADES",
+        "Cross-entropy plus a worst-case KL term",
+        example=_BALL,
+    )
     for name, target, summary in (
         ("lora", "LoRA", "Low-rank fine-tuning of a language model"),
         ("lora-at", "AttackTraining", "LoRA, on the outputs of an attack too"),

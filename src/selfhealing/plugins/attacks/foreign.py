@@ -1,0 +1,109 @@
+"""Other libraries' attacks, which all assume images from 0 to 1 and a plain module."""
+
+from importlib import import_module
+from inspect import signature
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from selfhealing.api.attack import Target
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.options import Plugin
+from selfhealing.api.threat import Region
+
+_ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
+
+
+class UnitImages(nn.Module):
+    """The target with 4-D inputs from 0 to 1, and four or more classes."""
+
+    def __init__(self, target: Target, region: Region) -> None:
+        super().__init__()
+        if region.bounds is None:
+            raise InputError("other libraries' attacks need bounds: give them, or use our attacks")
+        self.target, self.region = target, region
+        self.low, self.span = region.bounds[0], region.bounds[1] - region.bounds[0]
+        self.eps, shape = float(region.radius.max()) / self.span, region.centre.shape
+        unit = ((region.centre - self.low) / self.span).float()
+        self.inputs = unit.reshape(len(region), -1, *(1, *shape[1:])[-2:])
+        self.eval()
+
+    def restored(self, unit: Tensor) -> Tensor:
+        centre = self.region.centre
+        return (unit * self.span + self.low).reshape(-1, *centre.shape[1:]).to(centre)
+
+    def forward(self, unit: Tensor) -> Tensor:
+        scores = self.target(self.restored(unit)).float()
+        if unit.requires_grad and not scores.requires_grad:
+            scores = scores + 0 * unit.flatten(1)[:, :1]
+        # The DLR loss reads the four highest scores. These extra ones never win.
+        lowest = scores.amin(1, keepdim=True).detach() - 30
+        return torch.cat([scores, lowest.expand(-1, max(0, 4 - scores.shape[1]))], dim=1)
+
+
+class _Foreign(Plugin):
+    library: ClassVar[str]
+
+    attack: str
+    """The name of the attack's class."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for that class. The budget comes from the threat."""
+
+    @model_validator(mode="after")
+    def _known(self) -> "_Foreign":
+        names = [name for name in dir(import_module(self.library)) if name[0].isupper()]
+        if self.attack not in names:
+            raise unknown("attack", self.attack, names)
+        known = signature(self.factory).parameters.keys() - {"model", "eps"}
+        for key in self.options.keys() - known:
+            raise unknown("option", key, sorted(known))
+        return self
+
+    @property
+    def factory(self) -> Any:
+        return getattr(import_module(self.library), self.attack)
+
+    def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        model = UnitImages(target, region)
+        (found,) = target.meter.batched(
+            len(region), lambda rows: [self.run(model, model.inputs[rows], labels[rows]).detach()]
+        )
+        return region.project(model.restored(found))
+
+
+class Foolbox(_Foreign):
+    """An attack of Foolbox (Rauber et al., 2020), such as `LinfPGD` or `L2FMNAttack`."""
+
+    library = "foolbox.attacks"
+
+    def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
+        attack, norm = self.factory(**self.options), model.region.norm
+        if attack.distance.p != _ORDERS[norm]:
+            raise InputError(f"{self.attack} works in another norm than the threat's {norm}")
+        wrapped = import_module("foolbox").PyTorchModel(model, (0, 1), device=inputs.device)
+        found: Tensor = attack(wrapped, inputs, labels, epsilons=model.eps)[1]
+        return found
+
+
+class TorchAttacks(_Foreign):
+    """An attack of torchattacks (Kim, 2020), such as `PGD` or `APGDT`."""
+
+    library = "torchattacks"
+
+    def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
+        known = signature(self.factory).parameters
+        given = {"eps": model.eps, "norm": model.region.norm.capitalize()}
+        given["n_classes"] = model.target.scores(model.region.centre[:1]).shape[1]
+        if "alpha" in known and "eps" in known:  # its default step suits only its default budget
+            given["alpha"] = known["alpha"].default * model.eps / known["eps"].default
+        model.anchor = nn.Parameter(inputs.new_zeros(0))  # from which it takes the device
+        attack = self.factory(
+            model, **{k: v for k, v in given.items() if k in known} | self.options
+        )
+        found: Tensor = attack(inputs, labels)
+        return found

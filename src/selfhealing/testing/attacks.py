@@ -1,0 +1,72 @@
+"""Checks on attacks and corruptions."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import Attack, Target
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import margin
+from selfhealing.api.text import Rewriter
+from selfhealing.api.threat import Ball, Corruption, Region
+from selfhealing.harness.evaluation.judge import guarded, lawful
+from selfhealing.harness.text.judge import TextJudge
+from selfhealing.testing import toys
+
+_BALLS = (Ball(eps=0.3), Ball(norm="l2", eps=2), Ball(norm="l1", eps=10))
+
+
+def check_attack(attack: Any) -> Iterator[str]:
+    toys.expect(attack, Attack, Rewriter)
+    if isinstance(attack, Rewriter):
+        yield from _check_rewriter(attack)
+        return
+    model, inputs = toys.network().requires_grad_(False), toys.pictures().test.take(slice(6))[0]
+    target, refusals = Target(model), []
+    labels = target.scores(inputs).argmax(1)
+
+    def propose(region: Region) -> list[Tensor]:
+        found = guarded("under test", lambda: attack.propose(target, region, labels))
+        return [lawful("under test", region, found)]
+
+    for ball in _BALLS:
+        region = ball.around(inputs.clone(), (0, 1))
+        try:
+            (points,) = propose(region)
+        except InputError as refusal:  # it may serve some norms only, if it says so
+            refusals.append(str(refusal))
+            continue
+        if not region.centre.equal(inputs):
+            yield "It changes region.centre in place: work on a clone."
+        if margin(model(points), labels).mean() <= margin(model(inputs), labels).mean():
+            yield f"In {ball.norm}, it leaves the model no worse off: check its gradient's sign."
+        if ball is _BALLS[0] and not toys.repeats(partial(propose, region)):
+            yield toys.UNSEEDED
+    yield from refusals if len(refusals) == len(_BALLS) else ()
+
+
+def _check_rewriter(attack: Rewriter) -> Iterator[str]:
+    attack.check()
+    reader, texts = toys.language_model(), toys.sentences().texts
+    judge = TextJudge(reader, texts, reader.scores(reader.encode(texts)).argmax(1))
+    judge.attack(attack)
+    if not judge.target.forward:
+        yield "It never asks the model: score its candidates with target.scores."
+
+
+def check_corruption(corruption: Any) -> Iterator[str]:
+    toys.expect(corruption, Corruption)
+    inputs = toys.pictures().test.take()[0]
+    changed = corruption.apply(inputs.clone(), (0, 1))
+    if not isinstance(changed, Tensor) or (changed.shape, changed.dtype) != (
+        inputs.shape,
+        inputs.dtype,
+    ):
+        yield "`apply` must return a tensor of the inputs' shape and type."
+    elif not torch.isfinite(changed).all():
+        yield "`apply` returns NaN or infinity."
+    elif not toys.repeats(lambda: [corruption.apply(inputs.clone(), (0, 1))]):
+        yield toys.UNSEEDED
