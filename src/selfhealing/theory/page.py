@@ -67,7 +67,5 @@ def _draw(plot: Plot) -> Picture:
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
     for name in plot.log:
         axes.set(**{f"{name}scale": "log"})
-        getattr(axes, f"{name}axis").set_major_formatter("{x:g}")
-        getattr(axes, f"{name}axis").set_minor_formatter("")
     figure.legend(loc="outside right upper", frameon=False)
     return picture(figure, f"{plot.caption} Lines are predicted, and dots measured.")

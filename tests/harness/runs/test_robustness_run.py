@@ -110,8 +110,8 @@ def test_a_changed_input_recomputes_what_depends_on_it(
 ):
     monkeypatch.setattr("selfhealing.harness.runs.runner.write_report", lambda *_: None)
     if setting.startswith("defences.0.controller"):
-        (project / "exp.toml").write_text(
-            EXPERIMENT.replace("[[defences]]", "[[defences]]\ncontroller = 'riccati'")
+        (file := project / "exp.toml").write_text(
+            file.read_text().replace("[[defences]]", "[[defences]]\ncontroller = 'riccati'")
         )
     run()
     if change:

@@ -7,6 +7,7 @@ from math import ceil
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import LogFormatter
 
 from selfhealing.harness.report.parts import Picture
 
@@ -26,9 +27,12 @@ def panels(count: int = 1, columns: int = 2) -> tuple[Figure, list[Axes]]:
 
 def picture(figure: Figure, caption: str) -> Picture:
     """Render `figure`. Its labels stay text: a `$` in a user's name starts no formula."""
+    for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() != "linear":  # its own ticks would be formulas
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
     for text in figure.findobj(Text):
-        if not text.get_text().startswith(r"$\mathdefault"):  # the ticks of a log axis
-            text.set_parse_math(False)
+        text.set_parse_math(False)
     image = BytesIO()
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return Picture(f"data:image/png;base64,{b64encode(image.getvalue()).decode()}", caption)

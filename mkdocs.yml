@@ -1,0 +1,24 @@
+site_name: selfhealing
+theme: readthedocs
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Start: index.md
+  - Your own model: own-model.md
+  - Threats and numbers: threats.md
+  - Experiments:
+      - Robustness: experiments.md
+      - Language models: text.md
+      - Retention: retention.md
+      - Requirements: requirements.md
+  - Plugins: plugins.md
+  - Theory:
+      - Control: theory.md
+      - Retention: theory-retention.md
+      - Requirements: theory-requirements.md
+  - Results: results.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+  - Python API: api.md

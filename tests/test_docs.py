@@ -1,0 +1,58 @@
+"""The manual's examples: Python and `console` blocks run, and TOML blocks are checked."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import selfhealing as sh
+from selfhealing.harness.registry import installed
+from selfhealing.harness.runs.runner import read_experiment
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: blocks
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (blocks := re.findall(r"```(python|toml|console)\n(.*?)```", page.read_text("utf-8"), re.S))
+}
+
+
+def customers(command):
+    """What retention.md's Python reads: a table, and a short run on it."""
+    spend = np.random.default_rng(0).normal(size=80)
+    table = pd.DataFrame({"spend": spend, "renewed": spend > 0, "region": ["east", "west"] * 40})
+    table.to_csv("customers.csv", index=False)
+    table.to_csv("new.csv", index=False)
+    short = ["policies=['optimal-control']", "seeds=2", "horizon=2", "steps=8", "yardstick=false"]
+    assert command("run", "customers.toml", *(f"--set={each}" for each in short))[0] == 0
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples_work(page, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(installed().entries, "attack", dict(installed().entries["attack"]))
+    monkeypatch.setattr(installed(), "sources", {})
+    names = {"sh": sh}
+    for language, code in PAGES[page]:
+        named = re.match(r"# (\w+\.(?:py|toml))\n", code)
+        (file := Path(named[1] if named else "block")).write_text(code, "utf-8")
+        if language == "toml":
+            assert read_experiment(file).kind
+        elif language == "console":
+            status, _, stderr = command(*shlex.split(code)[1:])
+            assert status == 0, stderr
+        elif not named:
+            if "runs/customers" in code:
+                customers(command)
+            exec(code, names)
+
+
+@pytest.mark.parametrize("function", ["heal", "evaluate"])
+def test_the_api_page_names_every_argument(function):
+    code = getattr(sh, function).__code__
+    arguments = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    section = (ROOT / "docs/api.md").read_text("utf-8").split(f"## {function}")[1].split("\n## ")[0]
+    assert [name for name in arguments if f"`{name}`" not in section] == []
