@@ -1,4 +1,5 @@
 import copy
+import random
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,7 +31,9 @@ def test_the_three_numbers_are_what_the_model_gives_on_the_texts(trained, tokeni
         return pytest.approx(float((found == torch.tensor(few[1])).float().mean()))
 
     assert result.clean.value == accuracy(few[0]) == 1
-    assert result.oblivious.value == accuracy([text for (text,) in result.baseline.adversarial])
+    assert result.oblivious.value == accuracy(
+        sh.evaluate(trained, few, tokenizer=tokenizer).adversarial
+    )
     assert result.robust.value == accuracy(result.adversarial)
     assert result.robust.value <= min(result.oblivious.value, 0.5)
     assert sh.evaluate(healed, few, tokenizer=tokenizer).adversarial == result.adversarial
@@ -78,6 +81,28 @@ def test_case_13_labels_go_by_name_and_a_wrong_order_is_refused(trained, tokeniz
     with pytest.raises(sh.InputError, match=r"33%, but 100% .* 0 → 2 \(entailment\), 2 → 0"):
         check_order(2 - labels, labels, classes)
     check_order(torch.zeros(60).long(), (labels > 0).long(), classes)  # merely a bad model
+
+
+class Guess(Edits):
+    """Drops one word at random."""
+
+    def rewrite(self, target, texts, labels):
+        words = [text.split() for (text,) in texts]
+        return [
+            (" ".join(w for w in each if w is not gone),)
+            for each in words
+            for gone in [random.choice(each)]
+        ]
+
+
+def test_a_defence_that_changes_nothing_makes_no_difference(trained, tokenizer, reviews):
+    idle = sh.heal(trained, reviews, tokenizer=tokenizer, embedding={"name": "tucker", "rank": 16})
+    weak = [Guess()]
+    alone, result = (
+        sh.evaluate(m, reviews, tokenizer=tokenizer, attacks=weak) for m in (trained, idle)
+    )
+    assert (result.comparison.gained, result.comparison.lost) == (0, 0)
+    assert result.robust.value < alone.robust.value  # its second search did find more
 
 
 class Cheat(Edits):

@@ -24,6 +24,7 @@ from selfhealing.harness.storage import Record, Store
 from selfhealing.harness.text.inputs import labelled_texts, reader_of
 from selfhealing.harness.text.judge import TextJudge
 from selfhealing.harness.text.labels import check_order
+from selfhealing.harness.text.pooling import pooled
 from selfhealing.harness.text.settings import TextThreat
 
 _SHARD, _ORDER_CHECKED = 100, 200
@@ -66,7 +67,10 @@ def evaluate_text(
     test = Texts.of(texts, labels)
     check_labels(plain, test)
     measure = partial(started, test=test, threat=threat, seed=seed)
-    result = measure(reader, baseline=None if plain is reader else measure(plain)())()
+    result = measure(plain)()
+    if plain is not reader:
+        systems = [(each, Store()) for each in (plain, reader)]
+        result = pooled(systems, [result, measure(reader, baseline=result)()])[1]
     if len(texts[0]) == 1:
         return replace(result, adversarial=[text for (text,) in result.adversarial])
     return result

@@ -15,13 +15,21 @@ from selfhealing.harness.registry import describe
 _PROBED, _SLACK, _SMALLEST_ROUGH = 16, 8, 10**6
 
 
+def outcome(reader: Reader, texts: Sequence[Text], labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Per text: whether the model is right, its margin, and its answer."""
+    scores = reader.scores(reader.encode(texts))
+    valid = ~scores.isnan().any(1)  # NaN is never a right answer
+    right = (scores.argmax(1) == labels) & valid
+    return right, margin(scores, labels).where(valid, torch.inf), scores.argmax(1)
+
+
 class TextJudge:
     """The worst text so far for each sample of one shard."""
 
     def __init__(self, reader: Reader, texts: Sequence[Text], labels: Tensor) -> None:
         self.reader, self.texts, self.labels = reader, texts, labels
         self.worst, self.sources = list(texts), [""] * len(texts)
-        self.clean, self.margins, self.predictions = self.outcome(texts, labels)
+        self.clean, self.margins, self.predictions = outcome(reader, texts, labels)
         if self.margins.isposinf().any():
             raise InputError("the model's scores hold NaN on clean inputs")
         self.right, self.answers = self.clean.clone(), self.predictions.clone()
@@ -37,13 +45,6 @@ class TextJudge:
             spread = float((scores.amax(1) - scores.amin(1)).mean())
             if _SLACK * error < spread / 3:
                 self.target.slack = max(_SLACK * error, spread / 25)
-
-    def outcome(self, texts: Sequence[Text], labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Per text: whether the model is right, its margin, and its answer."""
-        scores = self.reader.scores(self.reader.encode(texts))
-        valid = ~scores.isnan().any(1)  # NaN is never a right answer
-        right = (scores.argmax(1) == labels) & valid
-        return right, margin(scores, labels).where(valid, torch.inf), scores.argmax(1)
 
     def attack(self, attack: Rewriter) -> None:
         """Run `attack` on the texts that are still unbroken."""
@@ -62,7 +63,7 @@ class TextJudge:
 
     def submit(self, source: str, rows: Tensor, proposals: Sequence[Text]) -> Tensor:
         """Keep the proposals that are worse for the model. Returns which it gets right."""
-        right, margins, answers = self.outcome(proposals, self.labels[rows])
+        right, margins, answers = outcome(self.reader, proposals, self.labels[rows])
         for at, row in enumerate(rows.tolist()):
             if self.right[row] and (not right[at] or margins[at] > self.margins[row]):
                 self.worst[row], self.sources[row] = proposals[at], source

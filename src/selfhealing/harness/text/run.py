@@ -1,7 +1,7 @@
 """Running a robustness experiment on texts: fine-tune, heal, attack, and write the results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from selfhealing.harness.text.evaluate import FixedResult, check_labels, started
 from selfhealing.harness.text.experiment import TextDefence, TextRobustness
 from selfhealing.harness.text.fit import fit_text
 from selfhealing.harness.text.labels import columns_by_name
+from selfhealing.harness.text.pooling import pooled
 from selfhealing.harness.text.settings import TextThreat
 from selfhealing.harness.training import train_once
 
@@ -85,17 +86,20 @@ class _Study:
         for column, threat in enumerate(experiment.threats):
             baseline = self._started(fitted[0], threat, None)()
             defended = [self._started(system, threat, baseline) for system in fitted[1:]]
-            results = [baseline, *(result() for result in defended)]
+            own = [baseline, *(result() for result in defended)]
+            results = pooled([(each.reader, each.store) for each in fitted], own)
             for place, (system, result) in enumerate(zip(fitted, results, strict=True)):
                 ids = self.fixed.get(threat.settings["label"], self.test).ids
                 row = self.out.add(
                     self.setting, system.name, system.overhead, result, ids, column, place
                 )
-                if isinstance(healed := system.reader.model, Healed):
+                if not isinstance(healed := system.reader.model, Healed):
+                    row["oblivious"] = asdict(baseline.robust)
+                else:
                     row["fit"] = healed.summary()
                     if threat.attacks:
                         row["layers"] = measures.error_by_layer(
-                            reader, healed, self.test.texts, result
+                            reader, healed, self.test.texts, own[place]
                         )
                         row["texts"] = measures.examples(result, reader.names)
 
