@@ -7,8 +7,7 @@ import pytest
 import tomli
 
 from selfhealing.harness.registry import installed
-from selfhealing.harness.runs.runner import read_experiment
-from selfhealing.harness.runs.source import locate
+from selfhealing.harness.runs.source import locate, read_settings
 
 PLUGIN = """
 from selfhealing import Ref, hookimpl
@@ -37,12 +36,12 @@ def test_quick_commands_import_no_torch(arguments):
 
 
 @pytest.mark.parametrize("name", installed().entries["experiment"])
-def test_every_built_in_experiment_is_valid_as_shown(name, command, tmp_path):
+def test_every_built_in_experiment_reads_back_as_shown(name, command, tmp_path):
     status, text, _ = command("show", name)
     (tmp_path / "copy.toml").write_text("\ufeff" + text, encoding="utf-8", newline="\r\n")
     assert status == 0
     assert tomli.loads(text)["description"] in command("list")[1]
-    assert read_experiment(tmp_path / "copy.toml") == read_experiment(locate(name))
+    assert read_settings(tmp_path / "copy.toml") == read_settings(locate(name))
 
 
 def test_every_built_in_plugin_loads_and_lists_its_options(command):

@@ -133,6 +133,23 @@ def test_textattack_breaks_texts_within_our_limit(trained, tokenizer, few, name)
 
 
 @needs_textattack
+@pytest.mark.parametrize(
+    "name", ["deepwordbug", "pwws", {"name": "textattack", "recipe": "pruthi"}]
+)
+def test_a_recipe_runs_or_names_the_data_that_it_lacks(trained, tokenizer, few, name):
+    load_textattack()
+    import nltk
+
+    try:
+        nltk.corpus.stopwords.words("english")
+    except LookupError:
+        with pytest.raises(sh.InputError, match="NLTK data is missing"):
+            sh.evaluate(trained, few, tokenizer=tokenizer, attacks=[name])
+    else:
+        assert sh.evaluate(trained, few, tokenizer=tokenizer, attacks=[name]).robust.value < 0.7
+
+
+@needs_textattack
 def test_the_wrapper_agrees_with_textattacks_own(trained, tokenizer):
     load_textattack()
     from textattack.models.wrappers import HuggingFaceModelWrapper

@@ -67,6 +67,8 @@ def test_per_sample_constraints_match_scipy():
         "optimiser": "sgd",
         "learning_rate": 0.1,
         "sample_rate": 0.5,
+        "schedule": "constant",
+        "epochs": 1000,
         "loss": lambda f, y: (f[:, 0] - y) ** 2,
     }
     result = sh.train(linear(), (X, TARGET), [wanted], **options)

@@ -91,7 +91,7 @@ class MLMGradient(_Similar):
     Such a model proposes opposites too, so some of its texts truly change their label.
     """
 
-    masked_model: str = "distilbert/distilbert-base-uncased"
+    masked_model: str = "google-bert/bert-base-uncased"
 
     def build(self, wrapper: Any) -> Any:
         from textattack.transformations import WordSwapMaskedLM
