@@ -12,6 +12,7 @@ import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, header, parser, row, wanted
 from benchmarks.subjects import CNN, Subject
 from selfhealing.harness.registry import build
+from selfhealing.harness.robustness.figures import three_numbers
 from selfhealing.harness.robustness.measures import overhead
 from selfhealing.harness.storage import Record
 from selfhealing.harness.training import prepared_model
@@ -59,8 +60,9 @@ def fitted(name, base, data, folder):
 def main():
     options = parser(__doc__)
     options.add_argument("--effort", default="thorough")
-    options.add_argument("--confirm", type=int, default=100, help="samples for AutoAttack")
-    arguments = options.parse_args()
+    options.add_argument("--confirm", type=int, default=200, help="samples for AutoAttack")
+    options.add_argument("--picture", help="a file for the bar chart")
+    arguments, rows = options.parse_args(), []
     base, data = BASE.load(arguments.models, None)
     x, y = data.test.split(arguments.samples, 0)[0].take()
     header("defence", "clean", "oblivious", "robust", "fit CPU s", "trained weights", "overhead")
@@ -72,6 +74,10 @@ def main():
         slower = overhead(model, x) if name in CONTROLLERS else 1
         shares = result.clean, result.oblivious or "", result.robust
         row(name, *shares, f"{seconds:.0f}", f"{weights:,}", f"{slower:.2f}×")
+        summary = result.summary()
+        rows.append(
+            {**summary, "name": name, "oblivious": summary["oblivious"] or summary["robust"]}
+        )
         for finding in result.diagnostics:
             row("", finding)
         if count := 0 if arguments.no_autoattack else arguments.confirm:
@@ -81,6 +87,8 @@ def main():
             row(
                 "", f"of {count}: {ours.sum()} survive ours, {theirs.sum()} AutoAttack, {both} both"
             )
+    if arguments.picture:
+        three_numbers(rows).savefig(arguments.picture, dpi=110)
 
 
 if __name__ == "__main__":

@@ -212,7 +212,7 @@ def test_the_verdict_follows_the_paired_test():
         ).verdict
         for rank, eps in ((1, 0.02), (2, 0.02))
     ]
-    assert "helped: robust accuracy went from 16.0% to 96.0% (80 samples gained" in verdicts[0]
+    assert "helped: robust accuracy went from 16.0% to 96.0% (samples gained: 80" in verdicts[0]
     assert "no significant difference" in verdicts[1]
 
 

@@ -103,8 +103,8 @@ class Result:
         return (
             f"The defence {word if test.significant else 'made no significant difference'}: robust "
             f"accuracy went from {self.baseline.robust.value:.1%} to {robust.value:.1%} "
-            f"({test.gained} samples gained, {test.lost} lost; exact McNemar {p_value}), and clean "
-            f"accuracy from {self.baseline.clean.value:.1%} to {self.clean.value:.1%}."
+            f"(samples gained: {test.gained}, lost: {test.lost}; exact McNemar {p_value}), and "
+            f"clean accuracy from {self.baseline.clean.value:.1%} to {self.clean.value:.1%}."
         )
 
     def summary(self) -> dict[str, Any]:
