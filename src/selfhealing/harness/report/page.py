@@ -13,7 +13,7 @@ from selfhealing.harness.storage import write_atomically
 
 def table_html(table: Table) -> str:
     """One table with its notes, for a notebook."""
-    cells = pd.DataFrame(table.rows, columns=table.columns).to_html(
+    cells = pd.DataFrame(table.rows, columns=list(table.columns)).to_html(
         index=False, border=0, justify="left"
     )
     return cells + "".join(f"<p>{escape(note)}</p>" for note in table.notes)

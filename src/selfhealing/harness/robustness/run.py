@@ -76,7 +76,7 @@ class _Study:
 
     def attack_defences(self) -> list[list[Callable[[], Result]]]:
         """For each threat, each system's result."""
-        found = []
+        found: list[list[Callable[[], Result]]] = []
         for threat, result in zip(
             self.setting.experiment.threats, map(cache, self.baselines), strict=True
         ):

@@ -49,5 +49,5 @@ def _exposed(
         table.loc[row, ["robust", "broken_by"]] = False, "transfer"
         table.at[row, "adversarial"] = worst[row] if len(worst[row]) > 1 else worst[row][0]
         table.at[row, "adversarial_prediction"] = int(found["answer"][at])
-        table.at[row, "margin"] = found["margin"][at].numpy()
+        table.at[row, "margin"] = float(found["margin"][at])
     return replace(result, samples=table, adversarial=worst)
