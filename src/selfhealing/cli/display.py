@@ -1,7 +1,7 @@
 """Tables on stdout and progress on stderr."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import length_hint
 from typing import Any
 
@@ -40,9 +40,7 @@ def progress() -> Iterator[None]:
         rich.progress.MofNCompleteColumn(),
         rich.progress.TimeElapsedColumn(),
     )
-    bars = rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    )
+    bars = rich.progress.Progress(*columns, console=console, transient=True)
 
     def display(items: Iterable[Any], label: str) -> Iterator[Any]:
         if not console.is_terminal and not bars.tasks:
@@ -55,5 +53,5 @@ def progress() -> Iterator[None]:
         finally:
             bars.remove_task(task)
 
-    with bars, shown_by(display):
+    with bars if console.is_terminal else nullcontext(), shown_by(display):
         yield
