@@ -67,6 +67,22 @@ class Thermometer(Masked):
         return (x[..., None] > levels).float().mean(-1)
 
 
+class Clipped(Masked):
+    """It changes no valid input, but values on a bound lose their gradient."""
+
+    causes = frozenset({"masked-gradient"})
+
+    def prepare(self, x):
+        return functional.hardtanh(x, 0, 1)
+
+
+class DeadZone(Masked):
+    causes = frozenset({"masked-gradient"})
+
+    def prepare(self, x):
+        return x.where(x > 0.07, 0)
+
+
 class Ripples(Masked):
     causes = frozenset({"misleading-gradient"})
 
@@ -191,6 +207,8 @@ ZOO = [
     BitDepth,
     Jpeg,
     Thermometer,
+    Clipped,
+    DeadZone,
     Ripples,
     NanGradient,
     ReversedGradient,

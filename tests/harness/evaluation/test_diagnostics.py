@@ -31,6 +31,24 @@ def test_the_submodule_that_rounds_is_named(mlp, data):
     assert "cascade (BPDA)" in set(result.samples["broken_by"])
 
 
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.06), ("l2", 0.4), ("l1", 1.5)])
+@pytest.mark.parametrize("clip", [nn.ReLU(), nn.Hardtanh(0, 1)])
+def test_clipping_valid_inputs_changes_no_figure(digits, clip, norm, eps):
+    """The layer after the clip reads a resized copy, so it can't be skipped as preprocessing."""
+    x, y = digits.test.take(slice(200))
+    means = torch.stack([x[y == label].mean(0) for label in range(10)])
+    resized, head = nn.Sequential(nn.Upsample(scale_factor=2), nn.Flatten()), nn.Linear(256, 10)
+    head.weight.data = resized(means)
+    head.bias.data = -head.weight.data.square().sum(1) / 2
+    plain, clipped = (
+        sh.evaluate(nn.Sequential(first, resized, head), (x, y), norm=norm, eps=eps)
+        for first in (nn.Identity(), clip)
+    )
+    assert 0.1 < plain.robust.value == clipped.robust.value
+    nearest = (each.samples.query("robust")["margin"].tolist() for each in (plain, clipped))
+    assert next(nearest) == pytest.approx(next(nearest), abs=1e-3)
+
+
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("linf", 0.3), ("l2", 0.5), ("l1", 1)])
 def test_no_diagnostic_fires_on_a_sound_model(cnn, data, norm, eps):
     result = sh.evaluate(cnn, data, norm=norm, eps=eps)

@@ -82,6 +82,14 @@ def jittered(forward: Scores, ball: Ball) -> Scores:
     return averaged
 
 
+def inward(forward: Scores, low: float, high: float) -> Scores:
+    """The model just inside the bounds, where a clip to them no longer stops the gradient."""
+    gap = 1e-5 * (high - low)
+    return lambda inputs: forward(
+        with_gradient_of(inputs.detach().clamp(low + gap, high - gap), inputs)
+    )
+
+
 def reduced(forward: Scores, autocast: bool) -> Scores:
     """Channels-last for images, and bfloat16 if `autocast`."""
 

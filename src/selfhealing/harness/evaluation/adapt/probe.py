@@ -88,3 +88,13 @@ def health(forward: Forward, region: Region, meter: Meter) -> Health:
     wrong = ((reached - goal(scores) - predicted).abs() > 0.8 * predicted) & (reached <= 0)
     misleading = bool((wrong & ~zero & ~nan).float().mean() > 0.5)
     return Health(gradient, float(zero.float().mean()), float(nan.float().mean()), misleading)
+
+
+def dead_values(target: Target, region: Region, state: Health) -> Tensor:
+    """The input values whose gradient is exactly zero; for a random model, on every draw."""
+    dead = state.gradient == 0
+    if target.draws > 1 and dead.any():
+        with seeded(0):
+            goal = Goal(target.scores(region.centre).argmax(1))
+            dead &= target.gradient(region.centre, goal)[1] == 0
+    return dead

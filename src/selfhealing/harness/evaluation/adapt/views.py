@@ -14,7 +14,7 @@ from selfhealing.api.threat import Ball, Region
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.adapt import forwards
 from selfhealing.harness.evaluation.adapt.head import find_head
-from selfhealing.harness.evaluation.adapt.probe import Health, health, instability
+from selfhealing.harness.evaluation.adapt.probe import Health, dead_values, health, instability
 from selfhealing.harness.evaluation.adapt.surrogates import Repair, Skip, Smooth, Surrogate
 from selfhealing.harness.evaluation.findings import Finding
 from selfhealing.harness.healing.healed import Healed
@@ -23,6 +23,8 @@ _PROBED = 24
 _DRAWS = 6
 _LARGE_INPUT = 512
 _HUGE_SCORES = 200
+_REVIVED = 0.05
+"""A view isn't kept in reserve if it alone gives a gradient to this share of the input's values."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class _Surveyor:
         self.model, self.ball, self.region, self.found = model, ball, region, found
         self.tried: list[Health] = []
         self.causes: list[str] = []
+        self.dead = torch.zeros_like(region.centre, dtype=torch.bool)
+        """The input values that have no gradient in any view that is sure to run."""
 
     def run(self) -> None:
         model, found = self.model, self.found
@@ -91,6 +95,8 @@ class _Surveyor:
             self._safe(exact, state), found.real.meter, found.real.draws, self._cheap(exact, state)
         )
         found.views.append(View("", target))
+        self.dead = dead_values(target, self.region, state)
+        self._inside_the_bounds(exact)
         self._surrogates(head, softmax)
         self._add("jittered", forwards.jittered(exact, self.ball), "reserve", None)
         if isinstance(model.model, Healed):
@@ -102,6 +108,12 @@ class _Surveyor:
                 finding
             )
 
+    def _inside_the_bounds(self, exact: forwards.Scores) -> None:
+        inputs, bounds = self.region.centre, self.region.bounds
+        if bounds and (self.dead & ((inputs <= bounds[0]) | (inputs >= bounds[1]))).any():
+            cause = "it clips its input, so values on a bound have no gradient"
+            self._add("inside the bounds", forwards.inward(exact, *bounds), "always", cause)
+
     def _surrogates(self, head: int | None, softmax: bool) -> None:
         if head is not None and not softmax:
             forward = forwards.intercepted(self.model, Surrogate, head)
@@ -109,8 +121,8 @@ class _Surveyor:
                 self.causes.append("its last step disguises its logits")
         modes: list[tuple[str, type[Surrogate], Literal["always", "reserve"], str]] = [
             ("BPDA", Repair, "always", "its backward pass is incomplete"),
-            ("smoothed", Smooth, "reserve", "its activations are dead or saturated"),
             ("skipping preprocessing", Skip, "reserve", "its preprocessing hides the gradient"),
+            ("smoothed", Smooth, "reserve", "its activations are dead or saturated"),
         ]
         for name, mode, use, fallback in modes:
             causes: list[str] = []
@@ -133,6 +145,9 @@ class _Surveyor:
         if name != "low loss" and any(state.resembles(other) for other in self.tried):
             return False
         self.tried.append(state)
+        revived = self.dead & (state.gradient != 0)
+        if use == "always" or revived.float().mean() > _REVIVED:
+            use, self.dead = "always", self.dead & ~revived
         message = f"The gradient is masked, as {cause}. Attacks that work around this ({name})"
         message += " broke samples that the model's own gradient missed."
         finding = Finding("masked-gradient", message) if cause else None
