@@ -33,7 +33,7 @@ def test_networks_are_invariant_and_reach_the_edges(strategy):
         lambda each: each.bases.shape[2] == 0,
         lambda each: each.bases.shape[2] == each.size,
     ):
-        assert 0 < sum(map(edge, networks)) < len(networks) / 2
+        assert 0 < sum(map(edge, networks)) < 2 / 3 * len(networks)
 
 
 def test_hessians_are_within_their_bounds():

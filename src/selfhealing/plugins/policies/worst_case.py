@@ -14,7 +14,9 @@ def worst_case(losses: Tensor, weights: Tensor, density: Tensor, radius: float =
     mass w, mean m and deviation σ, it equals m + σ·√(C²w − 1). That form has finite gradients at
     λ = 1, where η → −∞; the derivative in λ there is the one from the left, −√2·σ.
     """
-    reach = (2 * radius) ** 0.5 * (1 / density.clamp(LEAST_DENSITY, 1) - 1)[..., None]
+    # Not `clamp`, whose slope on its edge depends on torch's version.
+    density = density.where(density <= 1, 1).clamp(min=LEAST_DENSITY)
+    reach = (2 * radius) ** 0.5 * (1 / density - 1)[..., None]
     weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
     with torch.no_grad():
         above = torch.ones_like(losses * weights)
