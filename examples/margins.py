@@ -2,7 +2,7 @@
 
     python examples/margins.py FOLDER
 
-Writes plane.png and margins.png. The second needs Fashion-MNIST, and about three minutes.
+Writes plane.png and margins.png. The second needs Fashion-MNIST, and about seven minutes.
 """
 
 import sys
