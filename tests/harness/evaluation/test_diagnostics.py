@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -5,6 +6,7 @@ from torch import nn
 import selfhealing as sh
 from benchmarks.zoo import ZOO, Rounding, by_hand
 from selfhealing.harness.evaluation.findings import from_counts
+from selfhealing.harness.evaluation.result import Result
 
 
 @pytest.fixture
@@ -61,6 +63,18 @@ def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
     result = sh.evaluate(model, data, eps=0.05, effort="quick")
     assert "batch-dependence" in codes(result)
     assert result.verdict.startswith("No verdict")
+
+
+@pytest.mark.parametrize(
+    ("survivors", "verdict"), [(5, "No verdict"), (20, "No verdict"), (40, "The defence helped")]
+)
+def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(survivors, verdict):
+    def result(survivors, diagnostics, baseline=None):
+        samples = pd.DataFrame({"clean": True, "robust": [i < survivors for i in range(50)]})
+        return Result({}, samples, None, diagnostics, baseline=baseline)
+
+    baseline = result(20, list(from_counts({"black-box": 4}, 50, counted=True)))
+    assert result(survivors, [], baseline).verdict.startswith(verdict)
 
 
 def test_a_weak_chosen_attack_is_counted_as_it_is_but_not_trusted(mlp, data):

@@ -99,6 +99,12 @@ class Result:
         if self.baseline is None or test is None:
             return f"Robust {self.measure} is {robust}."
         word = "helped" if test.gained > test.lost else "hurt"
+        # A baseline that is too high can only hide a gain, so a gain alone still stands.
+        if not self.baseline.trusted and not (test.significant and word == "helped"):
+            return (
+                f"No verdict: robust accuracy is {robust.value:.1%}, and the undefended model's "
+                f"may be well below {self.baseline.robust.value:.1%}."
+            )
         p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
         return (
             f"The defence {word if test.significant else 'made no significant difference'}: robust "
