@@ -22,13 +22,24 @@ def evaluate(count):
     return time.process_time() - start
 
 
-def test_time_per_sample_is_flat_and_memory_bounded():
+def growth(label):
+    """Time per sample and peak memory on 10,000 samples, each over that on 1,000."""
     TUNING[0].load(MODELS, None)
     (few, low), (many, high) = (in_own_process(evaluate, count) for count in (1000, 10_000))
-    print(f"\n1,000 samples: {few:.1f} ms each, peak {low:.0f} MiB")
-    print(f"10,000 samples: {many / 10:.1f} ms each, peak {high:.0f} MiB")
-    assert many / 10 <= 1.2 * few
-    assert high <= 1.2 * low
+    print(f"\n{label}, 1,000 samples: {few:.1f} ms each, peak {low:.0f} MiB")
+    print(f"{label}, 10,000 samples: {many / 10:.1f} ms each, peak {high:.0f} MiB")
+    return many / 10 / few, high / low
+
+
+def test_time_per_sample_is_flat():
+    assert growth("default")[0] <= 1.2
+
+
+def test_memory_is_flat_but_for_pytorchs_kernel_caches(monkeypatch):
+    """They keep a kernel for each layer and batch size, up to 1,024, and fill during a long run."""
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "1")
+    assert growth("small caches")[1] <= 1.2
 
 
 def ours(model, x, y):

@@ -23,7 +23,7 @@ CONTROLLERS = {
     "threat-fitted": {"threat": THREAT},
     "clean-fitted": {"embedding": {"name": "fcn", "epochs": 1}, "controller": "greedy"},
 }
-WHOLE = {"name": "pgd-at", **THREAT, "steps": 3, "clean_share": 0.1, "batch_size": 64, "epochs": 12}
+WHOLE = {"name": "pgd-at", **THREAT, "steps": 3, "clean_share": 0.1, "batch_size": 64, "epochs": 19}
 
 
 def kept(path, make, save, load):
