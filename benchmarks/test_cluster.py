@@ -1,4 +1,4 @@
-"""Two one-thread workers beside one. Run it on an otherwise idle machine with two cores."""
+"""Two one-thread workers beside one and none. Run it on an idle machine with two cores."""
 
 import time
 
@@ -31,7 +31,8 @@ def test_two_workers_are_70_percent_faster_than_one(tmp_path, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     (tmp_path / "exp.toml").write_text(EXPERIMENT)
-    (one, first), (two, second) = (seconds(count, tmp_path) for count in (1, 2))
-    print(f"\none worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times the rate")
+    (serial, _), (one, first), (two, second) = (seconds(n, tmp_path) for n in (None, 1, 2))
+    print(f"\nno worker {serial:.1f} s, one {one:.1f} s, two {two:.1f} s: {one / two:.2f} times")
     assert first == second
     assert one / two >= 1.7
+    assert one <= 1.2 * serial

@@ -74,9 +74,7 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[Cluster | 
     from distributed import Client
 
     with ExitStack() as stack:
-        stack.enter_context(
-            dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
-        )
+        stack.enter_context(dask.config.set(_settings(workers or 1)))
         try:
             address = scheduler or stack.enter_context(_local(workers or 1))
             client = stack.enter_context(Client(address, timeout=_PATIENCE, set_as_default=False))
@@ -85,10 +83,24 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[Cluster | 
             raise InputError(
                 f"no workers answer at {scheduler or 'localhost'}: {brief(error)}"
             ) from None
-        if scheduler is None:
-            share = max(1, torch.get_num_threads() // (workers or 1))
-            client.run(_use_threads, int(os.environ.get("OMP_NUM_THREADS") or share))
         yield Cluster(client)
+
+
+def _settings(workers: int) -> dict[str, Any]:
+    """Local workers share our threads, unless the user's environment sets their number.
+
+    This replaces Dask's own variables. Its `MALLOC_TRIM_THRESHOLD_` makes malloc map fresh pages
+    for every large tensor, which takes longer than the arithmetic on them.
+    """
+    share = max(1, torch.get_num_threads() // workers)
+    threads = os.environ.get("OMP_NUM_THREADS") or share
+    return {
+        "distributed.admin.large-graph-warning-threshold": "1TB",
+        "distributed.worker.profile.enabled": False,
+        "distributed.nanny.pre-spawn-environ": {
+            f"{library}_NUM_THREADS": threads for library in ("OMP", "MKL", "OPENBLAS")
+        },
+    }
 
 
 def _local(workers: int) -> Any:
@@ -103,7 +115,3 @@ def _local(workers: int) -> Any:
         memory_limit=None,
         silence_logs=logging.CRITICAL,
     )
-
-
-def _use_threads(count: int) -> None:
-    torch.set_num_threads(count)

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from selfhealing.harness import parcels
+from selfhealing.harness.cluster import connected
 from selfhealing.harness.evaluation import evaluate
 from selfhealing.harness.registry import installed
+from selfhealing.harness.storage import Record
 from selfhealing.plugins.attacks.pgd import PGD
 
 pytest.importorskip("distributed")
@@ -123,6 +125,16 @@ def test_a_sweep_of_own_code_survives_a_killed_worker(cluster, project, run, mon
 
 def test_local_workers_give_the_serial_results(run):
     assert run("--workers", 2, out="spread") == run()
+
+
+def test_local_workers_keep_mallocs_own_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
+    with connected(1, None) as workers:
+        workers.start(lambda: Record(notes=dict.fromkeys(os.environ)), tmp_path / "shard")
+        workers.wait(tmp_path / "shard")
+    environment = Record.read(tmp_path / "shard").notes
+    assert "OMP_NUM_THREADS" in environment
+    assert "MALLOC_TRIM_THRESHOLD_" not in environment
 
 
 def test_a_model_is_packed_once_and_a_slice_without_the_rest():
