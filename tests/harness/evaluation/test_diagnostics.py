@@ -6,6 +6,7 @@ from torch import nn
 import selfhealing as sh
 from benchmarks.zoo import ZOO, Rounding, by_hand
 from selfhealing.harness.evaluation.findings import from_counts
+from selfhealing.harness.evaluation.multilabel import MultiLabelResult
 from selfhealing.harness.evaluation.result import Result
 
 
@@ -68,10 +69,16 @@ def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
 @pytest.mark.parametrize(
     ("survivors", "verdict"), [(5, "No verdict"), (20, "No verdict"), (40, "The defence helped")]
 )
-def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(survivors, verdict):
+@pytest.mark.parametrize("kind", [Result, MultiLabelResult])
+def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(kind, survivors, verdict):
     def result(survivors, diagnostics, baseline=None):
         samples = pd.DataFrame({"clean": True, "robust": [i < survivors for i in range(50)]})
-        return Result({}, samples, None, diagnostics, baseline=baseline)
+        if kind is MultiLabelResult:
+            labels = torch.eye(2).repeat(25, 1)
+            scores = labels.where(torch.arange(50)[:, None] < survivors, 1 - labels)
+            columns = {"label": labels, "clean": labels, "robust": scores}
+            samples = pd.DataFrame({name: each.tolist() for name, each in columns.items()})
+        return kind({}, samples, None, diagnostics, baseline=baseline)
 
     baseline = result(20, list(from_counts({"black-box": 4}, 50, counted=True)))
     assert result(survivors, [], baseline).verdict.startswith(verdict)

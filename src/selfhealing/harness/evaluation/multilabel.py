@@ -139,17 +139,8 @@ class MultiLabelResult(Result):
     def comparison(self) -> None:
         """McNemar's test needs right and wrong answers. The verdict has a paired interval."""
 
-    @property
-    def verdict(self) -> str:
-        if not self.trusted or not isinstance(self.baseline, MultiLabelResult):
-            return super().verdict
-        after, before = self._precision("robust"), self.baseline._precision("robust")
+    def _change(self, baseline: Result) -> tuple[int, str]:
+        assert isinstance(baseline, MultiLabelResult)
+        after, before = self._precision("robust"), baseline._precision("robust")
         gain = self._interval(lambda rows: after(rows) - before(rows))
-        word = (
-            "helped"
-            if gain.low > 0
-            else "hurt"
-            if gain.high < 0
-            else "made no significant difference"
-        )
-        return f"The defence {word}: robust {self.measure} changed by {gain} (paired bootstrap)."
+        return (gain.low > 0) - (gain.high < 0), f"changed by {gain} (paired bootstrap)"

@@ -90,27 +90,34 @@ class Result:
     @property
     def verdict(self) -> str:
         """A sentence on whether the defence helped."""
-        robust, test = self.robust, self.comparison
+        robust = self.robust
         if not self.trusted:
             causes = " ".join(str(each) for each in self.diagnostics if not each.trusted)
             return (
                 f"No verdict: robust {self.measure} may be well below {robust.value:.1%}. {causes}"
             )
-        if self.baseline is None or test is None:
+        if self.baseline is None:
             return f"Robust {self.measure} is {robust}."
-        word = "helped" if test.gained > test.lost else "hurt"
+        sign, evidence = self._change(self.baseline)
         # A baseline that is too high can only hide a gain, so a gain alone still stands.
-        if not self.baseline.trusted and not (test.significant and word == "helped"):
+        if not self.baseline.trusted and sign <= 0:
             return (
-                f"No verdict: robust accuracy is {robust.value:.1%}, and the undefended model's "
-                f"may be well below {self.baseline.robust.value:.1%}."
+                f"No verdict: robust {self.measure} is {robust.value:.1%}, and the undefended "
+                f"model's may be well below {self.baseline.robust.value:.1%}."
             )
+        word = {1: "helped", 0: "made no significant difference", -1: "hurt"}[sign]
+        return f"The defence {word}: robust {self.measure} {evidence}."
+
+    def _change(self, baseline: "Result") -> tuple[int, str]:
+        """1 for a significant gain, −1 for a significant loss or else 0, and the evidence."""
+        test = self.comparison
+        assert test is not None
+        sign = 1 if test.gained > test.lost else -1
         p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
-        return (
-            f"The defence {word if test.significant else 'made no significant difference'}: robust "
-            f"accuracy went from {self.baseline.robust.value:.1%} to {robust.value:.1%} "
+        return sign if test.significant else 0, (
+            f"went from {baseline.robust.value:.1%} to {self.robust.value:.1%} "
             f"(samples gained: {test.gained}, lost: {test.lost}; exact McNemar {p_value}), and "
-            f"clean accuracy from {self.baseline.clean.value:.1%} to {self.clean.value:.1%}."
+            f"clean accuracy from {baseline.clean.value:.1%} to {self.clean.value:.1%}"
         )
 
     def summary(self) -> dict[str, Any]:
