@@ -42,7 +42,7 @@ class Goal:
 
 
 @dataclass
-class Meter:
+class PassCounter:
     """The batch size in use, and the passes made so far, counted in samples."""
 
     batch_size: int = 128
@@ -71,7 +71,7 @@ class Target:
     """One view of the model under attack, such as its exact gradient or a surrogate's."""
 
     forward: Forward
-    meter: Meter = field(default_factory=Meter)
+    counter: PassCounter = field(default_factory=PassCounter)
     draws: int = 1
     """Calls that each answer is averaged over. It is above 1 for a random model."""
     cheap: Forward | None = None
@@ -88,7 +88,7 @@ class Target:
 
     def scores(self, inputs: Tensor) -> Tensor:
         with torch.no_grad():
-            return self.meter.batched(len(inputs), lambda rows: [self(inputs[rows])])[0]
+            return self.counter.batched(len(inputs), lambda rows: [self(inputs[rows])])[0]
 
     def margins(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Positive where the model is wrong. A random model's is in its own standard deviations."""
@@ -111,15 +111,15 @@ class Target:
                 if loss.requires_grad:
                     (slope,) = torch.autograd.grad(loss, points, materialize_grads=True)
                     total += slope.nan_to_num(0.0, 0.0, 0.0)
-                    self.meter.backward += len(points)
+                    self.counter.backward += len(points)
                 drawn.append(scores.detach())
             return [torch.stack(drawn).mean(0), total / self.draws]
 
-        scores, gradient = self.meter.batched(len(inputs), work)
+        scores, gradient = self.counter.batched(len(inputs), work)
         return scores, gradient
 
     def _once(self, inputs: Tensor) -> tuple[Tensor, Tensor | float]:
-        self.meter.forward += len(inputs)
+        self.counter.forward += len(inputs)
         output = self.forward(inputs)
         scores, cost = output if isinstance(output, tuple) else (output, 0.0)
         return scores.clamp(min=-1e30), cost  # the log of a probability may be −∞

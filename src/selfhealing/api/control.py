@@ -173,10 +173,10 @@ class Learnable(Protocol):
 class Derives(Protocol):
     """A controller that also needs embeddings of signals that it derives from the states.
 
-    Their projections follow the sites' own, in the same order as `homes` and `signals`.
+    Their projections follow the sites' own, in the same order as `signal_sites` and `signals`.
     """
 
-    def homes(self, sites: Sequence[Site]) -> list[int]:
+    def signal_sites(self, sites: Sequence[Site]) -> list[int]:
         """For each signal, the index of the site whose shape it has."""
 
     def signals(self, sites: Sequence[Site], states: Sequence[Tensor]) -> list[Tensor]: ...

@@ -25,7 +25,7 @@ class Cluster:
     def __init__(self, client: Any) -> None:
         from distributed import as_completed
 
-        from selfhealing.harness.parcels import Packer
+        from selfhealing.harness.serialization import Packer
 
         self._client, self._packer = client, Packer(self._shared)
         self._finished = as_completed(loop=client.loop)
@@ -36,7 +36,7 @@ class Cluster:
         return max(1, len(self._client.nthreads()))
 
     def start(self, compute: Callable[[], Record], path: Path) -> None:
-        from selfhealing.harness.parcels import unpack_and_run
+        from selfhealing.harness.serialization import unpack_and_run
 
         if path not in self._paths.values():
             future = self._client.submit(unpack_and_run, *self._packer.pack(compute), pure=False)

@@ -50,7 +50,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module, seed: int) -> Iterator[None]:
+def frozen(model: nn.Module, seed: int) -> Iterator[None]:
     """Work on `model` frozen, in eval mode and seeded, whatever the caller's grad mode."""
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")

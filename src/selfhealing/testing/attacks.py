@@ -12,7 +12,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.scores import margin
 from selfhealing.api.text import Rewriter
 from selfhealing.api.threat import Ball, Corruption, Region
-from selfhealing.harness.evaluation.judge import guarded, lawful
+from selfhealing.harness.evaluation.judge import guarded, validate_proposals
 from selfhealing.harness.text.judge import TextJudge
 from selfhealing.testing import toys
 
@@ -30,7 +30,7 @@ def check_attack(attack: Any) -> Iterator[str]:
 
     def propose(region: Region) -> list[Tensor]:
         found = guarded("under test", lambda: attack.propose(target, region, labels))
-        return [lawful("under test", region, found)]
+        return [validate_proposals("under test", region, found)]
 
     for ball in _BALLS:
         region = ball.around(inputs.clone(), (0, 1))

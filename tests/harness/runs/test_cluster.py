@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing.harness import parcels
+from selfhealing.harness import serialization
 from selfhealing.harness.cluster import connected
 from selfhealing.harness.evaluation import evaluate
 from selfhealing.harness.registry import installed
@@ -139,13 +139,13 @@ def test_local_workers_keep_mallocs_own_settings(tmp_path, monkeypatch):
 
 def test_a_model_is_packed_once_and_a_slice_without_the_rest():
     sent, model, data = [], nn.Linear(300, 300), torch.rand(1000, 100)
-    packer = parcels.Packer(lambda content: sent.append(content) or content)
+    packer = serialization.Packer(lambda content: sent.append(content) or content)
     for rows in data[:20].split(10):
         parcel = packer.pack(
-            lambda rows=rows: parcels.Record({"sum": model.bias.sum() + rows.sum()})
+            lambda rows=rows: serialization.Record({"sum": model.bias.sum() + rows.sum()})
         )
         assert len(parcel[2]) < 20_000
-        assert parcels.unpack_and_run(*parcel).tensors["sum"] == model.bias.sum() + rows.sum()
+        assert serialization.unpack_and_run(*parcel).tensors["sum"] == model.bias.sum() + rows.sum()
     assert len(sent) == 1
     with pytest.raises(ValueError, match="another version"):
-        parcels.unpack_and_run("other", *parcel[1:])
+        serialization.unpack_and_run("other", *parcel[1:])

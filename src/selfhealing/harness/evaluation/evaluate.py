@@ -22,7 +22,7 @@ from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.evaluation.shards import Shard, shard_size
 from selfhealing.harness.evaluation.suite import Effort
-from selfhealing.harness.guard import borrowed, shard_seed
+from selfhealing.harness.guard import frozen, shard_seed
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.registry import Spec, build
 from selfhealing.harness.storage import Record, Store
@@ -80,7 +80,7 @@ def evaluate(
         threat = build("corruption", corruption, Corruption)
     given = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve}
     how = parse(Evaluation, {**given, "rho": rho, "batch_size": batch_size})
-    with borrowed(model, seed):
+    with frozen(model, seed):
         inputs, labels = test_set(data, model, how.bounds)
     measure = partial(started, inputs=inputs, labels=labels, threat=threat, how=how, seed=seed)
     result = measure(
@@ -109,7 +109,7 @@ def started(
     """
     if isinstance(threat, Ball):
         threat.check(how.bounds)
-    with borrowed(model, seed):
+    with frozen(model, seed):
         check_labels(labels, Classifier.probe(model, inputs[:8].to(placement(model)[0])).classes)
     size, shards = shard_size(inputs), []
     for start in range(0, len(inputs), size):

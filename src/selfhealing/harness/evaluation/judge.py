@@ -52,7 +52,7 @@ class Judge:
 
     def submit(self, source: str, rows: Tensor, proposals: Tensor) -> int:
         """Keep the proposals that are worse for the model. Returns how many samples fell."""
-        points = lawful(source, self.region[rows], proposals)
+        points = validate_proposals(source, self.region[rows], proposals)
         right, margins, _ = self.outcome(points, self.labels[rows])
         before = self.right[rows]
         worse = (right < before) | ((right == before) & (margins > self.margins[rows]))
@@ -66,7 +66,7 @@ class Judge:
     def impose(self, source: str, points: Tensor) -> None:
         """Take `points` as they come: a corruption has no budget."""
         unlimited = replace(self.region, radius=self.region.radius + torch.inf)
-        self.points = lawful(source, unlimited, points)
+        self.points = validate_proposals(source, unlimited, points)
         right, self.margins, _ = self.outcome(self.points, self.labels)
         self.right, self.sources = right.minimum(self.clean), [source] * len(points)
 
@@ -99,7 +99,7 @@ def guarded(source: str, work: Callable[[], _Found]) -> _Found:
         raise AttackError(f"the attack {source} crashed: {brief(error)}") from error
 
 
-def lawful(source: str, region: Region, proposals: object) -> Tensor:
+def validate_proposals(source: str, region: Region, proposals: object) -> Tensor:
     """`proposals` with rounding errors removed. Any real breach of the threat is an error."""
     centre = region.centre
     if not isinstance(proposals, Tensor) or proposals.shape != centre.shape:

@@ -13,17 +13,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from selfhealing.api.attack import Meter
+from selfhealing.api.attack import PassCounter
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import margin, placement
 from selfhealing.api.threat import Ball
 from selfhealing.harness.batches import batch_size_for
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.adapt.views import survey
-from selfhealing.harness.evaluation.judge import guarded, lawful
+from selfhealing.harness.evaluation.judge import guarded, validate_proposals
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import Shard
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.registry import build, describe
 from selfhealing.harness.stats import CONFIDENCE, Share
 from selfhealing.harness.storage import Record
@@ -45,17 +45,17 @@ def attack_labels(shard: Shard, model: nn.Module) -> Record:
         "autoattack",
     }:
         raise InputError(f"{min(others)} needs one class per sample: multi-label data takes pgd")
-    with borrowed(model, shard.seed):
+    with frozen(model, shard.seed):
         inputs, labels = (t.to(placement(model)[0]) for t in (shard.inputs, shard.labels))
         ball = shard.threat if isinstance(shard.threat, Ball) else Ball(eps=0)
-        region, meter = (
+        region, counter = (
             ball.around(inputs, shard.how.bounds),
-            Meter(shard.how.batch_size or batch_size_for(inputs)),
+            PassCounter(shard.how.batch_size or batch_size_for(inputs)),
         )
-        found = survey(Classifier.probe(model, inputs), ball, region, meter)
+        found = survey(Classifier.probe(model, inputs), ball, region, counter)
         columns = {"clean": found.real.scores(inputs)}
         proposals = [
-            lawful(
+            validate_proposals(
                 "pgd",
                 region,
                 guarded(
@@ -81,7 +81,7 @@ def attack_labels(shard: Shard, model: nn.Module) -> Record:
             "broken": {},
         }
         return Record(
-            columns, {**notes, "passes": {"forward": meter.forward, "backward": meter.backward}}
+            columns, {**notes, "passes": {"forward": counter.forward, "backward": counter.backward}}
         )
 
 

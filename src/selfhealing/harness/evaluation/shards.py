@@ -6,7 +6,7 @@ from math import ceil
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.attack import Meter, MinimumNorm, Target
+from selfhealing.api.attack import MinimumNorm, PassCounter, Target
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Ball, Region
 from selfhealing.harness.batches import batch_size_for
@@ -15,7 +15,7 @@ from selfhealing.harness.evaluation.adapt.views import Survey, survey
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.evaluation.suite import Suite
-from selfhealing.harness.guard import borrowed, seeded
+from selfhealing.harness.guard import frozen, seeded
 from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
 from selfhealing.harness.registry import build
 from selfhealing.harness.storage import Record
@@ -40,13 +40,13 @@ class Shard:
     seed: int
 
     def attack(self, model: nn.Module) -> Record:
-        with borrowed(model, self.seed):
+        with frozen(model, self.seed):
             device = placement(model)[0]
             inputs, labels = self.inputs.to(device), self.labels.to(device)
-            meter = Meter(self.how.batch_size or batch_size_for(inputs))
+            counter = PassCounter(self.how.batch_size or batch_size_for(inputs))
             ball = self.threat if isinstance(self.threat, Ball) else Ball(eps=0)
             region = ball.around(inputs, self.how.bounds)
-            found = _survey(model, ball, region, meter)
+            found = _survey(model, ball, region, counter)
             judge = Judge(found.real, region, labels)
             suite = Suite(judge, found, self.how.attacks, self.how.effort)
             columns = self._attacked(suite) if ball.eps else self._unattacked(judge)
@@ -71,7 +71,7 @@ class Shard:
                 "sources": judge.sources,
                 "broken": suite.broken,
                 "findings": [asdict(finding) for finding in suite.findings()],
-                "passes": {"forward": meter.forward, "backward": meter.backward},
+                "passes": {"forward": counter.forward, "backward": counter.backward},
             }
             return Record(columns, notes)
 
@@ -110,14 +110,14 @@ class Shard:
         return chosen[0] if chosen else build("attack", "fmn") if self.how.curve else None
 
 
-def _survey(model: nn.Module, ball: Ball, region: Region, meter: Meter) -> Survey:
+def _survey(model: nn.Module, ball: Ball, region: Region, counter: PassCounter) -> Survey:
     """A smoothed model is attacked through its noisy voter, and judged by its vote."""
     real = Classifier.probe(model, region.centre)
     if not isinstance(model, Smoothed):
-        return survey(real, ball, region, meter)
-    found = survey(Classifier.probe(model.voter, region.centre), ball, region, meter)
+        return survey(real, ball, region, counter)
+    found = survey(Classifier.probe(model.voter, region.centre), ball, region, counter)
     findings = [each for each in found.findings if each.code != "randomness"]
-    return replace(found, real=Target(real, meter), findings=findings)
+    return replace(found, real=Target(real, counter), findings=findings)
 
 
 def _certificates(model: Smoothed, ball: Ball, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from selfhealing.api.attack import Attack, Goal, MinimumNorm, Target
 from selfhealing.harness.evaluation.adapt.views import Survey, View
 from selfhealing.harness.evaluation.findings import Finding
-from selfhealing.harness.evaluation.judge import Judge, guarded, lawful
+from selfhealing.harness.evaluation.judge import Judge, guarded, validate_proposals
 from selfhealing.harness.registry import build, describe
 
 Effort = Literal["quick", "standard", "thorough"]
@@ -79,7 +79,7 @@ class Suite:
         views = [v for v in self.survey.views if v.use == "always" or not self.survey.sound]
         for view in views if len(rows) else ():
             points = guarded(name, partial(attack.nearest, view.target, part, labels))
-            points = lawful(name, replace(part, radius=part.radius + torch.inf), points)
+            points = validate_proposals(name, replace(part, radius=part.radius + torch.inf), points)
             distance, fooled = part.distance(points), judge.outcome(points, labels)[0] < 0.5
             nearest[rows] = nearest[rows].minimum(distance.where(fooled, torch.inf))
             if (inside := fooled & (distance <= part.radius)).any():

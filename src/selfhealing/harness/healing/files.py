@@ -15,7 +15,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.digest import weights_digest
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
@@ -44,7 +44,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         raise InputError(f"{path} holds no controller")
     if record.notes["format"] != FORMAT:
         raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
-    with borrowed(model, 0):
+    with frozen(model, 0):
         recipe = Recipe(**record.notes["recipe"])
         other = f"{path} was fitted to a different model"
         if weights_digest(model) != recipe.weights:
@@ -108,7 +108,7 @@ def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
         steps = torch.arange(shape.numel(), dtype=torch.float64)
         probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
         run = partial(run_checked, model, probe)
-    with borrowed(model, 0):
+    with frozen(model, 0):
         outputs = [main_tensor(run()) for _ in range(2)]
     flat = [torch.zeros(0) if each is None else each.flatten()[:4096] for each in outputs]
     return torch.stack(flat).float().nan_to_num().cpu()

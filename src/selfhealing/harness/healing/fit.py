@@ -19,7 +19,7 @@ from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.digest import weights_digest
-from selfhealing.harness.guard import borrowed, seeded
+from selfhealing.harness.guard import frozen, seeded
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import Holdout, smallest_share
@@ -108,7 +108,7 @@ def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, se
     stream = partial(batches, data, model, how.batch_size)
     if isinstance(how.threat, Ball):
         how.threat.check(bounds)
-    with borrowed(model, seed):
+    with frozen(model, seed):
         passing = stream()
         first = next(passing)
         with seeded(seed):

@@ -11,7 +11,7 @@ from selfhealing.api.errors import InputError
 
 def fitted_sites(sites: Sequence[Site], controller: Controller) -> list[Site]:
     """The site of each projection: every site's own, then those of the controller's signals."""
-    further = controller.homes(sites) if isinstance(controller, Derives) else []
+    further = controller.signal_sites(sites) if isinstance(controller, Derives) else []
     return [*sites, *(sites[index] for index in further)]
 
 

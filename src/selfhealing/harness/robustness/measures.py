@@ -9,7 +9,7 @@ from selfhealing.api.scores import placement
 from selfhealing.harness.batches import batch_size_for
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.stats import time_ratio
@@ -24,7 +24,7 @@ def _batch(inputs: Tensor, model: nn.Module) -> Tensor:
 def overhead(healed: Healed, inputs: Tensor) -> float:
     """The healed forward pass's time over the plain one's."""
     batch = _batch(inputs, healed)
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         controlled, plain = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
         # Copying to the CPU waits for the device.
         return time_ratio(lambda: controlled(batch).cpu(), lambda: plain(batch).cpu(), seconds=1.5)
@@ -44,7 +44,7 @@ def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, 
             for a, b in zip(clean, moved, strict=True)
         ]
 
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         return {
             "sites": [site.name for site in healed.sites],
             "uncontrolled": errors(result.baseline.adversarial, controlled=False),
@@ -57,7 +57,7 @@ def reconstruction(healed: Healed, inputs: Tensor, result: Result) -> float:
     """The mean distance from an obliviously attacked input's first state, once it is projected on
     its embedding, to the clean input's own: the reconstruction loss of Figure 3.6."""
     assert result.baseline is not None
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         clean, attacked = (
             healed.states(_batch(x, healed), controlled=False)[0]
             for x in (inputs, result.baseline.adversarial)
@@ -76,7 +76,7 @@ def examples(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Tensor
         table.sort_values("clean", ascending=False, kind="stable").index[:_EXAMPLES]
     )
     found = {"clean": inputs[rows], "labels": torch.tensor(table["label"].to_numpy())[rows]}
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         plain = Classifier.probe(healed.model, _batch(inputs, healed))
         defended = Classifier.probe(healed, _batch(inputs, healed))
         for name, source in (("oblivious", result.baseline), ("adaptive", result)):

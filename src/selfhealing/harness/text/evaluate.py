@@ -16,7 +16,7 @@ from selfhealing.api.reader import Reader, Text
 from selfhealing.api.text import Texts
 from selfhealing.harness.evaluation.findings import Finding
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.guard import borrowed, shard_seed
+from selfhealing.harness.guard import frozen, shard_seed
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.registry import Spec
 from selfhealing.harness.stats import Share
@@ -79,7 +79,7 @@ def evaluate_text(
 def check_labels(reader: Reader, data: Texts) -> None:
     """Refuse labels in the wrong order, before any work."""
     few = data.split(_ORDER_CHECKED, seed=0)[0]
-    with borrowed(reader.model, 0):
+    with frozen(reader.model, 0):
         check_order(reader.scores(reader.encode(few.texts)).argmax(1), few.labels, reader.names)
 
 
@@ -135,7 +135,7 @@ def _attacked(
     threat: TextThreat,
     seed: int,
 ) -> Record:
-    with borrowed(reader.model, seed):
+    with frozen(reader.model, seed):
         judge, columns = TextJudge(reader, texts, labels), {}
         if transferred is not None:  # first, since it is free and spares the attacks most texts
             right = judge.submit("transfer", torch.arange(len(texts)), transferred)

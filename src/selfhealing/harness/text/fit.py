@@ -14,7 +14,7 @@ from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Tokens
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.harness.digest import digest, weights_digest
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import smallest_share
@@ -52,7 +52,7 @@ def fit_text(
     """`latest` keeps the last fit, for defences that differ only in their gains or threshold."""
     if isinstance(how.embedding, Learnable):
         _unsupported()
-    with borrowed(model, seed):
+    with frozen(model, seed):
         everything, reader = _Data(*token_rows(data, model, tokenizer)), Reader(model, None)
         sites = text_sites(model, how.sites, max(len(r["input_ids"]) for r in everything.rows))
         system = System(sites, _unsupported, _unsupported, _unsupported)

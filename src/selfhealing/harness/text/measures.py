@@ -11,7 +11,7 @@ from torch import Tensor
 
 from selfhealing.api.reader import Reader, Text
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.stats import time_ratio
 
@@ -21,7 +21,7 @@ _TIMED, _TRACED, _EXAMPLES = 16, 48, 5
 def overhead(reader: Reader, healed: Healed, texts: Sequence[Text]) -> float:
     """The healed forward pass's time over the plain one's."""
     rows = reader.encode(texts[:_TIMED])
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         return time_ratio(
             lambda: replace(reader, model=healed).scores(rows),
             lambda: replace(reader, model=healed.model).scores(rows),
@@ -54,7 +54,7 @@ def error_by_layer(
     def measured(moved: Sequence[Tensor], clean: Sequence[Tensor]) -> list[float]:
         return relative([(b - a).norm(dim=1) for a, b in zip(clean, moved, strict=True)], clean)
 
-    with borrowed(healed, 0):
+    with frozen(healed, 0):
         plain, moved = pooled(texts, False), pooled(result.baseline.adversarial, False)
         clean = pooled(texts, True)
         found = {

@@ -11,7 +11,7 @@ import torch
 
 from selfhealing.api.reader import Reader, Text
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.guard import borrowed
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.storage import Record, Store
 from selfhealing.harness.text.judge import outcome
 
@@ -39,7 +39,7 @@ def _exposed(
     labels = torch.tensor([table["label"][row] for row, _ in trials])
 
     def judged() -> Record:
-        with borrowed(reader.model, 0):
+        with frozen(reader.model, 0):
             found = outcome(reader, texts, labels)
         return Record(dict(zip(("right", "margin", "answer"), found, strict=True)))
 

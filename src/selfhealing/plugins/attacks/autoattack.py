@@ -35,6 +35,6 @@ class AutoAttack(Plugin):
             attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "square"]
         with torch.enable_grad():
             found, _ = attack.run_standard_evaluation(
-                model.inputs, labels, batch_size=target.meter.batch_size
+                model.inputs, labels, batch_size=target.counter.batch_size
             )
         return region.project(model.restored(found.detach()))

@@ -55,5 +55,5 @@ def climb(
         best.offer(points, last)
         return best.points, best.values
 
-    points, values = target.meter.batched(len(region), work)
+    points, values = target.counter.batched(len(region), work)
     return points, values

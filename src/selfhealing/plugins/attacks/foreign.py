@@ -70,7 +70,7 @@ class _Foreign(Plugin):
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         model = UnitImages(target, region)
-        (found,) = target.meter.batched(
+        (found,) = target.counter.batched(
             len(region), lambda rows: [self.run(model, model.inputs[rows], labels[rows]).detach()]
         )
         return region.project(model.restored(found))

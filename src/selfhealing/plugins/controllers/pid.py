@@ -45,12 +45,12 @@ class PID(Regularised):
             raise ValueError("kp, ki and kd are all 0, so nothing would be controlled")
         return self
 
-    def homes(self, sites: Sequence[Site]) -> list[int]:
+    def signal_sites(self, sites: Sequence[Site]) -> list[int]:
         shapes = [(site.grid, site.features) for site in sites]
         return [t for t in range(1, len(sites)) if shapes[t] == shapes[t - 1] for _ in "ID"]
 
     def signals(self, sites: Sequence[Site], states: Sequence[Tensor]) -> list[Tensor]:
-        found, later, total = [], self.homes(sites), states[0]
+        found, later, total = [], self.signal_sites(sites), states[0]
         for t in range(1, len(states)):
             total = total + states[t] if t in later else states[t]
             found += [total, states[t] - states[t - 1]] if t in later else []

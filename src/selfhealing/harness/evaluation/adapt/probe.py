@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from selfhealing.api.attack import Forward, Goal, Meter, Target
+from selfhealing.api.attack import Forward, Goal, PassCounter, Target
 from selfhealing.api.threat import Region
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.findings import Finding
@@ -60,9 +60,9 @@ class Health:
         return bool((unit[0] - unit[1]).square().sum(1).mean() / 2 < 1 - closeness)
 
 
-def health(forward: Forward, region: Region, meter: Meter) -> Health:
+def health(forward: Forward, region: Region, counter: PassCounter) -> Health:
     """Compare the gradient of the margin with what a step of an eighth of the budget brings."""
-    target = Target(forward, meter)
+    target = Target(forward, counter)
     with seeded(0):  # the same draws each time, so that a random model's noise cancels
         scores = target.scores(region.centre)
     leader, rival = scores.nan_to_num().topk(2, dim=1).indices.T
@@ -77,7 +77,7 @@ def health(forward: Forward, region: Region, meter: Meter) -> Health:
         return list(torch.autograd.grad(loss, points, materialize_grads=True))
 
     with seeded(0):
-        (gradient,) = meter.batched(len(region), raw)
+        (gradient,) = counter.batched(len(region), raw)
     nan = ~gradient.isfinite().flatten(1).all(1)
     gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
     zero = (gradient == 0).flatten(1).all(1) & ~nan

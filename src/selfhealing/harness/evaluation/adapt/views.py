@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from selfhealing.api.attack import Forward, Meter, Target
+from selfhealing.api.attack import Forward, PassCounter, Target
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import has_bfloat16
 from selfhealing.api.threat import Ball, Region
@@ -50,22 +50,22 @@ class Survey:
     """Findings that matter only if the exact gradient leaves survivors."""
 
 
-def survey(model: Classifier, ball: Ball, region: Region, meter: Meter) -> Survey:
+def survey(model: Classifier, ball: Ball, region: Region, counter: PassCounter) -> Survey:
     """Probe `model` on a few samples of `region`: one batch, halved until the device holds it."""
     order = torch.randperm(len(region)).to(region.centre.device)
     while True:
-        few = region[order[: max(2, min(_PROBED, meter.batch_size))]]
+        few = region[order[: max(2, min(_PROBED, counter.batch_size))]]
         try:
             findings = list(instability(model, few.centre))
             draws = _DRAWS if any(each.code == "randomness" for each in findings) else 1
-            found = Survey(Target(model, meter, draws), findings=findings)
+            found = Survey(Target(model, counter, draws), findings=findings)
             if ball.eps:
                 _Surveyor(model, ball, few, found).run()
             return found
         except torch.OutOfMemoryError:
             if len(few) <= 2:
                 raise InputError("the device runs out of memory on two samples") from None
-            meter.batch_size = len(few) // 2
+            counter.batch_size = len(few) // 2
 
 
 class _Surveyor:
@@ -92,7 +92,10 @@ class _Surveyor:
         self.tried.append(state)
         found.sound = state.sound
         target = Target(
-            self._safe(exact, state), found.real.meter, found.real.draws, self._cheap(exact, state)
+            self._safe(exact, state),
+            found.real.counter,
+            found.real.draws,
+            self._cheap(exact, state),
         )
         found.views.append(View("", target))
         self.dead = dead_values(target, self.region, state)
@@ -152,13 +155,13 @@ class _Surveyor:
         message += " broke samples that the model's own gradient missed."
         finding = Finding("masked-gradient", message) if cause else None
         real = self.found.real
-        self.found.views.append(View(name, Target(forward, real.meter, real.draws), use, finding))
+        self.found.views.append(View(name, Target(forward, real.counter, real.draws), use, finding))
         return True
 
     def _health(self, forward: Forward) -> Health | None:
         """None if the model can't be run this way, which only means one view fewer."""
         try:
-            return health(forward, self.region, self.found.real.meter)
+            return health(forward, self.region, self.found.real.counter)
         except (InputError, torch.OutOfMemoryError):
             raise
         except Exception:
