@@ -34,6 +34,75 @@ def extra(name: str) -> str:
     return f"pip install '{PROJECT}[{name}]'"
 
 
+class Specifications:
+    """The hooks. Each returns or yields a `Ref` for every plugin of its kind."""
+
+    @_hookspec
+    def register_attacks(self) -> Iterable[Ref]:
+        """Searches for inputs that fool a model: `attack.Attack` or `text.Rewriter`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_claims(self) -> Iterable[Ref]:
+        """Theorems for `selfhealing verify` to check: `claim.Claim`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_constraints(self) -> Iterable[Ref]:
+        """Requirements that a model is trained to meet: `requirements.Constraint`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_controllers(self) -> Iterable[Ref]:
+        """Rules that map a model's states to controls: `control.Controller`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_corruptions(self) -> Iterable[Ref]:
+        """Changes to inputs that ignore the model: `threat.Corruption`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_datasets(self) -> Iterable[Ref]:
+        """Labelled data: `data.Dataset`, `table.TableSource` or `text.TextSource`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_dynamics(self) -> Iterable[Ref]:
+        """How users leave and join a service: `retention.Dynamics`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_embeddings(self) -> Iterable[Ref]:
+        """Models of where clean states lie: `control.Embedding`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_experiments(self) -> Iterable[Ref]:
+        """Experiments to run by name. The target is the path of a TOML file."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_kinds(self) -> Iterable[Ref]:
+        """Kinds of experiment, with their keys, work and report: `selfhealing.kinds.Kind`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_models(self) -> Iterable[Ref]:
+        """Architectures and loaders of trained models: `data.Model` or `text.TextModel`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_policies(self) -> Iterable[Ref]:
+        """Ways to choose a service's model over time: `retention.Policy`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_trainers(self) -> Iterable[Ref]:
+        """Ways to fit a model's weights: `data.Trainer` or `text.TextTrainer`."""
+        raise NotImplementedError
+
+
 HOOKS = {
     "attack": "register_attacks",
     "claim": "register_claims",
@@ -44,19 +113,9 @@ HOOKS = {
     "dynamics": "register_dynamics",
     "embedding": "register_embeddings",
     "experiment": "register_experiments",
+    "kind": "register_kinds",
     "model": "register_models",
     "policy": "register_policies",
     "trainer": "register_trainers",
 }
 """Each kind of plugin, with the hook that lists plugins of that kind."""
-
-
-def _specification() -> object:
-    def register() -> Iterable[Ref]:
-        """Return or yield a `Ref` for each plugin of this kind."""
-        return ()
-
-    return staticmethod(_hookspec(register))
-
-
-Specifications = type("Specifications", (), {hook: _specification() for hook in HOOKS.values()})

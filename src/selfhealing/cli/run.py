@@ -46,6 +46,7 @@ def run(
     try:
         from selfhealing.harness.cluster import connected
         from selfhealing.harness.report.runs import headline
+        from selfhealing.harness.runs.kinds import kind_named
         from selfhealing.harness.runs.runner import read_experiment, run_experiment
 
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
@@ -60,6 +61,7 @@ def run(
     else:
         print_table(headline([stored])[0])
     typer.echo(f"Report: {folder / 'report.html'}", err=True)
-    if misses := [miss for bound in bounds for miss in bound.misses(stored.results["rows"])]:
+    rows = list(map(kind_named(checked.kind).describe, stored.results["rows"]))
+    if misses := [miss for bound in bounds for miss in bound.misses(rows)]:
         typer.echo("\n".join(f"Not met: {miss}" for miss in misses), err=True)
         raise typer.Exit(1)

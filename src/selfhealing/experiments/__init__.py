@@ -1,4 +1,4 @@
-"""Built-in experiments: every TOML file in this folder, under its file name."""
+"""The kinds of experiment, and the built-in ones: each TOML file here, under its file name."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,3 +13,13 @@ def register_experiments() -> Iterator[Ref]:
     for path in sorted(Path(__file__).parent.glob("*.toml")):
         description = tomli.loads(path.read_text("utf-8"))["description"]
         yield Ref(path.stem, str(path), description, heavy=path.stem.startswith("table-4"))
+
+
+@hookimpl
+def register_kinds() -> Iterator[Ref]:
+    for name, summary in (
+        ("robustness", "Heals a model, attacks it, and says whether that helped"),
+        ("retention", "Compares policies by the users that they keep over time"),
+        ("requirements", "Trains a model to meet stated requirements"),
+    ):
+        yield Ref(name, f"selfhealing.harness.{name}.kind:KIND", summary)

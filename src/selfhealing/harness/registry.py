@@ -48,6 +48,12 @@ class Entry:
             raise InputError(f"{what} from {self.origin} is broken: {brief(error)}") from error
 
 
+def _manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Specifications)
+    return manager
+
+
 @dataclass
 class Registry:
     """The plugins that are installed, and what went wrong with any others."""
@@ -56,22 +62,37 @@ class Registry:
     problems: list[str] = field(default_factory=list)
     sources: dict[str, bytes] = field(default_factory=dict)
     """The code of each local plugin file, by its name."""
+    manager: pluggy.PluginManager = field(default_factory=_manager)
 
     def add(self, plugin: object, origin: str) -> None:
-        """Call the hooks of one module or object. A name stays with its first owner."""
-        manager = pluggy.PluginManager(PROJECT)
-        manager.add_hookspecs(Specifications)
-        manager.register(plugin)
-        manager.check_pending()
-        for kind, hook in HOOKS.items():
-            for ref in [ref for refs in getattr(manager.hook, hook)() for ref in refs]:
-                owner = self.entries[kind].get(ref.name)
-                if owner is None or owner.origin == origin:
-                    self.entries[kind][ref.name] = Entry(kind, origin, ref)
-                else:
-                    self.problems.append(
-                        f"{origin}: the {kind} name {ref.name!r} belongs to {owner.origin}"
-                    )
+        """Register one module or object, in place of an earlier one of its name.
+
+        Its hooks are called alone, so that a fault in them is put down to it and stops no other.
+        """
+        name = f"{origin}:{getattr(plugin, '__name__', id(plugin))}"
+        if self.manager.has_plugin(name):
+            self.manager.unregister(name=name)
+        others = self.manager.get_plugins()
+        try:
+            self.manager.register(plugin, name)
+            self.manager.check_pending()
+            listed = [
+                Entry(kind, origin, ref)
+                for kind, hook in HOOKS.items()
+                for refs in self.manager.subset_hook_caller(hook, others)()
+                for ref in refs
+            ]
+        except Exception:
+            self.manager.unregister(name=name)
+            raise
+        for entry in listed:
+            owner = self.entries[entry.kind].get(entry.ref.name)
+            if owner is None or owner.origin == origin:
+                self.entries[entry.kind][entry.ref.name] = entry
+            else:  # a name stays with its first owner
+                self.problems.append(
+                    f"{origin}: the {entry.kind} name {entry.ref.name!r} belongs to {owner.origin}"
+                )
 
     def add_file(self, path: Path) -> None:
         """Register the hooks of a local Python file."""

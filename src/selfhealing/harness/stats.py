@@ -1,8 +1,8 @@
-"""Shares with intervals, the paired test behind a verdict, and paired timings."""
+"""Confidence intervals, the paired test behind a verdict, and paired timings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import sqrt
+from math import inf, sqrt
 from statistics import median
 from time import perf_counter
 
@@ -14,22 +14,38 @@ _MOST_PAIRS = 200
 
 
 @dataclass(frozen=True)
-class Share:
-    """A share of `n` samples, from 0 to 1, with its 95% Wilson interval."""
+class Interval:
+    """An estimate from `n` samples, with its 95% confidence interval."""
 
     value: float
     low: float
     high: float
     n: int
 
+    @staticmethod
+    def of_mean(values: Tensor, least: float = -inf, most: float = inf) -> "Interval":
+        """Student's interval, cut to the range that the mean is known to lie in."""
+        values = values.cpu().double()
+        n, mean = len(values), float(values.mean())
+        quantile = float(stats.t.ppf((1 + CONFIDENCE) / 2, max(1, n - 1)))
+        half = quantile * float(values.std()) / sqrt(n) if n > 1 else abs(mean)
+        return Interval(mean, max(least, mean - half), min(most, mean + half), n)
+
+    def __str__(self) -> str:
+        return f"{self.value:.3g} [{self.low:.3g}, {self.high:.3g}]"
+
+
+class Share(Interval):
+    """An interval from 0 to 1, which prints as percentages."""
+
     @classmethod
     def of(cls, successes: Tensor) -> "Share":
-        """From one value per sample: 0 or 1, or a random model's rate of success.
+        """Wilson's interval, from a value per sample: 0 or 1, or a random model's success rate.
 
         Rates vary less than coin flips with the same mean, so the interval still covers.
         SciPy's own takes whole counts only.
         """
-        n, p = len(successes), float(successes.double().mean())
+        n, p = len(successes), float(successes.cpu().double().mean())
         pull = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) ** 2 / n
         centre = (p + pull / 2) / (1 + pull)
         half = sqrt(pull * p * (1 - p) + pull**2 / 4) / (1 + pull)

@@ -22,6 +22,7 @@ _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "dynamics": retention.check_dynamics,
     "embedding": control.check_embedding,
     "experiment": statements.check_experiment,
+    "kind": statements.check_kind,
     "model": learning.check_model,
     "policy": retention.check_policy,
     "trainer": learning.check_trainer,
@@ -59,7 +60,7 @@ def _built(kind: str, name: str, options: dict[str, Any]) -> Any:
     entry = installed().find(kind, name)
     if entry.missing:
         raise Unchecked(f"Not installed: {entry.ref.install}")
-    if kind in ("claim", "experiment"):
+    if kind in ("claim", "experiment", "kind"):
         return entry.ref
     options, factory = {**entry.ref.example, **options}, entry.load()
     fields = (

@@ -1,7 +1,8 @@
 """The `requirements` kind of experiment: its schema, its work, its table and its page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.requirements import figures
@@ -11,7 +12,7 @@ from selfhealing.harness.requirements.measure import Estimate
 from selfhealing.harness.requirements.standing import COLUMNS, Standing
 from selfhealing.harness.requirements.study import study
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.kinds import Kind
+from selfhealing.harness.runs.kinds import Kind, RowSummary
 from selfhealing.harness.stats import Share
 
 
@@ -119,4 +120,14 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
     ]
 
 
-KIND = Kind(lambda _: Requirements, study, _headline, _sections)
+def _describe(row: Mapping[str, Any]) -> RowSummary:
+    return RowSummary(
+        row["trainer"],
+        {**row, **(attack := row.get("attack") or {})},
+        [row.get("setting"), row.get("data")],
+        baseline=bool(row["curve"]),
+        trusted=attack.get("trusted", True),
+    )
+
+
+KIND = Kind(lambda _: Requirements, study, _headline, _sections, _describe)

@@ -1,6 +1,7 @@
 """The `retention` kind of experiment: its schema, its work, its table and its page."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.retention.boundaries import boundary_pictures, tilt_pictures
@@ -9,7 +10,7 @@ from selfhealing.harness.retention.experiment import Retention
 from selfhealing.harness.retention.metrics import Row
 from selfhealing.harness.retention.study import study
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.kinds import Kind
+from selfhealing.harness.runs.kinds import Kind, RowSummary
 
 
 def _shown(estimate: Mapping[str, float]) -> str:
@@ -102,4 +103,8 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
     return sections
 
 
-KIND = Kind(lambda _: Retention, study, _headline, _sections)
+def _describe(row: Mapping[str, Any]) -> RowSummary:
+    return RowSummary(row["policy"], row, [row.get("setting"), row["dynamics"]])
+
+
+KIND = Kind(lambda _: Retention, study, _headline, _sections, _describe)

@@ -1,6 +1,6 @@
 """The robustness kind: its table and the sections of its report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from selfhealing.harness.evaluation.result import EXTRAS
@@ -14,7 +14,7 @@ from selfhealing.harness.robustness.outputs import EXAMPLES
 from selfhealing.harness.robustness.passages import passage
 from selfhealing.harness.robustness.run import run_robustness
 from selfhealing.harness.runs.folder import Run, StoredRun
-from selfhealing.harness.runs.kinds import Kind
+from selfhealing.harness.runs.kinds import Kind, RowSummary
 from selfhealing.harness.stats import Share
 from selfhealing.harness.storage import under
 from selfhealing.harness.text.experiment import TextRobustness, on_texts
@@ -147,4 +147,20 @@ def _run(experiment: Robustness | TextRobustness, run: Run) -> dict[str, Any]:
     return run_robustness(experiment, run)
 
 
-KIND = Kind(lambda given: TextRobustness if on_texts(given) else Robustness, _run, table, sections)
+def _describe(row: Mapping[str, Any]) -> RowSummary:
+    return RowSummary(
+        row["defence"],
+        row,
+        [row.get("setting"), threat_name(row["threat"])],
+        row["defence"] == UNDEFENDED,
+        row["trusted"],
+    )
+
+
+KIND = Kind(
+    lambda given: TextRobustness if on_texts(given) else Robustness,
+    _run,
+    table,
+    sections,
+    _describe,
+)

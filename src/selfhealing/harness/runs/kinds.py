@@ -2,21 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from selfhealing.api.errors import unknown
 from selfhealing.api.options import Options, UserPath
+from selfhealing.harness.registry import installed
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.runs.folder import Run, StoredRun
-
-KINDS = {
-    "robustness": "selfhealing.harness.robustness.kind:KIND",
-    "retention": "selfhealing.harness.retention.kind:KIND",
-    "requirements": "selfhealing.harness.requirements.kind:KIND",
-}
 
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 
@@ -34,6 +27,21 @@ class Experiment(Options):
 
 
 @dataclass(frozen=True)
+class RowSummary:
+    """One row of results.json, in terms that every kind shares."""
+
+    name: str
+    """What was measured, such as a defence, a policy or a trainer."""
+    figures: Mapping[str, Any]
+    """Numbers and intervals by name, which may be nested."""
+    context: Sequence[object] = ()
+    """What tells it from other rows of that name, such as its threat."""
+    baseline: bool = False
+    """Whether it is there only for comparison."""
+    trusted: bool = True
+
+
+@dataclass(frozen=True)
 class Kind:
     """One kind of experiment."""
 
@@ -45,10 +53,10 @@ class Kind:
     """The headline table, for the terminal and the page."""
     sections: Callable[[Sequence[StoredRun]], list[Section]]
     """The page's plots and details, for one run or for several side by side."""
+    describe: Callable[[Mapping[str, Any]], RowSummary]
+    """Says what one of its rows is, for `--require`."""
 
 
 def kind_named(name: object) -> Kind:
-    if not isinstance(name, str) or name.lower() not in KINDS:
-        raise unknown("kind", name, KINDS)
-    kind: Kind = resolve_name(KINDS[name.lower()])
+    kind: Kind = installed().find("kind", str(name)).load()
     return kind

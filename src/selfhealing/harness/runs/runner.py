@@ -31,7 +31,9 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         for file in local.plugins:
             installed().add_file(file)
         return parse(
-            kind_named(kind).schema(settings), {**settings, "kind": kind.lower()}, path.name
+            kind_named(kind).schema(settings),
+            {**settings, "kind": installed().find("kind", kind).ref.name},
+            path.name,
         )
 
 
