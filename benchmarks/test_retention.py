@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from selfhealing.api.classifier import Classifier
-from selfhealing.api.table import People
+from selfhealing.api.table import TableRows
 from selfhealing.harness.registry import build
 from selfhealing.harness.retention.metrics import summary
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.harness.retention.study import trials
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
@@ -24,15 +24,15 @@ def test_an_episode(benchmark, dynamics, users):
     """All that a policy pays for: observing, predicting and moving on."""
     torch.manual_seed(0)
     ids, features, classifier = torch.arange(users), torch.randn(users, 2), Classifier((2, 2))
-    people = People(features, (features[:, 0] > 0).long(), ids % 2, ids)
+    people = TableRows(features, (features[:, 0] > 0).long(), ids % 2, ids)
     population = Population.drawn(people, ("even", "odd"), users, {}, 0)
     world, weights = (
-        World(population, build("dynamics", dynamics), HORIZON, 0),
+        RetentionSystem(population, build("dynamics", dynamics), HORIZON, 0),
         classifier.initial(),
     )
 
     def episode():
-        simulator = Metered(world, HORIZON)
+        simulator = BudgetedSimulator(world, HORIZON)
         seen = simulator.reset(1)
         for _ in range(HORIZON):
             seen = simulator.step(classifier.predict(weights, seen.users.features))

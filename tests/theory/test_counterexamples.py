@@ -13,7 +13,7 @@ from selfhealing.theory.control.networks import Network
 from selfhealing.theory.control.nonlinear import _total, damped, remainder_bound
 from selfhealing.theory.control.optimum import Problem, minimiser
 from selfhealing.theory.control.pid import Step
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 I2, I3 = np.eye(2), np.eye(3)
 E1, E2 = I2[:, :1], I2[:, 1:]
@@ -26,13 +26,13 @@ def plane(layers, bases, z):
 
 def test_unrelated_subspaces_break_the_linear_bound():
     network = plane([I2, I2], [E1, E2], [0, 1])
-    assert Loop(network, "greedy").errors[2] == pytest.approx(0.25)
+    assert ControlledNetwork(network, "greedy").errors[2] == pytest.approx(0.25)
     assert squared_bound(network)[2] == pytest.approx(0.0625)
 
 
 def test_optimal_control_can_cost_less_and_err_more():
     network = plane([[[1, 4], [0, 1]], I2], [E1, E1], [-2, 1])
-    greedy, optimal = (Loop(network, name, fitted=True) for name in ("greedy", "lqr"))
+    greedy, optimal = (ControlledNetwork(network, name, fitted=True) for name in ("greedy", "lqr"))
     assert (greedy.errors[2], optimal.errors[2]) == pytest.approx((0.0625, 0.2))
     assert (greedy.cost, optimal.cost) == pytest.approx((0.3125, 0.3))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.options import Number, Options
-from selfhealing.api.table import People
+from selfhealing.api.table import TableRows
 
 Probability = Annotated[Number, Field(ge=0, le=1)]
 
@@ -48,7 +48,7 @@ class Dynamics(Protocol):
 class Observation:
     """All that a policy learns of one step."""
 
-    users: People
+    users: TableRows
     """Those who take part now, in at least one episode. Their ids count from 0."""
     present: Tensor
     """(episodes, len(users)): in which episodes each does."""

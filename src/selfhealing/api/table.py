@@ -10,7 +10,7 @@ from selfhealing.api.encoding import Encoding
 
 
 @dataclass(frozen=True)
-class People:
+class TableRows:
     """Rows of a table, ready for a model."""
 
     features: Tensor
@@ -23,17 +23,17 @@ class People:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: Tensor) -> "People":
+    def take(self, rows: Tensor) -> "TableRows":
         """The people at `rows`: positions, or a mask."""
-        return People(self.features[rows], self.labels[rows], self.groups[rows], self.ids[rows])
+        return TableRows(self.features[rows], self.labels[rows], self.groups[rows], self.ids[rows])
 
 
 @dataclass(frozen=True)
 class GroupedTable:
     """A classification task with groups. Every group has rows in both parts."""
 
-    train: People
-    test: People
+    train: TableRows
+    test: TableRows
     classes: tuple[str, ...]
     """The name of each label."""
     groups: tuple[str, ...]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Dynamics, Policy, State
-from selfhealing.api.table import People
+from selfhealing.api.table import TableRows
 from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.testing import toys
 
 _USERS, _HORIZON, _STEPS = 40, 3, 24
@@ -27,14 +27,14 @@ class _Hiding(Population):
         return super().first_users(episodes, random) & ~_AWAY
 
 
-def _people() -> People:
+def _users() -> TableRows:
     features, ids = torch.randn(_USERS, 2), torch.arange(_USERS)
-    return People(features, (features[:, 0] > 0).long(), ids // (_USERS // 2), ids)
+    return TableRows(features, (features[:, 0] > 0).long(), ids // (_USERS // 2), ids)
 
 
 def check_dynamics(dynamics: Any) -> Iterator[str]:
     toys.expect(dynamics, Dynamics)
-    groups, present = _people().groups, torch.rand(3, _USERS) < 0.7
+    groups, present = _users().groups, torch.rand(3, _USERS) < 0.7
     right = present & (torch.rand(3, _USERS) < 0.5)
 
     def stepped(seed: int) -> State:
@@ -54,22 +54,22 @@ def check_dynamics(dynamics: Any) -> Iterator[str]:
 
 def check_policy(policy: Any) -> Iterator[str]:
     toys.expect(policy, Policy)
-    people, classifier = _people(), Classifier((2, 2))
+    rows, classifier = _users(), Classifier((2, 2))
     dynamics = build("dynamics", {"name": "bernoulli", "comeback": 0, "stay_wrong": 0.9})
 
-    def plan(users: People) -> list[Tensor]:
-        world = World(_Hiding(users, ("a", "b"), torch.full((2,), 0.9)), dynamics, _HORIZON, 0)
-        return [policy.fit(Metered(world, _STEPS), classifier).weights]
+    def plan(users: TableRows) -> list[Tensor]:
+        system = RetentionSystem(
+            _Hiding(users, ("a", "b"), torch.full((2,), 0.9)), dynamics, _HORIZON, 0
+        )
+        return [policy.fit(BudgetedSimulator(system, _STEPS), classifier).weights]
 
-    (weights,) = plan(people)
+    (weights,) = plan(rows)
     if weights.shape != (_HORIZON, len(classifier.initial())) or not weights.isfinite().all():
         yield "Its plan must have finite weights of shape (horizon, the classifier's size)."
         return
-    other = replace(
-        people, features=people.features + 9 * _AWAY[:, None], labels=people.labels ^ _AWAY
-    )
-    both = iter([people, other])
-    if not toys.repeats(lambda: plan(people)):
+    other = replace(rows, features=rows.features + 9 * _AWAY[:, None], labels=rows.labels ^ _AWAY)
+    both = iter([rows, other])
+    if not toys.repeats(lambda: plan(rows)):
         yield toys.UNSEEDED
     elif not toys.repeats(lambda: plan(next(both))):
         yield (

@@ -32,7 +32,7 @@ _CLAIMS = [
         "nonlinear:NonlinearError",
         "The error with smooth layers and curved manifolds",
     ),
-    ("pontryagin", "pontryagin:Pontryagin", "Optimal controls meet Pontryagin's conditions"),
+    ("pontryagin", "pontryagin:MaximumPrinciple", "Optimal controls meet Pontryagin's conditions"),
     ("euler-error", "euler:Euler", "The forward Euler method has first-order error"),
     ("running-loss", "loss:RunningLoss", "The greedy control minimises the running loss"),
     ("projection", "loss:Projection", "Embeddings return the nearest point"),

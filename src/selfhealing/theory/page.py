@@ -10,7 +10,7 @@ from selfhealing.harness.registry import build
 from selfhealing.harness.report.page import write_page
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import panels, picture
-from selfhealing.theory.runner import Finding, Outcome
+from selfhealing.theory.runner import Outcome, StatementResult
 from selfhealing.theory.summary import case_lines, overview, violation, worst
 
 _ROLES = {"check": "check", "wrong": "wrong variant", "printed": "as printed"}
@@ -40,7 +40,7 @@ def _section(outcome: Outcome, seed: int) -> Section:
     )
 
 
-def _row(finding: Finding) -> list[str]:
+def _row(finding: StatementResult) -> list[str]:
     found = finding.found
     if found.crash:
         result = found.crash

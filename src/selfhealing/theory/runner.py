@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from selfhealing.api.claim import Check, Claim, Comparison, Misprint
+from selfhealing.api.claim import Check, Claim, Measurement, Misprint
 from selfhealing.api.errors import brief
 from selfhealing.harness.registry import build, installed
 from selfhealing.theory.search import Counterexample, Search, search
@@ -14,7 +14,7 @@ REFUTING = 2000
 
 
 @dataclass(frozen=True)
-class Finding:
+class StatementResult:
     """The search of one statement. All but a `check` must end in a counter-example."""
 
     role: Literal["check", "wrong", "printed"]
@@ -42,7 +42,7 @@ class Outcome:
     id: str
     summary: str
     source: str = ""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[StatementResult] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """What is wrong with the claim's own definition."""
 
@@ -69,12 +69,12 @@ class Outcome:
         return min((s for f in self.of("check") if (s := f.found.slack) is not None), default=None)
 
     @property
-    def shown(self) -> list[tuple[Finding, Counterexample]]:
+    def shown(self) -> list[tuple[StatementResult, Counterexample]]:
         """The counter-examples that a reader needs: those to checks and to the printed text."""
         pairs = [(f, f.found.counterexample) for f in self.findings if f.role != "wrong"]
         return [(finding, example) for finding, example in pairs if example is not None]
 
-    def of(self, role: str) -> list[Finding]:
+    def of(self, role: str) -> list[StatementResult]:
         return [each for each in self.findings if each.role == role]
 
 
@@ -97,13 +97,15 @@ def verify(name: str, examples: int, seed: int) -> Outcome:
     return outcome
 
 
-def _findings(part: Check[Any] | Misprint[Any], examples: int, seed: str) -> Iterable[Finding]:
-    def refute(test: Callable[[Any], Iterable[Comparison]], shrink: bool) -> Search:
+def _findings(
+    part: Check[Any] | Misprint[Any], examples: int, seed: str
+) -> Iterable[StatementResult]:
+    def refute(test: Callable[[Any], Iterable[Measurement]], shrink: bool) -> Search:
         return search(part.cases, test, max(examples, REFUTING), seed, shrink)
 
     if isinstance(part, Misprint):
-        yield Finding("printed", part.says, refute(part.test, shrink=True), part.correction)
+        yield StatementResult("printed", part.says, refute(part.test, shrink=True), part.correction)
         return
-    yield Finding("check", part.says, search(part.cases, part.test, examples, seed))
+    yield StatementResult("check", part.says, search(part.cases, part.test, examples, seed))
     for name, variant in part.wrong.items():
-        yield Finding("wrong", name, refute(variant, shrink=False))
+        yield StatementResult("wrong", name, refute(variant, shrink=False))

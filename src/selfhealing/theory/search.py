@@ -13,7 +13,7 @@ from hypothesis.errors import NoSuchExample
 from hypothesis.internal.conjecture import providers
 from hypothesis.strategies import SearchStrategy
 
-from selfhealing.api.claim import Case, Comparison
+from selfhealing.api.claim import Case, Measurement
 from selfhealing.api.errors import brief
 
 _ROUNDING = 1e-6
@@ -23,7 +23,7 @@ _ROUNDING = 1e-6
 @dataclass(frozen=True)
 class Counterexample:
     case: Any
-    violated: Comparison
+    violated: Measurement
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Search:
     counterexample: Counterexample | None = None
     crash: str = ""
 
-    def note(self, seen: Comparison) -> None:
+    def note(self, seen: Measurement) -> None:
         self.comparisons += 1
         if seen.relation == "=":
             self.error = max(seen.excess, self.error or 0.0)
@@ -50,7 +50,7 @@ class Search:
 
 def search(
     cases: SearchStrategy[Case],
-    test: Callable[[Case], Iterable[Comparison]],
+    test: Callable[[Case], Iterable[Measurement]],
     examples: int,
     seed: str,
     shrink: bool = True,

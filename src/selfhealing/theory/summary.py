@@ -7,7 +7,7 @@ from math import isfinite
 from typing import Any
 
 from selfhealing.harness.report.parts import Table
-from selfhealing.theory.runner import Finding, Outcome
+from selfhealing.theory.runner import Outcome, StatementResult
 from selfhealing.theory.search import Counterexample
 
 LEGEND = (
@@ -74,7 +74,7 @@ def as_json(outcomes: Sequence[Outcome]) -> str:
     return json.dumps(_plain(records), indent=1)
 
 
-def _statement(finding: Finding) -> dict[str, Any]:
+def _statement(finding: StatementResult) -> dict[str, Any]:
     found, example = finding.found, finding.found.counterexample
     record = {"role": finding.role, "says": finding.says, "examples": found.examples}
     record["refuted"] = example is not None

@@ -15,7 +15,7 @@ from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 from selfhealing.harness.retention.experiment import POLICIES
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.plugins.dynamics.churn import Bernoulli, ThreeStrikes
 
@@ -28,7 +28,7 @@ def blobs(users=100, **start):
 
 
 def test_episodes_start_at_the_given_densities_with_different_users():
-    world = World(blobs(Minority=0.25), Bernoulli(), 3, 0)
+    world = RetentionSystem(blobs(Minority=0.25), Bernoulli(), 3, 0)
     world.reset(4)
     assert torch.allclose(world.densities(), torch.tensor([0.6, 0.25]))
     assert len(world.state.present.unique(dim=0)) == 4
@@ -36,7 +36,7 @@ def test_episodes_start_at_the_given_densities_with_different_users():
 
 def test_an_influx_arrives_at_its_step_in_its_group():
     influx = [{"step": 2, "group": "minority", "share": 0.5}]
-    world = World(blobs(), Bernoulli(stay_right=1, comeback=0, influx=influx), 3, 0)
+    world = RetentionSystem(blobs(), Bernoulli(stay_right=1, comeback=0, influx=influx), 3, 0)
     found = world.trajectories(torch.ones(3, 200, dtype=torch.bool), 200).mean(1)
     expected = [[0.6, 0.4], [0.6, 0.4], [0.6, 0.7], [0.6, 0.7]]
     assert found.numpy() == pytest.approx(np.array(expected), abs=0.01)
@@ -44,8 +44,8 @@ def test_an_influx_arrives_at_its_step_in_its_group():
 
 def test_an_observation_is_exactly_the_users_present():
     population = blobs()
-    world = World(population, Bernoulli(), 4, 0)
-    simulator = Metered(world, 8)
+    world = RetentionSystem(population, Bernoulli(), 4, 0)
+    simulator = BudgetedSimulator(world, 8)
     seen = simulator.reset(2)
     for _ in range(4):
         present = world.state.present.any(0)
@@ -75,7 +75,7 @@ def test_no_policy_depends_on_users_who_never_take_part(name):
             labels=users.labels.where(~changed, 1 - users.labels.flip(0)),
         )
         population = EvenUsersOnly(users, population.groups, population.start)
-        simulator = Metered(World(population, Bernoulli(comeback=0), 3, 0), 30)
+        simulator = BudgetedSimulator(RetentionSystem(population, Bernoulli(comeback=0), 3, 0), 30)
         with seeded(0):
             weights = build("policy", name).fit(simulator, LINEAR).weights
         assert simulator.spent == 30
@@ -88,7 +88,7 @@ def test_no_policy_depends_on_users_who_never_take_part(name):
 
 
 def test_the_yardstick_is_as_good_as_the_best_line_on_a_fine_grid():
-    world = World(blobs(), Bernoulli(), 60, 0)
+    world = RetentionSystem(blobs(), Bernoulli(), 60, 0)
     users = world.population.users
 
     def loss(right):
@@ -104,7 +104,7 @@ def test_the_yardstick_is_as_good_as_the_best_line_on_a_fine_grid():
 
 
 def test_taking_turns_keeps_everyone_under_three_strikes():
-    world = World(blobs(), ThreeStrikes(), 60, 0)
+    world = RetentionSystem(blobs(), ThreeStrikes(), 60, 0)
     turns = world.population.users.groups == torch.arange(60)[:, None] % 2
     assert world.trajectories(turns, 4)[-1].mean() > 0.99
 

@@ -6,6 +6,7 @@ import torch
 
 from selfhealing.api.retention import State
 from selfhealing.plugins.dynamics.churn import Bernoulli, ThreeStrikes
+from selfhealing.plugins.dynamics.word_of_mouth import WordOfMouth
 
 
 def densities(dynamics, outcomes, users=50_000):
@@ -47,3 +48,18 @@ def test_a_user_returns_with_a_clean_slate():
     assert densities(ThreeStrikes(comeback=0.25), [False] * 12) == pytest.approx(
         expected, abs=0.006
     )
+
+
+def test_word_of_mouth_moves_each_group_by_the_accuracy_of_its_present_users():
+    ids = torch.arange(200_000)
+    groups, present = ids // 100_000, (ids % 20 < 10)[None]
+    right = present & (ids % 20 < torch.tensor([9, 6])[groups])
+    chances = {"stay_low": 0.5, "stay_high": 0.9, "join_low": 0.1, "join_high": 0.3}
+    dynamics = WordOfMouth(threshold=0.7, steepness=10, **chances)
+    after = dynamics.step(State(present, 0 * ids), right, groups, torch.manual_seed(0)).present
+    for group, satisfied in enumerate(1 / (1 + np.exp([-2, 1]))):
+        for who in (right, present & ~right):
+            stayed = after[who & (groups == group)].float().mean().item()
+            assert stayed == pytest.approx(0.5 + 0.4 * satisfied, abs=0.02)
+        joined = after[~present & (groups == group)].float().mean().item()
+        assert joined == pytest.approx(0.1 + 0.2 * satisfied, abs=0.01)

@@ -7,12 +7,12 @@ from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.plugins.dynamics.churn import Bernoulli
 from selfhealing.plugins.policies.control import OptimalControl, adjoints
-from selfhealing.plugins.policies.retraining import ERM
+from selfhealing.plugins.policies.retraining import EmpiricalRisk
 from selfhealing.plugins.policies.solver import minimise, random_search
-from selfhealing.plugins.policies.surrogate import Rate, Surrogate
+from selfhealing.plugins.policies.surrogate import DensityModel, Rate
 
 LINEAR = Classifier((2, 2))
 
@@ -33,7 +33,7 @@ def test_a_rate_falls_with_the_loss_whatever_the_counts(successes):
 
 @pytest.mark.parametrize("running", [0.0, 0.3])
 def test_the_adjoint_is_the_gradient_of_the_objective(running):
-    surrogate = Surrogate(Rate(-1.0, 2.0), Rate(3.0, 4.0))
+    surrogate = DensityModel(Rate(-1.0, 2.0), Rate(3.0, 4.0))
     risks, influx = torch.rand(6, 3, dtype=torch.float64), torch.rand(6, 3) / 2
     states = [torch.rand(3, dtype=torch.float64, requires_grad=True)]
     for risk, share in zip(risks, influx, strict=True):
@@ -47,8 +47,10 @@ def test_the_adjoint_is_the_gradient_of_the_objective(running):
 
 def deployed(policy, dynamics, horizon):
     table = TwoBlobs(seed=7).table()
-    world = World(Population.drawn(table.train, table.groups, 1000, {}, 0), dynamics, horizon, 0)
-    plan, users = policy.fit(Metered(world, 30 * horizon), LINEAR), world.population.users
+    world = RetentionSystem(
+        Population.drawn(table.train, table.groups, 1000, {}, 0), dynamics, horizon, 0
+    )
+    plan, users = policy.fit(BudgetedSimulator(world, 30 * horizon), LINEAR), world.population.users
     right = LINEAR.predict(plan.weights, users.features) == users.labels
     ends = world.trajectories(right, 64)[-1]
     return plan, right.float(), ends.mean(0), density_loss(ends, world.sizes).mean()
@@ -56,7 +58,7 @@ def deployed(policy, dynamics, horizon):
 
 def test_it_beats_retraining_and_foresees_the_outcome():
     plan, _, ends, loss = deployed(OptimalControl(), Bernoulli(), 20)
-    assert loss < deployed(ERM(), Bernoulli(), 20)[-1] - 0.003
+    assert loss < deployed(EmpiricalRisk(), Bernoulli(), 20)[-1] - 0.003
     assert plan.forecast[-1].tolist() == pytest.approx(ends.tolist(), abs=0.06)
 
 

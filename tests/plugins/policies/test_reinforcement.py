@@ -7,12 +7,12 @@ from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.plugins.dynamics.churn import Bernoulli
 from selfhealing.plugins.policies import reinforcement
 from selfhealing.plugins.policies.advantages import discounted
-from selfhealing.plugins.policies.gradient import PPO, PolicyGradient
-from selfhealing.plugins.policies.reinforcement import Batch
+from selfhealing.plugins.policies.gradient import PPO, Reinforce
+from selfhealing.plugins.policies.reinforcement import PolicyBatch
 from selfhealing.plugins.policies.trpo import TRPO
 
 
@@ -29,7 +29,9 @@ def test_sums_over_episodes_give_the_textbook_clipped_objective():
     )
     ratio = (new - old).gather(1, actions).exp()
     expected = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).sum()
-    assert Batch(None, old, gains, losses, None).improvement(new, 0.2) == pytest.approx(expected)
+    assert PolicyBatch(None, old, gains, losses, None).improvement(new, 0.2) == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize("limit", [1e-3, 1e-2])
@@ -40,7 +42,7 @@ def test_a_trpo_step_gains_and_fills_its_trust_region(limit):
         return Classifier((2, 2)).scores(weights, features).log_softmax(1)
 
     old, advantages = policy(parameters).detach(), torch.randn(1, 2, 50) / 50
-    batch = Batch(policy, old, advantages, 0 * advantages, torch.full((1, 50), 1 / 50))
+    batch = PolicyBatch(policy, old, advantages, 0 * advantages, torch.full((1, 50), 1 / 50))
     TRPO(max_kl=limit).learner(parameters)(batch, 1.0)
     assert limit / 5 < batch.distance(policy(parameters)) <= limit
     assert batch.improvement(policy(parameters)) > batch.improvement(old)
@@ -49,7 +51,7 @@ def test_a_trpo_step_gains_and_fills_its_trust_region(limit):
 @pytest.mark.parametrize(
     "policy",
     [
-        PolicyGradient(learning_rate=0.3),
+        Reinforce(learning_rate=0.3),
         TRPO(max_kl=0.1),
         PPO(learning_rate=0.1),
         PPO(learning_rate=0.1, credit="user"),
@@ -59,8 +61,10 @@ def test_a_trpo_step_gains_and_fills_its_trust_region(limit):
 def test_it_learns_from_rewards_alone(policy, monkeypatch):
     monkeypatch.setattr(reinforcement, "first_model", lambda *_: torch.zeros(6))
     table, classifier = TwoBlobs(size=200, angles=(0, 0)).table(), Classifier((2, 2))
-    world = World(Population.drawn(table.train, table.groups, 100, {}, 0), Bernoulli(), 5, 0)
-    plan, users = policy.fit(Metered(world, 2000), classifier), world.population.users
+    world = RetentionSystem(
+        Population.drawn(table.train, table.groups, 100, {}, 0), Bernoulli(), 5, 0
+    )
+    plan, users = policy.fit(BudgetedSimulator(world, 2000), classifier), world.population.users
     right = classifier.predict(plan.weights, users.features) == users.labels
     assert right.float().mean() > 0.8
     learned, guessed = (

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Observation
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.plugins.policies.retraining import DRO, ERM, Minimax
+from selfhealing.plugins.policies.retraining import DRO, EmpiricalRisk, Minimax
 
 LINEAR = Classifier((2, 2))
 
@@ -41,7 +41,7 @@ def test_erm_is_logistic_regression_on_those_present(seen):
     reference = LogisticRegression(C=1e9, tol=1e-8)
     reference.fit(seen.users.features.numpy(), seen.users.labels.numpy(), sum(counts(seen)))
     expected = [*reference.coef_[0], *reference.intercept_]
-    assert line(ERM(penalty=0), seen) == pytest.approx(expected, abs=0.01)
+    assert line(EmpiricalRisk(penalty=0), seen) == pytest.approx(expected, abs=0.01)
 
 
 def test_minimax_reaches_the_least_worst_group_loss(seen):
@@ -50,7 +50,7 @@ def test_minimax_reaches_the_least_worst_group_loss(seen):
 
     best = minimize(worst, np.zeros(3), method="Nelder-Mead").fun
     assert worst(line(Minimax(penalty=0), seen)) == pytest.approx(best, abs=0.002)
-    assert worst(line(ERM(penalty=0), seen)) > best + 0.01
+    assert worst(line(EmpiricalRisk(penalty=0), seen)) > best + 0.01
 
 
 def test_dro_reaches_the_joint_minimum_of_the_dual(seen):

@@ -23,7 +23,7 @@ class TwoBlobs(Tabular):
     test_share: Number = Field(default=0.5, gt=0, lt=1)
     """The share of each group that is set aside for testing."""
     size: int = Field(default=2000, ge=2, le=10_000_000)
-    """People in each blob."""
+    """Rows in each blob."""
     angles: tuple[Number, Number] = (60.0, -15.0)
     """The tilt of the majority's line and of the minority's, in degrees."""
     distance: Number = Field(default=4.0, ge=0)

@@ -13,7 +13,7 @@ from selfhealing.api.data import Splits
 from selfhealing.api.encoding import MISSING, categories_of, find_column
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.table import GroupedTable, People
+from selfhealing.api.table import GroupedTable, TableRows
 from selfhealing.datasets.tables.fitting import fitted_encoding
 from selfhealing.datasets.tables.numbers import with_numbers
 
@@ -77,7 +77,7 @@ class Tabular(Plugin):
         encoding = fitted_encoding(raw[~testing], missing)
         if len(raw) * len(encoding.features) > MOST_VALUES:
             raise InputError(f"its features would be over {MOST_VALUES:,} values, the limit")
-        everyone = People(
+        everyone = TableRows(
             encoding.encode(raw), *map(torch.tensor, (labels, groups, frame.index.to_numpy()))
         )
         train, test = (everyone.take(torch.tensor(rows)) for rows in (~testing, testing))

@@ -15,7 +15,7 @@ from selfhealing.api.retention import density_loss
 from selfhealing.harness.registry import Spec
 from selfhealing.harness.retention.experiment import Retention
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import World
+from selfhealing.harness.retention.simulator import RetentionSystem
 
 _Observation = dict[str, NDArray[Any]]
 
@@ -41,7 +41,7 @@ class RetentionEnv(gymnasium.Env[_Observation, NDArray[np.int64]]):
         given = parse(Retention, {**plugins, **sizes, "seed": seed})
         table = given.data.table()
         population = Population.drawn(table.train, table.groups, given.users, given.start, seed)
-        self._world = World(population, given.dynamics[0], given.horizon, seed)
+        self._system = RetentionSystem(population, given.dynamics[0], given.horizon, seed)
         features = population.users.features
         count, reach = len(features), float(features.abs().max()) + 1
         self.action_space = spaces.MultiDiscrete([len(table.classes)] * count)
@@ -59,28 +59,28 @@ class RetentionEnv(gymnasium.Env[_Observation, NDArray[np.int64]]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._world.random.manual_seed(int(self.np_random.integers(2**32)))
-        self._world.reset(1)
+        self._system.random.manual_seed(int(self.np_random.integers(2**32)))
+        self._system.reset(1)
         return self._observe(), {}
 
     def step(
         self, action: NDArray[np.int64]
     ) -> tuple[_Observation, float, bool, bool, dict[str, Any]]:
-        world, labels = self._world, self._world.population.users.labels
+        system, labels = self._system, self._system.population.users.labels
         if np.shape(action) != tuple(labels.shape):
             raise InputError(f"an action is {len(labels)} classes, not shape {np.shape(action)}")
-        world.step(torch.tensor(np.asarray(action)) == labels)
-        reward = -float(density_loss(world.densities()[0], world.sizes))
-        return self._observe(), reward, world.time == world.horizon, False, {}
+        system.step(torch.tensor(np.asarray(action)) == labels)
+        reward = -float(density_loss(system.densities()[0], system.sizes))
+        return self._observe(), reward, system.time == system.horizon, False, {}
 
     def _observe(self) -> _Observation:
-        users, present = self._world.population.users, self._world.state.present[0]
+        users, present = self._system.population.users, self._system.state.present[0]
         shown = {
             "present": present.to(torch.int8),
             "features": users.features.where(present[:, None], 0),
             "labels": users.labels.where(present, -1),
             "groups": users.groups.where(present, -1),
-            "densities": self._world.densities()[0],
-            "step": torch.tensor([self._world.time]),
+            "densities": self._system.densities()[0],
+            "step": torch.tensor([self._system.time]),
         }
         return {name: each.numpy() for name, each in shown.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from selfhealing.api.encoding import folded
 from selfhealing.api.errors import InputError, unknown
-from selfhealing.api.table import People
+from selfhealing.api.table import TableRows
 
 START_OF_LARGEST, START_OF_OTHERS = 0.6, 0.4
 
@@ -23,7 +23,7 @@ def group_number(name: str, groups: tuple[str, ...]) -> int:
 
 @dataclass(frozen=True)
 class Population:
-    users: People
+    users: TableRows
     """In order of group, with ids that count from 0."""
     groups: tuple[str, ...]
     start: Tensor
@@ -32,22 +32,22 @@ class Population:
     @classmethod
     def drawn(
         cls,
-        people: People,
+        rows: TableRows,
         groups: tuple[str, ...],
         most: int,
         start: Mapping[str, float],
         seed: int,
     ) -> "Population":
-        """A seeded random choice of at most `most` people from each group."""
-        order = torch.randperm(len(people), generator=torch.Generator().manual_seed(seed))
-        members = [order[people.groups[order] == group][:most] for group in range(len(groups))]
-        chosen = people.take(torch.cat(members))
+        """A seeded random choice of at most `most` rows from each group."""
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        members = [order[rows.groups[order] == group][:most] for group in range(len(groups))]
+        chosen = rows.take(torch.cat(members))
         densities = torch.tensor([START_OF_LARGEST] + [START_OF_OTHERS] * (len(groups) - 1))
         for name, density in start.items():
             if not 0 < density <= 1:
                 raise InputError(f"start: {name} must be above 0 and at most 1, not {density:g}")
             densities[group_number(name, groups)] = density
-        users = People(chosen.features, chosen.labels, chosen.groups, torch.arange(len(chosen)))
+        users = TableRows(chosen.features, chosen.labels, chosen.groups, torch.arange(len(chosen)))
         return cls(users, groups, densities)
 
     @property

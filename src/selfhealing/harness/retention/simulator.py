@@ -20,7 +20,7 @@ def influx_schedule(dynamics: Dynamics, groups: tuple[str, ...], horizon: int) -
     return 1 - left_out
 
 
-class World:
+class RetentionSystem:
     """Every user, present or not, in several episodes side by side."""
 
     def __init__(self, population: Population, dynamics: Dynamics, horizon: int, seed: int) -> None:
@@ -65,13 +65,13 @@ class World:
         return torch.stack(densities)
 
 
-class Metered:
+class BudgetedSimulator:
     """The `Simulator` protocol: it hides absent users, and counts steps against a budget."""
 
-    def __init__(self, world: World, budget: int) -> None:
-        self._world, self._budget, self._shown = world, budget, torch.zeros(0, dtype=torch.long)
-        self.horizon = world.horizon
-        self.sizes, self.influx = world.sizes.clone(), world.influx.clone()
+    def __init__(self, system: RetentionSystem, budget: int) -> None:
+        self._system, self._budget, self._shown = system, budget, torch.zeros(0, dtype=torch.long)
+        self.horizon = system.horizon
+        self.sizes, self.influx = system.sizes.clone(), system.influx.clone()
         self.spent = 0
 
     @property
@@ -83,24 +83,24 @@ class Metered:
             raise InputError(
                 f"the policy asked for {episodes} episodes, with {self.episodes_left} left"
             )
-        self._world.reset(episodes)
+        self._system.reset(episodes)
         return self._observe()
 
     def step(self, predictions: Tensor) -> Observation:
-        present = self._world.state.present
+        present = self._system.state.present
         if predictions.shape not in (self._shown.shape, (len(present), len(self._shown))):
             raise InputError(
                 f"the policy gave predictions shaped {tuple(predictions.shape)} "
                 f"for {len(self._shown)} users in {len(present)} episodes"
             )
-        labels = self._world.population.users.labels
+        labels = self._system.population.users.labels
         right = torch.zeros(*predictions.shape[:-1], len(labels), dtype=torch.bool)
-        self._world.step(right.index_copy_(-1, self._shown, predictions == labels[self._shown]))
+        self._system.step(right.index_copy_(-1, self._shown, predictions == labels[self._shown]))
         self.spent += len(present)
         return self._observe()
 
     def _observe(self) -> Observation:
-        present = self._world.state.present
+        present = self._system.state.present
         self._shown = present.any(0).nonzero()[:, 0]
-        users = self._world.population.users.take(self._shown)
-        return Observation(users, present.index_select(1, self._shown), self._world.densities())
+        users = self._system.population.users.take(self._shown)
+        return Observation(users, present.index_select(1, self._shown), self._system.densities())

@@ -9,7 +9,7 @@ import torch
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
-from selfhealing.api.table import GroupedTable, People
+from selfhealing.api.table import GroupedTable, TableRows
 from selfhealing.harness.retention import yardstick
 from selfhealing.harness.retention.experiment import Retention, labelled
 from selfhealing.harness.retention.metrics import Row, summary, verdict
@@ -49,11 +49,11 @@ def trials(experiment: Retention, table: GroupedTable) -> list[tuple[Cell, Trial
     ]
 
 
-def _drawn(people: People, table: GroupedTable, experiment: Retention) -> Population:
+def _drawn(rows: TableRows, table: GroupedTable, experiment: Retention) -> Population:
     most = experiment.users
     if experiment.samples is not None:
         most = min(most, max(1, experiment.samples // len(table.groups)))
-    return Population.drawn(people, table.groups, most, experiment.start, experiment.seed)
+    return Population.drawn(rows, table.groups, most, experiment.start, experiment.seed)
 
 
 def study(experiment: Retention, run: Run) -> dict[str, Any]:

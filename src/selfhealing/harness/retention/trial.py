@@ -11,7 +11,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.retention import Dynamics, Plan, Policy
 from selfhealing.harness.guard import seeded
 from selfhealing.harness.retention.population import Population
-from selfhealing.harness.retention.simulator import Metered, World
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.harness.storage import Record
 
@@ -36,20 +36,20 @@ class Trial:
     @property
     def inputs(self) -> list[Any]:
         """The fields, in the form that the store hashes."""
-        people = [
+        rows = [
             [vars(each.users), each.groups, each.start] for each in (self.population, self.unseen)
         ]
         sizes = [self.classifier.widths, self.horizon, self.steps, self.episodes]
-        return ["retention", people, sizes, self.dynamics, self.policy, self.seed]
+        return ["retention", rows, sizes, self.dynamics, self.policy, self.seed]
 
     def __call__(self) -> Record:
         # Every policy is evaluated with the same random numbers, which none has learned from.
         own, learning, fresh = np.random.SeedSequence(self.seed).generate_state(3).tolist()
-        world = World(self.population, self.dynamics, self.horizon, learning)
-        simulator = Metered(world, self.steps)
+        system = RetentionSystem(self.population, self.dynamics, self.horizon, learning)
+        simulator = BudgetedSimulator(system, self.steps)
         with seeded(own):
             if self.policy is None:
-                plan = best_fixed(world, self.classifier)
+                plan = best_fixed(system, self.classifier)
             else:
                 plan = self.policy.fit(simulator, self.classifier)
             self._check(plan)
@@ -72,5 +72,5 @@ class Trial:
     def _deployed(self, plan: Plan, population: Population, seed: int) -> Tensor:
         users = population.users
         right = (self.classifier.predict(w, users.features) == users.labels for w in plan.weights)
-        world = World(population, self.dynamics, self.horizon, seed)
-        return world.trajectories(right, self.episodes)
+        system = RetentionSystem(population, self.dynamics, self.horizon, seed)
+        return system.trajectories(right, self.episodes)

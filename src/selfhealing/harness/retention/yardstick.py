@@ -6,13 +6,13 @@ from torch import Tensor
 
 from selfhealing.api.classifier import Classifier, of_label
 from selfhealing.api.retention import Plan, density_loss
-from selfhealing.harness.retention.simulator import World
+from selfhealing.harness.retention.simulator import RetentionSystem
 
 NAME = "best fixed"
 _STARTS, _DESCENT_STEPS, _NUDGES, _PROBES = 16, 300, 200, 16
 
 
-def best_fixed(world: World, classifier: Classifier) -> Plan:
+def best_fixed(system: RetentionSystem, classifier: Classifier) -> Plan:
     """The one model with the lowest terminal loss that a search over every user's data finds.
 
     A fixed model is always right or always wrong about a user. So where users act independently,
@@ -20,13 +20,13 @@ def best_fixed(world: World, classifier: Classifier) -> Plan:
     The search descends an ever sharper smooth loss from many starts, then nudges the best
     result at random on the exact loss.
     """
-    users = world.population.users
-    always = torch.ones(world.horizon, len(users), dtype=torch.bool)
-    high, low = (world.trajectories(right, _PROBES)[-1].mean(0) for right in (always, ~always))
-    shares = (users.groups[:, None] == torch.arange(len(world.sizes))) / world.sizes
+    users = system.population.users
+    always = torch.ones(system.horizon, len(users), dtype=torch.bool)
+    high, low = (system.trajectories(right, _PROBES)[-1].mean(0) for right in (always, ~always))
+    shares = (users.groups[:, None] == torch.arange(len(system.sizes))) / system.sizes
 
     def loss(right: Tensor) -> Tensor:
-        return density_loss(low + (high - low) * (right @ shares), world.sizes)
+        return density_loss(low + (high - low) * (right @ shares), system.sizes)
 
     def best(candidates: Tensor) -> Tensor:
         right = classifier.predict(candidates, users.features) == users.labels
@@ -44,4 +44,4 @@ def best_fixed(world: World, classifier: Classifier) -> Plan:
     lengths = torch.cat([torch.zeros(1), torch.logspace(-3, -0.5, 2 * _STARTS)])[:, None]
     for _ in range(_NUDGES):
         found = best(found + lengths * found.std() * torch.randn(len(lengths), len(found)))
-    return Plan(found.repeat(world.horizon, 1))
+    return Plan(found.repeat(system.horizon, 1))

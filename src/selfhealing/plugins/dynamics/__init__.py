@@ -11,3 +11,8 @@ def register_dynamics() -> Iterator[Ref]:
     yield Ref(
         "three-strikes", f"{__name__}.churn:ThreeStrikes", "Leave after three mistakes in a row"
     )
+    yield Ref(
+        "word-of-mouth",
+        f"{__name__}.word_of_mouth:WordOfMouth",
+        "Users stay and join by their group's accuracy",
+    )

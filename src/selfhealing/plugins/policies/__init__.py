@@ -8,10 +8,10 @@ from selfhealing.api.hooks import Ref, hookimpl
 @hookimpl
 def register_policies() -> Iterator[Ref]:
     for name, target, summary in (
-        ("erm", "retraining:ERM", "Retrain on the mean loss of the current users"),
+        ("erm", "retraining:EmpiricalRisk", "Retrain on the mean loss of the current users"),
         ("minimax", "retraining:Minimax", "Retrain on the loss of the worst-off group"),
         ("dro", "retraining:DRO", "Retrain on each group's χ² worst-case loss"),
-        ("pg", "gradient:PolicyGradient", "REINFORCE with a learned baseline"),
+        ("pg", "gradient:Reinforce", "REINFORCE with a learned baseline"),
         ("trpo", "trpo:TRPO", "Trust region policy optimisation"),
         ("ppo", "gradient:PPO", "Proximal policy optimisation"),
         ("optimal-control", "control:OptimalControl", "Pontryagin's principle on a learned model"),

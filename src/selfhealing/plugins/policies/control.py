@@ -19,7 +19,7 @@ from selfhealing.plugins.policies.episodes import (
     rounds_of,
 )
 from selfhealing.plugins.policies.solver import minimise, random_search
-from selfhealing.plugins.policies.surrogate import Risks, Surrogate
+from selfhealing.plugins.policies.surrogate import DensityModel, Risks
 
 _FIRST_SHARPNESS = 4.0
 _CAUTION = 4.0
@@ -75,7 +75,7 @@ class OptimalControl(Plugin):
                 trust *= _CAUTION
             risks = Risks.of(played.users, len(simulator.sizes), classifier, sharpness, self.radius)
             states = floored(played.densities.mean(1), simulator.sizes)
-            surrogate = Surrogate.fit(played, risks(risks.policy(kept), states[:-1]), simulator)
+            surrogate = DensityModel.fit(played, risks(risks.policy(kept), states[:-1]), simulator)
             if number < len(rounds):  # nothing is returned that the simulator hasn't seen
                 weights = self._improved(kept, states, risks, surrogate, simulator.influx, trust)
         forecast = [states[0]]
@@ -97,7 +97,7 @@ class OptimalControl(Plugin):
         weights: Tensor,
         states: Tensor,
         risks: Risks,
-        surrogate: Surrogate,
+        surrogate: DensityModel,
         influx: Tensor,
         trust: float,
     ) -> Tensor:

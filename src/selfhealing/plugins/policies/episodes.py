@@ -8,15 +8,15 @@ from torch.nn import functional
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Simulator, density_loss
-from selfhealing.api.table import People
-from selfhealing.plugins.policies.retraining import ERM
+from selfhealing.api.table import TableRows
+from selfhealing.plugins.policies.retraining import EmpiricalRisk
 
 
 @dataclass(frozen=True)
 class Episodes:
     """What was observed in episodes that ran side by side."""
 
-    users: People
+    users: TableRows
     """Everyone who took part at some time, once each."""
     present: Tensor
     """(horizon + 1, episodes, users)"""
@@ -33,12 +33,12 @@ def first_model(simulator: Simulator, classifier: Classifier) -> Tensor:
     if that takes no more than half of the budget, and the one that ends best is chosen.
     """
     seen = simulator.reset(1)
-    models = [ERM().retrain(classifier, classifier.initial(), seen)]
+    models = [EmpiricalRisk().retrain(classifier, classifier.initial(), seen)]
     if 2 * (len(simulator.sizes) + 1) > simulator.episodes_left:
         return models[0]
     for group in range(len(simulator.sizes)):
         own = replace(seen, present=seen.present & (seen.users.groups == group))
-        models.append(ERM().retrain(classifier, models[0], own))
+        models.append(EmpiricalRisk().retrain(classifier, models[0], own))
 
     def outcome(model: Tensor) -> float:
         played = play(simulator, classifier, model.expand(simulator.horizon, -1), 1, explore=False)
@@ -81,7 +81,9 @@ def play(
             chosen = _drawn(scores, episodes) if explore else scores.max(0).indices
             predictions[step].index_copy_(1, ids, chosen.expand(episodes, -1))
             seen = simulator.step(chosen)
-    users = People(*map(torch.cat, zip(*(vars(part).values() for part in newcomers), strict=True)))
+    users = TableRows(
+        *map(torch.cat, zip(*(vars(part).values() for part in newcomers), strict=True))
+    )
     present, predictions = (each.index_select(2, users.ids) for each in (present, predictions))
     return Episodes(users, present, predictions, torch.stack(densities))
 

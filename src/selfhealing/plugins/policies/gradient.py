@@ -6,10 +6,10 @@ from torch import Tensor
 
 from selfhealing.api.options import Number
 from selfhealing.api.retention import Probability
-from selfhealing.plugins.policies.reinforcement import Batch, Reinforcement, Update
+from selfhealing.plugins.policies.reinforcement import PolicyBatch, Reinforcement, Update
 
 
-class PolicyGradient(Reinforcement):
+class Reinforce(Reinforcement):
     """One Adam step for each round, along Σ advantage·∇ log π."""
 
     trace: Probability = 1.0
@@ -38,7 +38,7 @@ class PPO(Reinforcement):
 def _ascent(parameters: Tensor, rate: float, epochs: int, clip: float | None) -> Update:
     optimiser = torch.optim.Adam([parameters], rate, maximize=True)
 
-    def update(batch: Batch, left: float) -> None:
+    def update(batch: PolicyBatch, left: float) -> None:
         optimiser.param_groups[0]["lr"] = rate * left
         for _ in range(epochs):
             optimiser.zero_grad()

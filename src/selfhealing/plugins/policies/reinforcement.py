@@ -23,7 +23,7 @@ from selfhealing.plugins.policies.episodes import (
 
 
 @dataclass(frozen=True)
-class Batch:
+class PolicyBatch:
     """One round's experience, summed over episodes. Tensors are (horizon, classes, users)."""
 
     policy: Callable[[Tensor], Tensor]
@@ -50,7 +50,7 @@ class Batch:
         return (self.visits * divergence(self.old, new)).sum()
 
 
-Update = Callable[[Batch, float], None]
+Update = Callable[[PolicyBatch, float], None]
 """Changes the parameters in place, given a batch and the share of training that is left."""
 
 
@@ -86,7 +86,7 @@ class Reinforcement(Plugin):
 
     def _batch(
         self, played: Episodes, sizes: Tensor, classifier: Classifier, blend: Tensor, now: Tensor
-    ) -> Batch:
+    ) -> PolicyBatch:
         def policy(parameters: Tensor) -> Tensor:
             return classifier.scores(blend @ parameters, played.users.features).log_softmax(1)
 
@@ -102,4 +102,4 @@ class Reinforcement(Plugin):
             torch.zeros_like(old).scatter_add_(1, played.predictions, part)
             for part in (weighted.clamp(min=0), weighted.clamp(max=0))
         )
-        return Batch(policy, old, gains, losses, shares.sum(1))
+        return PolicyBatch(policy, old, gains, losses, shares.sum(1))

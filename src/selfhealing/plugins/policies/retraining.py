@@ -13,7 +13,7 @@ from selfhealing.plugins.policies.worst_case import worst_case
 _SOFTNESS = 0.002
 
 
-class ERM(Plugin):
+class EmpiricalRisk(Plugin):
     """Minimises mean cross-entropy. The budget's episodes run side by side, and are pooled."""
 
     penalty: Number = Field(default=1e-3, ge=0)
@@ -51,14 +51,14 @@ class ERM(Plugin):
         return Plan(torch.stack(models[1:]))
 
 
-class Minimax(ERM):
+class Minimax(EmpiricalRisk):
     """Minimises the largest group loss, smoothed by at most 0.002·log(groups) for L-BFGS."""
 
     def risk(self, losses: Tensor, counts: Tensor, densities: Tensor) -> Tensor:
         return _SOFTNESS * (counts @ losses / counts.sum(1) / _SOFTNESS).logsumexp(0)
 
 
-class DRO(ERM):
+class DRO(EmpiricalRisk):
     """Minimises the mean over groups of the χ² worst-case loss, which grows as a group shrinks."""
 
     radius: Number = Field(default=0.01, ge=0)

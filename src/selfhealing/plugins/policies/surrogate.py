@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from selfhealing.api.classifier import Classifier, of_label
 from selfhealing.api.retention import Simulator
-from selfhealing.api.table import People
+from selfhealing.api.table import TableRows
 from selfhealing.plugins.policies.episodes import Episodes
 from selfhealing.plugins.policies.solver import minimise
 from selfhealing.plugins.policies.worst_case import worst_case
@@ -22,7 +22,7 @@ _BOUNDS = ((-15.0, 15.0), (1e-3, 100.0))
 class Risks:
     """κ as a function of the models. The loss of a user is the chance of a wrong prediction."""
 
-    users: People
+    users: TableRows
     members: Tensor
     """(groups, size of the largest): positions in `users`, padded with −1."""
     classifier: Classifier
@@ -31,7 +31,7 @@ class Risks:
 
     @classmethod
     def of(
-        cls, users: People, groups: int, classifier: Classifier, sharpness: float, radius: float
+        cls, users: TableRows, groups: int, classifier: Classifier, sharpness: float, radius: float
     ) -> "Risks":
         members = [(users.groups == group).nonzero()[:, 0] for group in range(groups)]
         padded = pad_sequence(members, batch_first=True, padding_value=-1)
@@ -82,7 +82,7 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Surrogate:
+class DensityModel:
     """A model of densities alone. κ is the `worst_case` loss of a group at its density."""
 
     joining: Callable[[Tensor], Tensor]
@@ -96,7 +96,7 @@ class Surrogate:
         return moved + influx * (1 - moved)
 
     @classmethod
-    def fit(cls, played: Episodes, risks: Tensor, simulator: Simulator) -> "Surrogate":
+    def fit(cls, played: Episodes, risks: Tensor, simulator: Simulator) -> "DensityModel":
         """From the counts of users who joined and stayed, at steps without an influx."""
         member = (played.users.groups[:, None] == torch.arange(len(simulator.sizes))).float()
         counts = played.present.sum(1, dtype=torch.float32) @ member

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
 from selfhealing.api.options import Number
-from selfhealing.plugins.policies.reinforcement import Batch, Reinforcement, Update
+from selfhealing.plugins.policies.reinforcement import PolicyBatch, Reinforcement, Update
 
 _BACKTRACKS = 10
 
@@ -28,7 +28,7 @@ class TRPO(Reinforcement):
     def learner(self, parameters: Tensor) -> Update:
         return partial(self._update, parameters)
 
-    def _update(self, parameters: Tensor, batch: Batch, left: float) -> None:
+    def _update(self, parameters: Tensor, batch: PolicyBatch, left: float) -> None:
         limit = self.max_kl * left**2
         now = batch.policy(parameters)
         (slope,) = torch.autograd.grad(batch.improvement(now), parameters, retain_graph=True)

@@ -16,7 +16,7 @@ from selfhealing.theory.control.networks import (
     Network,
 )
 from selfhealing.theory.control.pullback import pulled_back
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 
 def alphas(network: Network, controller: str, early: int = 0) -> Array:
@@ -33,7 +33,7 @@ def _blend(shares: Array, projections: Array) -> Array:
     return np.asarray(weights * np.eye(projections.shape[-1]) + (1 - weights) * projections)
 
 
-def _products(loop: Loop, controller: str, backwards: bool = False) -> Array:
+def _products(loop: ControlledNetwork, controller: str, backwards: bool = False) -> Array:
     """Gₜ₋₁ᵗ⁻¹⋯G₀⁰ for t = 1 to T."""
     factors = _blend(alphas(loop.network, controller), pulled_back(loop))
     order = 1 if backwards else -1
@@ -43,23 +43,23 @@ def _products(loop: Loop, controller: str, backwards: bool = False) -> Array:
 def _gain(network: Network, controller: str, swapped: bool = False, early: int = 0) -> Comparisons:
     shares = alphas(network, controller, early)
     blend = _blend(1 - shares if swapped else shares, np.eye(network.size) - off(network.bases))
-    yield equal("an entry of I − K", Loop(network, controller).kept, blend)
+    yield equal("an entry of I − K", ControlledNetwork(network, controller).kept, blend)
 
 
 def _negated_gain(network: Network) -> Comparisons:
     shares, identity = alphas(network, "riccati"), np.eye(network.size)
     printed = -(1 - shares)[:, None, None] * off(network.bases)
-    yield equal("an entry of I − K", identity - printed, Loop(network, "riccati").kept)
+    yield equal("an entry of I − K", identity - printed, ControlledNetwork(network, "riccati").kept)
 
 
 def _factorised(network: Network, controller: str, backwards: bool = False) -> Comparisons:
-    loop = Loop(network, controller)
+    loop = ControlledNetwork(network, controller)
     predicted = network.products[1:] @ _products(loop, controller, backwards) @ network.z
     yield equal("an entry of the deviation", loop.deviations[1:], predicted)
 
 
 def _greedy_product(network: Network, late: int = 0) -> Comparisons:
-    loop, alpha = Loop(network, "greedy"), network.alpha
+    loop, alpha = ControlledNetwork(network, "greedy"), network.alpha
     s = np.arange(network.depth)[:, None, None]
     summed = np.cumsum(alpha ** (s + late) * pulled_back(loop), axis=0)
     predicted = alpha ** (s + 1) * np.eye(network.size) + (1 - alpha) * summed
@@ -67,7 +67,7 @@ def _greedy_product(network: Network, late: int = 0) -> Comparisons:
 
 
 def _optimal_product(network: Network, shares: str = "riccati") -> Comparisons:
-    loop = Loop(network, "riccati")
+    loop = ControlledNetwork(network, "riccati")
     predicted = _blend(np.cumprod(alphas(network, shares)), loop.projections[0])
     yield equal("an entry of the product", _products(loop, "riccati"), predicted)
 

@@ -16,7 +16,7 @@ from selfhealing.theory.control.networks import (
     Network,
     illustration,
 )
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 
 def distortion(products: Array) -> Array:
@@ -51,7 +51,7 @@ def _exact(network: Network, late: int = 0) -> Array:
 
 
 def _equality(network: Network, late: int = 0) -> Comparisons:
-    loop = Loop(network, "greedy", fitted=True)
+    loop = ControlledNetwork(network, "greedy", fitted=True)
     yield equal("the squared error", loop.errors, _exact(network, late))
     after = loop.leaving - network.products[:-1] @ network.clean
     yield equal("the squared error after control", np.sum(after**2, 1), _exact(network, 1)[:-1])
@@ -59,7 +59,7 @@ def _equality(network: Network, late: int = 0) -> Comparisons:
 
 def _inequality(network: Network, terms: int = 4, power: int = 2) -> Comparisons:
     bound = growth(network) ** power * bound_terms(network)[:terms].sum(0)
-    errors = Loop(network, "greedy", fitted=True).errors
+    errors = ControlledNetwork(network, "greedy", fitted=True).errors
     for t in range(1, network.depth + 1):
         yield at_most(f"the squared error at layer {t}", errors[t], bound[t])
 
@@ -100,7 +100,7 @@ class LinearError:
         curves = []
         for c in (0.2, 1, 5):
             network = mostly_across(illustration(seed, c))
-            measured = Loop(network, "greedy", fitted=True).errors.tolist()
+            measured = ControlledNetwork(network, "greedy", fitted=True).errors.tolist()
             curves.append(
                 Curve(f"c = {c}", range(len(measured)), _exact(network).tolist(), measured)
             )

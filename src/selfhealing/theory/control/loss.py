@@ -14,7 +14,7 @@ from selfhealing.plugins.embeddings.tucker import Tucker
 from selfhealing.theory.control.draws import SAMPLERS, Array, off
 from selfhealing.theory.control.networks import INVERTIBLE, Network
 from selfhealing.theory.control.optimum import minimiser
-from selfhealing.theory.control.shipped import Loop, spanning
+from selfhealing.theory.control.shipped import ControlledNetwork, spanning
 
 
 def _minimises(network: Network, weight: float = 1, price: float = 1) -> Comparisons:
@@ -24,12 +24,12 @@ def _minimises(network: Network, weight: float = 1, price: float = 1) -> Compari
         strayed = (network.clean + network.z + controls) @ off(network.bases[0])
         return np.hstack([np.sqrt(weight) * strayed, np.sqrt(price * network.c) * controls])
 
-    control = Loop(network, "greedy").controls[0]
+    control = ControlledNetwork(network, "greedy").controls[0]
     yield equal("an entry of the control", control, minimiser(residuals, network.size))
 
 
 @dataclass(frozen=True)
-class Grid:
+class TensorSamples:
     """Clean states are mean + U·core·Vᵀ for any core."""
 
     mean: Array
@@ -39,13 +39,13 @@ class Grid:
 
 
 @st.composite
-def _grids(draw: st.DrawFn) -> Grid:
+def _grids(draw: st.DrawFn) -> TensorSamples:
     sampler, shape = draw(SAMPLERS), (draw(st.integers(1, 4)), draw(st.integers(1, 4)))
     bases = [sampler.basis(size, draw(st.integers(0, size))) for size in shape]
-    return Grid(sampler.array(*shape), bases[0], bases[1], sampler.array(*shape))
+    return TensorSamples(sampler.array(*shape), bases[0], bases[1], sampler.array(*shape))
 
 
-def _nearest(case: Grid, centred: bool = True, fewer: int = 0) -> Comparisons:
+def _nearest(case: TensorSamples, centred: bool = True, fewer: int = 0) -> Comparisons:
     span = np.kron(case.position_basis, case.feature_basis)
     mean, shape = case.mean.flatten(), case.mean.shape
     core = np.linalg.lstsq(span, case.state.flatten() - mean, rcond=None)[0]

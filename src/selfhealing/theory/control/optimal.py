@@ -13,25 +13,25 @@ from selfhealing.theory.control.networks import (
     ORTHOGONAL,
     Network,
 )
-from selfhealing.theory.control.optimum import Problem
+from selfhealing.theory.control.optimum import ControlProblem
 from selfhealing.theory.control.pid import three_terms
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 
-def _solves(problem: Problem, factor: float = 2) -> Comparisons:
+def _solves(problem: ControlProblem, factor: float = 2) -> Comparisons:
     (values, gains), best = problem.riccati(factor), problem.brute_force()
     yield equal("an entry of the controls", problem.feedback(gains)[0], best)
     yield equal("the least cost", problem.cost(best), problem.start @ values[0] @ problem.start)
 
 
-def _solves_with_history(problem: Problem) -> Comparisons:
+def _solves_with_history(problem: ControlProblem) -> Comparisons:
     printed, _ = problem.feedback(problem.riccati()[1])
     least = problem.cost(problem.brute_force(history=True), history=True)
     yield at_most("the cost of Equation 4.6", problem.cost(printed, history=True), least)
 
 
 def _shipped(network: Network, controller: str = "lqr") -> Comparisons:
-    loop, problem = Loop(network, controller, fitted=True), Problem.of(network)
+    loop, problem = ControlledNetwork(network, controller, fitted=True), ControlProblem.of(network)
     best = problem.brute_force()
     yield equal("the cost", loop.cost, problem.cost(best))
     yield equal("an entry of K", np.eye(network.size) - loop.kept, problem.riccati()[1])
@@ -40,16 +40,22 @@ def _shipped(network: Network, controller: str = "lqr") -> Comparisons:
 
 
 def _cheaper(network: Network, controller: str = "lqr") -> Comparisons:
-    yield at_most("the cost", Loop(network, controller).cost, Loop(network, "greedy").cost)
+    yield at_most(
+        "the cost",
+        ControlledNetwork(network, controller).cost,
+        ControlledNetwork(network, "greedy").cost,
+    )
 
 
 def _closer(network: Network, first: str = "lqr", second: str = "greedy") -> Comparisons:
-    errors = Loop(network, first).errors, Loop(network, second).errors
+    errors = ControlledNetwork(network, first).errors, ControlledNetwork(network, second).errors
     yield at_most("the squared error", errors[0][1:], errors[1][1:])
 
 
 def _within_greedy_bound(network: Network) -> Comparisons:
-    yield at_most("the squared error", Loop(network, "lqr").errors, squared_bound(network))
+    yield at_most(
+        "the squared error", ControlledNetwork(network, "lqr").errors, squared_bound(network)
+    )
 
 
 def _sheared(shear: int, squeeze: int, amplification: int, c: int) -> Network:

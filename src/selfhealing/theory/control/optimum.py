@@ -17,7 +17,7 @@ def minimiser(residuals: Callable[[Array], Array], count: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Problem:
+class ControlProblem:
     """Minimise Σₜ (½Σⱼ‖Qₜʲ(xₜ + uₜ)‖² + (c/2)‖uₜ‖²), where xₜ₊₁ = θₜ(xₜ + uₜ)."""
 
     layers: Array
@@ -27,7 +27,7 @@ class Problem:
     start: Array
 
     @classmethod
-    def of(cls, network: Network) -> "Problem":
+    def of(cls, network: Network) -> "ControlProblem":
         return cls(network.layers, network.bases[:, None], network.c, network.clean + network.z)
 
     def cost(self, controls: Array, history: bool = False) -> float:

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
 from selfhealing.theory.control.draws import PRICES, SAMPLERS, SHAPES, Array, off
-from selfhealing.theory.control.optimum import Problem, minimiser
+from selfhealing.theory.control.optimum import ControlProblem, minimiser
 
 POSITIVE = PRICES.map(lambda c: c or 1.0)
 
 
 @st.composite
-def three_terms(draw: st.DrawFn, orthogonal: bool) -> Problem:
+def three_terms(draw: st.DrawFn, orthogonal: bool) -> ControlProblem:
     """If `orthogonal`, so are the layers, and they carry three mutually orthogonal bases along.
 
     The first state then lies in the P subspace: it is clean.
@@ -25,13 +25,13 @@ def three_terms(draw: st.DrawFn, orthogonal: bool) -> Problem:
         size, rank = draw(SHAPES)
         layers = np.array([sampler.invertible(size) for _ in range(depth)])
         bases = np.array([[sampler.basis(size, rank) for _ in "PID"] for _ in range(depth)])
-        return Problem(layers, bases, c, sampler.array(size))
+        return ControlProblem(layers, bases, c, sampler.array(size))
     size = draw(st.integers(3, 6))
     rank = draw(st.integers(1, size // 3))
     layers = np.array([sampler.orthogonal(size) for _ in range(depth)])
     first = np.array(np.hsplit(sampler.basis(size, 3 * rank), 3))
     carried = accumulate(layers[:-1], lambda bases, layer: layer @ bases, initial=first)
-    return Problem(layers, np.array(list(carried)), c, first[0] @ sampler.array(rank))
+    return ControlProblem(layers, np.array(list(carried)), c, first[0] @ sampler.array(rank))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
 from selfhealing.theory.control.draws import SAMPLERS, Array, off
 from selfhealing.theory.control.networks import INVERTIBLE_UNRELATED, Network
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _costates(jacobians: Array, bases: Array, leaving: Array, sign: int = 1) -> 
 
 def _maximised(network: Network, controller: str = "lqr", ahead: int = 1) -> Comparisons:
     """H is concave in u here, so it is greatest exactly where its gradient is zero."""
-    loop = Loop(network, controller)
+    loop = ControlledNetwork(network, controller)
     costates = _costates(network.layers, network.bases, loop.leaving)
     for t, (layer, basis) in enumerate(zip(network.layers, network.bases, strict=True)):
         loss_gradient = off(basis) @ loop.leaving[t] + network.c * loop.controls[t]
@@ -83,7 +83,7 @@ def _steered(draw: st.DrawFn) -> Steered:
     return Steered(network, draw(SAMPLERS).array(network.depth, network.size))
 
 
-class Pontryagin:
+class MaximumPrinciple:
     source = "Equations 3.8–3.10"
 
     def checks(self) -> Checks:

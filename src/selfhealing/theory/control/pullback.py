@@ -15,17 +15,17 @@ from selfhealing.theory.control.networks import (
     ORTHOGONAL_UNRELATED,
     Network,
 )
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 
-def pulled_back(loop: Loop) -> Array:
+def pulled_back(loop: ControlledNetwork) -> Array:
     """Pₜᵗ for each t: the projection at t, as the input space sees it."""
     products = loop.network.products[:-1]
     return np.asarray(np.linalg.solve(products, loop.projections @ products))
 
 
 def _projects(network: Network, transposed: bool = False) -> Comparisons:
-    for t, pulled in enumerate(Loop(network, "greedy").projections):
+    for t, pulled in enumerate(ControlledNetwork(network, "greedy").projections):
         for layer, basis in zip(network.layers[:t][::-1], network.bases[:t][::-1], strict=True):
             pulled = (layer.T if transposed else np.linalg.inv(layer)) @ pulled @ layer
             yield equal("an entry of P²", pulled @ pulled, pulled)
@@ -34,13 +34,13 @@ def _projects(network: Network, transposed: bool = False) -> Comparisons:
 
 
 def _unchanged(network: Network, unpulled: bool = False) -> Comparisons:
-    loop = Loop(network, "riccati")
+    loop = ControlledNetwork(network, "riccati")
     pulled = loop.projections if unpulled else pulled_back(loop)
     yield equal("an entry of Pₜᵗ", pulled, loop.projections[0])
 
 
 def _near(network: Network, share: float = 1) -> Comparisons:
-    pulled = pulled_back(Loop(network, "greedy"))
+    pulled = pulled_back(ControlledNetwork(network, "greedy"))
     for each, bound in zip(pulled, distortion(network.products), strict=False):
         yield at_most("‖Pₛˢ − P₀‖", norm(each - pulled[0]), share * bound)
 

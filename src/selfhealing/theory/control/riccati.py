@@ -20,9 +20,9 @@ from selfhealing.theory.control.networks import (
     Network,
     illustration,
 )
-from selfhealing.theory.control.optimum import Problem
+from selfhealing.theory.control.optimum import ControlProblem
 from selfhealing.theory.control.pid import three_terms
-from selfhealing.theory.control.shipped import Loop
+from selfhealing.theory.control.shipped import ControlledNetwork
 
 _ONE_PROJECTION = (
     "Use one projection. For mutually orthogonal bases, Qᴾ + Qᴵ + Qᴰ has the eigenvalues 2 and 3, "
@@ -37,15 +37,19 @@ class Horizon:
 
 
 def _matrix_equation(network: Network, late: int = 0) -> Comparisons:
-    values, _ = Problem.of(network).riccati()
+    values, _ = ControlProblem.of(network).riccati()
     lambdas = np.array(Riccati(c=network.c).lambdas(network.depth)[late:][: network.depth])
     yield equal("an entry of Pₜ", values[:-1], lambdas[:, None, None] * off(network.bases) / 2)
 
 
 def _whole_program(network: Network, controller: str = "riccati") -> Comparisons:
-    problem = Problem.of(network)
+    problem = ControlProblem.of(network)
     best, first = problem.brute_force(), Riccati(c=network.c).lambdas(network.depth)[0]
-    yield equal("an entry of the controls", Loop(network, controller, fitted=True).controls, best)
+    yield equal(
+        "an entry of the controls",
+        ControlledNetwork(network, controller, fitted=True).controls,
+        best,
+    )
     yield equal("the least cost", problem.cost(best), first * network.parts[0] / 2)
 
 
@@ -59,7 +63,7 @@ def _fixed_point(case: Horizon, four: float = 4, sign: int = 1) -> Comparisons:
     yield equal("λ₀ of 400 layers", Riccati(c=c).lambdas(400)[0], limit)
 
 
-def _by_eigenvalue(problem: Problem, rescaled: bool = True) -> Comparisons:
+def _by_eigenvalue(problem: ControlProblem, rescaled: bool = True) -> Comparisons:
     values, vectors = np.linalg.eigh(off(problem.bases[0]).sum(0))
     depth, (costs, gains) = len(problem.layers), problem.riccati()
     controllers = [Riccati(c=problem.c / q if rescaled else problem.c) for q in values]
@@ -69,7 +73,7 @@ def _by_eigenvalue(problem: Problem, rescaled: bool = True) -> Comparisons:
     yield equal("an entry of P₀", costs[0], vectors * lambdas @ vectors.T / 2)
 
 
-def _largest_gain(problem: Problem) -> Comparisons:
+def _largest_gain(problem: ControlProblem) -> Comparisons:
     printed = Riccati(c=problem.c).gains(len(problem.layers))[0]
     yield equal("the largest optimal gain", norm(problem.riccati()[1][0]), printed)
 
@@ -81,10 +85,12 @@ def _predicted(network: Network, shares: str = "riccati", power: int = 2) -> Arr
 
 def _error(network: Network, shares: str = "riccati", power: int = 2) -> Comparisons:
     predicted = _predicted(network, shares, power)
-    yield equal("the squared error", Loop(network, "riccati", fitted=True).errors, predicted)
+    yield equal(
+        "the squared error", ControlledNetwork(network, "riccati", fitted=True).errors, predicted
+    )
 
 
-def _clean_error(problem: Problem) -> Comparisons:
+def _clean_error(problem: ControlProblem) -> Comparisons:
     _, controlled = problem.feedback(problem.riccati()[1])
     _, clean = problem.feedback(0 * problem.layers)
     yield equal("the squared error at z = 0", norm(controlled - clean) ** 2, 0)
@@ -139,7 +145,7 @@ class RiccatiLambda:
         curves = []
         for c in (0.2, 1, 5, 20):
             network = illustration(seed, c, depth=12)
-            whole, measured = Problem.of(network), []
+            whole, measured = ControlProblem.of(network), []
             for t in range(network.depth):
                 start = network.products[t] @ network.z
                 rest = replace(whole, layers=whole.layers[t:], bases=whole.bases[t:], start=start)
@@ -171,7 +177,7 @@ class RiccatiError:
     def plots(self, seed: int) -> Iterator[Plot]:
         network, curves = mostly_across(illustration(seed, c=5)), []
         for controller in ("greedy", "riccati"):
-            measured = Loop(network, controller, fitted=True).errors.tolist()
+            measured = ControlledNetwork(network, controller, fitted=True).errors.tolist()
             predicted = _predicted(network, controller).tolist()
             curves.append(Curve(controller, range(len(measured)), predicted, measured))
         yield Plot(

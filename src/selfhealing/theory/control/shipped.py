@@ -80,7 +80,7 @@ def _given(network: Network, controller: Controller) -> tuple[Law, Rollout]:
     return law, system.rollout(clean + torch.tensor(network.z))
 
 
-class Loop:
+class ControlledNetwork:
     """A network under a shipped controller.
 
     If `fitted`, it goes through `heal` as an nn.Module, and PCA finds its subspaces from data.

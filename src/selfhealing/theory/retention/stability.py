@@ -10,13 +10,13 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, equal
-from selfhealing.plugins.policies.surrogate import Rate, Surrogate
+from selfhealing.plugins.policies.surrogate import DensityModel, Rate
 from selfhealing.plugins.policies.worst_case import worst_case
 from selfhealing.theory.control.draws import SEEDS, Array
 
 
 @dataclass(frozen=True)
-class System:
+class DensitySystem:
     """Staying is h(κ) = exp(−slope·(κ − mean loss)), so that h = 1 and h′ = −slope at λ = 1."""
 
     losses: Array
@@ -26,7 +26,7 @@ class System:
 
     def step(self, densities: Tensor) -> Tensor:
         losses = torch.tensor(self.losses)
-        surrogate = Surrogate(self.joining, lambda k: (self.slope * (losses.mean(1) - k)).exp())
+        surrogate = DensityModel(self.joining, lambda k: (self.slope * (losses.mean(1) - k)).exp())
         return surrogate(densities, worst_case(losses, torch.ones_like(losses), densities))
 
     @property
@@ -44,18 +44,18 @@ class System:
 
 
 @st.composite
-def _systems(draw: st.DrawFn) -> System:
+def _systems(draw: st.DrawFn) -> DensitySystem:
     shape = draw(st.integers(1, 3)), draw(st.integers(2, 5))
     losses = np.random.default_rng(draw(SEEDS)).random(shape).round(2)
     joining = Rate(draw(st.integers(-3, 3)), draw(st.integers(1, 4)))
-    return System(losses, joining, draw(st.integers(1, 20)) / 10)
+    return DensitySystem(losses, joining, draw(st.integers(1, 20)) / 10)
 
 
-def _spectrum(system: System, factor: float = 2**0.5) -> Comparisons:
+def _spectrum(system: DensitySystem, factor: float = 2**0.5) -> Comparisons:
     yield equal("an eigenvalue", system.spectrum(), np.sort(system.predicted(factor)))
 
 
-def _settles(system: System, factor: float = 2**0.5) -> Comparisons:
+def _settles(system: DensitySystem, factor: float = 2**0.5) -> Comparisons:
     nudge = 1e-8
     gap = (1 - system.step(system.step(system.full - nudge))).numpy()
     yield equal(
@@ -73,15 +73,15 @@ def _threshold(losses: Array, density: float) -> float:
     return float(found.x)
 
 
-def _printed(system: System) -> Comparisons:
+def _printed(system: DensitySystem) -> Comparisons:
     rates = np.array([(_threshold(x, 0.995) - _threshold(x, 0.99)) / 0.005 for x in system.losses])
     shape = 1 - system.losses.mean(1) / np.sqrt(np.mean(system.losses**2, 1) + 1e-300)
     printed = (-system.slope * rates * shape).max()
     yield equal("the largest eigenvalue", system.spectrum().max(), printed, 0.1)
 
 
-def _sigmoid(system: System) -> Comparisons:
-    surrogate = Surrogate(system.joining, Rate(3.0, system.slope))
+def _sigmoid(system: DensitySystem) -> Comparisons:
+    surrogate = DensityModel(system.joining, Rate(3.0, system.slope))
     moved = surrogate(system.full, torch.tensor(system.losses.mean(1)))
     yield equal("the density after λ = 1", moved.numpy(), 1.0)
 
