@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from selfhealing.harness.evaluation.evaluate import evaluate
     from selfhealing.harness.healing.files import load, save
     from selfhealing.harness.healing.fit import heal
-    from selfhealing.harness.requirements.navigation import NavigationEnv
-    from selfhealing.harness.requirements.policy import train_policy
+    from selfhealing.harness.navigation.grid import NavigationEnv
+    from selfhealing.harness.navigation.policy import train_policy
     from selfhealing.harness.requirements.train import train
     from selfhealing.harness.retention.environment import RetentionEnv
     from selfhealing.harness.retention.models import load_models
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _LAZY = {
-    "NavigationEnv": "requirements.navigation",
+    "NavigationEnv": "navigation.grid",
     "RetentionEnv": "retention.environment",
     "evaluate": "evaluation.evaluate",
     "heal": "healing.fit",
@@ -44,7 +44,7 @@ _LAZY = {
     "load_models": "retention.models",
     "save": "healing.files",
     "train": "requirements.train",
-    "train_policy": "requirements.policy",
+    "train_policy": "navigation.policy",
 }
 
 

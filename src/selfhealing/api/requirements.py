@@ -1,18 +1,21 @@
 """Learning under requirements: what a constraint sees, and what it gives the trainer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
-from typing import Protocol, runtime_checkable
+from typing import Annotated, Any, Protocol, runtime_checkable
 
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor, nn
 
+from selfhealing.api.built import Built
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores, placement, task_loss
+from selfhealing.api.state import in_eval_mode
 from selfhealing.api.table import GroupedTable
 from selfhealing.api.threat import Bounds
 
@@ -55,8 +58,6 @@ class Task:
     bounds: Bounds = None
     loss: Loss | None = None
     """None for cross-entropy on class scores."""
-    channels_last: bool = False
-    """Whether to hand the model its images in that layout, which is faster."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":
@@ -67,6 +68,11 @@ class Task:
             for each in (data.train, data.test)
         )
         return cls(train, test, data.classes, data.groups, data.columns)
+
+    def splits(self) -> Splits:
+        """The same task without its groups."""
+        test = self.held_out or self.train
+        return Splits(self.train.samples, test.samples, self.classes, self.bounds)
 
     def needs_labels(self, who: str) -> None:
         if self.train.labelled is not None:
@@ -119,8 +125,6 @@ class Batch:
 
     def predict(self, inputs: Tensor) -> Tensor:
         """Class scores or, under a loss of the user's, the model's own output."""
-        if self.task.channels_last:
-            inputs = inputs.clone(memory_format=torch.channels_last)
         output: Tensor = self.model(inputs)
         return output if self.task.loss else class_scores(output)
 
@@ -133,15 +137,13 @@ class Batch:
             raise InputError("the loss must give a value for each sample: use reduction='none'")
         return losses.reshape(len(scores), -1).mean(1)
 
-    @contextmanager
-    def deployed(self) -> Iterator[None]:
+    def loss_at(self, inputs: Tensor) -> Tensor:
+        """Each sample's loss, with `inputs` in place of its own."""
+        return self.loss(self.predict(inputs))
+
+    def deployed(self) -> AbstractContextManager[None]:
         """Eval mode: no dropout, and batch statistics neither used nor changed."""
-        training = self.model.training
-        try:
-            self.model.eval()
-            yield
-        finally:
-            self.model.train(training)
+        return in_eval_mode(self.model)
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,16 @@ class Contrast:
 
 
 @dataclass(frozen=True)
+class Adversary:
+    """Marks a requirement as a claim of robustness, which the default suite of attacks judges."""
+
+    threat: Mapping[str, Any]
+    """Keywords of `evaluate`, such as `norm` and `eps`."""
+    highest_loss: Callable[[Batch, Tensor], Tensor]
+    """Each sample's highest loss on a climb from the given points, which are within the threat."""
+
+
+@dataclass(frozen=True)
 class Requirement:
     """Constraints of the form value ≤ level, each with a multiplier."""
 
@@ -175,9 +187,28 @@ class Requirement:
     contrast: Callable[[Part], Contrast] | None = None
     budget: float = inf
     """The most that the multipliers of constraints on means may add up to."""
+    adversary: Adversary | None = None
 
 
 @runtime_checkable
 class Constraint(Protocol):
     def requirement(self, task: Task) -> Requirement:
         """What this constraint demands on `task`. Raises `InputError` if it doesn't apply."""
+
+
+def _function(spec: Any) -> Any:
+    if isinstance(spec, Mapping) and "function" in spec:
+        return {"name": "function", **spec}
+    plain = callable(spec) and not isinstance(spec, Constraint | type)
+    return {"name": "function", "function": spec} if plain else spec
+
+
+def listed(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+Constraints = Annotated[
+    tuple[Annotated[Constraint, Built("constraint"), BeforeValidator(_function)], ...],
+    BeforeValidator(listed),
+]
+"""An option that lists constraints: by name and options, or as plain functions."""

@@ -1,17 +1,14 @@
 """Tables on stdout and progress on stderr."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from operator import length_hint
-from typing import Any
+import sys
+from contextlib import AbstractContextManager
 
-import rich.progress
 import rich.table
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.text import Text
 
-from selfhealing.api.progress import shown_by
+from selfhealing.api.progress import Activity, Display, shown_by
 from selfhealing.harness.report.parts import Table
 
 
@@ -30,28 +27,15 @@ def print_table(table: Table) -> None:
         console.print(Text(note if index else f"\n{note}"))
 
 
-@contextmanager
-def progress() -> Iterator[None]:
-    """Show progress: bars on a terminal, and a line per outermost step in a log."""
-    console = Console(stderr=True)
-    columns = (
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeElapsedColumn(),
-    )
-    bars = rich.progress.Progress(*columns, console=console, transient=True)
+class _Announcing(Display):
+    """In a log, it also names each outermost step as it begins, however quick."""
 
-    def display(items: Iterable[Any], label: str) -> Iterator[Any]:
-        if not console.is_terminal and not bars.tasks:
-            console.print(Text(label), soft_wrap=True)
-        task = bars.add_task(label, total=length_hint(items) or None)
-        try:
-            for item in items:
-                yield item
-                bars.advance(task)
-        finally:
-            bars.remove_task(task)
+    def enter(self, activity: Activity) -> None:
+        if not self.activities and not sys.stderr.isatty():
+            print(activity.label, file=sys.stderr, flush=True)
+        super().enter(activity)
 
-    with bars if console.is_terminal else nullcontext(), shown_by(display):
-        yield
+
+def progress() -> AbstractContextManager[None]:
+    """Show the progress of a command."""
+    return shown_by(_Announcing())

@@ -1,9 +1,11 @@
 """Building a model and training it once: trained weights are cached by content."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from platformdirs import user_cache_path
 from torch import nn
 
 from selfhealing.api.data import Model, Splits, Trainer
+from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
-from selfhealing.harness.digest import package_digest
+from selfhealing.harness.checkpoints import checkpointing
+from selfhealing.harness.digest import digest, package_digest
 from selfhealing.harness.guard import seeded
-from selfhealing.harness.storage import Record, Store
+from selfhealing.harness.storage import Record
 
 
 def cache_folder() -> Path:
@@ -37,13 +41,30 @@ def prepared_model(
 
 
 def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: Any) -> None:
-    """Run `train`, unless the weights that it gives from these `inputs` are in the cache."""
+    """Run `train`, unless the weights that it gives from these `inputs` are in the cache.
 
-    def trained() -> Record:
-        with seeded(seed), torch.enable_grad():
-            train()
-        return Record(model.state_dict())
-
-    inputs = (package_digest(), model, seed, placement(model)[0].type, *inputs)
-    model.load_state_dict(Store(cache_folder() / "weights").fetch(trained, *inputs).tensors)
+    Training that was stopped resumes. A cache that can't be written is only read.
+    """
+    folder = cache_folder() / "weights"
+    key = digest(package_digest(), model, seed, placement(model)[0].type, *inputs)
+    path = folder / f"{key[:40]}.safetensors"
+    try:
+        model.load_state_dict(Record.read(path).tensors)
+    except InputError:
+        with checkpointing(folder if _writable(folder) else None, key):
+            with seeded(seed), torch.enable_grad():
+                train()
+            try:
+                Record(model.state_dict()).write(path)
+            except InputError as error:
+                warnings.warn(f"{error}, so the trained weights aren't cached", stacklevel=2)
     model.eval()
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True

@@ -11,7 +11,7 @@ import selfhealing as sh
 from selfhealing.api.requirements import Task
 from selfhealing.harness.registry import build
 from selfhealing.harness.requirements.clients import Clients
-from selfhealing.harness.requirements.measure import Estimate
+from selfhealing.harness.verdicts.intervals import contrast_interval
 
 RANDOM = np.random.default_rng(0)
 GROUP = RANDOM.integers(2, size=600)
@@ -192,7 +192,7 @@ def test_the_interval_of_a_disparity_covers():
         own, others = (
             torch.tensor(random.random(n) < p).double() for n, p in ((20, 0.5), (80, 0.3))
         )
-        found = Estimate.of_contrast(own, others, -1)
+        found = contrast_interval(own, others, -1)
         covered.append(found.low <= -truth <= found.high)
     assert 0.91 < np.mean(covered) < 0.99
 
@@ -208,7 +208,7 @@ def test_the_interval_of_a_disparity_covers():
         ((X, Y), ["rate-disparty"], {}, "did you mean 'rate-disparity'"),
         ((X, Y), [norm], {"epoch": 3}, "did you mean 'epochs'"),
         ((X, Y), [norm], {"optimiser": "adamm"}, "did you mean 'adam'"),
-        ((X, Y), [norm], {"trainer": "pgd-at"}, "train needs the trainer"),
+        ((X, Y), [norm], {"trainer": "pgd-at"}, "eps: this key is required"),
         ((X, Y), [norm], {"held_out": 1.5}, "a share from 0"),
         ((X, Y), [norm], {"local_steps": 2}, "needs clients"),
         ((X, Y + 1), [norm], {}, "labels run from 1 to 2"),

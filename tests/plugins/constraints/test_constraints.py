@@ -7,10 +7,9 @@ from torch import nn
 
 import selfhealing as sh
 from selfhealing.api.data import Samples
+from selfhealing.api.measurement import measured
 from selfhealing.api.requirements import Part, Task
-from selfhealing.api.threat import Ball
 from selfhealing.harness.registry import build
-from selfhealing.harness.requirements.measure import measured
 from selfhealing.plugins.constraints.adversarial import DALE
 from selfhealing.plugins.constraints.invariance import metropolis_hastings
 from selfhealing.plugins.constraints.transformations import Transformed
@@ -72,10 +71,10 @@ def test_the_adversarial_loss_of_a_linear_model_is_found(case, name, norm, dual)
 
 
 def test_only_the_gradient_drift_samples_in_proportion_to_the_loss():
-    region = Ball(eps=0.5).around(torch.full((4000, 1), 0.5), None)
+    start = torch.full((4000, 1), 0.5)
     chain = {"eps": 0.5, "level": 1, "temperature": 1, "steps": 400, "step_size": 0.1}
     means = {
-        drift: DALE(**chain, drift=drift).perturbed(region, lambda x: (5 * x[:, 0]).exp()).mean()
+        drift: DALE(**chain, drift=drift).perturbed(start, None, lambda x: (5 * x).exp()).mean()
         for drift in ("gradient", "sign")
     }
     target = 1 / (1 - np.exp(-5)) - 1 / 5

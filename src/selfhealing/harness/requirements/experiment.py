@@ -7,22 +7,18 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import Number
+from selfhealing.api.requirements import Constraints, listed
 from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.evaluation.suite import Effort
+from selfhealing.harness.navigation.study import Navigation
 from selfhealing.harness.registry import Built, build, describe, installed
 from selfhealing.harness.requirements.clients import Clients
-from selfhealing.harness.requirements.navigation import Grid
-from selfhealing.harness.requirements.policy import PolicyGradient
-from selfhealing.harness.requirements.trainers import Constrained, Constraints, listed
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
 
 _SUPERVISED = ("data", "requirements", "trainers", "training", "levels", "threat", "clients")
-
-
-class Navigation(Grid, PolicyGradient):
-    """The grid, the most that the chance of hitting each obstacle may be, and how to learn."""
 
 
 class Requirements(Experiment):
@@ -95,7 +91,7 @@ class Requirements(Experiment):
         shared = {"requirements": self.requirements, **self.training}
         options = {**{key: each for key, each in shared.items() if key in fields}, **spec}
         trainer: Trainer = build("trainer", options, Trainer)
-        if isinstance(trainer, Constrained):
+        if isinstance(trainer, ConstrainedTrainer):
             if not trainer.requirements:
                 raise InputError(f"{spec['name']} needs `requirements`")
         elif self.labelled:

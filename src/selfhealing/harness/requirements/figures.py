@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from selfhealing.harness.navigation.grid import MOVES
 from selfhealing.harness.report.parts import Picture
 from selfhealing.harness.report.plots import panels, picture
-from selfhealing.harness.requirements.navigation import MOVES
 
 Row = Mapping[str, Any]
 

@@ -8,25 +8,25 @@ from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.requirements import figures
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.figures import Row, tightest, title
-from selfhealing.harness.requirements.measure import Estimate
-from selfhealing.harness.requirements.standing import COLUMNS, Standing
 from selfhealing.harness.requirements.study import study
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
-from selfhealing.harness.stats import Share
+from selfhealing.harness.stats import Interval, Share
+from selfhealing.harness.verdicts.intervals import shown
+from selfhealing.harness.verdicts.results import COLUMNS, RequirementResult
 
 
 def _cells(row: Row) -> dict[str, str]:
     cells = {"trainer": title(row)}
     if "reward" in row:
-        cells["reward"] = str(Estimate(**row["reward"]))
+        cells["reward"] = shown(Interval(**row["reward"]))
     else:
         shares = {key: row.get("attack", {}).get(key) for key in ("robust", "probabilistic")}
         shares = {"accuracy": row["accuracy"]["held_out"], **shares}
         cells |= {key: str(Share(**each)) for key, each in shares.items() if each}
     if row["requirements"]:
-        shown = Standing.of(tightest(row)).cells()
-        named = dict(zip(["tightest", *COLUMNS[1:]], shown, strict=True))
+        values = RequirementResult.of(tightest(row)).cells()
+        named = dict(zip(["tightest", *COLUMNS[1:]], values, strict=True))
         cells |= {key: named[key] for key in ("status", "tightest", *COLUMNS[1:4])}
     return {**cells, "CPU s": f"{row['seconds']:.1f}"}
 
@@ -91,7 +91,11 @@ def _sections_of(run: StoredRun) -> Iterator[Section]:
     if "optimum" in run.results:
         yield _exact(run)
     if chosen:
-        cells = [[title(r), *Standing.of(s).cells()] for _, r in chosen for s in r["requirements"]]
+        cells = [
+            [title(r), *RequirementResult.of(s).cells()]
+            for _, r in chosen
+            for s in r["requirements"]
+        ]
         first = int(len(chosen) == 1)  # one trainer needs no column
         table = Table(["trainer", *COLUMNS][first:], [each[first:] for each in cells])
         text = "Brackets are 95% intervals. The status is that on the training data."

@@ -8,20 +8,21 @@ import pandas as pd
 from torch import Tensor, nn
 
 from selfhealing.api.errors import unknown
+from selfhealing.api.measurement import Measurement, TrainingHistory
 from selfhealing.api.requirements import Part, Requirement, Task
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
-from selfhealing.harness.requirements.descent import Descent
-from selfhealing.harness.requirements.measure import Estimate, Measurement, measured
-from selfhealing.harness.requirements.standing import (
+from selfhealing.harness.requirements.adversary import judged
+from selfhealing.harness.stats import Interval, Share
+from selfhealing.harness.verdicts.intervals import mean_interval, reading_interval
+from selfhealing.harness.verdicts.results import (
     COLUMNS,
-    Standing,
+    RequirementResult,
     Status,
     as_text,
     looks_infeasible,
     verdict,
 )
-from selfhealing.harness.stats import Share
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,9 +30,9 @@ class Trained:
     """A model, and how it stands against its requirements."""
 
     model: nn.Module
-    requirements: list[Standing]
+    requirements: list[RequirementResult]
     """One for each constraint, in the order given."""
-    loss: dict[str, Estimate]
+    loss: dict[str, Interval]
     """Under `train` and, if there was any such data, `held_out`."""
     accuracy: dict[str, Share]
     """Likewise. It is empty under a loss of the user's."""
@@ -51,7 +52,7 @@ class Trained:
     def verdict(self) -> str:
         return verdict(self.requirements)
 
-    def __getitem__(self, name: str) -> Standing:
+    def __getitem__(self, name: str) -> RequirementResult:
         named = {each.name: each for each in self.requirements}
         if name not in named:
             raise unknown("requirement", name, named)
@@ -89,59 +90,69 @@ def assessed(
 ) -> Trained:
     """How any trained model stands, with `checked` as its training data."""
     parts = {"train": checked, "held_out": task.held_out}
-    found = {k: measured(model, task, v, requirements) for k, v in parts.items() if v is not None}
+    found = {k: judged(model, task, v, requirements) for k, v in parts.items() if v is not None}
     return Trained(
         model,
-        list(_standings(found["train"], found.get("held_out"), tolerance)),
-        {part: Estimate.of_mean(each.losses) for part, each in found.items() if len(each.losses)},
+        list(_results(found["train"], found.get("held_out"), tolerance)),
+        {part: mean_interval(each.losses) for part, each in found.items() if len(each.losses)},
         {k: Share.of(v.right) for k, v in found.items() if v.right is not None and len(v.right)},
     )
 
 
-def _standings(train: Measurement, other: Measurement | None, slop: float) -> Iterator[Standing]:
+def _results(
+    train: Measurement, other: Measurement | None, slop: float
+) -> Iterator[RequirementResult]:
     taken: list[str] = []
     for at, reading in enumerate(train.readings):
         requirement = reading.requirement
         for index, name in enumerate(requirement.names):
             taken.append(name)
-            values: list[Estimate | None] = [None, None]
+            values: list[Interval | None] = [None, None]
             over: list[Share | None] = [None, None]
             for side, part in enumerate((train, other) if other else (train,)):
-                values[side] = part.readings[at].estimate(index, part.size)
+                values[side] = reading_interval(part.readings[at], index, part.size)
                 if requirement.per_sample:
                     column = part.readings[at].samples[:, index]
                     over[side] = Share.of(column - requirement.level > slop)
-            value = values[0] or Estimate(0.0, 0.0, 0.0, 0)
+            value = values[0] or Interval(0.0, 0.0, 0.0, 0)
             met = float(reading.values[index]) - requirement.level <= slop
             name += f" ({taken.count(name)})" if taken.count(name) > 1 else ""
-            status: Status = "met" if met else "not met"
-            yield Standing(name, requirement.level, value, values[1], None, status, 0.0, *over)
+            status: Status = "not met" if not met else "undecided" if reading.doubt else "met"
+            yield RequirementResult(
+                name,
+                requirement.level,
+                value,
+                values[1],
+                None,
+                status,
+                0.0,
+                over[0],
+                over[1],
+                reading.doubt,
+            )
 
 
-def outcome(descent: Descent) -> Trained:
-    """`assessed`, with what the multipliers add."""
-    settings, progress, task = descent.settings, descent.progress, descent.task
-    plain = assessed(descent.model, task, descent.requirements, descent.checked, settings.tolerance)
-    standings, history, samples = [], [], []
-    columns = [(d, each) for d in descent.duals for each in d.multipliers.movedim(-1, 0)]
-    for at, (each, (dual, column)) in enumerate(zip(plain.requirements, columns, strict=True)):
+def with_history(plain: Trained, task: Task, progress: TrainingHistory) -> Trained:
+    """`plain`, with what the multipliers add."""
+    results, history, samples = [], [], []
+    for at, (each, column) in enumerate(zip(plain.requirements, progress.final, strict=True)):
         slacks, path = (
             [row[at] for row in rows] for rows in (progress.slacks, progress.multipliers)
         )
-        relaxation, status = float(settings.relaxation(column).mean()), each.status
-        if status != "met" and relaxation > 0:
+        relaxation, status = progress.relaxations[at], each.status
+        if status == "not met" and relaxation > 0:
             status = "relaxed"
-        elif status != "met" and looks_infeasible(slacks, path):
+        elif status == "not met" and looks_infeasible(slacks, path):
             status = "looks infeasible"
-        standings.append(replace(each, multiplier=path[-1], status=status, relaxation=relaxation))
+        results.append(replace(each, multiplier=path[-1], status=status, relaxation=relaxation))
         epochs = {"epoch": range(1, len(path) + 1), "loss": progress.losses}
         history.append({**epochs, "requirement": each.name, "slack": slacks, "multiplier": path})
-        if dual.requirement.per_sample:
+        if column.ndim:
             samples.append(_by_sample(each.name, task.train, column))
     return replace(
         plain,
-        requirements=standings,
-        epoch=progress.chosen,
+        requirements=results,
+        epoch=progress.kept,
         history=_joined(history),
         samples=_joined(samples, by="multiplier"),
     )

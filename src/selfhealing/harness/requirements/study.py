@@ -12,16 +12,17 @@ import pandas as pd
 import torch
 from torch import nn
 
-from selfhealing.api.data import Splits, Trainer
+from selfhealing.api.data import Trainer
 from selfhealing.api.requirements import Task
+from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.evaluation.evaluate import evaluate
 from selfhealing.harness.evaluation.settings import test_set
 from selfhealing.harness.guard import seeded
+from selfhealing.harness.navigation.study import safety_study
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.hardest import hardest
-from selfhealing.harness.requirements.result import Trained, assessed, outcome
-from selfhealing.harness.requirements.safety import safety_study
-from selfhealing.harness.requirements.trainers import Constrained
+from selfhealing.harness.requirements.result import Trained
+from selfhealing.harness.requirements.train import fitted
 from selfhealing.harness.requirements.variants import variants
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, under
@@ -34,26 +35,27 @@ class _Start:
     model: nn.Module
     random: torch.Tensor
     device: torch.device
-    checkpoint: Path | None
+    checkpoints: Path | None
     """None on a worker, which has no run folder."""
 
 
 def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     if experiment.navigation is not None:
-        return safety_study(experiment, experiment.navigation, run)
+        return safety_study(experiment.navigation, experiment.penalties, experiment.seed, run)
     cells, jobs = [], []
     for variant, task in variants(experiment).items():
         _refuse_early(experiment, task)
         with seeded(experiment.seed):
-            first, random = experiment.model.build(_splits(task)), torch.get_rng_state()
+            first, random = experiment.model.build(task.splits()), torch.get_rng_state()
         parts = [vars(part) for part in (task.train, task.held_out)]
         names = (task.classes, task.groups, task.columns, task.bounds)
         measures = (experiment.requirements, experiment.threat, experiment.effort, experiment.rho)
         scope = run.store.within(first, parts, names, measures, experiment.seed).scope
         for title, (curve, trainer) in experiment.lineup().items():
-            path = run.folder / "shards" / f"{run.store.within(scope, trainer).scope[:40]}.epochs"
             cells.append({"data": variant, "trainer": title, "curve": curve})
-            start = _Start(first, random, run.device, None if run.workers else path)
+            start = _Start(
+                first, random, run.device, None if run.workers else run.folder / "shards"
+            )
             jobs.append((partial(_fit, experiment, task, trainer, start), [scope, trainer]))
     records = run.store.fetch_all(jobs, "Training each model")
 
@@ -71,19 +73,13 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     return {"rows": rows}
 
 
-def _splits(task: Task) -> Splits:
-    return Splits(
-        task.train.samples, (task.held_out or task.train).samples, task.classes, task.bounds
-    )
-
-
 def _refuse_early(experiment: Requirements, task: Task) -> None:
     for _, trainer in experiment.lineup().values():
         for each in getattr(trainer, "requirements", experiment.requirements):
             each.requirement(task)
     if experiment.threat is not None:
         experiment.threat.check(task.bounds)
-        test_set(_splits(task).test, nn.Identity(), task.bounds)
+        test_set(task.splits().test, nn.Identity(), task.bounds)
 
 
 def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) -> Record:
@@ -94,27 +90,22 @@ def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) 
         passes += len(inputs[0])
 
     with seeded(experiment.seed), torch.enable_grad():
-        model, path = deepcopy(first.model).to(first.device), first.checkpoint
+        model = deepcopy(first.model).to(first.device)
         torch.set_rng_state(first.random)
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports for a second or two
-        start = time.process_time()
-        with model.register_forward_pre_hook(count):
-            descent = trainer.descent(model, task) if isinstance(trainer, Constrained) else None
-            descent.run(path) if descent else trainer.train(model, _splits(task))
-        cost = {"seconds": time.process_time() - start, "passes": passes}
-        if descent is None:
-            wanted = [each.requirement(task) for each in experiment.requirements]
-            result = assessed(model, task, wanted, task.train)
-        else:
-            result = outcome(descent)
-    learnt = descent is not None and hasattr(trainer, "dual_rate")
-    row = {**result.summary(), **cost, "learnt": learnt, **_attacked(experiment, result, task)}
-    tensors = {f"model/{name}": each for name, each in model.state_dict().items()}
+        with checkpointing(first.checkpoints):
+            start = time.process_time()
+            with model.register_forward_pre_hook(count):
+                assess = fitted(trainer, model, task, experiment.requirements)
+            cost = {"seconds": time.process_time() - start, "passes": passes}
+            result = assess()
+            attack = _attacked(experiment, result, task)
+    learnt = hasattr(trainer, "dual_rate")
+    row = {**result.summary(), **cost, "learnt": learnt, **attack}
+    tensors = {f"model/{name}": each.cpu() for name, each in model.state_dict().items()}
     if learnt and len(result.samples):
         row["hardest"], tensors["hardest"] = hardest(result.samples, task)
     tables = {name: getattr(result, name).to_dict("list") for name in ("history", "samples")}
-    if path is not None:
-        path.unlink(missing_ok=True)
     return Record(tensors, {"row": row, **tables})
 
 
@@ -123,5 +114,5 @@ def _attacked(experiment: Requirements, result: Trained, task: Task) -> dict[str
         return {}
     how: dict[str, Any] = {key: getattr(experiment, key) for key in ("effort", "rho", "seed")}
     how |= dict(experiment.threat)
-    found = evaluate(result.model, _splits(task).test, bounds=task.bounds, **how)
+    found = evaluate(result.model, task.splits().test, bounds=task.bounds, **how)
     return {"attack": found.summary()}

@@ -1,26 +1,32 @@
 """`train`: fit a model that must satisfy stated requirements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
+from pydantic import BaseModel
 from torch import nn
 
+from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import parse
-from selfhealing.api.requirements import Loss, Task
+from selfhealing.api.measurement import ConstrainedTrainer
+from selfhealing.api.options import Options, parse
+from selfhealing.api.requirements import Constraint, Constraints, Loss, Task
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.text import TextTrainer
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.batches import check_labels
+from selfhealing.harness.checkpoints import checkpoint_file
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.guard import in_eval_mode, seeded
-from selfhealing.harness.registry import Spec, installed
-from selfhealing.harness.requirements.result import Trained, outcome
+from selfhealing.harness.registry import Spec, build, installed
+from selfhealing.harness.requirements.result import Trained, assessed, with_history
 from selfhealing.harness.requirements.tasks import task_of, with_unlabelled
-from selfhealing.harness.requirements.trainers import Constrained
 
 
 def train(
@@ -43,7 +49,8 @@ def train(
         model: A module that returns logits. Its modes and the global random state are kept.
         data: (x, y), (x, y, groups), a Dataset or DataLoader of those, or a data set plugin.
         requirements: Constraint plugins, or functions f(model, x, y) that must be at most 0.
-        trainer: `"primal-dual"`, `"resilient"` or `"penalty"`.
+        trainer: `"primal-dual"`, `"resilient"` or `"penalty"`. Any other trainer, such as
+            `"pgd-at"`, trains on its own loss, and the requirements are only measured.
         held_out: Data to measure on, or the share to set aside when `data` has no test part.
             With None, all of `data` is trained on.
         unlabelled: More inputs, which requirements bind and the loss ignores.
@@ -56,32 +63,69 @@ def train(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    options |= {} if requirements is None else {"requirements": requirements}
-    chosen = _trainer(trainer, options)
+    chosen, constraints = _trainer(trainer, requirements, options)
     modes = [(module, module.training) for module in model.modules()]
     try:
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             task = replace(task_of(data, held_out, model, classify=loss is None), loss=loss)
             task = task if unlabelled is None else with_unlabelled(task, unlabelled, model)
-            descent = chosen.descent(model, _bounded(_checked(task, model), bounds, chosen))
-            descent.run(None if checkpoint is None else Path(checkpoint).expanduser())
-            return outcome(descent)
+            task = _bounded(_checked(task, model), bounds, [chosen, *constraints])
+            with nullcontext() if checkpoint is None else checkpoint_file(checkpoint):
+                return fitted(chosen, model, task, constraints)()
     finally:
         for module, mode in modes:
             module.train(mode)
 
 
-def _trainer(spec: Spec, options: dict[str, Any]) -> Constrained:
+def fitted(
+    trainer: Trainer, model: nn.Module, task: Task, constraints: Sequence[Constraint]
+) -> Callable[[], Trained]:
+    """Train with any trainer. Call what this returns to measure the model.
+
+    It is measured against the trainer's own requirements or, if that takes none, `constraints`.
+    """
+    if isinstance(trainer, ConstrainedTrainer):
+        wanted = [each.requirement(task) for each in trainer.requirements]
+        history = trainer.fit(model, task, wanted)
+        assess = partial(assessed, model, task, wanted, history.checked, trainer.tolerance)
+        return lambda: with_history(assess(), task, history)
+    if task.loss is not None or task.train.labelled is not None:
+        raise InputError(
+            "this trainer has a loss of its own, on labelled samples: "
+            "for `loss` or `unlabelled`, use 'primal-dual', 'resilient' or 'penalty'"
+        )
+    wanted = [each.requirement(task) for each in constraints]
+    trainer.train(model, task.splits())
+    return partial(assessed, model, task, wanted, task.train)
+
+
+class _Wanted(Options):
+    requirements: Constraints = ()
+
+
+def _trainer(
+    spec: Spec, requirements: Any, options: dict[str, Any]
+) -> tuple[Trainer, Sequence[Constraint]]:
+    """The trainer with `options`, and the constraints that its model is measured against."""
+    wanted = {} if requirements is None else {"requirements": requirements}
     named = {"name": spec} if isinstance(spec, str) else spec
-    given = dict(named) if isinstance(named, Mapping | Constrained) else {}
-    kind = (
-        installed().find("trainer", str(given.pop("name"))).load()
-        if "name" in given
-        else type(named)
-    )
-    if not (isinstance(kind, type) and issubclass(kind, Constrained)):
-        raise InputError("train needs the trainer 'primal-dual', 'resilient' or 'penalty'")
-    return parse(kind, {**given, **options})
+    if isinstance(named, Mapping):
+        kind = installed().find("trainer", str(named.get("name"))).load()
+    else:
+        kind = type(named)
+    options = options | (wanted if "requirements" in getattr(kind, "model_fields", ()) else {})
+    if isinstance(named, Mapping):
+        named = {**named, **options}
+    elif isinstance(named, BaseModel):
+        named = parse(kind, {**dict(named), **options})
+    elif options:
+        raise InputError(f"this trainer takes no options, such as {next(iter(options))!r}")
+    trainer = build("trainer", named)
+    if isinstance(trainer, TextTrainer) and not isinstance(trainer, Trainer):
+        raise InputError("this trainer fine-tunes a language model: give it texts")
+    if isinstance(trainer := build("trainer", trainer, Trainer), ConstrainedTrainer):
+        return cast(Trainer, trainer), trainer.requirements
+    return trainer, parse(_Wanted, wanted).requirements
 
 
 def _checked(task: Task, model: nn.Module) -> Task:
@@ -98,10 +142,10 @@ def _checked(task: Task, model: nn.Module) -> Task:
     return replace(task, classes=task.classes or tuple(map(str, range(classes))))
 
 
-def _bounded(task: Task, bounds: Bounds | Literal["auto"], trainer: Constrained) -> Task:
+def _bounded(task: Task, bounds: Bounds | Literal["auto"], plugins: Sequence[object]) -> Task:
     if bounds != "auto":
         task = replace(task, bounds=parse(Evaluation, {"bounds": bounds}).bounds)
-        if task.bounds and any(isinstance(each, Ball) for each in trainer.requirements):
+        if task.bounds and any(isinstance(each, Ball) for each in plugins):
             inputs = task.train.samples.take()[0]
             test_set((inputs, torch.zeros(len(inputs))), nn.Identity(), task.bounds)
         return task

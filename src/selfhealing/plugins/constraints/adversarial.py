@@ -1,57 +1,53 @@
 """Bounds on the mean adversarial loss, whose perturbations are searched for or sampled."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.requirements import Batch, Requirement, Task
-from selfhealing.api.threat import Ball, Region
-from selfhealing.plugins.attacks.steps import direction
+from selfhealing.api.requirements import Adversary, Batch, Requirement, Task
+from selfhealing.api.threat import Ball, Region, per_sample
+from selfhealing.plugins.trainers.inner import InnerAttack
+
+_PUSHES, _PUSH_STEPS = (4, 20), 10
+"""From the suite's points, the loss is climbed in steps of half a radius and then of a tenth."""
 
 
-class AdversarialLoss(Plugin, Ball):
-    """The mean over samples of the highest loss in the ball ≤ level, by PGD."""
+class AdversarialLoss(Plugin, InnerAttack):
+    """The mean over samples of the highest loss in the ball ≤ level.
+
+    PGD finds the perturbations in training. The default suite of attacks judges the result.
+    """
 
     level: Number = Field(ge=0)
     """The most that the mean adversarial loss may be."""
-    steps: PositiveInt = 7
-    """Gradient steps for each perturbation."""
-    ramp: Number = Field(default=0.2, ge=0, le=1)
-    """The share of training over which the budget grows from 0."""
 
     def requirement(self, task: Task) -> Requirement:
         self.check(task.bounds)
         task.needs_labels("an adversarial loss")
 
         def losses(batch: Batch) -> Tensor:
-            share = min(1.0, batch.done / self.ramp) if self.ramp else 1.0
-            region = Ball(norm=self.norm, eps=self.eps * share).around(batch.inputs, task.bounds)
             with batch.deployed():
-                points = self.perturbed(region, lambda x: batch.loss(batch.predict(x)))
-            return batch.loss(batch.predict(points))
+                points = self.perturbed(batch.inputs, task.bounds, batch.loss_at, batch.done)
+            return batch.loss_at(points)
 
-        return Requirement((f"loss within {self.norm} {self.eps:.3g}",), self.level, losses)
+        def pushed(batch: Batch, start: Tensor) -> Tensor:
+            region, highest = self.around(batch.inputs, task.bounds), batch.loss_at(start)
+            for steps in _PUSHES:  # plain PGD, whatever chain a subclass samples from
+                attack = InnerAttack.model_construct(**{**dict(self), "steps": steps})
+                points = start
+                for _ in range(_PUSH_STEPS):
+                    points = attack.ascended(region, points, batch.loss_at)
+                    higher = (found := batch.loss_at(points)) > highest
+                    start = torch.where(per_sample(higher, points), points, start)
+                    highest = highest.maximum(found)
+            return highest
 
-    def perturbed(self, region: Region, loss: Callable[[Tensor], Tensor]) -> Tensor:
-        """A point of each sample's region at which `loss` is high."""
-        points = region.random()
-        for _ in range(self.steps):
-            with torch.enable_grad():
-                losses = loss(points.requires_grad_())
-                (gradient,) = torch.autograd.grad(self._potential(losses).sum(), points)
-            points = points.detach()
-            points = region.project(points + self._move(region, points, gradient))
-        return points
-
-    def _potential(self, losses: Tensor) -> Tensor:
-        return losses
-
-    def _move(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
-        return min(1.25, 2 / self.steps) * direction(region, points, gradient)
+        name = f"loss within {self.norm} {self.eps:.3g}"
+        threat = {key: getattr(self, key) for key in Ball.model_fields}
+        return Requirement((name,), self.level, losses, adversary=Adversary(threat, pushed))
 
 
 class DALE(AdversarialLoss):
@@ -72,17 +68,21 @@ class DALE(AdversarialLoss):
     step_size: Number | None = Field(default=None, gt=0)
     """η. The default is 2 / steps."""
 
-    def _potential(self, losses: Tensor) -> Tensor:
+    def objective(self, losses: Tensor) -> Tensor:
         return (losses + 1e-12).log()
 
-    def _move(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
-        step = self.step_size or min(1.25, 2 / self.steps)
-        order = {"linf": 0.0, "l2": 0.5, "l1": 1.0}[region.norm]
-        reach: Tensor = region.radius[0] / points[0].numel() ** order  # for one coordinate
+    def step_length(self) -> float:
+        return self.step_size or super().step_length()
+
+    def move(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
+        origin = torch.zeros_like(points[:1])
+        # How far one coordinate moves when the budget is spread over them all.
+        reach = self.around(origin, None).furthest(origin + 1).mean()
+        step = self.step_length()
         if self.drift == "gradient":
             drift = (step * reach) ** 2 / (2 * self.temperature) * gradient
             return drift + step * reach * torch.randn_like(points)
         uniform = 2 * torch.rand_like(points) - 1
         laplace = uniform.sign() * (1 - uniform.abs()).clamp(min=1e-7).log()
         noise: Tensor = (2 * step * self.temperature) ** 0.5 * reach * laplace
-        return step * direction(region, points, gradient) + noise
+        return super().move(region, points, gradient) + noise

@@ -88,7 +88,7 @@ class RateDisparity(_Disparity):
             tuple(f"{rates[of]} of {task.groups[g]}, {sides[sign]}" for g, of, sign in cells),
             self.level,
             proxy,
-            judged=lambda batch: (batch.scores.argmax(1) == positive).double(),
+            judged=lambda batch: (batch.scores.argmax(1) == positive).float(),
             contrast=partial(_contrast, cells, positive),
         )
 

@@ -48,9 +48,7 @@ class Invariance(Plugin):
         task.needs_labels("invariance")
 
         def losses(batch: Batch) -> Tensor:
-            def loss(images: Tensor) -> Tensor:
-                return batch.loss(batch.predict(images))
-
+            loss = batch.loss_at
             proposals = [partial(t.apply, batch.inputs, task.bounds) for t in self.transformations]
             with batch.deployed():
                 drawn = [metropolis_hastings(each, loss, self.steps) for each in proposals]

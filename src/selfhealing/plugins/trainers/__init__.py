@@ -25,3 +25,16 @@ def register_trainers() -> Iterator[Ref]:
         ("freelb", "FreeLB", "LoRA, against perturbed token embeddings"),
     ):
         yield Ref(name, f"{__name__}.language:{target}", summary, ("peft",), extra("text"))
+    for name, target, summary in (
+        ("log-sum-exp", "LogSumExp", "A soft maximum of the loss over random perturbations"),
+        ("lp", "Lp", "The Lp norm of the loss over random perturbations"),
+        ("cvar", "CVaR", "Probabilistic robustness: the mean loss of the worst perturbations"),
+    ):
+        yield Ref(name, f"{__name__}.soft:{target}", summary, example=_BALL)
+    example = {"requirements": [{"name": "smoothness", "level": 1}], "epochs": 5}
+    for name, target, summary in (
+        ("primal-dual", "PrimalDual", "Meets stated requirements, by learning their multipliers"),
+        ("resilient", "Resilient", "Relaxes each requirement as far as that is worth its cost"),
+        ("penalty", "Penalty", "Adds the requirements to the loss, with fixed weights"),
+    ):
+        yield Ref(name, f"{__name__}.lagrangian.trainers:{target}", summary, example=example)

@@ -1,44 +1,30 @@
 """Adversarial training: PGD-AT (Madry et al., 2018) and TRADES (Zhang et al., 2019)."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores, task_loss
-from selfhealing.api.threat import Ball, Region
-from selfhealing.plugins.attacks.steps import direction
+from selfhealing.api.state import in_eval_mode
 from selfhealing.plugins.trainers.erm import ERM
+from selfhealing.plugins.trainers.inner import InnerAttack
 
 
-class Adversarial(ERM, Ball):
+class Adversarial(ERM, InnerAttack):
     """A trainer that searches each batch's ball for the worst case of a loss."""
 
-    steps: PositiveInt = 7
-    """Gradient steps of the inner attack."""
-    ramp: Number = Field(default=0.2, ge=0, le=1)
-    """The share of training over which the budget grows from 0, which avoids early collapse."""
-
-    def region(self, x: Tensor, data: Splits, done: float) -> Region:
-        self.check(data.bounds)
-        share = min(1.0, done / self.ramp) if self.ramp else 1.0
-        return Ball(norm=self.norm, eps=self.eps * share).around(x, data.bounds)
-
-    def worst(self, model: nn.Module, region: Region, loss: Callable[[Tensor], Tensor]) -> Tensor:
-        """Raise `loss(scores)` in eval mode, so that batch statistics see no half-made example."""
-        model.eval()
-        points = region.random()
-        for _ in range(self.steps):
-            value = loss(class_scores(model(points.requires_grad_())))
-            (gradient,) = torch.autograd.grad(value, points)
-            step = min(1.25, 2 / self.steps) * direction(region, points.detach(), gradient)
-            points = region.project(points.detach() + step)
-        model.train()
-        return points
+    def worst(
+        self, model: nn.Module, x: Tensor, data: Splits, done: float, loss: Callable[..., Tensor]
+    ) -> Tensor:
+        """Points near `x` at which `loss(scores)` is high."""
+        with in_eval_mode(model):
+            return self.perturbed(x, data.bounds, lambda at: loss(class_scores(model(at))), done)
 
 
 class PGDTraining(Adversarial):
@@ -49,8 +35,7 @@ class PGDTraining(Adversarial):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         spared = int(self.clean_share * len(x))
-        region = self.region(x[spared:], data, done)
-        worst = self.worst(model, region, lambda scores: task_loss(scores, y[spared:]))
+        worst = self.worst(model, x[spared:], data, done, partial(task_loss, labels=y[spared:]))
         return super().loss(model, torch.cat([x[:spared], worst]), y, data, done)
 
 
@@ -62,8 +47,7 @@ class TRADES(Adversarial):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         clean = class_scores(model(x)).log_softmax(1)
-        region = self.region(x, data, done)
-        worst = self.worst(model, region, lambda scores: _divergence(clean.detach(), scores))
+        worst = self.worst(model, x, data, done, partial(_divergence, clean.detach()))
         robust = _divergence(clean, class_scores(model(worst)))
         return functional.nll_loss(clean, y) + self.beta * robust
 

@@ -1,20 +1,19 @@
-"""Empirical risk minimisation, and the training loop that other trainers build on."""
+"""Empirical risk minimisation. Trainers that differ only in their loss build on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import ceil
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.lr_scheduler import OneCycleLR
 
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.progress import track
 from selfhealing.api.scores import class_scores, placement, task_loss
+from selfhealing.plugins.trainers.loop import TrainingLoop, channels_last, first_outputs
 
 
 class ERM(Plugin):
@@ -40,33 +39,8 @@ class ERM(Plugin):
     def train(self, model: nn.Module, data: Splits) -> None:
         if self.augment and len(data.shape) != 3:
             raise InputError(f"augment needs (channels, height, width) images, not {data.shape}")
-        with _channels_last(model, data):
-            self._descend(model, data)
-
-    def _descend(self, model: nn.Module, data: Splits) -> None:
-        device, dtype = placement(model)
-        steps = self.epochs * ceil(len(data.train) / self.batch_size)
-        optimiser = self._optimiser(model)
-        peak = optimiser.defaults["lr"]
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, peak, max(steps, 4))
-        model.train()
-        for epoch in track(range(self.epochs), "Training"):
-            total = torch.zeros((), device=device)
-            for x, y in data.train.batches(self.batch_size, shuffle=True):
-                if len(x) < 2:  # batch normalisation can't train on one sample
-                    continue
-                x, y = x.to(device, dtype), y.to(device)
-                x = _shifted_and_mirrored(x) if self.augment else x
-                with torch.enable_grad():
-                    loss = self.loss(model, x, y, data, schedule.last_epoch / steps)
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
-                schedule.step()
-                total += loss.detach()
-            if not total.isfinite():
-                raise InputError(f"training diverged in epoch {epoch + 1}: lower learning_rate")
-        model.eval().zero_grad()
+        with channels_last(model, data.train):
+            _OneCycleLoop(self, model, self._optimiser(model), data).run()
 
     def _optimiser(self, model: nn.Module) -> torch.optim.Optimizer:
         weights, decay = list(model.parameters()), self.weight_decay
@@ -78,20 +52,41 @@ class ERM(Plugin):
         )
 
 
-@contextmanager
-def _channels_last(model: nn.Module, data: Splits) -> Iterator[None]:
-    """Hand `model` its images in the faster layout, unless it can't take that."""
+class _OneCycleLoop(TrainingLoop):
+    def __init__(
+        self, trainer: ERM, model: nn.Module, optimiser: torch.optim.Optimizer, data: Splits
+    ) -> None:
+        super().__init__(model, optimiser, trainer.epochs)
+        self.trainer, self.data, self.placement = trainer, data, placement(model)
+        self.steps = trainer.epochs * ceil(len(data.train) / trainer.batch_size)
+        # The schedule divides by the length of each of its phases, so it needs a few steps.
+        self.schedule = OneCycleLR(optimiser, optimiser.defaults["lr"], max(self.steps, 4))
 
-    def convert(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return args[0].clone(memory_format=torch.channels_last), *args[1:]
+    def draw_batches(self) -> list[Tensor]:
+        batches = torch.randperm(len(self.data.train)).split(self.trainer.batch_size)
+        return [rows for rows in batches if len(rows) > 1]  # batch normalisation needs two
 
-    with model.register_forward_pre_hook(convert) as hook:
-        try:
-            with torch.no_grad():
-                model.eval()(data.train.take(slice(2))[0].to(*placement(model)))
-        except RuntimeError:  # no images, or a `view` that needs the plain layout
-            hook.remove()
-        yield
+    def step(self, rows: Tensor) -> Tensor:
+        x, y = self.data.train.take(rows)
+        x, y = x.to(*self.placement), y.to(self.placement[0])
+        x = _shifted_and_mirrored(x) if self.trainer.augment else x
+        loss = self.trainer.loss(self.model, x, y, self.data, self.schedule.last_epoch / self.steps)
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        self.schedule.step()
+        return loss
+
+    def identity(self) -> tuple[Any, Any]:
+        samples = self.data.train
+        return (self.trainer, samples, self.data.bounds), first_outputs(self.model, samples)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "schedule": self.schedule.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.schedule.load_state_dict(state["schedule"])
 
 
 def _shifted_and_mirrored(images: Tensor) -> Tensor:

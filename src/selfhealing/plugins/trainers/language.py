@@ -1,6 +1,6 @@
 """Fine-tuning a language model with LoRA (Hu et al., 2022): plain, on attacks, or by FreeLB."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any, cast
@@ -10,14 +10,16 @@ from peft import LoraConfig, get_peft_model
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import placement, task_loss
 from selfhealing.api.text import Rewriter, Texts
+from selfhealing.plugins.trainers.loop import TrainingLoop
 
 _SORTED_BATCHES = 20
+"""Texts are sorted by length within this many batches: enough to spare most of the padding."""
+_WARM_UP = 0.1
+"""The share of training over which the learning rate rises, as is usual for transformers."""
 
 
 class LoRA(Plugin):
@@ -42,7 +44,7 @@ class LoRA(Plugin):
         )
         adapted: Any = get_peft_model(cast(Any, reader.model), settings)
         try:
-            self._descend(replace(reader, model=adapted), data, attack)
+            _FineTuningLoop(self, replace(reader, model=adapted), data, attack).run()
         finally:
             adapted.merge_and_unload().eval().zero_grad()
 
@@ -58,34 +60,58 @@ class LoRA(Plugin):
         loss.backward()
         return loss.detach()
 
-    def _descend(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
-        weights = [each for each in reader.model.parameters() if each.requires_grad]
-        optimiser, device = torch.optim.AdamW(weights), placement(reader.model)[0]
-        for epoch in range(self.epochs):
-            texts = self.examples(replace(reader, model=reader.model.eval()), data, attack, epoch)
-            rows, total = reader.encode(texts.texts), torch.zeros((), device=device)
-            reader.model.train()
-            batches = list(self._batches(rows))
-            for step, batch in enumerate(track(batches, f"Fine-tuning, epoch {epoch + 1}")):
-                done = (epoch + (step + 0.5) / len(batches)) / self.epochs
-                optimiser.param_groups[0]["lr"] = self.learning_rate * min(
-                    done / 0.1, (1 - done) / 0.9
-                )
-                optimiser.zero_grad()
-                total += self.backward(
-                    reader, [rows[n] for n in batch], texts.labels[batch].to(device)
-                )
-                torch.nn.utils.clip_grad_norm_(weights, 1.0)
-                optimiser.step()
-            if not total.isfinite():
-                raise InputError(f"training diverged in epoch {epoch + 1}: lower learning_rate")
 
-    def _batches(self, rows: Sequence[Tokens]) -> Iterator[list[int]]:
-        """Shuffled, but of like length, which spares most of the padding."""
-        for pool in torch.randperm(len(rows)).split(_SORTED_BATCHES * self.batch_size):
-            order = sorted(pool.tolist(), key=lambda row: len(rows[row]["input_ids"]))
-            for at in torch.randperm(ceil(len(order) / self.batch_size)).tolist():
-                yield order[at * self.batch_size : (at + 1) * self.batch_size]
+class _FineTuningLoop(TrainingLoop):
+    label = "Fine-tuning"
+
+    def __init__(
+        self, trainer: LoRA, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]
+    ) -> None:
+        self.weights = {k: v for k, v in reader.model.named_parameters() if v.requires_grad}
+        super().__init__(reader.model, torch.optim.AdamW(self.weights.values()), trainer.epochs)
+        self.trainer, self.reader, self.data, self.attack = trainer, reader, data, attack
+        self.examples, self.tokens = data, list[Tokens]()
+
+    def draw_batches(self) -> list[Tensor]:
+        """Shuffled, but of like length."""
+        self.model.eval()
+        self._use(self.trainer.examples(self.reader, self.data, self.attack, self.epoch))
+        size, batches = self.trainer.batch_size, list[Tensor]()
+        lengths = torch.tensor([len(each["input_ids"]) for each in self.tokens])
+        for pool in torch.randperm(len(lengths)).split(_SORTED_BATCHES * size):
+            alike = pool[lengths[pool].argsort(stable=True)].split(size)
+            batches += [alike[at] for at in torch.randperm(len(alike))]
+        return batches
+
+    def step(self, rows: Tensor) -> Tensor:
+        share = min(self.done / _WARM_UP, (1 - self.done) / (1 - _WARM_UP))
+        self.optimiser.param_groups[0]["lr"] = self.trainer.learning_rate * share
+        self.optimiser.zero_grad()
+        labels = self.examples.labels[rows].to(placement(self.model)[0])
+        loss = self.trainer.backward(self.reader, [self.tokens[n] for n in rows.tolist()], labels)
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+        self.optimiser.step()
+        return loss
+
+    def identity(self) -> tuple[Any, Any]:
+        return (self.trainer, self.data, self.reader.encode(self.data.texts[:64])), None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the frozen weights, which are most of the model."""
+        attacked = self.examples is not self.data
+        return {
+            **super().state_dict(),
+            "model": {**self.weights, **dict(self.model.named_buffers())},
+            "examples": [self.examples.texts, self.examples.labels] if attacked else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        texts, labels = state["examples"] or (self.data.texts, self.data.labels)
+        self._use(Texts.of([tuple(text) for text in texts], labels))
+
+    def _use(self, examples: Texts) -> None:
+        self.examples, self.tokens = examples, self.reader.encode(examples.texts)
 
 
 class AttackTraining(LoRA):

@@ -12,8 +12,8 @@ from scipy.optimize import LinearConstraint, minimize
 from selfhealing.api.claim import Check, Checks, Comparisons, at_most, equal
 from selfhealing.api.data import Samples
 from selfhealing.api.requirements import Part, Requirement
-from selfhealing.harness.requirements.duals import Dual
-from selfhealing.harness.requirements.trainers import PrimalDual, Resilient
+from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
+from selfhealing.plugins.trainers.lagrangian.trainers import PrimalDual, Resilient
 from selfhealing.theory.control.draws import Array
 
 _ASCENT: dict[str, Any] = {"dual_rate": 1.0, "damping": 0.0, "adaptive": False}
@@ -21,7 +21,7 @@ _NO_DATA = Part(Samples.of(torch.zeros(0), torch.zeros(0)))
 
 
 @dataclass(frozen=True)
-class Problem:
+class QuadraticProgram:
     """The least ½‖θ − target‖² in the plane, with A·θ ≤ levels for two unit rows."""
 
     target: Array
@@ -61,19 +61,21 @@ class Problem:
 
     def ascended(self, trainer: PrimalDual, steps: int = 24) -> Array:
         """The trainer's multipliers, with the Lagrangian minimised exactly at each step."""
-        dual = Dual.start(Requirement(("first", "second"), 0.0, lambda b: b.losses), _NO_DATA, 0)
+        dual = Multipliers(Requirement(("first", "second"), 0.0, lambda b: b.losses), _NO_DATA, 0)
         rows, unused = self.rows, torch.zeros(0)
         for _ in range(steps):
-            slack = rows @ (self.target - dual.multipliers.numpy() @ rows) - self.levels
+            slack = rows @ (self.target - dual.values.numpy() @ rows) - self.levels
             trainer.weights(dual, torch.from_numpy(slack), unused, 1.0)
-        return dual.multipliers.numpy()
+        return dual.values.numpy()
 
 
 _PAIRS = st.tuples(st.integers(-8, 8), st.integers(-8, 8)).map(lambda pair: np.array(pair) / 4)
-_PROBLEMS = st.builds(Problem, _PAIRS, st.integers(60, 120), _PAIRS, st.sampled_from([0.5, 2, 10]))
+_PROBLEMS = st.builds(
+    QuadraticProgram, _PAIRS, st.integers(60, 120), _PAIRS, st.sampled_from([0.5, 2, 10])
+)
 
 
-def _no_gap(problem: Problem, steps: int = 24) -> Comparisons:
+def _no_gap(problem: QuadraticProgram, steps: int = 24) -> Comparisons:
     multipliers, (optimum, point) = problem.ascended(PrimalDual(**_ASCENT), steps), problem.solved()
     yield equal("the dual value", problem.dual(multipliers), optimum, 1e-6)
     yield equal("the Lagrangian's minimiser", problem.primal(multipliers), point[:2], 1e-5)
@@ -91,7 +93,7 @@ class StrongDuality:
         )
 
 
-def _priced(problem: Problem, factor: float = 1.0) -> Comparisons:
+def _priced(problem: QuadraticProgram, factor: float = 1.0) -> Comparisons:
     multipliers, step = factor * problem.ascended(PrimalDual(**_ASCENT)), np.array([1e-4, 2e-4])
     up, down = (replace(problem, levels=problem.levels + s * step).solved()[0] for s in (1, -1))
     yield equal("the optimum's slope", (up - down) / 2e-4, -multipliers @ [1, 2], 1e-3)
@@ -109,7 +111,7 @@ class Sensitivity:
         )
 
 
-def _balanced(problem: Problem, factor: float = 1.0) -> Comparisons:
+def _balanced(problem: QuadraticProgram, factor: float = 1.0) -> Comparisons:
     trainer = Resilient(**_ASCENT, cost=factor * problem.cost)
     multipliers, joint = problem.ascended(trainer), problem.solved(relax=True)[1]
     yield equal("the relaxation", trainer.relaxation(torch.tensor(multipliers)), joint[2:], 1e-5)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
-from selfhealing.harness.requirements.duals import weighted
+from selfhealing.plugins.trainers.lagrangian.multipliers import weighted
 
 Candidates = list[tuple[int, int]]
 """Each one's loss and constraint value. The first meets the level."""

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, at_most, equal
-from selfhealing.plugins.requirements.risks import cvar, log_sum_exp, lp_norm
+from selfhealing.plugins.trainers.risks import cvar, log_sum_exp, lp_norm
 from selfhealing.theory.control.draws import Array
 
 _LOSSES = st.lists(st.integers(0, 20), min_size=2, max_size=8).map(lambda each: np.array(each) / 4)

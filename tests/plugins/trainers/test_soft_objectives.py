@@ -5,7 +5,7 @@ from scipy import special, stats
 import selfhealing as sh
 from selfhealing.harness.registry import build
 from selfhealing.plugins.models.small import MLP
-from selfhealing.plugins.requirements.risks import cvar, log_sum_exp, lp_norm
+from selfhealing.plugins.trainers.risks import cvar, log_sum_exp, lp_norm
 
 
 def test_risks_match_scipy():

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from selfhealing.api.errors import InputError
-from selfhealing.harness.requirements.navigation import Array
+from selfhealing.harness.navigation.grid import Array
 
 _LONGEST = 100_000
 

@@ -13,19 +13,23 @@ from scipy.special import softmax
 
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.progress import track
-from selfhealing.harness.requirements.experience import Experience
-from selfhealing.harness.requirements.measure import Estimate
-from selfhealing.harness.requirements.navigation import Array
-from selfhealing.harness.requirements.standing import (
-    Standing,
+from selfhealing.harness.navigation.experience import Experience
+from selfhealing.harness.navigation.grid import Array
+from selfhealing.harness.stats import Interval
+from selfhealing.harness.verdicts.intervals import mean_interval, shown
+from selfhealing.harness.verdicts.results import (
+    RequirementResult,
     Status,
     as_text,
     looks_infeasible,
     verdict,
 )
 
+_LEAST_LOGIT = -8
+"""Every action keeps a chance of about 1 in 3,000, so that none is lost for good."""
 
-class PolicyGradient(Options):
+
+class SafePolicyOptions(Options):
     """The defaults suit totals of reward and cost of about 0 to 1."""
 
     levels: dict[str, Number]
@@ -52,9 +56,9 @@ class PolicyGradient(Options):
 class TrainedPolicy:
     policy: Array
     """(states, actions): the chance of each action."""
-    reward: Estimate
+    reward: Interval
     """The mean total in fresh episodes."""
-    requirements: list[Standing]
+    requirements: list[RequirementResult]
     """`train` is the critic's estimate from the training episodes; `held_out` from fresh ones."""
     history: pd.DataFrame
 
@@ -67,7 +71,7 @@ class TrainedPolicy:
         return verdict(self.requirements)
 
     def __repr__(self) -> str:
-        return "\n".join([f"reward: {self.reward}", *as_text(self.requirements)])
+        return "\n".join([f"reward: {shown(self.reward)}", *as_text(self.requirements)])
 
 
 def train_policy(
@@ -77,7 +81,7 @@ def train_policy(
 
     Iterates circle the solution, so the result has their mean visits over the second half.
     """
-    how = parse(PolicyGradient, {"levels": levels, **options})
+    how = parse(SafePolicyOptions, {"levels": levels, **options})
     seen, bounds = Experience(env, list(how.levels), seed), np.array(list(how.levels.values()))
     logits, multipliers = np.zeros(seen.shape), np.full(len(bounds), how.penalty or 0.0)
     before, path = seen.tries.copy(), []
@@ -94,23 +98,23 @@ def train_policy(
             weights = (multipliers + how.damping * step).clip(min=0)
         gain = seen.q[..., 0] - seen.q[..., 1:] @ weights
         logits = (logits + how.learning_rate * gain) / (1 + how.learning_rate * how.entropy)
-        logits = (logits - logits.max(1, keepdims=True)).clip(min=-8)  # no action is lost for good
+        logits = (logits - logits.max(1, keepdims=True)).clip(min=_LEAST_LOGIT)
         path.append((slack, multipliers))
     visits = seen.tries - before + 1e-9 * policy
     policy = visits / visits.sum(1, keepdims=True)
     costs, count = seen.judge(policy, sweeps=1000)[1:], int(seen.starts.sum())
-    fresh = [
-        Estimate.of_mean(each) for each in torch.tensor(seen.play(policy, how.test_episodes).T)
-    ]
-    standings, history = [], []
+    fresh = [mean_interval(each) for each in torch.tensor(seen.play(policy, how.test_episodes).T)]
+    results, history = [], []
     for at, (name, level) in enumerate(how.levels.items()):
         slacks, prices = np.array(path)[:, :, at].T.tolist()
         status: Status = "looks infeasible" if looks_infeasible(slacks, prices) else "not met"
         status = "met" if costs[at] <= level else status
-        own = Estimate(float(costs[at]), float(costs[at]), float(costs[at]), count)
+        own = Interval(float(costs[at]), float(costs[at]), float(costs[at]), count)
         price = float(np.mean(prices[len(prices) // 2 :]))
-        standings.append(Standing(f"cost of {name}", level, own, fresh[1 + at], price, status))
+        results.append(
+            RequirementResult(f"cost of {name}", level, own, fresh[1 + at], price, status)
+        )
         steps = enumerate(zip(slacks, prices, strict=True), 1)
-        history += [(number, standings[-1].name, *pair) for number, pair in steps]
+        history += [(number, results[-1].name, *pair) for number, pair in steps]
     table = pd.DataFrame(history, columns=["epoch", "requirement", "slack", "multiplier"])
-    return TrainedPolicy(policy, fresh[0], standings, table)
+    return TrainedPolicy(policy, fresh[0], results, table)

@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.requirements import Task
-from selfhealing.harness.requirements.duals import Dual
+from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
 
 _OPTIMISERS = {
     name.lower(): each
@@ -19,13 +19,15 @@ _OPTIMISERS = {
 }
 _FLOOR = 0.03
 """The share of the learning rate that is left at the end."""
+WARM_UP = 0.05
+"""The share of training over which it first rises, while Adam's moments are still noisy."""
 
 
 def _images(task: Task) -> bool:
     return task.train.samples.take(slice(1))[0].ndim > 2
 
 
-class Training(Plugin):
+class LagrangianOptions(Plugin):
     selects: ClassVar[bool] = False
     """Whether to return the best iterate that meets the requirements, or else the last."""
 
@@ -95,14 +97,19 @@ class Training(Plugin):
         if self.schedule == "constant":
             return 1.0
         falling = (1 + cos(pi * min(done, 1))) / 2
-        return _FLOOR + (1 - _FLOOR) * min(done / 0.05, falling)
+        return _FLOOR + (1 - _FLOOR) * min(done / WARM_UP, falling)
 
     def start(self, index: int) -> float:
         """The first multiplier of requirement number `index`."""
         raise NotImplementedError
 
-    def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
-        """Update `dual` from a batch's value − level, and give the weights of its terms."""
+    def weights(
+        self, multipliers: Multipliers, slack: Tensor, rows: Tensor, decay: float
+    ) -> Tensor:
+        """Update `multipliers` from a batch's value − level, and give its terms' weights.
+
+        `decay` falls from 1 with the learning rate.
+        """
         raise NotImplementedError
 
     def relaxation(self, multipliers: Tensor) -> Tensor:

@@ -1,25 +1,31 @@
 """The navigation experiment: learnt policies beside the linear program's."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from selfhealing.harness.requirements.experiment import Navigation, Requirements
-from selfhealing.harness.requirements.navigation import Array, Grid, NavigationEnv
-from selfhealing.harness.requirements.policy import PolicyGradient, train_policy
+from selfhealing.harness.navigation.grid import Array, GridWorld, NavigationEnv
+from selfhealing.harness.navigation.policy import SafePolicyOptions, train_policy
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record
 
 
-def safety_study(experiment: Requirements, task: Navigation, run: Run) -> dict[str, Any]:
+class Navigation(GridWorld, SafePolicyOptions):
+    """The grid, the most that the chance of hitting each obstacle may be, and how to learn."""
+
+
+def safety_study(
+    task: Navigation, penalties: Sequence[float], seed: int, run: Run
+) -> dict[str, Any]:
     best = task.optimum(task.levels)
     weights = {"primal-dual": task.penalty}
-    weights |= {f"penalty {w:g}" if w else "unconstrained": w for w in experiment.penalties}
+    weights |= {f"penalty {w:g}" if w else "unconstrained": w for w in penalties}
     settings = [{**task.model_dump(), "penalty": weight} for weight in weights.values()]
-    jobs = [(partial(_fit, each, experiment.seed), [each, experiment.seed]) for each in settings]
+    jobs = [(partial(_fit, each, seed), [each, seed]) for each in settings]
     records = run.store.fetch_all(jobs, "Learning each policy")
     rows = [
         {"data": "", "trainer": title, "curve": "penalties" if at else "", **record.notes["row"]}
@@ -34,16 +40,18 @@ def safety_study(experiment: Requirements, task: Navigation, run: Run) -> dict[s
     return {"rows": rows, "map": task.map, "optimum": optimum}
 
 
-def _exact(grid: Grid, policy: Array) -> dict[str, Any]:
+def _exact(grid: GridWorld, policy: Array) -> dict[str, Any]:
     reward, *costs = grid.values(policy).tolist()
     tables = {"policy": policy.tolist(), "visits": grid.visits(policy).tolist()}
     return {"reward": reward, "costs": dict(zip(grid.obstacles, costs, strict=True)), **tables}
 
 
 def _fit(settings: dict[str, Any], seed: int) -> Record:
-    env = NavigationEnv(**{key: settings[key] for key in Grid.model_fields})
+    env = NavigationEnv(**{key: settings[key] for key in GridWorld.model_fields})
     start = time.process_time()
-    result = train_policy(env, seed=seed, **{k: settings[k] for k in PolicyGradient.model_fields})
+    result = train_policy(
+        env, seed=seed, **{k: settings[k] for k in SafePolicyOptions.model_fields}
+    )
     row = {
         "requirements": [asdict(each) for each in result.requirements],
         "reward": asdict(result.reward),

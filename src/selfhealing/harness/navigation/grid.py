@@ -20,7 +20,7 @@ MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 """Up, right, down and left, as (rows, columns)."""
 
 
-class Grid(Options):
+class GridWorld(Options):
     """An episode ends at the goal with reward 1, on an obstacle, or by chance before any step.
 
     So the return is the chance of arriving, and an obstacle's cost the chance of hitting it.
@@ -96,7 +96,7 @@ class NavigationEnv(gymnasium.Env[int, int]):
     """Observations are cells, row by row. `info["costs"]` has a 1 for an obstacle that was hit."""
 
     def __init__(self, **options: Any) -> None:
-        self.grid = parse(Grid, options)
+        self.grid = parse(GridWorld, options)
         spaces: Any = [gymnasium.spaces.Discrete(n) for n in (len(self.grid.cells), 4)]
         self.observation_space, self.action_space = spaces
         self._thresholds = self.grid.landings().cumsum(2)[..., :-1].tolist()

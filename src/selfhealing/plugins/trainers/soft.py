@@ -8,8 +8,8 @@ from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.threat import Ball
-from selfhealing.plugins.requirements.risks import cvar, log_sum_exp, lp_norm
 from selfhealing.plugins.trainers.erm import ERM
+from selfhealing.plugins.trainers.risks import cvar, log_sum_exp, lp_norm
 
 
 class _Soft(ERM, Ball):

@@ -1,7 +1,5 @@
 """Summaries between the mean and the maximum. Each reduces the first axis of its losses."""
 
-from math import log
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,8 @@ def log_sum_exp(losses: Tensor, tau: float) -> Tensor:
     """(1/τ)·log E[exp(τℓ)]: the mean at τ = 0, and the maximum as τ → ∞."""
     if tau == 0:
         return losses.mean(0)
-    return (((tau * losses.double()).logsumexp(0) - log(len(losses))) / tau).to(losses.dtype)
+    top = losses.detach().amax(0)  # expm1 and log1p keep a small τ exact without float64
+    return top + (tau * (losses - top)).expm1().mean(0).log1p() / tau
 
 
 def lp_norm(losses: Tensor, p: float) -> Tensor:

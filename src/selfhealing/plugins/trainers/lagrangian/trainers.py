@@ -1,40 +1,27 @@
 """Three ways to weigh requirements against the loss: learnt, relaxed and fixed multipliers."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
 import torch
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import TrainingHistory
 from selfhealing.api.options import Number
-from selfhealing.api.requirements import Constraint, Task
-from selfhealing.harness.registry import Built
-from selfhealing.harness.requirements.descent import Descent
-from selfhealing.harness.requirements.duals import Dual
-from selfhealing.harness.requirements.settings import Training
+from selfhealing.api.requirements import Constraint, Constraints, Requirement, Task
+from selfhealing.plugins.trainers.lagrangian.epochs import LagrangianLoop
+from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
+from selfhealing.plugins.trainers.lagrangian.options import LagrangianOptions
+
+_WORST_SLACK = 10
+"""In levels: one sample that is further out than this would swamp its batch's gradient."""
 
 
-def _function(spec: Any) -> Any:
-    if isinstance(spec, Mapping) and "function" in spec:
-        return {"name": "function", **spec}
-    plain = callable(spec) and not isinstance(spec, Constraint | type)
-    return {"name": "function", "function": spec} if plain else spec
-
-
-def listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
-
-
-Constraints = Annotated[
-    tuple[Annotated[Constraint, Built("constraint"), BeforeValidator(_function)], ...],
-    BeforeValidator(listed),
-]
-
-
-class Constrained(Training):
+class Constrained(LagrangianOptions):
     """A trainer that takes requirements."""
 
     requirements: Constraints = ()
@@ -47,17 +34,27 @@ class Constrained(Training):
             raise InputError("a requirement is listed twice")
         return given
 
-    def descent(self, model: nn.Module, task: Task) -> Descent:
-        return Descent(self, model, task, [each.requirement(task) for each in self.requirements])
+    def fit(
+        self, model: nn.Module, task: Task, requirements: Sequence[Requirement]
+    ) -> TrainingHistory:
+        return LagrangianLoop(self, model, task, requirements).fit()
 
     def train(self, model: nn.Module, data: Splits) -> None:
         if not self.requirements:
             raise InputError(
                 "this trainer needs `requirements`: see selfhealing plugins constraint"
             )
-        descent = self.descent(model, Task.of(data))
-        descent.run()
-        descent.warn_if_unmet()
+        task = Task.of(data)
+        requirements = [each.requirement(task) for each in self.requirements]
+        history = self.fit(model, task, requirements)
+        if self.selects and history.violation > 0:
+            names = [name for each in requirements for name in each.names]
+            slack, name = max(zip(history.slacks[history.kept - 1], names, strict=True))
+            warnings.warn(
+                f"not met: the {name} is {slack:.3g} over its level in epoch {history.kept} of "
+                f"{len(history.losses)}, which came nearest and was kept",
+                stacklevel=2,
+            )
 
 
 class PrimalDual(Constrained):
@@ -85,18 +82,21 @@ class PrimalDual(Constrained):
     def start(self, index: int) -> float:
         return self.initial
 
-    def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
-        gain = dual.gain if self.adaptive else torch.ones_like(dual.gain)
-        if dual.requirement.per_sample:
-            slack = (slack + dual.margin).clamp(max=10 * dual.unit)
-            rate = gain * self.sample_rate / dual.unit
-            dual.multipliers[rows] = moved = self._ascended(dual.multipliers[rows], slack, rate)
-            return self._ascended(moved, slack, rate * self.damping / gain**0.25)
-        rate = self.dual_rate * dual.pace
-        pull = rate * self.damping * gain.sqrt()
-        moved = self._ascended(dual.multipliers, slack + dual.margin, rate * gain * pace)
-        dual.multipliers = dual.capped(moved)
-        return dual.capped(self._ascended(dual.multipliers, dual.recent + dual.margin, pull))
+    def weights(
+        self, multipliers: Multipliers, slack: Tensor, rows: Tensor, decay: float
+    ) -> Tensor:
+        values, margin = multipliers.values, multipliers.margin
+        factor = multipliers.rate_factor if self.adaptive else torch.ones_like(margin)
+        # The damping term grows more slowly than the rate, or it would make the weights oscillate.
+        if multipliers.requirement.per_sample:
+            slack = (slack + margin).clamp(max=_WORST_SLACK * multipliers.unit)
+            rate = factor * self.sample_rate / multipliers.unit
+            values[rows] = moved = self._ascended(values[rows], slack, rate)
+            return self._ascended(moved, slack, rate * self.damping / factor**0.25)
+        rate = self.dual_rate * multipliers.group_factor
+        moved = multipliers.capped(self._ascended(values, slack + margin, rate * factor * decay))
+        multipliers.values, pull = moved, rate * self.damping * factor.sqrt()
+        return multipliers.capped(self._ascended(moved, multipliers.mean_slack + margin, pull))
 
     def _ascended(self, multipliers: Tensor, slack: Tensor, rate: Tensor) -> Tensor:
         return (multipliers + rate * slack).clamp(min=0)
@@ -134,7 +134,10 @@ class Penalty(Constrained):
             raise InputError(f"give one weight, or one for each of {len(self.requirements)}")
         return self.weight[index]
 
-    def weights(self, dual: Dual, slack: Tensor, rows: Tensor, pace: float) -> Tensor:
-        if dual.coefficients is None:
-            return dual.mean
-        return dual.capped(dual.mean * (dual.recent + dual.requirement.level > 0))
+    def weights(
+        self, multipliers: Multipliers, slack: Tensor, rows: Tensor, decay: float
+    ) -> Tensor:
+        if multipliers.coefficients is None:
+            return multipliers.mean
+        positive = multipliers.mean_slack + multipliers.requirement.level > 0
+        return multipliers.capped(multipliers.mean * positive)

@@ -1,0 +1,1 @@
+"""Safe reinforcement learning: a policy whose costs stay within stated levels."""

@@ -1,0 +1,1 @@
+"""Whether requirements are met: intervals, decisions, and both in plain words."""

@@ -1,0 +1,1 @@
+"""Trainers that descend on a Lagrangian: the loss plus weighted requirements."""

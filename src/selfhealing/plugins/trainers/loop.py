@@ -1,0 +1,156 @@
+"""The supervised training loop. Every trainer supplies its batches and its step to this one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from selfhealing.api.checkpoints import Checkpoint, active_checkpoints
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.progress import Activity, progress_of
+from selfhealing.api.scores import main_tensor, placement
+from selfhealing.api.state import in_eval_mode, random_state, seeded, set_random_state
+
+SAVE_SECONDS = 240.0
+"""The most time between checkpoints in a long epoch, so that a kill loses under five minutes."""
+
+
+class TrainingLoop:
+    """Runs epochs of steps, shows their progress, and saves and resumes where it is asked to.
+
+    A resumed loop gives the weights of an unbroken one, since a checkpoint holds the epoch's
+    batches and the random generators besides the weights and the optimiser.
+    """
+
+    label = "Training"
+    remedy = "lower learning_rate"
+    """What to tell the user if the loss stops being finite."""
+
+    def __init__(self, model: nn.Module, optimiser: optim.Optimizer, epochs: int) -> None:
+        self.model, self.optimiser, self.epochs = model, optimiser, epochs
+        self.epoch = self.steps_done = 0
+        """The epochs that are over, and the steps of the present one."""
+        self.batches: list[Tensor] = []
+        self.loss_sum = torch.zeros(())
+
+    def draw_batches(self) -> list[Tensor]:
+        """Begin an epoch, and give the rows of each of its steps."""
+        raise NotImplementedError
+
+    def step(self, rows: Tensor) -> Tensor:
+        """Update the weights from `rows`, and return the loss."""
+        raise NotImplementedError
+
+    def identity(self) -> tuple[Any, Any]:
+        """The options and data that define this work, and the model's first outputs."""
+        raise NotImplementedError
+
+    def finish_epoch(self) -> None:
+        """Called after an epoch's last step."""
+
+    def continues(self) -> bool:
+        """Whether to begin another epoch."""
+        return self.epoch < self.epochs
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that changes during training."""
+        return {"model": self.model.state_dict(), "optimiser": self.optimiser.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"], strict=False)
+        self.optimiser.load_state_dict(state["optimiser"])
+
+    @property
+    def done(self) -> float:
+        """The share of the planned epochs that is over in the middle of this step."""
+        return (self.epoch + (self.steps_done + 0.5) / len(self.batches)) / self.epochs
+
+    def run(self) -> None:
+        """Train the model in place, and leave it in eval mode."""
+        checkpoint = self._resume()
+        activity = Activity(self.label, None, detail=self._detail)
+        with torch.enable_grad(), progress_of(activity) as reached:
+            while self.batches or self.continues():
+                self.batches = self.batches or self.draw_batches()
+                before = self.epoch * len(self.batches)
+                if activity.total is None:
+                    activity.resumed_at = before + self.steps_done
+                activity.total = max(self.epochs, self.epoch + 1) * len(self.batches)
+                for done in self._steps(checkpoint):
+                    reached(before + done)
+                self._check(self.loss_sum)
+                self.finish_epoch()
+                self.epoch, self.steps_done, self.batches = self.epoch + 1, 0, []
+                self.loss_sum = torch.zeros(())
+                self._save(checkpoint)
+        self.model.eval().zero_grad()
+
+    def _steps(self, checkpoint: Checkpoint | None) -> Iterator[int]:
+        self.model.train()
+        saved = monotonic()
+        for rows in self.batches[self.steps_done :]:
+            self.loss_sum = self.loss_sum + self.step(rows).detach().float()
+            self.steps_done += 1
+            if monotonic() - saved > SAVE_SECONDS:
+                self._check(self.loss_sum)
+                self._save(checkpoint)
+                saved = monotonic()
+            yield self.steps_done
+
+    def _check(self, loss: Tensor) -> None:
+        if not loss.isfinite():
+            raise InputError(f"training diverged in epoch {self.epoch + 1}: {self.remedy}")
+
+    def _detail(self) -> str:
+        loss = f", loss {float(self.loss_sum) / self.steps_done:.4g}" if self.steps_done else ""
+        return f"epoch {self.epoch + 1} of {self.epochs}{loss}"
+
+    def _save(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None:
+            rows = torch.cat(self.batches) if self.batches else torch.zeros(0)
+            position = [self.epoch, self.steps_done, self.loss_sum, rows, [*map(len, self.batches)]]
+            checkpoint.save({**self.state_dict(), "position": position, "random": random_state()})
+
+    def _resume(self) -> Checkpoint | None:
+        if (checkpoints := active_checkpoints.get()) is None:
+            return None
+        generator = torch.get_rng_state()
+        with seeded(0):  # reading data may draw numbers, which must not change the training
+            work, start = self.identity()
+            checkpoint = checkpoints.open(self.model, (work, generator), start)
+        if (state := checkpoint.load()) is not None:
+            self.epoch, self.steps_done, self.loss_sum, rows, sizes = state["position"]
+            self.batches = list(rows.split(sizes)) if sizes else []
+            self.load_state_dict(state)
+            set_random_state(state["random"])
+        return checkpoint
+
+
+def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
+    """The output on two samples. It depends on all that the model calls, trained or not."""
+    with torch.no_grad(), in_eval_mode(model):
+        return main_tensor(model(samples.take(slice(2))[0].to(*placement(model))))
+
+
+@contextmanager
+def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
+    """Hand `model` its images in the faster layout, unless it can't take that."""
+
+    def convert(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if not args or args[0].ndim != 4:
+            return args
+        return args[0].clone(memory_format=torch.channels_last), *args[1:]
+
+    if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+        yield
+        return
+    with model.register_forward_pre_hook(convert) as hook:
+        try:
+            first_outputs(model, samples)
+        except RuntimeError:  # a `view` that needs the plain layout
+            hook.remove()
+        yield
