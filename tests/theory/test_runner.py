@@ -11,6 +11,7 @@ from selfhealing.api.claim import Check, Misprint, at_most, equal
 from selfhealing.api.hooks import Ref
 from selfhealing.harness.registry import Entry, installed
 from selfhealing.theory.runner import verify
+from selfhealing.theory.search import search
 from selfhealing.theory.summary import as_json
 
 NUMBERS = st.integers(0, 1000)
@@ -112,3 +113,9 @@ def test_arrays_are_judged_by_their_worst_entry():
     assert at_most("x", 1, np.inf).holds
     assert not at_most("x", np.inf, 1).holds
     assert equal("x", 1e12 + 1, 1e12).holds
+
+
+def test_a_search_refuses_when_hypothesis_has_dropped_a_name_that_it_needs(monkeypatch):
+    monkeypatch.delattr("hypothesis.internal.conjecture.providers._get_local_constants")
+    with pytest.raises(RuntimeError, match="a seed would no longer fix the cases"):
+        search(st.integers(), lambda _: (), 1, "0")

@@ -45,6 +45,27 @@ class Dynamics(Protocol):
 
 
 @dataclass(frozen=True)
+class DynamicsFit:
+    """Dynamics whose constants were estimated from data."""
+
+    dynamics: Dynamics
+    resamples: Sequence[Dynamics]
+    """The same dynamics, with other constants that the data allow."""
+    accuracies: tuple[float, float]
+    """The lowest and highest accuracy of a group in the data."""
+    dispersion: float
+    """The variance of the data about the fit, as a multiple of what chance would give."""
+
+
+@runtime_checkable
+class FittedDynamics(Protocol):
+    """Dynamics that are estimated before a run, whose report then shows their uncertainty."""
+
+    def fit(self) -> DynamicsFit:
+        """Read the data and estimate the constants."""
+
+
+@dataclass(frozen=True)
 class Observation:
     """All that a policy learns of one step."""
 
@@ -101,3 +122,17 @@ def floored(densities: Tensor, sizes: Tensor) -> Tensor:
 def density_loss(densities: Tensor, sizes: Tensor) -> Tensor:
     """The mean over groups of −log λ."""
     return floored(densities, sizes).reciprocal().log().mean(-1)
+
+
+def piecewise_linear(at: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """`numpy.interp` with gradients: level beyond the first and last of the rising `knots`."""
+    if len(knots) == 1:
+        return values.expand_as(at)
+    upper = torch.bucketize(at.detach().contiguous(), knots).clamp(1, len(knots) - 1)
+    share = (at - knots[upper - 1]) / (knots[upper] - knots[upper - 1])
+    return torch.lerp(values[upper - 1], values[upper], share.clamp(0, 1))
+
+
+def membership(groups: Tensor, count: int) -> Tensor:
+    """(count, users): 1 where a user belongs to a group, so that a product sums over groups."""
+    return (groups == torch.arange(count)[:, None]).float()

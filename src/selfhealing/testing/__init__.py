@@ -1,6 +1,7 @@
 """The conformance kit: the checks that every plugin, built-in or not, must pass."""
 
 from collections.abc import Callable, Iterator
+from inspect import signature
 from typing import Any
 
 from pydantic import BaseModel
@@ -39,12 +40,11 @@ def problems(kind: str, plugin: Any, /, **options: Any) -> list[str]:
     try:
         with seeded(0):
             made = _built(kind, plugin, options) if isinstance(plugin, str) else plugin
+            _require_resources(made)
             return list(_CHECKS[kind](made))
     except Unchecked:
         raise
     except (InputError, AttackError) as error:
-        if "pip install" in str(error) or "; or use " in str(error):
-            raise Unchecked(str(error)) from None
         return [str(error)]
     except Exception as error:  # a plugin can fail in any way
         return [f"It crashed with {brief(error)}. Its kind's protocol is in selfhealing.api."]
@@ -54,6 +54,15 @@ def assert_conforms(kind: str, plugin: Any, /, **options: Any) -> None:
     """For a plugin's own tests."""
     if found := problems(kind, plugin, **options):
         raise AssertionError("\n".join(found))
+
+
+def _require_resources(plugin: Any) -> None:
+    """A plugin's own `check` says whether the packages and downloads that it needs are here."""
+    try:
+        if callable(check := getattr(plugin, "check", None)) and not signature(check).parameters:
+            check()
+    except InputError as error:
+        raise Unchecked(str(error)) from None
 
 
 def _built(kind: str, name: str, options: dict[str, Any]) -> Any:

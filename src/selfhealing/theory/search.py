@@ -1,8 +1,10 @@
 """Searching a strategy for a counter-example, reproducibly and without leaving files."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
+from pkgutil import resolve_name
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,12 +12,14 @@ from unittest.mock import patch
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, settings
 from hypothesis.errors import NoSuchExample
-from hypothesis.internal.conjecture import providers
 from hypothesis.strategies import SearchStrategy
 
 from selfhealing.api.claim import Case, Measurement
 from selfhealing.api.errors import brief
 
+_PROVIDERS = "hypothesis.internal.conjecture.providers"
+_KNOWN_VERSION = "6.179.0"
+"""A version of Hypothesis that has the private names in `_isolated`."""
 _ROUNDING = 1e-6
 """Where both sides of a bound are smaller than this, their ratio says nothing."""
 
@@ -78,11 +82,12 @@ def search(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    try:
-        with _isolated(), suppress(NoSuchExample):
-            find(cases, refutes, settings=options, random=Random(seed))
-    except Exception as error:  # it neither confirms nor refutes, and stops no other search
-        found.crash = brief(error)
+    with _isolated():
+        try:
+            with suppress(NoSuchExample):
+                find(cases, refutes, settings=options, random=Random(seed))
+        except Exception as error:  # it neither confirms nor refutes, and stops no other search
+            found.crash = brief(error)
     return found
 
 
@@ -90,15 +95,21 @@ def search(
 def _isolated() -> Iterator[None]:
     """Keep Hypothesis out of the working folder, and its draws a function of the seed alone.
 
-    It has no setting for the second: it mixes in literals from whichever local modules happen to
-    be imported, so a claim would get other cases alone than after another claim.
+    It has no public way to do the second: it mixes in literals from whichever local modules happen
+    to be imported, so a claim would get other cases alone than after another claim. If the private
+    names that switch this off are gone, the seed's promise can't be kept, and the search refuses.
     """
-    none: object = getattr(providers, "Constants", tuple)()
-    with (
-        TemporaryDirectory() as folder,
-        patch.object(configuration, "__hypothesis_home_directory", None, create=True),
-        patch.object(providers, "_get_local_constants", lambda: none, create=True),
-        patch.object(providers, "CONSTANTS_CACHE", {}, create=True),
-    ):
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        try:
+            none = resolve_name(f"{_PROVIDERS}:Constants")()
+            stack.enter_context(patch(f"{_PROVIDERS}._get_local_constants", lambda: none))
+            stack.enter_context(patch(f"{_PROVIDERS}.CONSTANTS_CACHE", {}))
+        except (ImportError, AttributeError) as error:
+            raise RuntimeError(
+                f"Hypothesis {version('hypothesis')} has changed, so a seed would no longer fix "
+                f"the cases: install 'hypothesis=={_KNOWN_VERSION}' ({brief(error)})"
+            ) from error
+        home = configuration.storage_directory(intent_to_write=False)
+        stack.callback(configuration.set_hypothesis_home_dir, getattr(home, "path", home))
         configuration.set_hypothesis_home_dir(folder)
         yield

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,11 @@ episodes = 4
 yardstick = false
 """
 ODD = "<b>$x^$</b>"
+QUOTED = {
+    name + end: rows
+    for name in ("blobs", "adult", "compas")
+    for end, rows in (("", 7), ("-individual", 14))
+}
 
 
 @pytest.fixture
@@ -134,13 +140,16 @@ def test_wrong_input_gets_one_line(run, override, message):
     assert message in errors
 
 
-@pytest.mark.parametrize("name", ["blobs", "adult", "compas", "influx", "sweep"])
+@pytest.mark.parametrize("name", [*QUOTED, "influx", "sweep", "turns"])
 def test_built_in_experiments_are_valid_and_quote_rows_that_exist(name):
     experiment = read_experiment(locate(f"retention-{name}"))
-    cells = {cell for cell, _ in trials(experiment, TwoBlobs(size=4).table())}
+    table = replace(
+        TwoBlobs(size=4).table(), groups=tuple(experiment.start) or ("majority", "minority")
+    )
+    cells = {cell for cell, _ in trials(experiment, table)}
     quoted = {(system, policy) for system, rows in experiment.published.items() for policy in rows}
     assert quoted <= cells
-    assert len(quoted) == (14 if name in ("blobs", "adult", "compas") else 0)
+    assert len(quoted) == QUOTED.get(name, 0)
     assert experiment.seeds >= 5
 
 

@@ -1,4 +1,4 @@
-"""The surrogate, the adjoint and the control that they give."""
+"""The surrogate, and the control that it gives."""
 
 import pytest
 import torch
@@ -8,65 +8,109 @@ from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.plugins.dynamics.churn import Bernoulli
-from selfhealing.plugins.policies.control import OptimalControl, adjoints
+from selfhealing.plugins.dynamics.word_of_mouth import WordOfMouth
+from selfhealing.plugins.policies.control import OptimalControl
+from selfhealing.plugins.policies.forecast import Forecaster, stages
 from selfhealing.plugins.policies.retraining import EmpiricalRisk
 from selfhealing.plugins.policies.solver import minimise, random_search
 from selfhealing.plugins.policies.surrogate import DensityModel, Rate
 
 LINEAR = Classifier((2, 2))
+OPPOSED = TwoBlobs(angles=(45, -45), distance=0)
 
 
-def test_a_rate_is_recovered_from_counts():
-    risks, trials = torch.linspace(0, 1, 40), torch.full((40,), 1e5)
-    found = Rate.fit(risks, torch.binomial(trials, Rate(2.0, 3.0)(risks)), trials)
-    assert (found.level, found.slope) == pytest.approx((2, 3), abs=0.03)
+def test_a_threshold_is_recovered_from_counts():
+    risks, trials = torch.linspace(0, 1, 101), torch.full((101,), 1e5)
+    truth = 0.2 + 0.7 * (40 * (0.3 - risks)).sigmoid()
+    found = Rate.fit(risks, torch.binomial(trials, truth), trials, 0)
+    assert (found(risks) - truth).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("successes", [[10.0, 50, 90], [0.0, 0, 0], [100.0, 100, 100]])
-def test_a_rate_falls_with_the_loss_whatever_the_counts(successes):
-    risks = torch.tensor([0.0, 0.5, 1.0], dtype=torch.float64)
-    rates = Rate.fit(risks, torch.tensor(successes), torch.full((3,), 100.0))(risks)
-    assert (rates.diff() < 0).all()
-    assert rates.mean().item() == pytest.approx(sum(successes) / 300, abs=0.01)
+@pytest.mark.parametrize("successes", [[10.0, 50, 90], [0.0, 0, 0], [100.0] * 3, [53.0, 50, 47]])
+def test_a_rate_is_constant_unless_it_clearly_falls(successes):
+    risks = torch.tensor([0.0, 0.5, 1.0])
+    rates = Rate.fit(risks, torch.tensor(successes), torch.full((3,), 100.0), 0)(risks)
+    assert rates.tolist() == pytest.approx([sum(successes) / 300] * 3)
 
 
-@pytest.mark.parametrize("running", [0.0, 0.3])
-def test_the_adjoint_is_the_gradient_of_the_objective(running):
-    surrogate = DensityModel(Rate(-1.0, 2.0), Rate(3.0, 4.0))
-    risks, influx = torch.rand(6, 3, dtype=torch.float64), torch.rand(6, 3) / 2
-    states = [torch.rand(3, dtype=torch.float64, requires_grad=True)]
-    for risk, share in zip(risks, influx, strict=True):
-        states.append(surrogate(states[-1], risk, share))
-    objective = states[-1].log().sum() + running * sum(each.log().sum() for each in states[1:-1])
-    expected = torch.stack(torch.autograd.grad(objective, states[1:]))
-    retention = (surrogate.staying(risks) - surrogate.joining(risks)) * (1 - influx)
-    found = adjoints(retention, 1 / torch.stack(states[1:]).detach(), running)
-    assert torch.allclose(found, expected)
+def test_the_forecast_and_its_adjoint_match_a_plain_recursion():
+    users = Population.drawn(OPPOSED.table().train, ("a", "b"), 10, {}, 0).users
+    influx, start = torch.zeros(7, 2), torch.tensor([0.6, 0.4])
+    influx[4, 1] = 0.5
+    lengths = stages(2, influx)
+    assert lengths == [4, 1, 2]
+    served = DensityModel(lambda k: 0.3 - 0.2 * k, lambda k: 1 - 0.3 * k)
+    failed = DensityModel(served.joining, lambda k: 0.6 - 0.5 * k)
+    right = (torch.rand(3, 20) < 0.6).float().requires_grad_()
+    forecaster = Forecaster(users, served, failed, start, torch.tensor([10, 10]), influx, 0)
+    found = forecaster.densities(right, lengths)
+
+    present, expected, steps = start[:, None].expand(2, 10), [], iter(influx)
+    for now, length in zip(right.view(3, 2, 10), lengths, strict=True):
+        risk, branches = 1 - now.mean(1, keepdim=True), [present, present]
+        for _ in range(length):
+            arriving = next(steps)[:, None]
+            branches = [
+                model.staying(risk) * each + model.joining(risk) * (1 - each)
+                for model, each in zip((served, failed), branches, strict=True)
+            ]
+            present = now * branches[0] + (1 - now) * branches[1]
+            present = present + arriving * (1 - present)
+            expected.append(present.mean(1))
+    assert torch.allclose(found, torch.stack(expected), atol=1e-6)
+    slopes = [torch.autograd.grad(each[-1].log().sum(), right)[0] for each in (found, expected)]
+    assert torch.allclose(*slopes, atol=1e-6)
 
 
-def deployed(policy, dynamics, horizon):
-    table = TwoBlobs(seed=7).table()
-    world = RetentionSystem(
-        Population.drawn(table.train, table.groups, 1000, {}, 0), dynamics, horizon, 0
-    )
-    plan, users = policy.fit(BudgetedSimulator(world, 30 * horizon), LINEAR), world.population.users
+def deployed(policy, dynamics, horizon, blobs, users=1000):
+    """The plan, whom it gets right, its last densities and its loss. None is the best fixed."""
+    table = blobs.table()
+    population = Population.drawn(table.train, table.groups, users, {}, 0)
+    system, users = RetentionSystem(population, dynamics, horizon, 0), population.users
+    simulator = BudgetedSimulator(system, 20 * horizon)
+    plan = policy.fit(simulator, LINEAR) if policy else best_fixed(system, LINEAR)
     right = LINEAR.predict(plan.weights, users.features) == users.labels
-    ends = world.trajectories(right, 64)[-1]
-    return plan, right.float(), ends.mean(0), density_loss(ends, world.sizes).mean()
+    ends = system.trajectories(right, 32)[-1]
+    return plan, right.float(), ends.mean(0), density_loss(ends, system.sizes).mean()
 
 
 def test_it_beats_retraining_and_foresees_the_outcome():
-    plan, _, ends, loss = deployed(OptimalControl(), Bernoulli(), 20)
-    assert loss < deployed(EmpiricalRisk(), Bernoulli(), 20)[-1] - 0.003
-    assert plan.forecast[-1].tolist() == pytest.approx(ends.tolist(), abs=0.06)
+    setting = Bernoulli(), 20, TwoBlobs(seed=7)
+    plan, _, ends, loss = deployed(OptimalControl(), *setting)
+    assert loss < deployed(EmpiricalRisk(), *setting)[-1] - 0.003
+    assert plan.forecast[-1].tolist() == pytest.approx(ends.tolist(), abs=0.02)
+
+
+def test_it_nears_the_best_fixed_model_when_the_groups_want_opposite_rules():
+    harsh = Bernoulli(stay_right=1, stay_wrong=0.1, comeback=0.05)
+    setting = harsh, 100, TwoBlobs(angles=(90, -90), distance=0)
+    policies = OptimalControl(), None, EmpiricalRisk()
+    control, fixed, erm = (deployed(policy, *setting)[-1] for policy in policies)
+    assert control < fixed + 0.03
+    assert erm > fixed + 0.2
+
+
+def test_it_keeps_a_minority_that_retraining_drives_away():
+    setting = WordOfMouth(threshold=0.71), 30, OPPOSED
+    assert deployed(EmpiricalRisk(), *setting)[2][1] < 0.35
+    assert deployed(OptimalControl(), *setting)[2].min() > 0.95
+    assert deployed(None, *setting)[2].min() > 0.95
+
+
+def test_taking_turns_beats_every_fixed_model():
+    """No line gives both groups 0.85, so a fixed model leaves one at 0.045 / 0.145 or near it."""
+    demanding = WordOfMouth(threshold=0.85, stay_low=0.9, join_low=0.045)
+    policy = OptimalControl(knots=6, rounds=3, iterations=9)
+    assert deployed(policy, demanding, 18, OPPOSED, 300)[2].min() > 0.5
+    assert deployed(None, demanding, 18, OPPOSED, 300)[2].min() < 0.4
 
 
 def test_it_serves_the_other_group_before_an_influx():
     influx = Bernoulli(influx=[{"step": 10, "group": "minority"}])
-    usual, ahead = (
-        deployed(OptimalControl(running=0, knots=12), d, 12)[1] for d in (Bernoulli(), influx)
-    )
+    policy, blobs = OptimalControl(running=0, knots=1), TwoBlobs(seed=7)
+    usual, ahead = (deployed(policy, d, 12, blobs)[1] for d in (Bernoulli(), influx))
     assert ahead[:10, :1000].mean() > usual[:10, :1000].mean() + 0.1
     assert ahead[10:, 1000:].mean() > ahead[:10, 1000:].mean() + 0.1
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
@@ -20,7 +21,7 @@ class Published(Options):
     """A paper's figures at the last step."""
 
     density: Number
-    """Of the second group."""
+    """Of the group that starts with the lowest density."""
     disparity: Number
     loss: Number
 
@@ -80,6 +81,7 @@ def labelled(kind: str, plugins: Sequence[Any]) -> dict[str, Any]:
         apart = {key: value for key, value in options.items() if value != first[key]}
         if kind == "dynamics" and isinstance(plugin, BaseModel):
             apart = plugin.model_dump(mode="json", exclude_defaults=True)
+            apart |= {key: value.name for key, value in plugin if isinstance(value, Path)}
         changes = ", ".join(f"{key}={_shown(value)}" for key, value in apart.items())
         label = f"{options['name']} ({changes})" if changes else options["name"]
         if label in found:

@@ -4,17 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.retention.advice_page import advice_notes, advice_sections
 from selfhealing.harness.retention.boundaries import boundary_pictures, tilt_pictures
 from selfhealing.harness.retention.curves import Curves, density_pictures, surrogate_pictures
 from selfhealing.harness.retention.experiment import Retention
-from selfhealing.harness.retention.metrics import Row
+from selfhealing.harness.retention.metrics import Row, shown_interval
 from selfhealing.harness.retention.study import study
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
-
-
-def _shown(estimate: Mapping[str, float]) -> str:
-    return "{value:.3f} [{low:.3f}, {high:.3f}]".format_map(estimate)
 
 
 def _headline(run: StoredRun) -> Table:
@@ -24,10 +21,10 @@ def _headline(run: StoredRun) -> Table:
         [
             row["dynamics"],
             row["policy"],
-            _shown(row["loss"]),
+            shown_interval(row["loss"]),
             *(f"{row['densities'][name]['value']:.3f}" for name in names),
             f"{row['disparity']['value']:.3f}",
-            _shown(row["unseen_loss"]),
+            shown_interval(row["unseen_loss"]),
         ]
         for row in rows
     ]
@@ -37,7 +34,9 @@ def _headline(run: StoredRun) -> Table:
         columns.append("paper's loss")
         for shown, paper in zip(cells, (row["published"] for row in rows), strict=True):
             shown.append(f"{paper['loss']:g}" if paper else "")
-    return Table(columns, cells, [*run.results["verdicts"], *_cautions(rows, groups)])
+    return Table(
+        columns, cells, [*run.results["verdicts"], *_cautions(rows, groups), *advice_notes(run)]
+    )
 
 
 def _cautions(rows: Sequence[Row], groups: Sequence[Row]) -> list[str]:
@@ -54,13 +53,13 @@ def _cautions(rows: Sequence[Row], groups: Sequence[Row]) -> list[str]:
     return notes
 
 
-def _beside_paper(rows: Sequence[Row]) -> list[Table]:
-    cells = []
+def _beside_paper(rows: Sequence[Row], groups: Sequence[Row]) -> list[Table]:
+    cells, minority = [], min(reversed(groups), key=lambda group: group["start"])["name"]
     for row in (row for row in rows if row["published"] and len(row["densities"]) > 1):
-        ours = {**row, "density": list(row["densities"].values())[1]}
+        ours = {**row, "density": row["densities"][minority]}
         pairs = [(f"{ours[key]['value']:.3f}", f"{x:g}") for key, x in row["published"].items()]
         cells.append([row["dynamics"], row["policy"], *(text for pair in pairs for text in pair)])
-    names = ("λ of the second group", "paper", "disparity", "paper", "loss", "paper")
+    names = (f"λ {minority}", "paper", "disparity", "paper", "loss", "paper")
     return [Table(["dynamics", "policy", *names], cells)] if cells else []
 
 
@@ -71,7 +70,7 @@ def _details(run: StoredRun) -> Section:
         [
             row["dynamics"],
             row["policy"],
-            *map(_shown, [*row["densities"].values(), row["disparity"]]),
+            *map(shown_interval, [*row["densities"].values(), row["disparity"]]),
             f"{row['steps']:,}" if row["steps"] else "",
         ]
         for row in rows
@@ -85,7 +84,7 @@ def _details(run: StoredRun) -> Section:
         f"{rows[0]['loss']['n']} seeds, for these users. Unseen users come from the test rows."
     )
     table = Table([*columns, "disparity", "simulator steps"], cells)
-    return Section(f"Terminal densities in {run.name}", text, [table, *_beside_paper(rows)])
+    return Section(f"Terminal densities in {run.name}", text, [table, *_beside_paper(rows, groups)])
 
 
 def _sections(runs: Sequence[StoredRun]) -> list[Section]:
@@ -98,7 +97,7 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
             "Decision boundaries": [*tilt_pictures(curves), *boundary_pictures(curves)],
         }
         suffix = f" in {run.name}" if len(runs) > 1 else ""
-        sections.append(_details(run))
+        sections += [_details(run), *advice_sections(run)]
         sections += [Section(name + suffix, pictures=each) for name, each in plots.items() if each]
     return sections
 

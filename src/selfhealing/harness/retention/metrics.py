@@ -1,16 +1,16 @@
 """Terminal densities, disparity and loss with intervals over seeds, and the verdict."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from selfhealing.api.retention import density_loss
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.yardstick import NAME as YARDSTICK
-from selfhealing.harness.stats import CONFIDENCE
+from selfhealing.harness.stats import Interval
 from selfhealing.harness.storage import Record
 
 Row = dict[str, Any]
@@ -18,9 +18,11 @@ Row = dict[str, Any]
 
 def estimate(values: Tensor, least: float = 0.0, most: float = float("inf")) -> dict[str, float]:
     """The mean of one value for each seed, with its 95% Student interval cut to the range."""
-    n, mean = len(values), float(values.double().mean())
-    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)) * float(values.double().std()) / n**0.5
-    return {"value": mean, "low": max(least, mean - half), "high": min(most, mean + half), "n": n}
+    return asdict(Interval.of_mean(values, least, most))
+
+
+def shown_interval(interval: Row) -> str:
+    return "{value:.3f} [{low:.3f}, {high:.3f}]".format_map(interval)
 
 
 def summary(fits: Sequence[Record], population: Population, unseen: Population) -> Row:
@@ -29,11 +31,18 @@ def summary(fits: Sequence[Record], population: Population, unseen: Population) 
     others = torch.stack([fit.tensors["unseen"] for fit in fits])
     losses = density_loss(ends, population.sizes).mean(1)
     by_group = dict(zip(population.groups, ends.unbind(-1), strict=True))
+
+    def accuracies(key: str) -> Row:
+        each = torch.stack([fit.tensors[key] for fit in fits]).T
+        return {name: estimate(x, most=1) for name, x in zip(population.groups, each, strict=True)}
+
     return {
         "loss": estimate(losses),
         "densities": {name: estimate(each.mean(1), most=1) for name, each in by_group.items()},
         "disparity": estimate((ends.amax(-1) - ends.amin(-1)).mean(1), most=1),
         "unseen_loss": estimate(density_loss(others, unseen.sizes).mean(1)),
+        "accuracy": accuracies("accuracy"),
+        "unseen_accuracy": accuracies("unseen_accuracy"),
         "seed_losses": losses.tolist(),
         "emptied": [name for name, each in by_group.items() if (each == 0).any()],
         "steps": max(fit.notes["steps"] for fit in fits),
@@ -58,7 +67,7 @@ def verdict(rows: Sequence[Row]) -> str:
             f". Paired by seed, it differs from the best fixed classifier by "
             f"{gap['value']:+.3f} [{gap['low']:+.3f}, {gap['high']:+.3f}]"
         )
-    abroad = min([best, *rest], key=lambda row: row["unseen_loss"]["value"])
-    if abroad is not best:
-        text += f". On unseen users, {abroad['policy']} has the lowest loss"
+    on_unseen = min([best, *rest], key=lambda row: row["unseen_loss"]["value"])
+    if on_unseen is not best:
+        text += f". On unseen users, {on_unseen['policy']} has the lowest loss"
     return f"{text}."

@@ -11,6 +11,7 @@ from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.table import TableRows
 
 START_OF_LARGEST, START_OF_OTHERS = 0.6, 0.4
+"""The first densities in Chen (2024), section 5.4.2."""
 
 
 def group_number(name: str, groups: tuple[str, ...]) -> int:

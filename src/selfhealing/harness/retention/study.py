@@ -1,7 +1,8 @@
 """Running a retention experiment: every policy under every dynamics, for several seeds."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -9,8 +10,9 @@ import torch
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
+from selfhealing.api.retention import DynamicsFit, FittedDynamics
 from selfhealing.api.table import GroupedTable, TableRows
-from selfhealing.harness.retention import yardstick
+from selfhealing.harness.retention import advice, yardstick
 from selfhealing.harness.retention.experiment import Retention, labelled
 from selfhealing.harness.retention.metrics import Row, summary, verdict
 from selfhealing.harness.retention.models import ModelSequence
@@ -23,11 +25,16 @@ from selfhealing.harness.storage import Record
 CURVES = "curves.safetensors"
 MOST_USER_STEPS = 4 * 10**9
 _MOST_DRAWN = 2000
+"""Users in a scatter plot."""
+_VARIANTS = 20
+"""Sets of constants from a log's bootstrap, under which the ranking is taken again."""
 Cell = tuple[str, str]
 """The labels of a dynamics and a policy."""
 
 
-def trials(experiment: Retention, table: GroupedTable) -> list[tuple[Cell, Trial]]:
+def trials(
+    experiment: Retention, table: GroupedTable, fitted: Mapping[str, DynamicsFit] | None = None
+) -> list[tuple[Cell, Trial]]:
     """All the work. Whatever can be refused is refused here, before any of it starts."""
     population, unseen = (_drawn(part, table, experiment) for part in (table.train, table.test))
     if len(population.users) * experiment.steps > MOST_USER_STEPS:
@@ -38,15 +45,15 @@ def trials(experiment: Retention, table: GroupedTable) -> list[tuple[Cell, Trial
     policies = labelled("policy", experiment.policies)
     policies |= {yardstick.NAME: None} if experiment.yardstick else {}
     sizes = experiment.horizon, experiment.steps, experiment.episodes
-    return [
-        (
-            (system, name),
-            Trial(population, unseen, classifier, dynamics, policy, *sizes, (experiment.seed, fit)),
-        )
-        for system, dynamics in labelled("dynamics", experiment.dynamics).items()
-        for name, policy in policies.items()
-        for fit in range(experiment.seeds)
-    ]
+    jobs = []
+    for system, given in labelled("dynamics", experiment.dynamics).items():
+        fit = (fitted or {}).get(system)
+        dynamics, variants = (fit.dynamics, fit.resamples[:_VARIANTS]) if fit else (given, ())
+        for (name, policy), number in product(policies.items(), range(experiment.seeds)):
+            seed = experiment.seed, number
+            setting = population, unseen, classifier, dynamics, policy
+            jobs.append(((system, name), Trial(*setting, *sizes, seed, tuple(variants))))
+    return jobs
 
 
 def _drawn(rows: TableRows, table: GroupedTable, experiment: Retention) -> Population:
@@ -60,13 +67,20 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     if run.device.type != "cpu":
         raise InputError("retention experiments run on the CPU: leave out --device")
     table = experiment.data.table()
-    jobs = trials(experiment, table)
+    systems = labelled("dynamics", experiment.dynamics)
+    fitted = {name: d.fit() for name, d in systems.items() if isinstance(d, FittedDynamics)}
+    jobs = trials(experiment, table, fitted)
     fits: dict[Cell, list[Record]] = {}
     done = run.store.fetch_all([(each, [each.inputs]) for _, each in jobs], "Fitting policies")
     for (cell, _), record in zip(jobs, done, strict=True):
         fits.setdefault(cell, []).append(record)
     trial = jobs[0][1]
     rows: list[Row] = []
+
+    def save(record: Record, file: str) -> None:
+        weights, encoding = record.tensors["weights"], table.encoding
+        ModelSequence(weights, trial.classifier, encoding, table.classes).save(run.output(file))
+
     for stale in run.output("models").glob("*.safetensors"):
         stale.unlink()
     for (system, name), records in fits.items():
@@ -76,16 +90,25 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
         row["published"] = published and published.model_dump()
         row["models"] = _model_files(row, rows)
         for file, record in zip(row["models"], records, strict=True):
-            weights, encoding = record.tensors["weights"], table.encoding
-            ModelSequence(weights, trial.classifier, encoding, table.classes).save(run.output(file))
+            save(record, file)
         rows.append(row)
     _curves(list(fits.values()), trial, table).write(run.output(CURVES))
     run.write_samples(_episodes(fits, table.groups))
-    systems = dict.fromkeys(system for system, _ in fits)
+    under = {each: {name: fits[at, name] for at, name in fits if at == each} for each in systems}
+    first, sizes = next(iter(systems)), trial.population.sizes
+    policy, seed = advice.recommended(under[first], sizes)
+    save(fits[first, policy][seed], advice.RECOMMENDED)
     return {
         "rows": rows,
         "groups": _groups(trial.population, table),
         "verdicts": [verdict([row for row in rows if row["dynamics"] == each]) for each in systems],
+        "fitted": {name: advice.fit_summary(f, under[name], sizes) for name, f in fitted.items()},
+        "recommended": {
+            "file": advice.RECOMMENDED,
+            "dynamics": first,
+            "policy": policy,
+            "seed": seed,
+        },
     }
 
 
@@ -114,7 +137,7 @@ def _curves(cells: Sequence[Sequence[Record]], trial: Trial, table: GroupedTable
     """What the plots need, under each row's position. The first axis is the seed."""
     tensors = {}
     for row, records in enumerate(cells):
-        for name in records[0].tensors.keys() - {"unseen"}:
+        for name in records[0].tensors.keys() & {"densities", "weights", "forecast"}:
             stacked = torch.stack([record.tensors[name] for record in records])
             tensors[f"{row}.{name}"] = stacked.mean(2) if name == "densities" else stacked
     users = trial.population.users

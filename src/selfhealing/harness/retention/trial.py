@@ -1,19 +1,23 @@
 """One shard of work: fit one policy under one dynamics with one seed, and evaluate it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
-from selfhealing.api.retention import Dynamics, Plan, Policy
+from selfhealing.api.retention import Dynamics, Plan, Policy, membership
 from selfhealing.harness.guard import seeded
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.harness.storage import Record
+
+_VARIANT_EPISODES = 8
+"""Few are needed, since all policies meet the same random numbers."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Trial:
     episodes: int
     seed: tuple[int, int]
     """The experiment's seed, and the number of this fit."""
+    variants: tuple[Dynamics, ...] = ()
+    """The dynamics with other plausible constants, under which the plan is deployed as well."""
 
     @property
     def inputs(self) -> list[Any]:
@@ -40,7 +46,7 @@ class Trial:
             [vars(each.users), each.groups, each.start] for each in (self.population, self.unseen)
         ]
         sizes = [self.classifier.widths, self.horizon, self.steps, self.episodes]
-        return ["retention", rows, sizes, self.dynamics, self.policy, self.seed]
+        return ["retention", rows, sizes, self.dynamics, self.policy, self.seed, self.variants]
 
     def __call__(self) -> Record:
         # Every policy is evaluated with the same random numbers, which none has learned from.
@@ -57,7 +63,12 @@ class Trial:
                 "weights": plan.weights,
                 "densities": self._deployed(plan, self.population, fresh),
                 "unseen": self._deployed(plan, self.unseen, fresh)[-1],
+                "accuracy": self._accuracy(plan, self.population),
+                "unseen_accuracy": self._accuracy(plan, self.unseen),
             }
+            varied = [replace(self, dynamics=d, episodes=_VARIANT_EPISODES) for d in self.variants]
+            if ends := [each._deployed(plan, self.population, fresh)[-1] for each in varied]:
+                tensors["varied"] = torch.stack(ends)
         forecast = {} if plan.forecast is None else {"forecast": plan.forecast}
         return Record({**tensors, **forecast}, {"steps": simulator.spent})
 
@@ -68,6 +79,12 @@ class Trial:
             raise InputError(f"{name} gave weights shaped {tuple(plan.weights.shape)}, not {shape}")
         if not all(each.isfinite().all() for each in vars(plan).values() if each is not None):
             raise InputError(f"{name} diverged: its plan holds NaN or infinity")
+
+    def _accuracy(self, plan: Plan, population: Population) -> Tensor:
+        """Of the last model on each whole group, absent users included."""
+        users = population.users
+        right = self.classifier.predict(plan.weights[-1], users.features) == users.labels
+        return membership(users.groups, len(population.groups)) @ right.float() / population.sizes
 
     def _deployed(self, plan: Plan, population: Population, seed: int) -> Tensor:
         users = population.users

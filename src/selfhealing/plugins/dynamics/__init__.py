@@ -16,3 +16,4 @@ def register_dynamics() -> Iterator[Ref]:
         f"{__name__}.word_of_mouth:WordOfMouth",
         "Users stay and join by their group's accuracy",
     )
+    yield Ref("from-log", f"{__name__}.from_log:FromLog", "Constants fitted to a service's log")

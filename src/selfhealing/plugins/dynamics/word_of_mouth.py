@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.retention import Influx, Probability, State
+from selfhealing.api.retention import Influx, Probability, State, membership
 
 
 class WordOfMouth(Plugin):
@@ -32,7 +32,7 @@ class WordOfMouth(Plugin):
     """Scheduled arrivals, each with a `step`, a `group` and a `share` of its absent users."""
 
     def step(self, state: State, right: Tensor, groups: Tensor, random: torch.Generator) -> State:
-        member = (groups == torch.arange(int(groups.max()) + 1)[:, None]).float()
+        member = membership(groups, int(groups.max()) + 1)
         present = state.present.float()
         accuracy = (right.float() @ member.T) / (present @ member.T).clamp(min=1)
         satisfaction = (self.steepness * (accuracy - self.threshold)).sigmoid()

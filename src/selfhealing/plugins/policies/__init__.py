@@ -14,6 +14,10 @@ def register_policies() -> Iterator[Ref]:
         ("pg", "gradient:Reinforce", "REINFORCE with a learned baseline"),
         ("trpo", "trpo:TRPO", "Trust region policy optimisation"),
         ("ppo", "gradient:PPO", "Proximal policy optimisation"),
-        ("optimal-control", "control:OptimalControl", "Pontryagin's principle on a learned model"),
+        (
+            "optimal-control",
+            "control:OptimalControl",
+            "Optimal control on a learned model of users",
+        ),
     ):
         yield Ref(name, f"{__name__}.{target}", summary)

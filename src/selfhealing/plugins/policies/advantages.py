@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from selfhealing.api.retention import density_loss, floored
+from selfhealing.api.retention import density_loss, floored, membership
 from selfhealing.plugins.policies.episodes import Episodes
 
 
@@ -40,7 +40,7 @@ def own_advantages(played: Episodes, sizes: Tensor, discount: float) -> Tensor:
     """
     groups = played.users.groups
     worth = 1 / (sizes * floored(played.densities[1:], sizes))
-    member = (groups == torch.arange(len(sizes))[:, None]).float()
+    member = membership(groups, len(sizes))
     returns = discounted(played.present[1:] * (worth @ member), discount)
     served = played.present[:-1].float()
     typical = (returns * served) @ member.T / (served @ member.T).clamp(min=1)

@@ -1,7 +1,9 @@
 """Playing a sequence of models in the simulator, for the policies that look ahead."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,6 +18,8 @@ from selfhealing.plugins.policies.retraining import EmpiricalRisk
 class Episodes:
     """What was observed in episodes that ran side by side."""
 
+    weights: Tensor
+    """(horizon, size): the models that were deployed."""
     users: TableRows
     """Everyone who took part at some time, once each."""
     present: Tensor
@@ -27,7 +31,7 @@ class Episodes:
 
 
 def first_model(simulator: Simulator, classifier: Classifier) -> Tensor:
-    """Where all these policies start: ERM on the first users, or on those of one group.
+    """Where the model-free policies start: ERM on the first users, or on those of one group.
 
     Conflicting groups make for local optima. So each of these models is tried for an episode,
     if that takes no more than half of the budget, and the one that ends best is chosen.
@@ -81,11 +85,15 @@ def play(
             chosen = _drawn(scores, episodes) if explore else scores.max(0).indices
             predictions[step].index_copy_(1, ids, chosen.expand(episodes, -1))
             seen = simulator.step(chosen)
-    users = TableRows(
-        *map(torch.cat, zip(*(vars(part).values() for part in newcomers), strict=True))
-    )
+    users = distinct(newcomers)
     present, predictions = (each.index_select(2, users.ids) for each in (present, predictions))
-    return Episodes(users, present, predictions, torch.stack(densities))
+    return Episodes(weights, users, present, predictions, torch.stack(densities))
+
+
+def distinct(parts: Sequence[TableRows]) -> TableRows:
+    """Each user of `parts` once, in order of first appearance."""
+    users = TableRows(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    return users.take(torch.tensor(np.sort(np.unique(users.ids, return_index=True)[1])))
 
 
 def _drawn(scores: Tensor, episodes: int) -> Tensor:

@@ -11,6 +11,7 @@ from selfhealing.plugins.policies.solver import minimise
 from selfhealing.plugins.policies.worst_case import worst_case
 
 _SOFTNESS = 0.002
+"""The temperature of minimax's smooth maximum. L-BFGS stalls at the kink of an exact one."""
 
 
 class EmpiricalRisk(Plugin):

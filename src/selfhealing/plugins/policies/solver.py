@@ -1,6 +1,6 @@
 """Minimisers of torch functions: SciPy's L-BFGS, and a random search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from scipy import optimize
 from torch import Tensor
 
+_JUMPS = 63
+"""Tried in each generation, beside the best vector so far."""
+
 
 def minimise(
     objective: Callable[[Tensor], Tensor],
     start: Tensor,
     iterations: int,
-    bounds: Sequence[tuple[float, float]] | None = None,
 ) -> Tensor:
     """The best point found within `iterations`, shaped like `start`."""
 
@@ -32,7 +34,6 @@ def minimise(
         start.detach().double().flatten().numpy(),
         jac=True,
         method="L-BFGS-B",
-        bounds=bounds,
         options={"maxiter": iterations, "ftol": 1e-7},
     )
     return as_tensor(found.x)
@@ -40,9 +41,9 @@ def minimise(
 
 @torch.no_grad()
 def random_search(costs: Callable[[Tensor], Tensor], start: Tensor, generations: int) -> Tensor:
-    """The best vector found by jumps of many lengths. `costs` scores a batch of them."""
-    best, lengths = start, torch.cat([torch.zeros(1), torch.logspace(-2, -0.5, 63)])[:, None]
+    """The best vector found by jumps of lengths from 0.003 to 3. `costs` scores a batch of them."""
+    best, lengths = start, torch.cat([torch.zeros(1), torch.logspace(-2.5, 0.5, _JUMPS)])[:, None]
     for _ in range(generations):
-        candidates = best + lengths * best.std() * torch.randn(len(lengths), len(best))
+        candidates = best + lengths * torch.randn(len(lengths), len(best))
         best = candidates[costs(candidates).argmin()]
     return best

@@ -13,6 +13,7 @@ from selfhealing.api.options import Number
 from selfhealing.plugins.policies.reinforcement import PolicyBatch, Reinforcement, Update
 
 _BACKTRACKS = 10
+"""Halvings of a step before it is given up, as in the authors' code."""
 
 
 class TRPO(Reinforcement):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 LEAST_DENSITY = 1e-6
+"""Keeps the radius of an empty group finite."""
 
 
 def worst_case(losses: Tensor, weights: Tensor, density: Tensor, radius: float = 1.0) -> Tensor:

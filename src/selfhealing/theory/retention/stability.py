@@ -10,9 +10,20 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from selfhealing.api.claim import Check, Checks, Comparisons, Misprint, equal
-from selfhealing.plugins.policies.surrogate import DensityModel, Rate
+from selfhealing.plugins.policies.surrogate import DensityModel
 from selfhealing.plugins.policies.worst_case import worst_case
 from selfhealing.theory.control.draws import SEEDS, Array
+
+
+@dataclass(frozen=True)
+class SigmoidRate:
+    """The paper's form of g and h: sigmoid(level − slope·κ)."""
+
+    level: float
+    slope: float
+
+    def __call__(self, risk: Tensor) -> Tensor:
+        return (self.level - self.slope * risk).sigmoid()
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class DensitySystem:
 
     losses: Array
     """(groups, users)"""
-    joining: Rate
+    joining: SigmoidRate
     slope: float
 
     def step(self, densities: Tensor) -> Tensor:
@@ -47,7 +58,7 @@ class DensitySystem:
 def _systems(draw: st.DrawFn) -> DensitySystem:
     shape = draw(st.integers(1, 3)), draw(st.integers(2, 5))
     losses = np.random.default_rng(draw(SEEDS)).random(shape).round(2)
-    joining = Rate(draw(st.integers(-3, 3)), draw(st.integers(1, 4)))
+    joining = SigmoidRate(draw(st.integers(-3, 3)), draw(st.integers(1, 4)))
     return DensitySystem(losses, joining, draw(st.integers(1, 20)) / 10)
 
 
@@ -81,7 +92,7 @@ def _printed(system: DensitySystem) -> Comparisons:
 
 
 def _sigmoid(system: DensitySystem) -> Comparisons:
-    surrogate = DensityModel(system.joining, Rate(3.0, system.slope))
+    surrogate = DensityModel(system.joining, SigmoidRate(3.0, system.slope))
     moved = surrogate(system.full, torch.tensor(system.losses.mean(1)))
     yield equal("the density after λ = 1", moved.numpy(), 1.0)
 

@@ -1,0 +1,86 @@
+"""Dynamics whose constants are fitted to the log of a real service."""
+
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.retention import DynamicsFit, Influx, State
+from selfhealing.datasets.frames import read_frame
+from selfhealing.plugins.dynamics import likelihood
+from selfhealing.plugins.dynamics.log import ROLES, Counts, counted
+
+_FORMS: dict[str, likelihood.Estimator] = {
+    "bernoulli": likelihood.bernoulli,
+    "word-of-mouth": likelihood.word_of_mouth,
+}
+_NEEDED = ("has a right prediction", "has a wrong prediction", "leaves early enough to come back")
+
+
+class FromLog(Plugin):
+    """A CSV, Excel or Parquet file has a row for each user in each period that they took part."""
+
+    path: UserPath
+    """The file. A relative path counts from the experiment file."""
+    form: Literal["best", "bernoulli", "word-of-mouth"] = "best"
+    """The dynamics to fit. `best` fits both, and chooses by the Bayesian information criterion."""
+    user: str = "user"
+    """The column of user ids."""
+    period: str = "period"
+    """The column of periods: whole numbers, or dates with the year first."""
+    group: str = "group"
+    """The column of groups."""
+    right: str = "right"
+    """The column that says whether the prediction was right."""
+    stayed: str = "stayed"
+    """The column that says whether the user took part in the next period."""
+    sheet: str | None = None
+    """The Excel sheet, if several have these columns."""
+    encoding: str = "utf-8-sig"
+    """The encoding of a text file."""
+    resamples: int = Field(default=200, ge=20, le=10_000)
+    """Bootstrap fits, which give the intervals."""
+    influx: tuple[Influx, ...] = ()
+    """Scheduled arrivals, each with a `step`, a `group` and a `share` of its absent users."""
+
+    def fit(self) -> DynamicsFit:
+        counts, random = self._counts(), np.random.default_rng(0)
+        forms = list(_FORMS) if self.form == "best" else [self.form]
+        fits = {form: _FORMS[form](counts, random, None) for form in forms}
+        price = np.log(counts.trials.sum()) / 2
+        form = min(fits, key=lambda each: fits[each].surprise + price * len(fits[each].constants))
+        best = fits[form]
+        others = [
+            _FORMS[form](likelihood.resampled(counts, best, random), random, best)
+            for _ in range(self.resamples)
+        ]
+        dynamics, *resamples = (
+            each.dynamics.model_copy(update={"influx": self.influx}) for each in (best, *others)
+        )
+        seen = counts.accuracy[counts.trials[:2].sum(0) > 0]
+        accuracies = float(seen.min()), float(seen.max())
+        return DynamicsFit(dynamics, resamples, accuracies, likelihood.dispersion(counts, best))
+
+    def step(self, state: State, right: Tensor, groups: Tensor, random: torch.Generator) -> State:
+        return self._fitted.dynamics.step(state, right, groups, random)
+
+    @cached_property
+    def _fitted(self) -> DynamicsFit:
+        return self.fit()
+
+    def _counts(self) -> Counts:
+        names = {role: getattr(self, role) for role in ROLES}
+        try:
+            frame = read_frame(self.path, list(names.values()), self.encoding, self.sheet)
+            counts = counted(frame, names)
+            for trials, needed in zip(counts.trials, _NEEDED, strict=True):
+                if not trials.any():
+                    raise InputError(f"no user {needed}, so the constants can't be fitted")
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        return counts
