@@ -79,7 +79,7 @@ class Shifted(PCA):
 
 class Peeking:
     def fit(self, simulator, classifier):
-        everyone = simulator._world.population.users.features.mean()
+        everyone = simulator._system.population.users.features.mean()
         return Plan(everyone * torch.ones(simulator.horizon, len(classifier.initial())))
 
 

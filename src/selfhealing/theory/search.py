@@ -109,7 +109,7 @@ def _isolated() -> Iterator[None]:
                 f"Hypothesis {version('hypothesis')} has changed, so a seed would no longer fix "
                 f"the cases: install 'hypothesis=={_KNOWN_VERSION}' ({brief(error)})"
             ) from error
-        home = configuration.storage_directory(intent_to_write=False)
+        home: Any = configuration.storage_directory(intent_to_write=False)
         stack.callback(configuration.set_hypothesis_home_dir, getattr(home, "path", home))
         configuration.set_hypothesis_home_dir(folder)
         yield

@@ -9,9 +9,10 @@ from torch import Tensor
 from selfhealing.api.classifier import Classifier
 from selfhealing.harness.report.parts import Picture
 from selfhealing.harness.report.plots import panels, picture
-from selfhealing.harness.retention.curves import Curves, band, legend, style
+from selfhealing.harness.retention.curves import Curves, draw_seeds, legend, style
 
 _GRID = 120
+"""Points along each axis at which a boundary is traced."""
 _MARKERS = "o^sDv"
 _MOMENTS = {"first": ":", "middle": "--", "last": "-"}
 
@@ -68,8 +69,8 @@ def tilt_pictures(curves: Curves) -> list[Picture]:
         for number, row in enumerate(rows):
             across, up = (row["weights"][..., 2:4] - row["weights"][..., :2]).unbind(-1)
             tilt = (torch.atan2(-across, up).rad2deg() + 90) % 180 - 90
-            lines.append(band(axes, tilt, style(number)))
+            lines.append(draw_seeds(axes, tilt, style(number)))
         axes.set(title=fill(policy, 40), ylabel="tilt (degrees)")
     legend(figure, lines, curves.by("dynamics"))
-    caption = "The angle of the decision boundary in encoded features. Shades span the seeds."
+    caption = "The angle of the decision boundary in encoded features. Faint lines are seeds."
     return [picture(figure, caption)]

@@ -55,13 +55,16 @@ def style(number: int, policy: str = "") -> dict[str, Any]:
     return {"color": f"C{number}", "linestyle": "-" if number < 10 else "-."}
 
 
-def band(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
-    """The mean of (seeds, steps) as a line, and their range as a shade."""
+def draw_seeds(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
+    """The median of (seeds, steps) as a line, over a faint one for each seed.
+
+    Seeds may lose different groups, and then a mean would show a path that none of them took.
+    """
     steps = range(values.shape[1])
-    axes.fill_between(steps, values.amin(0), values.amax(0), color=look["color"], alpha=0.15, lw=0)
+    axes.plot(steps, values.T, color=look["color"], alpha=0.2, lw=0.6)
     axes.set_xlabel("step")
     axes.locator_params("x", integer=True)
-    return axes.plot(steps, values.mean(0), **look)[0]
+    return axes.plot(steps, values.quantile(0.5, 0), **look)[0]
 
 
 def legend(figure: Figure, lines: Iterable[Artist], names: Iterable[str]) -> None:
@@ -76,14 +79,14 @@ def density_pictures(curves: Curves) -> list[Picture]:
         lines = []
         for number, row in enumerate(rows):
             look = style(number, row["policy"])
-            lines.append(band(first, density_loss(row["densities"], curves.sizes), look))
+            lines.append(draw_seeds(first, density_loss(row["densities"], curves.sizes), look))
             for axes, densities in zip(others, row["densities"].unbind(-1), strict=True):
-                band(axes, densities, look)
+                draw_seeds(axes, densities, look)
         first.set_title("loss")
         for axes, group in zip(others, curves.groups, strict=True):
             axes.set_title(fill(f"density of {group}", 36))
         legend(figure, lines, (row["policy"] for row in rows))
-        caption = f"Under {system}: means over fresh episodes. Shades span the seeds."
+        caption = f"Under {system}: each faint line is one seed, and each bold line their median."
         pictures.append(picture(figure, caption))
     return pictures
 
@@ -96,8 +99,8 @@ def surrogate_pictures(curves: Curves) -> list[Picture]:
     for axes, row in zip(plots, rows, strict=True):
         lines = []
         for number in range(len(curves.groups)):
-            lines.append(band(axes, row["densities"][..., number], style(number)))
-            band(axes, row["forecast"][..., number], {**style(number), "linestyle": "--"})
+            lines.append(draw_seeds(axes, row["densities"][..., number], style(number)))
+            draw_seeds(axes, row["forecast"][..., number], {**style(number), "linestyle": "--"})
         title = fill(f"{row['policy']} under {row['dynamics']}", 40)
         axes.set(title=title, ylabel="density")
     legend(figure, lines, curves.groups)

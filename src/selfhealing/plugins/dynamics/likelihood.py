@@ -83,7 +83,7 @@ def word_of_mouth(counts: Counts, random: np.random.Generator, hint: Estimate | 
         return Estimate(dynamics, found, chances, _surprise(counts, chances))
 
     def from_anywhere() -> Estimate:
-        start = random.uniform(low, high)
+        start = random.uniform(low, high, len(low))
         start[0] = random.choice(counts.accuracy)
         return descended(start)
 

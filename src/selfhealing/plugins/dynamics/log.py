@@ -80,9 +80,10 @@ def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
 
 def _periods(keys: "pd.Series[str]", raw: "pd.Series[Any]") -> NDArray[np.intp]:
     """Each period's place in time. They are all whole numbers, or all dates with the year first."""
-    whole = keys.str.fullmatch(r"-?\d{1,15}").astype(bool)
+    numbers = pd.to_numeric(keys, errors="coerce")
+    whole = numbers % 1 == 0
     if whole.all():
-        return pd.factorize(keys.astype(np.int64), sort=True)[0]
+        return pd.factorize(numbers, sort=True)[0]
     times = pd.to_datetime(keys.str.upper(), format="ISO8601", errors="coerce", utc=True)
     odd = times.isna() & ~whole
     fault = "is no period: use whole numbers throughout, or dates like 2024-01-31"

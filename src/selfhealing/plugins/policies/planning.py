@@ -142,7 +142,8 @@ def refine(
     basis = torch.linalg.qr(directions.T).Q.T * plan.norm(dim=-1).mean()
 
     def shifted(shifts: Tensor) -> Tensor:
-        return plan + (shifts @ basis).unsqueeze(-2)
+        moved: Tensor = plan + (shifts @ basis).unsqueeze(-2)
+        return moved
 
     origin = torch.zeros(len(basis))
     return shifted(random_search(lambda shifts: cost(shifted(shifts)), origin, generations))
