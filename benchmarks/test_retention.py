@@ -24,15 +24,15 @@ def test_an_episode(benchmark, dynamics, users):
     """All that a policy pays for: observing, predicting and moving on."""
     torch.manual_seed(0)
     ids, features, classifier = torch.arange(users), torch.randn(users, 2), Classifier((2, 2))
-    people = TableRows(features, (features[:, 0] > 0).long(), ids % 2, ids)
-    population = Population.drawn(people, ("even", "odd"), users, {}, 0)
-    world, weights = (
+    rows = TableRows(features, (features[:, 0] > 0).long(), ids % 2, ids)
+    population = Population.drawn(rows, ("even", "odd"), users, {}, 0)
+    system, weights = (
         RetentionSystem(population, build("dynamics", dynamics), HORIZON, 0),
         classifier.initial(),
     )
 
     def episode():
-        simulator = BudgetedSimulator(world, HORIZON)
+        simulator = BudgetedSimulator(system, HORIZON)
         seen = simulator.reset(1)
         for _ in range(HORIZON):
             seen = simulator.step(classifier.predict(weights, seen.users.features))
@@ -45,7 +45,7 @@ def test_an_episode(benchmark, dynamics, users):
 
 
 def test_optimal_control_reaches_the_final_loss_of_ppo_in_a_tenth_of_its_steps(benchmark):
-    experiment = read_experiment(locate("retention-blobs"))
+    experiment = read_experiment(locate("retention-blobs-individual"))
     jobs = trials(experiment, experiment.data.table())
 
     def loss(policy, steps):

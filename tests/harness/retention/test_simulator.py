@@ -28,30 +28,30 @@ def blobs(users=100, **start):
 
 
 def test_episodes_start_at_the_given_densities_with_different_users():
-    world = RetentionSystem(blobs(Minority=0.25), Bernoulli(), 3, 0)
-    world.reset(4)
-    assert torch.allclose(world.densities(), torch.tensor([0.6, 0.25]))
-    assert len(world.state.present.unique(dim=0)) == 4
+    system = RetentionSystem(blobs(Minority=0.25), Bernoulli(), 3, 0)
+    system.reset(4)
+    assert torch.allclose(system.densities(), torch.tensor([0.6, 0.25]))
+    assert len(system.state.present.unique(dim=0)) == 4
 
 
 def test_an_influx_arrives_at_its_step_in_its_group():
     influx = [{"step": 2, "group": "minority", "share": 0.5}]
-    world = RetentionSystem(blobs(), Bernoulli(stay_right=1, comeback=0, influx=influx), 3, 0)
-    found = world.trajectories(torch.ones(3, 200, dtype=torch.bool), 200).mean(1)
+    system = RetentionSystem(blobs(), Bernoulli(stay_right=1, comeback=0, influx=influx), 3, 0)
+    found = system.trajectories(torch.ones(3, 200, dtype=torch.bool), 200).mean(1)
     expected = [[0.6, 0.4], [0.6, 0.4], [0.6, 0.7], [0.6, 0.7]]
     assert found.numpy() == pytest.approx(np.array(expected), abs=0.01)
 
 
 def test_an_observation_is_exactly_the_users_present():
     population = blobs()
-    world = RetentionSystem(population, Bernoulli(), 4, 0)
-    simulator = BudgetedSimulator(world, 8)
+    system = RetentionSystem(population, Bernoulli(), 4, 0)
+    simulator = BudgetedSimulator(system, 8)
     seen = simulator.reset(2)
     for _ in range(4):
-        present = world.state.present.any(0)
+        present = system.state.present.any(0)
         assert 0 < present.sum() < 200
         assert torch.equal(seen.users.features, population.users.features[present])
-        assert torch.equal(seen.present, world.state.present[:, present])
+        assert torch.equal(seen.present, system.state.present[:, present])
         seen = simulator.step(seen.users.labels)
     with pytest.raises(sh.InputError, match="no episode is running"):
         simulator.step(seen.users.labels)
@@ -88,25 +88,25 @@ def test_no_policy_depends_on_users_who_never_take_part(name):
 
 
 def test_the_yardstick_is_as_good_as_the_best_line_on_a_fine_grid():
-    world = RetentionSystem(blobs(), Bernoulli(), 60, 0)
-    users = world.population.users
+    system = RetentionSystem(blobs(), Bernoulli(), 60, 0)
+    users = system.population.users
 
     def loss(right):
         accuracy = right.float().unflatten(-1, (2, 100)).mean(-1)
-        return density_loss(0.1 / 0.6 + (0.1 / 0.105 - 0.1 / 0.6) * accuracy, world.sizes)
+        return density_loss(0.1 / 0.6 + (0.1 / 0.105 - 0.1 / 0.6) * accuracy, system.sizes)
 
     angles, offsets = torch.linspace(0, 2 * torch.pi, 360), torch.linspace(-2, 2, 161)
     heights = torch.stack([angles.cos(), angles.sin()], 1) @ users.features.T
     grid = loss((heights[:, None] > offsets[:, None]) == users.labels).min()
-    found = LINEAR.predict(best_fixed(world, LINEAR).weights[0], users.features) == users.labels
+    found = LINEAR.predict(best_fixed(system, LINEAR).weights[0], users.features) == users.labels
     assert loss(found).item() == pytest.approx(grid.item(), abs=0.012)
     assert grid > loss(torch.ones(200)) + 0.1  # no line serves both groups
 
 
 def test_taking_turns_keeps_everyone_under_three_strikes():
-    world = RetentionSystem(blobs(), ThreeStrikes(), 60, 0)
-    turns = world.population.users.groups == torch.arange(60)[:, None] % 2
-    assert world.trajectories(turns, 4)[-1].mean() > 0.99
+    system = RetentionSystem(blobs(), ThreeStrikes(), 60, 0)
+    turns = system.population.users.groups == torch.arange(60)[:, None] % 2
+    assert system.trajectories(turns, 4)[-1].mean() > 0.99
 
 
 @pytest.mark.filterwarnings("error")

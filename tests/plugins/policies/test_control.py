@@ -5,6 +5,7 @@ import torch
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
+from selfhealing.api.table import TableRows
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
@@ -122,3 +123,18 @@ def test_the_random_search_descends_steps_on_which_gradients_vanish():
     start = torch.tensor([1.0, -1.0])
     assert minimise(cost, start, 50)[0] == 1
     assert random_search(cost, start, 20)[0].item() == pytest.approx(1.5, abs=0.025)
+
+
+def test_cross_validation_keeps_it_from_fitting_noise():
+    features, ids = torch.randn(4400, 40), torch.arange(4400)
+    rows = TableRows(features, (features[:, 0] + torch.randn(4400) > 0).long(), ids % 2, ids)
+    met, unseen, classifier = rows.take(ids[:400]), rows.take(ids[400:]), Classifier((40, 2))
+
+    def gap(folds):
+        system = RetentionSystem(Population.drawn(met, ("a", "b"), 200, {}, 0), Bernoulli(), 10, 0)
+        policy = OptimalControl(folds=folds, knots=1, rounds=2, generations=0)
+        weights = policy.fit(BudgetedSimulator(system, 200), classifier).weights[-1]
+        right = [classifier.predict(weights, x.features) == x.labels for x in (met, unseen)]
+        return right[0].float().mean() - right[1].float().mean()
+
+    assert gap(3) < gap(0) - 0.02

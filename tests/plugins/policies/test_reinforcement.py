@@ -61,14 +61,14 @@ def test_a_trpo_step_gains_and_fills_its_trust_region(limit):
 def test_it_learns_from_rewards_alone(policy, monkeypatch):
     monkeypatch.setattr(reinforcement, "first_model", lambda *_: torch.zeros(6))
     table, classifier = TwoBlobs(size=200, angles=(0, 0)).table(), Classifier((2, 2))
-    world = RetentionSystem(
+    system = RetentionSystem(
         Population.drawn(table.train, table.groups, 100, {}, 0), Bernoulli(), 5, 0
     )
-    plan, users = policy.fit(BudgetedSimulator(world, 2000), classifier), world.population.users
+    plan, users = policy.fit(BudgetedSimulator(system, 2000), classifier), system.population.users
     right = classifier.predict(plan.weights, users.features) == users.labels
     assert right.float().mean() > 0.8
     learned, guessed = (
-        density_loss(world.trajectories(each, 8)[-1], world.sizes).mean()
+        density_loss(system.trajectories(each, 8)[-1], system.sizes).mean()
         for each in (right, torch.rand(right.shape) < 0.5)
     )
     assert learned < guessed - 0.3
