@@ -27,6 +27,8 @@ def advice_notes(run: StoredRun) -> Iterator[str]:
         yield from _extrapolation(run, system, fit)
     if chosen := run.results.get("recommended"):
         yield f"Recommended: {chosen['file']}, from {chosen['policy']} under {chosen['dynamics']}."
+        if chosen["stages"] > 1:
+            yield "Its model changes over time: pass the current `step` to `predict`."
 
 
 def _extrapolation(run: StoredRun, system: str, fit: Row) -> Iterator[str]:

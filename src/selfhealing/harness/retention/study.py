@@ -108,6 +108,7 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
             "dynamics": first,
             "policy": policy,
             "seed": seed,
+            "stages": len(fits[first, policy][seed].tensors["weights"].unique_consecutive(dim=0)),
         },
     }
 
