@@ -13,7 +13,7 @@ Case = TypeVar("Case")
 
 
 @dataclass(frozen=True)
-class Measurement:
+class ClaimComparison:
     """A measured number beside what a statement predicts for it."""
 
     what: str
@@ -35,14 +35,14 @@ class Measurement:
 
 def equal(
     what: str, measured: ArrayLike, predicted: ArrayLike, tolerance: float = 1e-9
-) -> Measurement:
+) -> ClaimComparison:
     """`measured` = `predicted`. Of arrays, the worst entry is kept."""
     return _worst(what, measured, "=", predicted, tolerance)
 
 
 def at_most(
     what: str, measured: ArrayLike, bound: ArrayLike, tolerance: float = 1e-9
-) -> Measurement:
+) -> ClaimComparison:
     """`measured` ≤ `bound`. Of arrays, the worst entry is kept."""
     return _worst(what, measured, "≤", bound, tolerance)
 
@@ -57,12 +57,12 @@ def _excess(measured: Any, relation: str, predicted: Any) -> Any:
 
 def _worst(
     what: str, left: ArrayLike, relation: Literal["=", "≤"], right: ArrayLike, tolerance: float
-) -> Measurement:
+) -> ClaimComparison:
     measured, predicted = np.broadcast_arrays(np.asarray(left, float), np.asarray(right, float))
     if not measured.size:
-        return Measurement(what, 0.0, relation, 0.0, tolerance)
+        return ClaimComparison(what, 0.0, relation, 0.0, tolerance)
     at = np.argmax(_excess(measured, relation, predicted))  # NaN counts as the largest
-    return Measurement(
+    return ClaimComparison(
         what, float(measured.flat[at]), relation, float(predicted.flat[at]), tolerance
     )
 
@@ -74,8 +74,8 @@ class Check(Generic[Case]):
     says: str
     cases: SearchStrategy[Case]
     """Generates the statement's assumptions. All randomness must come from here."""
-    test: Callable[[Case], Iterable[Measurement]]
-    wrong: Mapping[str, Callable[[Case], Iterable[Measurement]]]
+    test: Callable[[Case], Iterable[ClaimComparison]]
+    wrong: Mapping[str, Callable[[Case], Iterable[ClaimComparison]]]
     """Deliberately false variants by name, at least one. The same cases must refute each."""
 
 
@@ -85,12 +85,12 @@ class Misprint(Generic[Case]):
 
     says: str
     cases: SearchStrategy[Case]
-    test: Callable[[Case], Iterable[Measurement]]
+    test: Callable[[Case], Iterable[ClaimComparison]]
     correction: str
     """The change that makes it true, which a `Check` of the same claim tests."""
 
 
-Comparisons = Iterator[Measurement]
+Comparisons = Iterator[ClaimComparison]
 """What a test yields."""
 
 Checks = Iterator[Check[Any] | Misprint[Any]]

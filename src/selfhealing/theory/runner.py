@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from selfhealing.api.claim import Check, Claim, Measurement, Misprint
+from selfhealing.api.claim import Check, Claim, ClaimComparison, Misprint
 from selfhealing.api.errors import brief
 from selfhealing.harness.registry import build, installed
 from selfhealing.theory.search import Counterexample, Search, search
@@ -100,7 +100,7 @@ def verify(name: str, examples: int, seed: int) -> Outcome:
 def _findings(
     part: Check[Any] | Misprint[Any], examples: int, seed: str
 ) -> Iterable[StatementResult]:
-    def refute(test: Callable[[Any], Iterable[Measurement]], shrink: bool) -> Search:
+    def refute(test: Callable[[Any], Iterable[ClaimComparison]], shrink: bool) -> Search:
         return search(part.cases, test, max(examples, REFUTING), seed, shrink)
 
     if isinstance(part, Misprint):

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, setti
 from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
-from selfhealing.api.claim import Case, Measurement
+from selfhealing.api.claim import Case, ClaimComparison
 from selfhealing.api.errors import brief
 
 _PROVIDERS = "hypothesis.internal.conjecture.providers"
@@ -27,7 +27,7 @@ _ROUNDING = 1e-6
 @dataclass(frozen=True)
 class Counterexample:
     case: Any
-    violated: Measurement
+    violated: ClaimComparison
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Search:
     counterexample: Counterexample | None = None
     crash: str = ""
 
-    def note(self, seen: Measurement) -> None:
+    def note(self, seen: ClaimComparison) -> None:
         self.comparisons += 1
         if seen.relation == "=":
             self.error = max(seen.excess, self.error or 0.0)
@@ -54,7 +54,7 @@ class Search:
 
 def search(
     cases: SearchStrategy[Case],
-    test: Callable[[Case], Iterable[Measurement]],
+    test: Callable[[Case], Iterable[ClaimComparison]],
     examples: int,
     seed: str,
     shrink: bool = True,
