@@ -1,34 +1,60 @@
-"""The default suite beside AutoAttack, on the same robust models and samples, in one run."""
+"""The default suite beside AutoAttack, on the same models and samples, in float32.
+
+AutoAttack's outcome and cost are kept beside the models, since they take so much longer.
+"""
+
+from dataclasses import asdict
+from unittest import mock
+
+import torch
 
 import selfhealing as sh
-from benchmarks.measure import autoattack_survivors, counted, header, parser, row, wanted
-from benchmarks.subjects import REPORTED
+from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
+from benchmarks.subjects import REPORTED, TUNING
+from selfhealing.harness.evaluation.adapt import views
+from selfhealing.harness.storage import Record
 
 
 def main():
-    arguments = parser(__doc__).parse_args()
-    columns = ["attack", "robust %", "forward", "backward", "CPU s", "wall s"]
-    header("model", "clean %", *columns, "speed-up (CPU, wall)")
-    for subject in (each for each in REPORTED if wanted(each.name, arguments.names)):
-        model, data = subject.load(arguments.models, arguments.cifar)
-        model.to(arguments.device).requires_grad_(False)
-        x, y = (t.to(arguments.device) for t in data.test.split(arguments.samples, 0)[0].take())
-        with counted(model) as ours:
-            result = sh.evaluate(model, (x, y), norm=subject.norm, eps=subject.eps)
-        clean = f"{100 * result.clean.value:.1f}"
-        row(subject.name, clean, "selfhealing", *_cells(result.robust.value, ours), "")
-        for finding in result.diagnostics:
-            row("", "", finding.code)
-        if not arguments.no_autoattack:
-            with counted(model) as theirs:
-                survivors = autoattack_survivors(model, x, y, subject.norm, subject.eps)
-            gain = f"{theirs.cpu / ours.cpu:.0f}×, {theirs.wall / ours.wall:.0f}×"
-            row("", "", "AutoAttack", *_cells(survivors.float().mean(), theirs), gain)
+    options = parser(__doc__)
+    options.add_argument("--tuning", action="store_true", help="the models to develop on")
+    options.set_defaults(samples=None)
+    arguments = options.parse_args()
+    header(
+        *("model", "eps", "samples", "clean %", "ours %", "AutoAttack %"),
+        *("only we broke", "only it broke", "our CPU s", "its CPU s", "speed-up", "diagnostics"),
+    )
+    for subject in TUNING if arguments.tuning else REPORTED:
+        if wanted(subject.name, arguments.names):
+            compare(subject, arguments)
 
 
-def _cells(robust, cost):
-    passes = f"{cost.forward:,}", f"{cost.backward:,}"
-    return f"{100 * robust:.1f}", *passes, f"{cost.cpu:.1f}", f"{cost.wall:.1f}"
+def compare(subject, arguments):
+    model, data = subject.load(arguments.models, arguments.cifar)
+    model.to(arguments.device).requires_grad_(False)
+    x, y = (each.to(arguments.device) for each in subject.test(data, arguments.samples))
+    with mock.patch.object(views, "has_bfloat16", return_value=False), counted(model) as cost:
+        result = sh.evaluate(model, (x, y), norm=subject.norm, eps=subject.eps)
+    ours = torch.tensor(result.samples["robust"].to_numpy())
+    theirs, cells = None, ["", "", "", f"{cost.cpu:.1f}", "", ""]
+    if not arguments.no_autoattack:
+        theirs, spent = autoattack(subject, model, x, y, arguments.models)
+        cells = [f"{100 * theirs.float().mean():.1f}"]
+        cells += [int((theirs & ~ours).sum()), int((ours & ~theirs).sum()), f"{cost.cpu:.1f}"]
+        cells += [f"{spent.cpu:.0f}", f"{spent.cpu / cost.cpu:.0f}×"]
+    shares = (f"{100 * each.value:.1f}" for each in (result.clean, result.robust))
+    codes = ", ".join(finding.code for finding in result.diagnostics)
+    row(subject.name, f"{subject.eps:.3g}", len(x), *shares, *cells, codes)
+
+
+def autoattack(subject, model, x, y, folder):
+    path = folder / f"{subject.name}-autoattack-{len(x)}.safetensors"
+    if not path.exists():
+        with counted(model) as cost:
+            survivors = autoattack_survivors(model, x, y, subject.norm, subject.eps)
+        Record({"survivors": survivors}, asdict(cost)).write(path)
+    record = Record.read(path)
+    return record.tensors["survivors"], Cost(**record.notes)
 
 
 if __name__ == "__main__":
