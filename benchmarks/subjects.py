@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.guard import seeded
+from selfhealing.api.state import seeded
 from selfhealing.harness.registry import build
 from selfhealing.harness.storage import Record
 from selfhealing.harness.training import cache_folder

@@ -11,7 +11,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
 from benchmarks.subjects import REPORTED, TUNING
-from selfhealing.harness.evaluation.adapt import views
+from selfhealing.harness.modalities.tensors import views
 from selfhealing.harness.storage import Record
 
 

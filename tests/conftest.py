@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from selfhealing.api.state import seeded
 from selfhealing.cli.main import main
 from selfhealing.datasets.digits import Digits
-from selfhealing.harness.guard import seeded
 from selfhealing.plugins.models.small import CNN, MLP
 from selfhealing.plugins.trainers.erm import ERM
 

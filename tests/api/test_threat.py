@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy import optimize
 
-from selfhealing.api.threat import ORDERS, Ball
+from selfhealing.api.threat import Ball
 
+ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 CASES = [("linf", 0.2), ("l2", 0.7), ("l1", 1.3), ("l2", 5.0), ("l1", 20.0)]
 
 

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from selfhealing.api.reader import Reader
-from selfhealing.harness.guard import seeded
+from selfhealing.api.state import seeded
 
 KINDS = {
     "negative": ["awful", "boring", "dreadful"],

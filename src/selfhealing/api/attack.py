@@ -7,38 +7,14 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from selfhealing.api.criterion import Criterion, Goal
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import margin
-from selfhealing.api.threat import Region
+from selfhealing.api.region import Region
+
+__all__ = ["Attack", "Forward", "Goal", "MinimumNorm", "PassCounter", "Refiner", "Target"]
 
 Forward = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
 """Inputs to class scores, and perhaps also a cost per sample that the attacker keeps low."""
-
-
-@dataclass(frozen=True)
-class Goal:
-    """A loss to raise, per sample. It is defined for any number of classes from two."""
-
-    labels: Tensor
-    rivals: Tensor | None = None
-    """The wrong class to favour: the loss is its score less the true class's."""
-    temperature: Tensor | None = None
-    """Without rivals, the loss is a soft maximum of the wrong scores less the true one. At the
-    default of 1 its gradient points as cross-entropy's does, but never underflows."""
-
-    def __getitem__(self, rows: Tensor | slice) -> "Goal":
-        others = (None if each is None else each[rows] for each in (self.rivals, self.temperature))
-        return Goal(self.labels[rows], *others)
-
-    def __call__(self, scores: Tensor) -> Tensor:
-        if self.labels.ndim == 2:
-            return margin(scores, self.labels)
-        own = self.labels[:, None]
-        ahead = scores - scores.gather(1, own)
-        if self.rivals is not None:
-            return ahead.gather(1, self.rivals[:, None])[:, 0]
-        heat = 1.0 if self.temperature is None else self.temperature[:, None]
-        return ((ahead / heat).scatter(1, own, -torch.inf).logsumexp(1, keepdim=True) * heat)[:, 0]
 
 
 @dataclass
@@ -76,6 +52,8 @@ class Target:
     """Calls that each answer is averaged over. It is above 1 for a random model."""
     cheap: Forward | None = None
     """The same function at reduced precision, where the hardware gains by that."""
+    criterion: Criterion = field(default_factory=Criterion)
+    """What the attacker must achieve. `gradient` and `margins` go by it."""
 
     @property
     def rough(self) -> "Target":
@@ -84,7 +62,7 @@ class Target:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Differentiable scores of one batch, for attacks written against a plain module."""
-        return torch.stack([self._once(inputs)[0] for _ in range(self.draws)]).mean(0)
+        return _mean([self._once(inputs)[0] for _ in range(self.draws)])
 
     def scores(self, inputs: Tensor) -> Tensor:
         with torch.no_grad():
@@ -93,27 +71,31 @@ class Target:
     def margins(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Positive where the model is wrong. A random model's is in its own standard deviations."""
         single = replace(self, draws=1)
-        if self.draws == 1:
-            return margin(single.scores(inputs), labels)
-        drawn = torch.stack([margin(single.scores(inputs), labels) for _ in range(4 * self.draws)])
-        return drawn.mean(0) / drawn.std(0).clamp(min=1e-20)
+
+        def work(rows: slice) -> list[Tensor]:
+            return [self.criterion.margin(single(inputs[rows]), labels[rows])]
+
+        with torch.no_grad():
+            count = 1 if self.draws == 1 else 4 * self.draws
+            drawn = torch.stack([self.counter.batched(len(inputs), work)[0] for _ in range(count)])
+        return drawn[0] if count == 1 else drawn.mean(0) / drawn.std(0).clamp(min=1e-20)
 
     def gradient(self, inputs: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         """The scores, and the gradient of each sample's loss. Where none flows, it is zero."""
 
         def work(rows: slice) -> list[Tensor]:
             points, part = inputs[rows].detach().requires_grad_(), goal[rows]
-            drawn, total = [], torch.zeros_like(points)
+            drawn, slopes = [], []
             for _ in range(self.draws):
                 with torch.enable_grad():
                     scores, cost = self._once(points)
-                    loss = (part(scores) - cost).sum()
+                    loss = (self.criterion.loss(scores, part) - cost).sum()
                 if loss.requires_grad:
                     (slope,) = torch.autograd.grad(loss, points, materialize_grads=True)
-                    total += slope.nan_to_num(0.0, 0.0, 0.0)
+                    slopes.append(slope.nan_to_num(0.0, 0.0, 0.0))
                     self.counter.backward += len(points)
                 drawn.append(scores.detach())
-            return [torch.stack(drawn).mean(0), total / self.draws]
+            return [_mean(drawn), _mean(slopes) if slopes else torch.zeros_like(points)]
 
         scores, gradient = self.counter.batched(len(inputs), work)
         return scores, gradient
@@ -125,12 +107,25 @@ class Target:
         return scores.clamp(min=-1e30), cost  # the log of a probability may be −∞
 
 
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.stack(list(tensors)).mean(0)
+
+
 @runtime_checkable
 class Attack(Protocol):
     """Proposes inputs. The judge alone decides whether they fool the model."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         """One point of `region` per sample. The caller seeds torch's global generator."""
+
+
+class Refiner(Protocol):
+    """A norm's default attack, which the suite also uses for short runs of its own."""
+
+    def refine(
+        self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
+    ) -> Tensor:
+        """The best points of a run from `start`, whose first step is `size` of the longest."""
 
 
 @runtime_checkable

@@ -1,8 +1,8 @@
 """Labelled data, and the protocols of data sets, models and trainers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,17 @@ def class_labels(labels: Tensor) -> Tensor:
 class Rows(Protocol):
     """Inputs that are read on demand. A tensor is one."""
 
-    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+    def __getitem__(self, rows: Tensor, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Inputs that aren't tensors, such as texts. A batch of them is a list."""
+
+    items: Sequence[Any]
+
+    def __getitem__(self, rows: Tensor) -> list[Any]:
+        return [self.items[row] for row in rows.tolist()]
 
 
 @dataclass(frozen=True)
@@ -52,11 +62,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+    def part(self, rows: Tensor | slice) -> "Samples":
+        """The samples at `rows`, still unread."""
+        return replace(self, ids=self.ids[rows])
+
+    def take(self, rows: Tensor | slice = slice(None)) -> tuple[Any, Tensor]:
         """The inputs and labels at `rows`."""
         ids = self.ids[rows]
         inputs = self.source[ids]
-        return inputs / 255 if inputs.dtype == torch.uint8 else inputs, self.labels[ids]
+        pixels = isinstance(inputs, Tensor) and inputs.dtype == torch.uint8
+        return inputs / 255 if pixels else inputs, self.labels[ids]
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the set. Shuffling draws on torch's global generator."""

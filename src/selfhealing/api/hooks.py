@@ -88,6 +88,11 @@ class Specifications:
         raise NotImplementedError
 
     @_hookspec
+    def register_modalities(self) -> Iterable[Ref]:
+        """Kinds of input, with how they are scored and attacked: `modality.Modality`."""
+        raise NotImplementedError
+
+    @_hookspec
     def register_models(self) -> Iterable[Ref]:
         """Architectures and loaders of trained models: `data.Model` or `text.TextModel`."""
         raise NotImplementedError
@@ -95,6 +100,11 @@ class Specifications:
     @_hookspec
     def register_policies(self) -> Iterable[Ref]:
         """Ways to choose a service's model over time: `retention.Policy`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_threats(self) -> Iterable[Ref]:
+        """What an attacker may do to an input: `threat.Threat`, or a modality's own type."""
         raise NotImplementedError
 
     @_hookspec
@@ -114,8 +124,10 @@ HOOKS = {
     "embedding": "register_embeddings",
     "experiment": "register_experiments",
     "kind": "register_kinds",
+    "modality": "register_modalities",
     "model": "register_models",
     "policy": "register_policies",
+    "threat": "register_threats",
     "trainer": "register_trainers",
 }
 """Each kind of plugin, with the hook that lists plugins of that kind."""

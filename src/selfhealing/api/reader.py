@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.scores import class_scores, margin, placement
+from selfhealing.api.criterion import Criterion
+from selfhealing.api.scores import class_scores, placement
 
 Text = tuple[str, ...]
 """One text, or a pair such as a premise and a hypothesis."""
@@ -121,6 +122,7 @@ class TextTarget:
     """If set, passes run in bfloat16, and again in full where the top two scores are this close."""
     forward: int = 0
     backward: int = 0
+    criterion: Criterion = field(default_factory=Criterion)
     _cache: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
 
     def scores(self, texts: Sequence[Text]) -> Tensor:
@@ -134,7 +136,7 @@ class TextTarget:
 
     def margins(self, texts: Sequence[Text], labels: Tensor) -> Tensor:
         """Positive where the model is wrong."""
-        return margin(self.scores(texts), labels)
+        return self.criterion.margin(self.scores(texts), labels)
 
     def gradients(self, texts: Sequence[Text], labels: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each text's position, and its margin's gradient as (tokens, embedding features)."""
@@ -143,7 +145,8 @@ class TextTarget:
             batch = [rows[row] for row in group]
             shift = self.reader.no_shift(batch).requires_grad_()
             with torch.enable_grad(), self.reader.shifted(shift), self.precision():
-                loss = margin(self.reader.forward(batch), labels[group].to(shift.device)).sum()
+                scores, own = self.reader.forward(batch), labels[group].to(shift.device)
+                loss = self.criterion.margin(scores, own).sum()
                 slopes = torch.autograd.grad(loss, shift)[0] if loss.requires_grad else 0 * shift
             self.forward, self.backward = self.forward + len(group), self.backward + len(group)
             for row, slope in zip(group, slopes.detach().float().nan_to_num().cpu(), strict=True):

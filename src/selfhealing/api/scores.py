@@ -38,12 +38,7 @@ def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
 
 
 def margin(scores: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong score less the true class's: positive where the model is wrong.
-
-    Multi-label data has no one boundary, so there it is the loss.
-    """
-    if labels.ndim == 2:
-        return task_loss(scores, labels, per_sample=True)
+    """The best wrong score less the true class's: positive where the model is wrong."""
     own = labels[:, None]
     return scores.scatter(1, own, -torch.inf).amax(1) - scores.gather(1, own)[:, 0]
 
@@ -68,4 +63,6 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16 natively, and so gains by it."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    # Older releases of torch have no public way to ask, and so search in float32.
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type == "cpu" and bool(features.get("avx512_bf16"))

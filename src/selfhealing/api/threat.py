@@ -1,46 +1,68 @@
-"""Threat models: a norm ball cut by the data's bounds, or a random corruption."""
+"""Threat models: what an attacker may do to an input, or a corruption that ignores the model."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from math import inf
-from typing import Annotated, Any, Literal, Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import Annotated, Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter, model_validator
 from torch import Tensor
 
-from selfhealing.api.errors import InputError
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.norms import NORMS, Sparse
 from selfhealing.api.options import Number, Options
+from selfhealing.api.region import Edges, Norm, Region, WeightedRegion, per_sample
 
-ORDERS = {"linf": inf, "l2": 2, "l1": 1}
-Bounds = tuple[float, float] | None
+__all__ = ["Ball", "Bounds", "Corruption", "Limits", "Norm", "Region", "Threat", "per_sample"]
 
-
-def _spelling(name: Any) -> Any:
-    plain = str(name).lower().replace("_", "").replace("-", "").replace("∞", "inf")
-    return next((norm for norm in ORDERS if plain in (norm, norm[1:])), name)
+_NUMBER: TypeAdapter[float] = TypeAdapter(Number, config={"allow_inf_nan": False})
 
 
-Norm = Annotated[Literal["linf", "l2", "l1"], BeforeValidator(_spelling)]
+def _limits(given: Any) -> Any:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple):
+        return _NUMBER.validate_python(given)
+    rows = tuple(map(_limits, given))
+    if len({np.shape(row) if isinstance(row, tuple) else () for row in rows}) != 1:
+        raise ValueError("an array must have rows of one length, and can't be empty")
+    return rows
 
 
-class Ball(Options):
-    """The attacker may move an input by up to `eps` in `norm`."""
+Limits = Annotated[Any, PlainValidator(_limits)]
+"""A number, or an array that broadcasts over one sample. An array is kept as nested tuples."""
 
-    norm: Norm = "linf"
-    eps: Number = Field(ge=0)
-    """The budget, in the data's own units."""
+Bounds = tuple[Any, Any] | None
+"""The least and the most that a valid value may be, each as `Limits`, or None for no limit."""
 
-    def check(self, bounds: Bounds) -> None:
-        """Refuse a Linf budget wider than the data, which is nearly always a slip of units."""
-        if bounds and self.norm == "linf" and self.eps > bounds[1] - bounds[0]:
-            raise InputError(
-                f"eps={self.eps:g} is more than the whole range {bounds[0]:g} to {bounds[1]:g}: "
-                f"did you mean {self.eps:g}/255?"
-            )
 
-    def around(self, inputs: Tensor, bounds: Bounds) -> "Region":
-        return Region(inputs, self.norm, inputs.new_full((len(inputs),), self.eps), bounds)
+def over_sample(limits: Any, inputs: Tensor, what: str) -> Tensor:
+    """`limits` with the shape of one sample of `inputs`."""
+    values, shape = torch.as_tensor(limits, dtype=inputs.dtype).to(inputs), tuple(inputs.shape[1:])
+    try:
+        return values.expand(1, *shape)[0]
+    except RuntimeError:
+        hint = (len(values), *[1] * (len(shape) - 1))
+        raise InputError(
+            f"{what} has shape {tuple(values.shape)}, which doesn't broadcast over a sample's "
+            f"{shape}"
+            + f": for a value per channel, give shape {hint}"
+            * (values.shape == shape[:1])
+        ) from None
+
+
+def edges(bounds: Bounds, inputs: Tensor) -> Edges | None:
+    """`bounds` in a form that `inputs.clamp` takes."""
+    if bounds is None or all(isinstance(each, int | float) for each in bounds):
+        return bounds
+    return over_sample(bounds[0], inputs, "bounds"), over_sample(bounds[1], inputs, "bounds")
+
+
+@runtime_checkable
+class Threat(Protocol):
+    """What an attacker may do to a tensor."""
+
+    def around(self, inputs: Tensor, bounds: Bounds) -> Region:
+        """The points that each input may become. Raises `InputError` if it doesn't apply."""
 
 
 @runtime_checkable
@@ -51,119 +73,55 @@ class Corruption(Protocol):
         """The corrupted batch. The caller seeds torch's generator, and clips to the bounds."""
 
 
-def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """One value per sample, shaped to broadcast against `like`."""
-    return values.reshape(-1, *[1] * (like.ndim - 1))
+def _norm(name: Any) -> Norm:
+    plain = str(name).lower().replace("_", "").replace("-", "").replace("∞", "inf")
+    for norm in NORMS:
+        if plain in (norm, norm[1:]):
+            return norm
+    raise unknown("norm", name, map(str, NORMS))
 
 
-@dataclass(frozen=True)
-class Region:
-    """For each sample, the points within `radius` of `centre` that are also within `bounds`."""
+class Ball(Options):
+    """The attacker may move an input by up to `eps` in `norm`."""
 
-    centre: Tensor
-    norm: str
-    radius: Tensor
-    bounds: Bounds
+    norm: Annotated[Any, PlainValidator(_norm), PlainSerializer(str)] = _norm("linf")
+    """`linf`, `l2`, `l1` or `l0`."""
+    eps: Limits
+    """The budget, in the data's own units. An array gives each value its own: ‖δ / eps‖ ≤ 1."""
 
-    def __len__(self) -> int:
-        return len(self.centre)
+    @model_validator(mode="after")
+    def _usable(self) -> "Ball":
+        if np.min(self.eps) < 0:
+            raise ValueError(f"eps: a budget must be 0 or more, not {np.min(self.eps):g}")
+        if isinstance(self.norm, Sparse) and (np.ndim(self.eps) or self.eps % 1):
+            raise ValueError("eps: under l0 it counts the values that change: give a whole number")
+        return self
 
-    def __getitem__(self, rows: Tensor | slice) -> "Region":
-        return replace(self, centre=self.centre[rows], radius=self.radius[rows])
+    def check(self, bounds: Bounds) -> None:
+        """Refuse a Linf budget wider than the data, which is nearly always a slip of units."""
+        if isinstance(self.norm, Sparse):
+            needs_bounds(bounds, self.norm)
+        elif bounds and self.norm.order == np.inf:
+            (low, _), (_, high), (_, most) = map(_extremes, (*bounds, self.eps))
+            if most > high - low:
+                raise InputError(
+                    f"eps={most:g} is more than the whole range {low:g} to {high:g}: "
+                    f"did you mean {most:g}/255?"
+                )
 
-    def size(self, vectors: Tensor, dual: bool = False) -> Tensor:
-        """Each sample's norm, or its dual norm."""
-        flat = vectors.reshape(len(vectors), self.centre.shape[1:].numel())
-        if self.norm == "l2":
-            return flat.square().sum(1).sqrt()
-        return flat.abs().amax(1) if (self.norm == "linf") != dual else flat.abs().sum(1)
+    def around(self, inputs: Tensor, bounds: Bounds) -> Region:
+        self.check(bounds)
+        limits, ones = edges(bounds, inputs), inputs.new_ones(len(inputs))
+        if not isinstance(self.eps, Sequence):
+            return Region(inputs, self.norm, self.eps * ones, limits)
+        return WeightedRegion(inputs, self.norm, ones, limits, over_sample(self.eps, inputs, "eps"))
 
-    def distance(self, points: Tensor) -> Tensor:
-        return self.size(points - self.centre)
 
-    @cached_property
-    def box(self) -> tuple[Tensor, Tensor]:
-        """The least and the most that each value may change by."""
-        radius = per_sample(self.radius, self.centre)
-        low, high = self.bounds or (-inf, inf)
-        return (
-            (low - self.centre).clamp_(max=0).maximum(-radius),
-            (high - self.centre).clamp_(min=0).minimum(radius),
-        )
+def needs_bounds(bounds: Bounds, what: str) -> None:
+    if bounds is None:
+        raise InputError(f"{what} lets a value become anything within the bounds: give bounds")
 
-    def project(self, points: Tensor) -> Tensor:
-        """The nearest points of the region, in the Euclidean sense."""
-        change = points - self.centre
-        if self.norm == "l2":
-            change = self._stretched(change, most=1.0, rounds=4)
-        elif self.norm == "l1":
-            change = self._shrunk(change)
-        return self.centre + change.clamp(*self.box)
 
-    def furthest(self, direction: Tensor) -> Tensor:
-        """The points that lie furthest along `direction`: the optimum of a linear model."""
-        room = self._room(direction)
-        if self.norm == "l2":
-            unit = direction / per_sample(self.size(direction, dual=True), direction).clamp(
-                min=1e-30
-            )
-            return self.centre + self._stretched(unit, most=inf, rounds=16).clamp(*self.box)
-        if self.norm == "l1":  # spend the budget on the steepest values first
-            order = direction.abs().flatten(1).argsort(1, descending=True)
-            ranked = room.flatten(1).gather(1, order)
-            left = (self.radius[:, None] - ranked.cumsum(1) + ranked).clamp(min=0)
-            room = torch.zeros_like(ranked).scatter(1, order, ranked.minimum(left))
-        return self.centre + direction.sign() * room.reshape(direction.shape)
-
-    def random(self) -> Tensor:
-        """Random points: uniform for Linf, and a random direction at full radius otherwise."""
-        radius = per_sample(self.radius, self.centre)
-        if self.norm == "linf":
-            return self.project(self.centre + radius * (2 * torch.rand_like(self.centre) - 1))
-        noise = torch.randn_like(self.centre)
-        return self.project(self.centre + radius * noise / per_sample(self.size(noise), noise))
-
-    def uniform(self) -> Tensor:
-        """Points drawn uniformly from the ball, then clipped to the bounds."""
-        if self.norm == "linf":
-            return self.random()
-        noise = torch.randn_like(self.centre)
-        if self.norm == "l1":
-            noise = noise.sign() * torch.empty_like(noise).exponential_()
-        length = self.radius * torch.rand_like(self.radius) ** (1 / self.centre[0].numel())
-        return self.centre + (noise * per_sample(length / self.size(noise), noise)).clamp(*self.box)
-
-    def _room(self, direction: Tensor) -> Tensor:
-        return (direction.sign() * per_sample(self.radius, direction)).clamp(*self.box).abs()
-
-    def _stretched(self, change: Tensor, most: float, rounds: int) -> Tensor:
-        """t·change, for the largest t ≤ `most` at which it has L2 norm `radius` once clipped.
-
-        The squared norm is concave and piecewise linear in t², so Newton's steps from 0 stay
-        inside the ball, and reach its edge once they know which values are clipped.
-        """
-        wanted, room = change.flatten(1).square(), self._room(change).flatten(1).square()
-        wanted = wanted * room.sign()
-        budget, square = self.radius.square(), torch.zeros_like(self.radius)
-        for _ in range(rounds):
-            gap = room - wanted * square[:, None]
-            used = (room - gap.clamp(min=0)).sum(1)
-            slope = (wanted * gap.sign().clamp_(min=0)).sum(1)
-            rise = torch.where(slope > 0, (budget - used) / slope, 0)
-            square = (square + rise).clamp(0, min(most, 1e15) ** 2)
-        return change * per_sample(square.sqrt(), change)
-
-    def _shrunk(self, change: Tensor) -> Tensor:
-        """Soft thresholding by the least amount that fits the L1 ball, found by bisection."""
-        wanted, room = change.abs().flatten(1), self._room(change).flatten(1)
-
-        def kept(threshold: Tensor) -> Tensor:
-            return (wanted - threshold[:, None]).clamp_(min=0).minimum(room)
-
-        low = torch.zeros_like(self.radius)
-        high = wanted.amax(1) * (kept(low).sum(1) > self.radius)
-        for _ in range(20):
-            middle = (low + high) / 2
-            over = kept(middle).sum(1) > self.radius
-            low, high = torch.where(over, middle, low), torch.where(over, high, middle)
-        return change.sign() * kept(high).reshape(change.shape)
+def _extremes(limits: Any) -> tuple[float, float]:
+    least, most = torch.as_tensor(limits, dtype=torch.float64, device="cpu").aminmax()
+    return float(least), float(most)

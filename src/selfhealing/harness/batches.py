@@ -43,14 +43,14 @@ def batch_size_for(inputs: Tensor) -> int:
     return max(4, min(most, values // inputs[0].numel()))
 
 
-def check_labels(labels: Tensor, classes: int) -> None:
+def check_labels(labels: Tensor, classes: int, what: str = "labels") -> None:
     """Refuse labels that the model has no score for."""
     if labels.ndim == 2 and labels.shape[1] != classes:
         raise InputError(f"labels have {labels.shape[1]} columns, and the model {classes} scores")
     low, high = int(labels.min()), int(labels.max())
     if low < 0 or high >= classes:
         raise InputError(
-            f"labels run from {low} to {high}, but the model's classes are 0 to {classes - 1}"
+            f"{what} run from {low} to {high}, but the model's classes are 0 to {classes - 1}"
         )
 
 

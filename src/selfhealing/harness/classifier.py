@@ -10,12 +10,14 @@ from torch.overrides import TorchFunctionMode
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import class_scores, main_tensor, placement
+from selfhealing.harness.guard import own_random_stream
 
 
 def run_checked(model: nn.Module, inputs: Tensor) -> Any:
     """The model's output on a copy of `inputs`, or one line on why they don't fit it."""
     try:
-        return model(inputs.to(placement(model)[1] or inputs.dtype, copy=True))
+        with own_random_stream(inputs.device):
+            return model(inputs.to(placement(model)[1] or inputs.dtype, copy=True))
     except (InputError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
@@ -40,6 +42,7 @@ class Intercept(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":  # a property, such as `data`
             name = getattr(getattr(func, "__self__", None), "__name__", name)
+        name = name.partition(".")[0]  # an ATen overload, such as `relu.default`
         return self.handle(name, lambda *given: func(*given, **(kwargs or {})), args)
 
 
@@ -95,4 +98,5 @@ class Classifier:
         """The scores from `run`, which stands in for the model."""
         if len(inputs) == 1:  # a model that ends in `squeeze()` would drop its batch axis
             return self.through(run, torch.cat([inputs, inputs]))[:1]
-        return class_scores(run(inputs.to(self.dtype, copy=True)), self.threshold)
+        with own_random_stream(inputs.device):
+            return class_scores(run(inputs.to(self.dtype, copy=True)), self.threshold)

@@ -13,7 +13,6 @@ from typing import Any
 
 import pluggy
 from pydantic import BaseModel
-from pydantic_core import CoreSchema, core_schema
 
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.hooks import HOOKS, PROJECT, Ref, Specifications
@@ -46,6 +45,10 @@ class Entry:
             return resolve_name(target) if isinstance(target, str) else target
         except Exception as error:
             raise InputError(f"{what} from {self.origin} is broken: {brief(error)}") from error
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
 def _manager() -> pluggy.PluginManager:
@@ -112,9 +115,12 @@ class Registry:
             ) from error
         self.sources[name] = source
 
+    def has(self, kind: str, name: str) -> bool:
+        return name in self.entries[kind] or _plain(name) in self.entries[kind]
+
     def find(self, kind: str, name: str) -> Entry:
         named = self.entries[kind]
-        entry = named.get(name) or named.get(name.strip().lower().replace("_", "-"))
+        entry = named.get(name) or named.get(_plain(name))
         if entry is None:
             raise unknown(kind, name, sorted(named))
         return entry
@@ -173,19 +179,3 @@ def describe(kind: str, plugin: object) -> dict[str, Any]:
     name = next((name for name, each in entries if each.ref.target in (target, cls)), target)
     options = plugin.model_dump(mode="json") if isinstance(plugin, BaseModel) else {}
     return {"name": name, **options}
-
-
-@dataclass(frozen=True)
-class Built:
-    """Marks a field as a plugin: `Annotated[Attack, Built("attack")]`."""
-
-    kind: str
-
-    def __get_pydantic_core_schema__(self, source: Any, _handler: object) -> CoreSchema:
-        protocol = source if getattr(source, "_is_runtime_protocol", False) else None
-        return core_schema.no_info_plain_validator_function(
-            lambda spec: build(self.kind, spec, protocol),
-            serialization=core_schema.plain_serializer_function_ser_schema(
-                lambda plugin: describe(self.kind, plugin)
-            ),
-        )

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from selfhealing.api.data import Samples
+from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import PROJECT
 from selfhealing.api.requirements import numbered
@@ -90,7 +90,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(part) is Tensor and part.untyped_storage().nbytes() > 2 * part.nbytes:
             return part.clone().__reduce_ex__(self.proto)  # a view would take its whole storage
         if isinstance(part, Samples) and not isinstance(part.source, Tensor):
-            return numbered, (*part.take(), part.ids)  # its files aren't on the worker
+            inputs, labels = part.take()  # its files aren't on the worker
+            if isinstance(inputs, Tensor):
+                return numbered, (inputs, labels, part.ids)
+            return Samples.of, (Listed(inputs), labels)
         return super().reducer_override(part)
 
 

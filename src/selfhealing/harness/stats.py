@@ -6,11 +6,13 @@ from math import inf, sqrt
 from statistics import median
 from time import perf_counter
 
+import numpy as np
+import torch
 from scipy import stats
 from torch import Tensor
 
 CONFIDENCE = 0.95
-_MOST_PAIRS = 200
+_MOST_PAIRS, _RESAMPLES = 200, 400
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Share(Interval):
         centre = (p + pull / 2) / (1 + pull)
         half = sqrt(pull * p * (1 - p) + pull**2 / 4) / (1 + pull)
         return cls(p, min(p, max(0.0, centre - half)), max(p, min(1.0, centre + half)), n)
+
+    @classmethod
+    def resampled(cls, statistic: Callable[[Tensor], float], n: int) -> "Share":
+        """The bootstrap interval of `statistic`, a function of which of the `n` rows it is on."""
+        drawn = torch.from_numpy(np.random.default_rng(0).choice(n, (_RESAMPLES, n)))
+        tail, value = (1 - CONFIDENCE) / 2, statistic(torch.arange(n))
+        low, high = np.quantile([statistic(rows) for rows in drawn], [tail, 1 - tail]).tolist()
+        return cls(value, min(low, value), max(high, value), n)
 
     def __str__(self) -> str:
         return f"{self.value:.1%} [{100 * self.low:.1f}, {100 * self.high:.1f}]"

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 from uuid import uuid4
@@ -22,17 +23,17 @@ PARTIAL = ".partial"
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path`, so that a crash or a full disk leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.{uuid4().hex}{PARTIAL}")
+    draft = path.with_name(f".{path.name}.{uuid4().hex}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            with draft.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            draft.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -73,6 +74,9 @@ class Record:
 Job = tuple[Callable[[], Record], Sequence[Any]]
 """Self-contained work, and everything that its result depends on."""
 
+Finished = tuple[Record, Callable[[], Record]]
+"""A shard, and the way to get it again, so that a stored one needn't stay in memory."""
+
 
 class Workers(Protocol):
     """Other processes that compute shards."""
@@ -103,23 +107,25 @@ class Store:
         """The shard for `inputs`. It is computed in this process if it is missing or damaged."""
         return _fetched(compute, self._path(inputs))
 
-    def start_all(self, jobs: Sequence[Job], label: str) -> Callable[[], list[Record]]:
+    def start_all(self, jobs: Sequence[Job], label: str) -> Callable[[], Iterator[Finished]]:
         """Hand the missing shards to the workers, if any. The result collects them in order."""
         placed = [(compute, self._path(inputs)) for compute, inputs in jobs]
         for compute, path in placed:
             if self.workers and path and not path.exists():
                 self.workers.start(compute, path)
 
-        def collect() -> Iterator[Record]:
+        def collect() -> Iterator[Finished]:
             for compute, path in track(placed, label):
                 if self.workers and path:
                     self.workers.wait(path)
-                yield _fetched(compute, path)
+                read = partial(_fetched, compute, path)
+                again = read if path else cache(read)
+                yield again(), again
 
-        return lambda: list(collect())
+        return collect
 
     def fetch_all(self, jobs: Sequence[Job], label: str) -> list[Record]:
-        return self.start_all(jobs, label)()
+        return [record for record, _ in self.start_all(jobs, label)()]
 
     def _path(self, inputs: Sequence[Any]) -> Path | None:
         return self.folder and self.folder / f"{self.within(*inputs).scope[:40]}.safetensors"

@@ -15,9 +15,9 @@ from torch import nn
 from selfhealing.api.data import Model, Splits, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
+from selfhealing.api.state import seeded
 from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.digest import digest, package_digest
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.storage import Record
 
 

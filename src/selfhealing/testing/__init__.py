@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from selfhealing.api.errors import AttackError, InputError, brief
-from selfhealing.harness.guard import seeded
+from selfhealing.api.state import seeded
 from selfhealing.harness.registry import build, installed, plugin_kind
 from selfhealing.testing import attacks, control, learning, retention, statements
 
@@ -24,8 +24,10 @@ _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "embedding": control.check_embedding,
     "experiment": statements.check_experiment,
     "kind": statements.check_kind,
+    "modality": attacks.check_modality,
     "model": learning.check_model,
     "policy": retention.check_policy,
+    "threat": attacks.check_threat,
     "trainer": learning.check_trainer,
 }
 

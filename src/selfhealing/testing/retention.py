@@ -9,8 +9,8 @@ from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Dynamics, Policy, State
+from selfhealing.api.state import seeded
 from selfhealing.api.table import TableRows
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem

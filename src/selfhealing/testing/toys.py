@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader
+from selfhealing.api.state import seeded
 from selfhealing.api.text import Texts
-from selfhealing.harness.guard import seeded
 
 _WORDS = ("the", "story", "acting", "music", "seems", "wonderful", "terrible")
 

@@ -5,9 +5,9 @@ from torch import nn
 
 import selfhealing as sh
 from benchmarks.zoo import ZOO, Rounding, by_hand
-from selfhealing.harness.evaluation.findings import from_counts
-from selfhealing.harness.evaluation.multilabel import MultiLabelResult
+from selfhealing.api.criterion import Criterion, MultiLabel
 from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.modalities.tensors.findings import from_counts
 
 
 @pytest.fixture
@@ -69,18 +69,18 @@ def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
 @pytest.mark.parametrize(
     ("survivors", "verdict"), [(5, "No verdict"), (20, "No verdict"), (40, "The defence helped")]
 )
-@pytest.mark.parametrize("kind", [Result, MultiLabelResult])
+@pytest.mark.parametrize("kind", [Criterion, MultiLabel])
 def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(kind, survivors, verdict):
     def result(survivors, diagnostics, baseline=None):
         samples = pd.DataFrame({"clean": True, "robust": [i < survivors for i in range(50)]})
-        if kind is MultiLabelResult:
+        if kind is MultiLabel:
             labels = torch.eye(2).repeat(25, 1)
             scores = labels.where(torch.arange(50)[:, None] < survivors, 1 - labels)
             columns = {"label": labels, "clean": labels, "robust": scores}
             samples = pd.DataFrame({name: each.tolist() for name, each in columns.items()})
-        return kind({}, samples, None, diagnostics, baseline=baseline)
+        return Result({}, samples, None, diagnostics, baseline=baseline, criterion=kind())
 
-    baseline = result(20, list(from_counts({"black-box": 4}, 50, counted=True)))
+    baseline = result(20, list(from_counts({"random search": 4}, 50, counted=True)))
     assert result(survivors, [], baseline).verdict.startswith(verdict)
 
 

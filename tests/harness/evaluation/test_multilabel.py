@@ -5,14 +5,16 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.evaluation.multilabel import mean_average_precision
+from selfhealing.api.criterion import MultiLabel
 
 
 def test_average_precision_equals_scikit_learns_with_ties_and_repeats():
     labels, scores = torch.rand(80, 4) < 0.3, torch.randn(80, 4).round(decimals=1)
-    measure = mean_average_precision(labels.long(), scores)
+    measure = MultiLabel().aggregate(labels.long(), scores)
     for rows in (np.arange(80), np.random.default_rng(0).choice(80, 80)):
-        assert measure(rows) == pytest.approx(average_precision_score(labels[rows], scores[rows]))
+        assert measure(torch.tensor(rows)) == pytest.approx(
+            average_precision_score(labels[rows], scores[rows])
+        )
 
 
 def test_pgd_finds_the_closed_form_when_each_label_reads_its_own_feature():
@@ -26,5 +28,5 @@ def test_pgd_finds_the_closed_form_when_each_label_reads_its_own_feature():
     assert result.clean.value == 1
     assert result.robust.low < result.robust.value == pytest.approx(expected, abs=1e-6)
     assert "no significant difference: robust mean average precision" in result.verdict
-    with pytest.raises(sh.InputError, match="multi-label data takes pgd"):
-        sh.evaluate(model, (x, y), eps=0.1, attacks=["apgd"])
+    with pytest.raises(sh.InputError, match="neither targets nor several labels"):
+        sh.evaluate(model, (x, y), eps=0.1, attacks=["fmn"])

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api.threat import ORDERS
+
+ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 
 
 @pytest.fixture
@@ -123,11 +124,11 @@ def test_modes_gradients_and_random_state_are_as_before(mlp, data, work, error):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"eps": -0.1}, "eps: input should be greater than or equal to 0"),
+        ({"eps": -0.1}, "eps: a budget must be 0 or more"),
         ({"eps": 8}, "did you mean 8/255"),
         ({"eps": float("nan")}, "finite"),
         ({"eps": None}, "give either eps"),
-        ({"norm": "l3"}, "'linf', 'l2' or 'l1'"),
+        ({"norm": "l3"}, "unknown norm 'l3': choose from linf, l2, l1, l0"),
         ({"bounds": (1, 0)}, "low below high"),
         ({"bounds": (0, 255)}, r"use bounds=\(0, 1\)"),
         ({"attacks": []}, "no attack"),

@@ -10,8 +10,8 @@ from gymnasium.utils.env_checker import check_env
 import selfhealing as sh
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
+from selfhealing.api.state import seeded
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 from selfhealing.harness.retention.experiment import POLICIES
 from selfhealing.harness.retention.population import Population

@@ -13,7 +13,7 @@ from torch import nn
 
 from selfhealing.harness import serialization
 from selfhealing.harness.cluster import connected
-from selfhealing.harness.evaluation import evaluate
+from selfhealing.harness.modalities.tensors.modality import Tensors
 from selfhealing.harness.registry import installed
 from selfhealing.harness.storage import Record
 from selfhealing.plugins.attacks.pgd import PGD
@@ -102,7 +102,7 @@ def test_other_kinds_give_their_serial_results(cluster, settings, command, tmp_p
 def test_a_sweep_of_own_code_survives_a_killed_worker(cluster, project, run, monkeypatch):
     monkeypatch.setitem(installed().entries, "attack", dict(installed().entries["attack"]))
     monkeypatch.setattr(installed(), "sources", {})
-    monkeypatch.setattr(evaluate, "shard_size", lambda inputs: 10)
+    monkeypatch.setattr(Tensors, "shard_size", lambda *_: 10)
     (project / "own_network.py").write_text(OWN_MODULE)
     (project / "mine.py").write_text(OWN_ATTACK)
     own = ["plugins=['mine.py']", "attacks=['mine']", "sweep={seed=[0, 1]}"]

@@ -19,10 +19,10 @@ KILLER = """
 import os, random, shutil, signal, sys, time
 from pathlib import Path
 from selfhealing.harness import stats
-from selfhealing.harness.evaluation import evaluate
+from selfhealing.harness.modalities.tensors.modality import Tensors
 from selfhealing.harness.runs import runner
 
-stats._MOST_PAIRS, evaluate.shard_size, runner.write_report = 3, lambda _: 10, lambda *_: None
+stats._MOST_PAIRS, Tensors.shard_size, runner.write_report = 3, lambda *_: 10, lambda *_: None
 project, moments = Path(sys.argv[1]), random.Random(0)
 experiment = runner.read_experiment(project / "exp.toml")
 runner.run_experiment(experiment, project / "warm")

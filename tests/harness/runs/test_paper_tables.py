@@ -12,7 +12,7 @@ from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
 from selfhealing.harness import stats
-from selfhealing.harness.evaluation import suite
+from selfhealing.harness.modalities.tensors import suite
 from selfhealing.harness.registry import build, installed
 from selfhealing.harness.runs.source import locate
 from selfhealing.harness.runs.sweep import flattened, settings
@@ -34,9 +34,7 @@ def write(path, content):
 def _data(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
     monkeypatch.setattr(stats, "_MOST_PAIRS", 3)
-    monkeypatch.setattr(suite, "_CHECK_QUERIES", 2)
-    monkeypatch.setattr(suite, "_POLISH_STEPS", 1)
-    monkeypatch.setitem(suite._QUERIES, "standard", 6)
+    monkeypatch.setattr(suite.Suite, "_contenders", lambda _: ())
     monkeypatch.setitem(cascade.PLANS, "quick", cascade.Plan(1, 1, 1, ()))
     for reader in (CIFAR10, CIFAR100):
         for name in (*reader.training, reader.testing):

@@ -1,49 +1,84 @@
 """What `evaluate` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from selfhealing.api.criterion import Criterion
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.harness.evaluation.findings import Finding
+from selfhealing.api.modality import Finding
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.stats import Comparison, Share
 
+_STAGES = ("clean", "oblivious", "robust")
 EXTRAS = ("certified", "probabilistic")
 """Shares that only some results have."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """Accuracy under one threat."""
+    """Accuracy under one threat or, with several labels per sample, mean average precision."""
 
-    measure: ClassVar[str] = "accuracy"
     threat: Mapping[str, Any]
     samples: pd.DataFrame
     """A row per sample, in the data's order."""
-    adversarial: Any
-    """The worst input found for each sample: a tensor, or a list of texts."""
+    worst: Samples
+    """`adversarial`, read on demand."""
     diagnostics: list[Finding]
+    """What was found about the model and the attacks, in words."""
     passes: Mapping[str, int] = field(default_factory=dict)
-    """The `forward` and `backward` passes that the attacks made, counted in samples."""
+    """The `forward` and `backward` passes that were made, counted in samples."""
     baseline: "Result | None" = None
     """The undefended model's result, for a model that `heal` made."""
+    criterion: Criterion = field(default_factory=Criterion)
+    checked: str = ""
+    """A sentence on how well the samples that survived were checked."""
+    present: Callable[[Any], Any] = lambda inputs: inputs
+    ordinary: Share | None = None
+    """For a fixed set of adversarial inputs: the accuracy on the ordinary test set."""
+
+    @property
+    def measure(self) -> str:
+        return self.criterion.measure
+
+    @cached_property
+    def adversarial(self) -> Any:
+        """The worst input found for each sample, in the form of the data."""
+        return self.present(self.worst.take()[0])
+
+    @cached_property
+    def _counted(self) -> pd.DataFrame:
+        """A sample that already has the target as its label can't be driven there."""
+        table = self.samples
+        return table[table["target"] != table["label"]] if "target" in table else table
 
     def _column(self, name: str) -> Tensor:
-        return torch.tensor(self.samples[name].to_numpy(dtype=float))
+        return torch.tensor(self._counted[name].tolist(), dtype=torch.float64)
+
+    def _statistic(self, name: str) -> Callable[[Tensor], float]:
+        # The highest losses needn't give the lowest precision, and robust is the worst case.
+        stages = [n for n in _STAGES if n in self.samples] if name == "robust" else [name]
+        measures = [
+            self.criterion.aggregate(self._column("label"), self._column(n)) for n in stages
+        ]
+        return lambda rows: min(measure(rows) for measure in measures)
 
     def _share(self, name: str) -> Share:
-        return Share.of(self._column(name))
+        if self.criterion.decisive or name not in _STAGES:
+            return Share.of(self._column(name))
+        return Share.resampled(self._statistic(name), len(self.samples))
 
     @property
     def clean(self) -> Share:
         """Accuracy on unperturbed inputs."""
-        return self._share("clean")
+        return self.ordinary or self._share("clean")
 
     @property
     def oblivious(self) -> Share | None:
@@ -66,6 +101,12 @@ class Result:
         return self._share("probabilistic") if "probabilistic" in self.samples else None
 
     @property
+    def planted(self) -> Share | None:
+        """With `planted`: the share of the planted examples that the attacks found."""
+        tried = self.samples["planted"].dropna().tolist() if "planted" in self.samples else []
+        return Share.of(torch.tensor(tried)) if tried else None
+
+    @property
     def trusted(self) -> bool:
         """False if a diagnostic suggests that `robust` is too high."""
         return all(finding.trusted for finding in self.diagnostics)
@@ -73,10 +114,10 @@ class Result:
     @property
     def comparison(self) -> Comparison | None:
         """The paired test of `robust`, with the defence against without."""
-        if self.baseline is None:
+        if self.baseline is None or not self.criterion.decisive:
             return None
         # One draw per sample, for a random model: the test needs outcomes, not rates.
-        chance = torch.rand(2, len(self.samples), generator=torch.Generator().manual_seed(0))
+        chance = torch.rand(2, len(self._counted), generator=torch.Generator().manual_seed(0))
         before, after = self.baseline._column("robust"), self._column("robust")
         return Comparison.of(before > chance[0], after > chance[1])
 
@@ -111,7 +152,10 @@ class Result:
     def _change(self, baseline: "Result") -> tuple[int, str]:
         """1 for a significant gain, −1 for a significant loss or else 0, and the evidence."""
         test = self.comparison
-        assert test is not None
+        if test is None:
+            after, before = self._statistic("robust"), baseline._statistic("robust")
+            gain = Share.resampled(lambda rows: after(rows) - before(rows), len(self.samples))
+            return (gain.low > 0) - (gain.high < 0), f"changed by {gain} (paired bootstrap)"
         sign = 1 if test.gained > test.lost else -1
         p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
         return sign if test.significant else 0, (
@@ -133,6 +177,7 @@ class Result:
             "comparison": test and asdict(test),
             "trusted": self.trusted,
             "verdict": self.verdict,
+            "checked": self.checked,
             "diagnostics": [asdict(finding) for finding in self.diagnostics],
             "passes": dict(self.passes),
         }
@@ -144,6 +189,9 @@ class Result:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
         rows = [[name, str(share)] for name, share in (shares | self._extras()).items() if share]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
+        notes += [self.checked] if self.checked else []
+        if left_out := len(self.samples) - len(self._counted):
+            notes.append(f"{left_out} samples are left out, since their label equals the target.")
         said = [self.verdict] if self.baseline or not self.trusted else []
         return Table(["", f"{self.measure} [95% interval]"], rows, [*said, *notes])
 

@@ -1,20 +1,21 @@
 """The settings of an evaluation, and the checks that come before any work."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 
 from selfhealing.api.attack import Attack
+from selfhealing.api.built import Built
 from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.batches import batches
-from selfhealing.harness.evaluation.suite import Effort
-from selfhealing.harness.registry import Built
 from selfhealing.harness.threats import BoundsField, within
+
+Effort = Literal["quick", "standard", "thorough"]
 
 
 class Evaluation(Options):
@@ -25,6 +26,7 @@ class Evaluation(Options):
     effort: Effort = "standard"
     curve: bool = False
     rho: Number | None = Field(default=None, ge=0.001, lt=1)
+    planted: bool = False
     batch_size: PositiveInt | None = None
 
     @field_validator("attacks", mode="before")

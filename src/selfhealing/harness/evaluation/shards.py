@@ -1,132 +1,106 @@
 """The work on one shard of samples. It depends on its arguments alone, so it can be stored."""
 
-from dataclasses import asdict, dataclass, replace
-from math import ceil
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from selfhealing.api.attack import MinimumNorm, PassCounter, Target
-from selfhealing.api.scores import placement
-from selfhealing.api.threat import Ball, Region
-from selfhealing.harness.batches import batch_size_for
-from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.evaluation.adapt.views import Survey, survey
-from selfhealing.harness.evaluation.judge import Judge
-from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.evaluation.suite import Suite
-from selfhealing.harness.guard import frozen, seeded
-from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
-from selfhealing.harness.registry import build
+from selfhealing.api.attack import Target
+from selfhealing.api.criterion import Criterion, MultiLabel, Targeted
+from selfhealing.api.data import Samples
+from selfhealing.api.modality import Evidence, Modality
+from selfhealing.harness.evaluation.judge import Judge, Outcome
+from selfhealing.harness.evaluation.stability import RANDOM, instability, stateful
+from selfhealing.harness.guard import frozen, repeatable_kernels, restored
+from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.storage import Record
-from selfhealing.harness.threats import Threat
+
+WORST = "adversarial"
+"""The key of the worst inputs: in a record's tensors or, if they aren't tensors, in its notes."""
 
 
-def shard_size(inputs: Tensor) -> int:
-    """Up to 512 samples and about 32 MiB, which bounds the attacks' own memory."""
-    return max(16, min(512, 2**23 // inputs[0].numel()))
+def criterion_for(labels: Tensor, targeted: bool = False) -> Criterion:
+    return Targeted() if targeted else MultiLabel() if labels.ndim == 2 else Criterion()
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Some samples under one threat."""
+    """Some samples under one threat. They are read only when the work begins."""
 
-    inputs: Tensor
-    labels: Tensor
-    transferred: Tensor | None
-    """The worst inputs for the undefended model."""
-    threat: Threat
-    how: Evaluation
+    modality: Modality
+    samples: Samples
+    threat: Any
+    targets: Tensor | None
+    transferred: Samples | None
+    """The worst inputs that were found for another model."""
+    search: bool
+    """False if only `transferred` is to be tried."""
     seed: int
 
     def attack(self, model: nn.Module) -> Record:
-        with frozen(model, self.seed):
-            device = placement(model)[0]
-            inputs, labels = self.inputs.to(device), self.labels.to(device)
-            counter = PassCounter(self.how.batch_size or batch_size_for(inputs))
-            ball = self.threat if isinstance(self.threat, Ball) else Ball(eps=0)
-            region = ball.around(inputs, self.how.bounds)
-            found = _survey(model, ball, region, counter)
-            judge = Judge(found.real, region, labels)
-            suite = Suite(judge, found, self.how.attacks, self.how.effort)
-            columns = self._attacked(suite) if ball.eps else self._unattacked(judge)
-            if self.how.rho is not None and isinstance(self.threat, Ball):
-                rate = judge.error_rate(draws=max(100, ceil(10 / self.how.rho)))
-                columns |= {"error_rate": rate, "probabilistic": rate <= self.how.rho}
-            if isinstance(model, Smoothed) and isinstance(self.threat, Ball):
-                columns |= _certificates(model, ball, inputs, labels)
-            robust, predictions = judge.final()
-            if self.transferred is not None:
-                robust = robust.minimum(columns.setdefault("oblivious", robust))
-            columns |= {
-                "prediction": judge.predictions,
-                "clean": judge.clean,
-                "robust": robust,
-                "adversarial_prediction": predictions,
-                "margin": judge.margins,
-                "distance": region.distance(judge.points),
-                "adversarial": judge.points,
-            }
-            notes = {
-                "sources": judge.sources,
-                "broken": suite.broken,
-                "findings": [asdict(finding) for finding in suite.findings()],
-                "passes": {"forward": counter.forward, "backward": counter.backward},
-            }
-            return Record(columns, notes)
+        with frozen(model, self.seed), repeatable_kernels(), restored(model) as changed:
+            inputs, labels = self.samples.take()
+            inputs, counter = self.modality.prepare(model, inputs)
+            labels = labels.to(inputs.device if isinstance(inputs, Tensor) else "cpu")
+            aims = labels if self.targets is None else self.targets.to(labels)
+            criterion = criterion_for(labels, self.targets is not None)
+            # A smoothed model's vote counts as deterministic. Its voter is random by design.
+            voter = model.voter if isinstance(model, Smoothed) else model
+            probed = Target(self.modality.scorer(voter, inputs), counter)
+            findings = list(instability(model, probed, inputs, changed))
+            findings = [each for each in findings if each != RANDOM or voter is model]
+            real = Target(self.modality.scorer(model, inputs), counter, criterion=criterion)
+            validate = partial(self.modality.validate_proposals, self.threat)
+            judge = Judge(real, validate, inputs, aims, RANDOM in findings)
+            clean = judge.clean
+            if self.targets is not None:  # only samples that are right are worth driving to theirs
+                clean = judge.outcome(inputs, labels, Criterion())
+                judge.right = judge.right.minimum(clean.right)
+            evidence, oblivious = self._attacked(model, judge)
+            outcomes = {"oblivious": oblivious, "robust": judge.final()}
+            findings += [stateful(names)] if (names := changed()) else []
+        columns = {
+            **evidence.columns,
+            **_figures(criterion, clean, outcomes),
+            "margin": judge.margins,
+        }
+        if self.targets is not None:
+            columns["target"] = aims
+            for name in outcomes.keys() & columns.keys():
+                columns[name] = columns[name].where(aims != labels, clean.right)
+        notes = {
+            "sources": judge.sources,
+            "counts": {**evidence.counts, "forward": counter.forward, "backward": counter.backward},
+            "findings": [asdict(each) for each in (*findings, *evidence.findings)],
+        }
+        (columns if isinstance(inputs, Tensor) else notes)[WORST] = judge.points
+        return Record({name: each.cpu() for name, each in columns.items()}, notes)
 
-    def corrupted(self, inputs: Tensor) -> Tensor:
-        """The corrupted inputs, with the same noise for every model."""
-        assert not isinstance(self.threat, Ball)
-        with seeded(self.seed):
-            changed = self.threat.apply(inputs.clone(), self.how.bounds)
-        return changed if self.how.bounds is None else changed.clamp(*self.how.bounds)
-
-    def _attacked(self, suite: Suite) -> dict[str, Tensor]:
-        judge, columns = suite.judge, {}
-        suite.run()
-        if minimal := self._minimum_norm():
-            columns["min_distance"] = suite.distances(minimal)
+    def _attacked(self, model: nn.Module, judge: Judge) -> tuple[Evidence, Outcome | None]:
+        modality, oblivious, evidence = self.modality, None, Evidence()
         if self.transferred is not None:
-            points = self.transferred.to(judge.points)
-            columns["oblivious"] = judge.outcome(points, judge.labels)[0].minimum(judge.clean)
-            everyone = torch.arange(len(points), device=points.device)
-            suite.broken["transfer"] = judge.submit("transfer", everyone, points)
-        if minimal:
-            known = judge.region.distance(judge.points).where(judge.right < 0.5, torch.inf)
-            columns["min_distance"] = (
-                columns["min_distance"].minimum(known).where(judge.clean >= 0.5, 0)
-            )
-        suite.unbounded()
-        return columns
-
-    def _unattacked(self, judge: Judge) -> dict[str, Tensor]:
-        if not isinstance(self.threat, Ball):
-            judge.impose("corruption", self.corrupted(judge.region.centre))
-        return {}
-
-    def _minimum_norm(self) -> MinimumNorm | None:
-        chosen = [each for each in self.how.attacks or () if isinstance(each, MinimumNorm)]
-        return chosen[0] if chosen else build("attack", "fmn") if self.how.curve else None
+            points = modality.prepare(model, self.transferred.take()[0])[0]
+            oblivious = judge.outcome(points, judge.labels)
+            if modality.transfer_first:
+                judge.submit("transfer", judge.everyone, points)
+        if self.search:
+            evidence = modality.search(model, self.threat, judge, self.seed)
+            if oblivious is not None and not modality.transfer_first:
+                evidence.counts["transfer"] = judge.submit("transfer", judge.everyone, points)
+            modality.review(model, self.threat, judge, evidence)
+        return evidence, oblivious
 
 
-def _survey(model: nn.Module, ball: Ball, region: Region, counter: PassCounter) -> Survey:
-    """A smoothed model is attacked through its noisy voter, and judged by its vote."""
-    real = Classifier.probe(model, region.centre)
-    if not isinstance(model, Smoothed):
-        return survey(real, ball, region, counter)
-    found = survey(Classifier.probe(model.voter, region.centre), ball, region, counter)
-    findings = [each for each in found.findings if each.code != "randomness"]
-    return replace(found, real=Target(real, counter), findings=findings)
-
-
-def _certificates(model: Smoothed, ball: Ball, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """The proven L2 radius of each right answer, and whether it covers the threat's ball."""
-    classes, radii = model.certify(inputs)
-    longest = ball.eps * (inputs[0].numel() ** 0.5 if ball.norm == "linf" else 1)
-    radii = radii * (classes == labels)
-    return {
-        "certified": radii > longest,
-        "certified_radius": radii,
-        "abstained": classes == ABSTAIN,
-    }
+def _figures(
+    criterion: Criterion, clean: Outcome, attacked: dict[str, Outcome | None]
+) -> dict[str, Tensor]:
+    """A sample counts under attack only as far as it counted at every earlier stage."""
+    stages = {"clean": clean} | {name: each for name, each in attacked.items() if each}
+    if not criterion.decisive:
+        return {name: each.answers for name, each in stages.items()}
+    columns = {"prediction": clean.answers, "adversarial_prediction": stages["robust"].answers}
+    right = clean.right
+    for name, each in stages.items():
+        columns[name] = right = right.minimum(each.right)
+    return columns

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
+from os import PathLike
 from typing import Any
 
 import torch
@@ -15,24 +16,25 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, parse
 from selfhealing.api.progress import track
 from selfhealing.api.scores import placement
-from selfhealing.api.threat import Ball, Bounds
+from selfhealing.api.state import seeded
+from selfhealing.api.threat import Bounds, Threat
 from selfhealing.harness.batches import Batch, batches, check_labels
+from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.digest import weights_digest
-from selfhealing.harness.guard import frozen, seeded
+from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import Holdout, smallest_share
 from selfhealing.harness.healing.learning import fit_to_threat, training_data
 from selfhealing.harness.healing.loop import bind
-from selfhealing.harness.healing.settings import Healing
+from selfhealing.harness.healing.settings import Healing, TextHealing
 from selfhealing.harness.healing.sites import find_sites
 from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.text_fit import fit_text
 from selfhealing.harness.registry import Spec, describe
-from selfhealing.harness.text.fit import fit_text
-from selfhealing.harness.text.inputs import reads_text
-from selfhealing.harness.text.settings import TextHealing
-from selfhealing.harness.threats import BoundsField, threat_settings
+from selfhealing.harness.texts import reads_text
+from selfhealing.harness.threats import BoundsField, members, threat_settings, unaimed
 
 _FEWEST_HELD_OUT = 3
 
@@ -57,6 +59,7 @@ def heal(
     batch_size: int = 128,
     tokenizer: Any = None,
     tune: bool | Mapping[str, Any] = False,
+    checkpoint: str | PathLike[str] | None = None,
     seed: int = 0,
 ) -> Healed:
     """Return `model` under closed-loop control, fitted on clean training `data`.
@@ -71,8 +74,8 @@ def heal(
         controller: The rule that steers states towards their embedding. The default is
             `riccati`; `learned` with a threat; `pid` on texts.
         preset: `"paper-pmp"` or `"paper-pid"`: the dissertation's embedding and controller.
-        threat: `{"norm": ..., "eps": ...}` or a corruption, to fit against through the closed
-            loop. Without one, the embeddings see clean data only.
+        threat: `{"norm": ..., "eps": ...}`, another threat, a corruption or a list of those, to
+            fit against through the closed loop. Without one, the embeddings see clean data only.
         trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
             the default trainer's.
         smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
@@ -83,6 +86,7 @@ def heal(
         batch_size: Samples per pass, unless `data` is a DataLoader.
         tokenizer: A language model's tokenizer. The default is the one published with it.
         tune: For texts, choose the ranks and gains on held-out training data.
+        checkpoint: A folder in which fitting saves its state, so that the same call resumes.
         seed: Decides which samples are held out.
     """
     given = {
@@ -100,17 +104,19 @@ def heal(
     if tune:
         raise InputError("tune is for texts: for other inputs, give a threat to fit against")
     how = parse(Healing, {**given, **aim, "batch_size": batch_size})
-    return fit_controller(model, data, how, parse(_Bounded, {"bounds": bounds}).bounds, seed)
+    with checkpointing(checkpoint, model, how, bounds):
+        return fit_controller(model, data, how, parse(_Bounded, {"bounds": bounds}).bounds, seed)
 
 
 def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, seed: int) -> Healed:
     """`heal`, from settings that are already checked."""
     stream = partial(batches, data, model, how.batch_size)
-    if isinstance(how.threat, Ball):
-        how.threat.check(bounds)
     with frozen(model, seed):
         passing = stream()
         first = next(passing)
+        for threat in map(unaimed, members(how.threat)):
+            if isinstance(threat, Threat):
+                threat.around(first[0], bounds)  # which refuses what doesn't apply, before any work
         with seeded(seed):
             sites = find_sites(model, first[0], how.sites)
         device, dtype = placement(model)

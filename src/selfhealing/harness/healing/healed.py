@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Law, Site, Steer
 from selfhealing.api.scores import placement
-from selfhealing.harness.guard import in_eval_mode
+from selfhealing.api.state import in_eval_mode
+from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.loop import bind
 
 _SHOWN = {"config", "device", "dtype", "name_or_path", "main_input_name", "get_input_embeddings"}
@@ -30,7 +31,7 @@ class Recipe:
     """Where `heal` chose the ranks: the share of variance, and the held-out accuracy lost."""
     threat: Mapping[str, Any] | None = None
     """The threat that it was fitted against."""
-    bounds: Sequence[float] | None = None
+    bounds: Bounds = None
     smoothing: Mapping[str, Any] | None = None
 
 

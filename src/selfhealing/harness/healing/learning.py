@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Samples, Splits, Trainer, class_labels
 from selfhealing.api.errors import InputError
-from selfhealing.api.threat import Ball, Bounds, Corruption
+from selfhealing.api.region import clipped
+from selfhealing.api.threat import Bounds, Corruption, edges
 from selfhealing.harness.batches import Batch, check_labels
 from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.threats import Threat, within
+from selfhealing.harness.threats import within
 
 
 def training_data(data: Any, stream: Iterable[Batch], model: nn.Module, bounds: Bounds) -> Splits:
@@ -29,13 +31,13 @@ def training_data(data: Any, stream: Iterable[Batch], model: nn.Module, bounds: 
     return Splits(data, data, (), bounds)
 
 
-def fit_to_threat(healed: Healed, data: Splits, threat: Threat, trainer: Trainer) -> None:
+def fit_to_threat(healed: Healed, data: Splits, threat: Any, trainer: Trainer) -> None:
     """Train the law's weights. The model's own are frozen by the caller, and stay as they are."""
     if not any(weight.requires_grad for weight in healed.law.parameters()):
         raise InputError("nothing can learn from the threat: use the learned controller")
     for inputs, _ in data.train.batches(1024):
         within(inputs, data.bounds)
-    if not isinstance(threat, Ball):
+    if isinstance(threat, Corruption):
         source = _Corrupted(data.train, threat, data.bounds)
         data = replace(data, train=Samples.of(source, data.train.labels[data.train.ids]))
     with torch.enable_grad():
@@ -50,7 +52,8 @@ class _Trainable(nn.Module):
         self.law, self._run = healed.law, healed.controlled
 
     def forward(self, inputs: Tensor) -> Any:
-        return self._run(inputs.clone())
+        with own_random_stream(inputs.device):
+            return self._run(inputs.clone())
 
 
 @dataclass(frozen=True)
@@ -62,5 +65,6 @@ class _Corrupted:
     bounds: Bounds
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        changed = self.corruption.apply(self.clean.take(rows)[0], self.bounds)
-        return changed if self.bounds is None else changed.clamp(*self.bounds)
+        inputs = self.clean.take(rows)[0]
+        limits = edges(self.bounds, inputs)
+        return clipped(self.corruption.apply(inputs, limits), limits)

@@ -1,18 +1,20 @@
 """The settings of `heal`, which are also those of a defence in an experiment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from selfhealing.api.built import Built
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options, parse
-from selfhealing.api.threat import Ball
+from selfhealing.api.text import Rewriter
+from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.healing.smoothed import Smoothing
-from selfhealing.harness.registry import Built, describe
-from selfhealing.harness.threats import ThreatField
+from selfhealing.harness.registry import describe, installed
+from selfhealing.harness.threats import ThreatField, members, unaimed
 
 _ADVERSARIAL = {"name": "pgd-at", "steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
 
@@ -58,6 +60,26 @@ class Loop(Options):
     max_drop: Number = Field(default=0.02, ge=0, lt=1)
 
 
+class Tuning(Options):
+    attack: Annotated[Rewriter, Built("attack")] = cast(Any, "edits")
+    """Makes examples against the undefended model, from held-out training texts."""
+    samples: PositiveInt = 200
+
+
+class TextHealing(Loop):
+    tune: Annotated[
+        Tuning | None, BeforeValidator(lambda given: {} if given is True else given or None)
+    ] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        embedding = {"name": "tucker", "measure": "singular-values"}
+        return {"embedding": embedding, "controller": "pid", **with_preset(given)}
+
+
 class _Aim(Options):
     threat: ThreatField | None = None
     smoothing: Smoothing | None = None
@@ -84,11 +106,27 @@ class Healing(Loop, _Aim):
             if "trainer" in settings:
                 raise ValueError("a trainer needs a threat to fit against")
             return {"embedding": "pca", "controller": "riccati", **settings}
-        trainer = settings.get("trainer", {})
-        trainer = {"name": trainer} if isinstance(trainer, str) else trainer
-        if isinstance(trainer, Mapping) and isinstance(aim.threat, Ball):
-            default = _ADVERSARIAL if trainer.get("name", "pgd-at") == "pgd-at" else {}
-            trainer = {**default, **aim.threat.model_dump(), **trainer}
-        elif isinstance(trainer, Mapping):
-            trainer = {"name": "erm", "epochs": 3, **trainer}
+        trainer = _trainer(settings.get("trainer", {}), aim.threat)
         return {"embedding": "residual", "controller": "learned", **settings, "trainer": trainer}
+
+
+def _trainer(given: Any, threat: Any) -> Any:
+    """The trainer's table, with the threat in it if it has an attack of its own.
+
+    A target is dropped: fitting against every wrong class covers it.
+    """
+    table = {"name": given} if isinstance(given, str) else given
+    if not isinstance(table, Mapping):
+        return table
+    if isinstance(threat, Corruption):
+        return {"name": "erm", "epochs": 3, **table}
+    name = str(table.get("name", _ADVERSARIAL["name"]))
+    options = getattr(installed().find("trainer", name).load(), "model_fields", {})
+    own = dict(_ADVERSARIAL) if name == _ADVERSARIAL["name"] else {}
+    if type(threat) is Ball and "eps" in options:
+        own |= threat.model_dump()
+    elif "threats" in options:
+        own["threats"] = tuple(map(unaimed, members(threat)))
+    elif "eps" in options:
+        raise ValueError(f"the trainer {name} takes only a norm and eps as the threat")
+    return {**own, **table}

@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing.api.options import Number, Options, parse
+from selfhealing.api.region import clipped
+from selfhealing.api.threat import edges
 from selfhealing.harness.batches import batch_size_for
 from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
 
 ABSTAIN = -1
@@ -80,7 +83,8 @@ class _Voter(nn.Module):
     def forward(self, inputs: Tensor) -> Any:
         noisy, bounds = inputs + self.sigma * torch.randn_like(inputs), self.smoothed.recipe.bounds
         # Clipping is part of the voter, so the certificate's noise is still Gaussian.
-        return self.smoothed.controlled(noisy if bounds is None else noisy.clamp(*bounds))
+        with own_random_stream(inputs.device):
+            return self.smoothed.controlled(clipped(noisy, edges(bounds, noisy)))
 
 
 def _votes(voter: Classifier, inputs: Tensor, draws: int) -> Tensor:

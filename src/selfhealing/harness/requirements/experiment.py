@@ -5,15 +5,16 @@ from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from selfhealing.api.built import Built
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Constraints, listed
 from selfhealing.api.threat import Ball, Corruption
-from selfhealing.harness.evaluation.suite import Effort
+from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.navigation.study import Navigation
-from selfhealing.harness.registry import Built, build, describe, installed
+from selfhealing.harness.registry import build, describe, installed
 from selfhealing.harness.requirements.clients import Clients
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.shorthands import as_table, data_table, model_table

@@ -14,10 +14,10 @@ from torch import nn
 
 from selfhealing.api.data import Trainer
 from selfhealing.api.requirements import Task
+from selfhealing.api.state import seeded
 from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.evaluation.evaluate import evaluate
 from selfhealing.harness.evaluation.settings import test_set
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.navigation.study import safety_study
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.hardest import hardest

@@ -14,9 +14,9 @@ from selfhealing.api import data as protocols
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Part, Task
+from selfhealing.api.state import seeded
 from selfhealing.api.table import GroupedTable, TableSource
 from selfhealing.harness.batches import batches
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import build
 
 

@@ -17,13 +17,13 @@ from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import Options, parse
 from selfhealing.api.requirements import Constraint, Constraints, Loss, Task
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.state import in_eval_mode, seeded
 from selfhealing.api.text import TextTrainer
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.batches import check_labels
 from selfhealing.harness.checkpoints import checkpoint_file
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.guard import in_eval_mode, seeded
 from selfhealing.harness.registry import Spec, build, installed
 from selfhealing.harness.requirements.result import Trained, assessed, with_history
 from selfhealing.harness.requirements.tasks import task_of, with_unlabelled

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from selfhealing.api.requirements import Part, Task, numbered
+from selfhealing.api.state import seeded
 from selfhealing.api.threat import Bounds, Corruption
-from selfhealing.harness.guard import seeded
 from selfhealing.harness.registry import describe
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.tasks import loaded

@@ -7,11 +7,12 @@ from typing import Annotated, Any, cast
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
 
+from selfhealing.api.built import Built
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.retention import Dynamics, Policy
 from selfhealing.api.table import TableSource
-from selfhealing.harness.registry import Built, describe
+from selfhealing.harness.registry import describe
 from selfhealing.harness.runs.kinds import Experiment
 
 POLICIES = ("erm", "minimax", "dro", "pg", "trpo", "ppo", "optimal-control")

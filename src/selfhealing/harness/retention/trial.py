@@ -10,7 +10,7 @@ from torch import Tensor
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
 from selfhealing.api.retention import Dynamics, Plan, Policy, membership
-from selfhealing.harness.guard import seeded
+from selfhealing.api.state import seeded
 from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.harness.retention.yardstick import best_fixed

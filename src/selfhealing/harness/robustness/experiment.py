@@ -1,8 +1,8 @@
 """The keys of a robustness experiment."""
 
 import re
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, cast
 
 from pydantic import (
     BeforeValidator,
@@ -12,15 +12,17 @@ from pydantic import (
     model_validator,
 )
 
+from selfhealing.api.built import Built
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
-from selfhealing.api.threat import Ball
+from selfhealing.api.text import TextModel, TextSource, TextTrainer
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.healing.settings import Healing, Loop
-from selfhealing.harness.registry import Built, describe
+from selfhealing.harness.healing.settings import Healing, Loop, TextHealing
+from selfhealing.harness.modalities.text import TextThreat
+from selfhealing.harness.registry import describe, installed
 from selfhealing.harness.runs.kinds import Experiment
-from selfhealing.harness.runs.shorthands import data_table, model_table
+from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
 from selfhealing.harness.runs.sweep import flattened, settings
 from selfhealing.harness.threats import ThreatField
 
@@ -49,6 +51,9 @@ class Swept(Experiment):
     """The keys that experiments on images and on texts share."""
 
     defences: tuple[Named, ...]
+    threats: tuple[Any, ...]
+    target: int | str | tuple[int, ...] | None = None
+    """The class that attackers must reach, by number or name, or one for each test sample."""
     fit_samples: PositiveInt | None = None
     """Fit the defences on a seeded random subset of this many training samples."""
     sweep: Annotated[
@@ -100,6 +105,41 @@ class Robustness(Evaluation, Swept):
         for index, threat in enumerate(self.threats):
             if threat in self.threats[:index]:
                 raise InputError(f"threat {index} repeats an earlier one")
-            if isinstance(threat, Ball):
-                threat.check(self.bounds)
+        return self
+
+
+def on_texts(settings: Mapping[str, Any]) -> bool:
+    """Whether an experiment's data set holds texts."""
+    try:
+        name = str(data_table(settings.get("data")).get("name"))
+        return hasattr(installed().find("dataset", name).load(), "texts")
+    except ValueError:  # which the schema reports, with its key
+        return False
+
+
+def _language_model(spec: Any) -> dict[str, Any]:
+    """Any name that isn't a plugin's is a Hugging Face model's."""
+    table = as_table(spec)
+    known = installed().has("model", str(table.get("name")))
+    return table if known else {**table, "name": "huggingface-text", "id": table.get("name")}
+
+
+class TextDefence(Named, TextHealing):
+    pass
+
+
+class TextRobustness(Swept):
+    data: Annotated[TextSource, Built("dataset"), BeforeValidator(data_table)]
+    model: Annotated[TextModel, Built("model"), BeforeValidator(_language_model)]
+    trainer: Annotated[TextTrainer, Built("trainer")] | None = None
+    defences: tuple[TextDefence, ...] = Field(default_factory=lambda: (parse(TextDefence, {}),))
+    threats: tuple[TextThreat, ...] = Field(default=cast(Any, ["edits"]), min_length=1)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> "TextRobustness":
+        labels = [threat.settings["label"] for threat in self.threats]
+        if repeated := next((each for each in labels if labels.count(each) > 1), None):
+            raise InputError(
+                f"two threats are called {repeated!r}: write {{label = ..., attacks = [...]}}"
+            )
         return self

@@ -54,7 +54,7 @@ def curves(rows: Sequence[Row]) -> Figure:
             lines += axes.plot(eps, [share["value"] for share in shares])
             low, high = ([share[end] for share in shares] for end in ("low", "high"))
             axes.fill_between(eps, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
-        axes.axvline(group[0]["threat"]["eps"], color="grey", linestyle=":")
+        axes.axvline(eps[len(eps) // 2], color="grey", linestyle=":")
         axes.set(ylim=(0, 1), xlabel="budget", ylabel="accuracy under adaptive attack")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(lines, [row["name"] for row in group])

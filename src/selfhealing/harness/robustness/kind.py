@@ -7,18 +7,23 @@ from selfhealing.harness.evaluation.result import EXTRAS
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import picture
 from selfhealing.harness.robustness import figures
-from selfhealing.harness.robustness.experiment import UNDEFENDED, Robustness
+from selfhealing.harness.robustness.experiment import (
+    UNDEFENDED,
+    Robustness,
+    TextRobustness,
+    on_texts,
+)
 from selfhealing.harness.robustness.figures import NUMBERS, Row
 from selfhealing.harness.robustness.gallery import gallery
 from selfhealing.harness.robustness.outputs import EXAMPLES
 from selfhealing.harness.robustness.passages import passage
 from selfhealing.harness.robustness.run import run_robustness
+from selfhealing.harness.robustness.tensors import TensorSubject
+from selfhealing.harness.robustness.texts import TextSubject
 from selfhealing.harness.runs.folder import Run, StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
 from selfhealing.harness.stats import Share
 from selfhealing.harness.storage import under
-from selfhealing.harness.text.experiment import TextRobustness, on_texts
-from selfhealing.harness.text.run import run_text
 from selfhealing.harness.threats import threat_name
 
 _MOST_GALLERIES, _MOST_PANELS = 6, 12
@@ -142,9 +147,8 @@ def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
 
 
 def _run(experiment: Robustness | TextRobustness, run: Run) -> dict[str, Any]:
-    if isinstance(experiment, TextRobustness):
-        return run_text(experiment, run)
-    return run_robustness(experiment, run)
+    on_text = isinstance(experiment, TextRobustness)
+    return run_robustness(experiment, run, TextSubject if on_text else TensorSubject)
 
 
 def _describe(row: Mapping[str, Any]) -> RowSummary:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing.api.data import Samples
 from selfhealing.api.scores import placement
-from selfhealing.harness.batches import batch_size_for
+from selfhealing.harness.batches import batch_size_for, batches
 from selfhealing.harness.classifier import Classifier
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.guard import frozen
@@ -17,28 +18,31 @@ from selfhealing.harness.stats import time_ratio
 _EXAMPLES = 8
 
 
-def _batch(inputs: Tensor, model: nn.Module) -> Tensor:
-    return inputs[: batch_size_for(inputs)].to(placement(model)[0])
+def first_batch(samples: Samples, model: nn.Module) -> Tensor:
+    size = batch_size_for(samples.take(slice(1))[0])
+    return next(batches(samples, model, size))[0]
 
 
 def overhead(healed: Healed, inputs: Tensor) -> float:
     """The healed forward pass's time over the plain one's."""
-    batch = _batch(inputs, healed)
+    batch = inputs[: batch_size_for(inputs)].to(placement(healed)[0])
     with frozen(healed, 0):
         controlled, plain = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
         # Copying to the CPU waits for the device.
         return time_ratio(lambda: controlled(batch).cpu(), lambda: plain(batch).cpu(), seconds=1.5)
 
 
-def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Any]:
+def error_by_layer(healed: Healed, inputs: Samples, result: Result) -> dict[str, Any]:
     """Per site, the mean ‖attacked state − clean state‖ over the clean state's norm.
 
     Each system is compared with its own clean trajectory.
     """
     assert result.baseline is not None
 
-    def errors(attacked: Tensor, controlled: bool) -> list[float]:
-        clean, moved = (healed.states(_batch(x, healed), controlled) for x in (inputs, attacked))
+    def errors(attacked: Samples, controlled: bool) -> list[float]:
+        clean, moved = (
+            healed.states(first_batch(x, healed), controlled) for x in (inputs, attacked)
+        )
         return [
             float(((b - a).norm(dim=(1, 2)) / a.norm(dim=(1, 2)).clamp(min=1e-12)).nanmean())
             for a, b in zip(clean, moved, strict=True)
@@ -47,40 +51,40 @@ def error_by_layer(healed: Healed, inputs: Tensor, result: Result) -> dict[str, 
     with frozen(healed, 0):
         return {
             "sites": [site.name for site in healed.sites],
-            "uncontrolled": errors(result.baseline.adversarial, controlled=False),
-            "oblivious": errors(result.baseline.adversarial, controlled=True),
-            "adaptive": errors(result.adversarial, controlled=True),
+            "uncontrolled": errors(result.baseline.worst, controlled=False),
+            "oblivious": errors(result.baseline.worst, controlled=True),
+            "adaptive": errors(result.worst, controlled=True),
         }
 
 
-def reconstruction(healed: Healed, inputs: Tensor, result: Result) -> float:
+def reconstruction(healed: Healed, inputs: Samples, result: Result) -> float:
     """The mean distance from an obliviously attacked input's first state, once it is projected on
     its embedding, to the clean input's own: the reconstruction loss of Figure 3.6."""
     assert result.baseline is not None
     with frozen(healed, 0):
         clean, attacked = (
-            healed.states(_batch(x, healed), controlled=False)[0]
-            for x in (inputs, result.baseline.adversarial)
+            healed.states(first_batch(x, healed), controlled=False)[0]
+            for x in (inputs, result.baseline.worst)
         )
         return float((healed.law.projections[0](attacked) - clean).norm(dim=(1, 2)).nanmean())
 
 
-def examples(healed: Healed, inputs: Tensor, result: Result) -> dict[str, Tensor]:
+def examples(healed: Healed, inputs: Samples, result: Result) -> dict[str, Tensor]:
     """The first few correctly classified images: clean, attacked, and after the input's control."""
     assert result.baseline is not None
-    shape = inputs.shape[1:]
+    shape = inputs.take(slice(1))[0].shape[1:]
     if not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
         return {}
     table = result.samples
     rows = torch.tensor(
         table.sort_values("clean", ascending=False, kind="stable").index[:_EXAMPLES]
     )
-    found = {"clean": inputs[rows], "labels": torch.tensor(table["label"].to_numpy())[rows]}
+    found = {"clean": inputs.take(rows)[0], "labels": torch.tensor(table["label"].to_numpy())[rows]}
     with frozen(healed, 0):
-        plain = Classifier.probe(healed.model, _batch(inputs, healed))
-        defended = Classifier.probe(healed, _batch(inputs, healed))
+        plain = Classifier.probe(healed.model, first_batch(inputs, healed))
+        defended = Classifier.probe(healed, first_batch(inputs, healed))
         for name, source in (("oblivious", result.baseline), ("adaptive", result)):
-            attacked = found[name] = source.adversarial[rows].to(placement(healed)[0])
+            attacked = found[name] = source.worst.take(rows)[0].to(placement(healed)[0])
             found[f"{name} prediction"] = plain(attacked).argmax(1)
             found[f"{name} healed prediction"] = defended(attacked).argmax(1)
             if healed.sites[0].name == INPUT:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -14,20 +14,19 @@ from selfhealing.harness.storage import Record
 from selfhealing.harness.threats import threat_name
 
 EXAMPLES = "examples.safetensors"
-_Experiment = TypeVar("_Experiment", bound=Swept)
 
 
 @dataclass(frozen=True)
-class Setting(Generic[_Experiment]):
+class Setting:
     """One combination of a sweep's values, or the whole of an experiment without a sweep."""
 
-    experiment: _Experiment
+    experiment: Swept
     keys: dict[str, Any]
     """What its rows start with."""
     folder: str
 
     @staticmethod
-    def each(experiment: _Experiment) -> Iterator["Setting[_Experiment]"]:
+    def each(experiment: Swept) -> Iterator["Setting"]:
         for number, (label, swept, variant) in enumerate(experiment.variants):
             keys = {"setting": label, "sweep": swept} if swept else {}
             yield Setting(variant, keys, f"settings/{number}/" if swept else "")
@@ -43,24 +42,24 @@ class Outputs:
     captions: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Record] = field(default_factory=dict)
 
-    def keep(self, setting: Setting[Any], name: str, record: Record) -> None:
+    def keep(self, setting: Setting, name: str, record: Record) -> None:
         self.files[setting.folder + name] = record
 
     def add(
         self,
-        setting: Setting[Any],
+        setting: Setting,
         defence: str,
         overhead: float,
         result: Result,
         ids: Tensor,
-        threat: int,
+        threat: int | None,
         place: int,
     ) -> dict[str, Any]:
-        """Add the row of the system at `place` under the threat number `threat`, and return it."""
+        """Add the row of the model at `place` under the threat number `threat`, and return it."""
         row = {**setting.keys, "defence": defence, **result.summary(), "overhead": overhead}
         row["oblivious"] = row["oblivious"] or row["robust"]
         printed = setting.experiment.published.get(row.get("setting", ""), [])
-        if len(printed) == len(setting.experiment.threats) + 1:
+        if threat is not None and len(printed) == len(setting.experiment.threats) + 1:
             cells = [printed[column].split("/") for column in (0, threat + 1)]
             if all(place < len(cell) for cell in cells):
                 row["published"] = [cell[place].strip() for cell in cells]

@@ -1,147 +1,119 @@
 """Running a robustness experiment: train, heal, attack, and write the results."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
-from itertools import product
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from selfhealing.api.data import Samples, Splits
-from selfhealing.api.threat import Bounds
-from selfhealing.harness.evaluation.evaluate import started
+from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.healing.files import behaviour, from_record, to_record
-from selfhealing.harness.healing.fit import fit_controller
-from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.registry import build
-from selfhealing.harness.robustness import measures
-from selfhealing.harness.robustness.experiment import UNDEFENDED, Defence, Robustness
+from selfhealing.harness.evaluation.submit import Candidate, Trial
+from selfhealing.harness.evaluation.worst import worst_case
+from selfhealing.harness.healing.files import from_record, to_record
+from selfhealing.harness.robustness.experiment import UNDEFENDED, Named, Swept
 from selfhealing.harness.robustness.outputs import Outputs, Setting
+from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, Store
-from selfhealing.harness.threats import Threat, threat_name, threat_settings
-from selfhealing.harness.training import prepared_model
+from selfhealing.harness.threats import Union, aimed, members
+
+Prepare = Callable[[Any, Run, dict[str, Any]], Subject]
+"""Makes a setting's subject. It may keep in the mapping what the next setting can use again."""
 
 
-@dataclass(frozen=True)
-class _Fitted:
-    name: str
-    model: nn.Module
-    store: Store
-    """Scoped to this model, controller included."""
-    overhead: float = 1.0
-
-
-def run_robustness(experiment: Robustness, run: Run) -> dict[str, Any]:
+def run_robustness(experiment: Swept, run: Run, prepare: Prepare) -> dict[str, Any]:
     """Settings go in groups of one per worker, which keeps all busy and bounds the memory."""
-    out, settings = Outputs(), list(Setting.each(experiment))
-    group, loaded = run.workers.count if run.workers else 1, None
+    out, settings, kept = Outputs(), list(Setting.each(experiment)), dict[str, Any]()
+    group = run.workers.count if run.workers else 1
     for start in range(0, len(settings), group):
-        studies = []
-        for setting in settings[start : start + group]:
-            source = setting.experiment.data
-            loaded = loaded if loaded and loaded[0] == source else (source, source.load())
-            studies.append(
-                _Study(setting, replace(loaded[1], bounds=setting.experiment.bounds), run, out)
-            )
-        attacks = [study.attack_defences() for study in studies]
+        studies = [
+            _Study(setting, prepare(setting.experiment, run, kept), run, out)
+            for setting in settings[start : start + group]
+        ]
+        attacks = [[start_defences() for start_defences in study.pending] for study in studies]
         for study, results in zip(studies, attacks, strict=True):
             study.report(results)
     return out.write(run)
 
 
 class _Study:
-    """One setting. Making it trains and fits, and starts the attacks on the undefended model."""
+    """One setting. Making it fits the defences, and starts the attacks on the undefended model."""
 
-    def __init__(self, setting: Setting[Robustness], data: Splits, run: Run, out: Outputs) -> None:
-        self.setting, self.data, self.out = setting, data, out
-        experiment, seed = setting.experiment, setting.experiment.seed
-        self.test = _subset(data.test, experiment.samples, seed)
-        test_set(self.test, nn.Identity(), data.bounds)  # refuse bad inputs before any training
-        trainer = experiment.trainer or (
-            None if experiment.model.trained else build("trainer", "erm")
-        )
-        model = prepared_model(experiment.model, trainer, data, seed, run.device)
-        self.inputs, self.labels = test_set(self.test, model, data.bounds)
-        if trainer is not None:
-            out.keep(setting, "model.safetensors", Record(model.state_dict()))
-        store = run.store.within(experiment.model, model, behaviour(model, data.shape)[0].half())
-        self.fitted = [_Fitted(UNDEFENDED, model, store)]
-        self.fitted += [self._fitted(model, defence, store) for defence in experiment.defences]
-        self.baselines = [self._started(self.fitted[0], threat) for threat in experiment.threats]
+    def __init__(self, setting: Setting, subject: Subject, run: Run, out: Outputs) -> None:
+        self.setting, self.subject, self.out = setting, subject, out
+        experiment = setting.experiment
+        self.threats = [aimed(threat, experiment.target) for threat in experiment.threats]
+        self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
+        self.trials = [
+            Trial(subject.modality, samples, threat, experiment.seed, subject.classes)
+            for threat, samples in zip(
+                self.threats, (own[0] if own else subject.test for own in self.fixed), strict=True
+            )
+        ]
+        for trial in self.trials:
+            trial.check(subject.model)
+        if subject.trained:
+            out.keep(setting, "model.safetensors", Record(subject.model.state_dict()))
+        store = run.store.within(subject.model, subject.identity)
+        self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
+        for defence in experiment.defences:
+            self._fit(defence, store)
+        self.pending = [trial.submit(self.candidates) for trial in self.trials]
 
-    def attack_defences(self) -> list[list[Callable[[], Result]]]:
-        """For each threat, each system's result."""
-        found: list[list[Callable[[], Result]]] = []
-        for threat, result in zip(
-            self.setting.experiment.threats, map(cache, self.baselines), strict=True
+    def report(self, pending: Sequence[Callable[[], list[Result]]]) -> None:
+        shared = []
+        for column, (trial, own, finish) in enumerate(
+            zip(self.trials, self.fixed, pending, strict=True)
         ):
-            found.append(
-                [result, *(self._started(each, threat, result()) for each in self.fitted[1:])]
-            )
-        return found
+            results = finish()
+            if own:
+                ordinary = replace(trial, samples=self.subject.test).submit(self.candidates)()()
+                results = [
+                    replace(result, ordinary=clean.clean)
+                    for result, clean in zip(results, ordinary, strict=True)
+                ]
+            else:
+                shared.append((trial.threat, results))
+            self._add(trial.threat, results, own[1] if own else self.subject.ids, column)
+        union = Union(tuple(member for threat, _ in shared for member in members(threat)))
+        if len(shared) > 1:
+            by_candidate = zip(*(results for _, results in shared), strict=True)
+            settings = {"label": "union", **union.settings}
+            results = [worst_case(each, settings) for each in by_candidate]
+            self._add(union, results, self.subject.ids, None)
 
-    def report(self, results: list[list[Callable[[], Result]]]) -> None:
-        out, inputs = self.out, self.inputs
-        for threat, place in product(range(len(results)), range(len(self.fitted))):
-            system, result, number = self.fitted[place], results[threat][place](), len(out.rows)
-            row = out.add(
-                self.setting, system.name, system.overhead, result, self.test.ids, threat, place
-            )
+    def _add(self, threat: Any, results: list[Result], ids: Tensor, column: int | None) -> None:
+        out, subject = self.out, self.subject
+        for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
+            number, overhead = len(out.rows), self.overheads[place]
+            row = out.add(self.setting, candidate.name, overhead, result, ids, column, place)
+            if column is None:  # the union of the rows above, which have the details
+                continue
             if "min_distance" in result.samples:
                 row["curve"] = _curve(result)
-            if isinstance(healed := system.model, Healed):
-                row["fit"] = healed.summary()
-                row["layers"] = measures.error_by_layer(healed, inputs, result)
-                row["reconstruction"] = measures.reconstruction(healed, inputs, result)
-                if self.labels.ndim == 1:
-                    found = measures.examples(healed, inputs, result)
-                    out.pictures |= {f"{number}/{name}": each for name, each in found.items()}
-                    out.captions[str(number)] = {
-                        "classes": self.data.classes,
-                        "bounds": self.data.bounds,
-                    }
+            row |= subject.details(candidate.model, threat, result)
+            if pictures := subject.examples(candidate.model, result):
+                out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
+                bounds = getattr(subject.modality, "bounds", None)
+                plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
+                out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
 
-    def _fitted(self, model: nn.Module, defence: Defence, store: Store) -> _Fitted:
-        experiment, bounds = self.setting.experiment, self.data.bounds
-        fitting = _subset(self.data.train, experiment.fit_samples, experiment.seed)
-        scope = store.within(
-            defence.model_copy(update={"name": ""}), fitting, bounds, experiment.seed
-        )
-        record = scope.fetch(partial(_fit, model, fitting, defence, bounds, experiment.seed))
+    def _fit(self, defence: Named, store: Store) -> None:
+        subject, unnamed = self.subject, defence.model_copy(update={"name": ""})
+        scope = store.within(unnamed, subject.fitting, self.setting.experiment.seed)
+        with checkpointing(scope.folder, scope.scope):
+            record = scope.fetch(lambda: to_record(subject.fit(defence)))
         self.out.keep(self.setting, defence.file, record)
-        healed = from_record(record, model)
-        overhead = scope.fetch(partial(_timed, healed, self.inputs), "overhead").notes["ratio"]
-        return _Fitted(defence.title, healed, scope.within(record.tensors), overhead)
-
-    def _started(
-        self, system: _Fitted, threat: Threat, baseline: Result | None = None
-    ) -> Callable[[], Result]:
-        experiment = self.setting.experiment
-        how = Evaluation.model_validate(
-            {key: getattr(experiment, key) for key in Evaluation.model_fields}
-        )
-        label = f"Attacking {system.name}: {threat_name(threat_settings(threat))}"
-        arguments = (self.inputs, self.labels, threat, how, experiment.seed, baseline, system.store)
-        return started(system.model, *arguments, label)
-
-
-def _subset(samples: Samples, count: int | None, seed: int) -> Samples:
-    return samples if count is None else samples.split(count, seed)[0]
-
-
-def _fit(model: nn.Module, data: Samples, defence: Defence, bounds: Bounds, seed: int) -> Record:
-    return to_record(fit_controller(model, data, defence, bounds, seed))
-
-
-def _timed(healed: Healed, inputs: Tensor) -> Record:
-    return Record(notes={"ratio": measures.overhead(healed, inputs)})
+        healed = from_record(record, subject.model)
+        timed = scope.fetch(lambda: Record(notes={"ratio": subject.overhead(healed)}), "overhead")
+        self.candidates.append(Candidate(defence.title, healed, scope.within(record.tensors)))
+        self.overheads.append(timed.notes["ratio"])
 
 
 def _curve(result: Result) -> dict[str, Any]:
-    budgets = np.linspace(0, 2 * result.threat["eps"], 41).tolist()
+    """Where each value has a budget of its own, the curve's are multiples of those."""
+    eps = result.threat.get("eps")
+    budgets = np.linspace(0, 2 * (eps if isinstance(eps, float) else 1), 41).tolist()
     return {"eps": budgets, "robust": [asdict(share) for share in result.curve(budgets)]}

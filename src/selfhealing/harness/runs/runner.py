@@ -9,7 +9,7 @@ import torch
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
-from selfhealing.harness.guard import seeded
+from selfhealing.api.state import seeded
 from selfhealing.harness.registry import installed
 from selfhealing.harness.report.runs import write_report
 from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed

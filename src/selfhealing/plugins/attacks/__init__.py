@@ -22,6 +22,7 @@ _THROUGH_TEXTATTACK = (
 @hookimpl
 def register_attacks() -> Iterator[Ref]:
     yield Ref("cascade", f"{__name__}.cascade:Cascade", "The default: effort goes to near misses")
+    yield Ref("sparse", f"{__name__}.sparse:SparseSearch", "The default under L0 and patches")
     yield Ref("pgd", f"{__name__}.pgd:PGD", "Projected gradient ascent on cross-entropy")
     yield Ref("apgd", f"{__name__}.apgd:APGD", "Auto-PGD: cross-entropy, then targeted margins")
     yield Ref("fmn", f"{__name__}.fmn:FMN", "The smallest perturbation that fools the model")

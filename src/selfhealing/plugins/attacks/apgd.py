@@ -9,9 +9,8 @@ from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Plugin
-from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region, per_sample
-from selfhealing.plugins.attacks.steps import Best, direction, ranked_rivals
+from selfhealing.plugins.attacks.steps import Best
 
 
 class APGD(Plugin):
@@ -30,7 +29,7 @@ class APGD(Plugin):
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         best = Best(region.centre)
-        rivals = ranked_rivals(target.scores(region.centre), labels, self.targets)
+        rivals = target.criterion.rivals(target.scores(region.centre), labels, self.targets)
         for restart in range(self.restarts):
             for goal in (Goal(labels), *(Goal(labels, rival) for rival in rivals.T)):
                 rows = (best.values <= 0).nonzero()[:, 0]
@@ -44,24 +43,24 @@ class APGD(Plugin):
             points = region.random()
         else:
             points = region.furthest(target.gradient(region.centre, goal)[1])
-        worst, peak = Best(points), Best(points)
+        worst, peak, criterion = Best(points), Best(points), target.criterion
         previous, size = points, torch.full_like(region.radius, 2.0)
         halved = torch.ones_like(size, dtype=torch.bool)
         for begin, end in pairwise(_checkpoints(self.steps)):
             rises, record, last = torch.zeros_like(size), peak.values, peak.values
             for _ in range(begin, end):
                 scores, gradient = target.gradient(points, goal)
-                loss = goal(scores)
-                worst.offer(points, margin(scores, goal.labels))
+                loss = criterion.loss(scores, goal)
+                worst.offer(points, criterion.margin(scores, goal.labels))
                 peak.offer(points, loss)
                 rises, last = rises + (loss > last), loss
-                step = per_sample(size, points) * direction(region, points, gradient)
+                step = per_sample(size, points) * region.direction(points, gradient)
                 ahead = region.project(points + step) - points
                 moved = points + 0.75 * ahead + 0.25 * (points - previous)
                 previous, points = points, region.project(moved)
             halved = (rises <= 0.75 * (end - begin)) | (~halved & (peak.values <= record))
             size = torch.where(halved, size / 2, size)
-            worst.offer(points, margin(target.scores(points), goal.labels))
+            worst.offer(points, criterion.margin(target.scores(points), goal.labels))
             points = torch.where(per_sample(halved, points), peak.points, points)
         return worst
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Target
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.foreign import UnitImages
+from selfhealing.plugins.attacks.steps import needs_classes
 
 
 class AutoAttack(Plugin):
@@ -19,6 +21,9 @@ class AutoAttack(Plugin):
     """What the package calls its `version`."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        needs_classes(target, "autoattack")
+        if not region.norm.order:
+            raise InputError(f"autoattack needs the norm linf, l2 or l1, not {region.norm}")
         model = UnitImages(target, region)
         classes = target.scores(region.centre[:1]).shape[1]
         attack = pyautoattack.AutoAttack(

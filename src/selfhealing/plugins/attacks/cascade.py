@@ -16,7 +16,7 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.climb import climb
-from selfhealing.plugins.attacks.steps import SLOWNESS, Best, ranked_rivals
+from selfhealing.plugins.attacks.steps import Best
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ PLANS = {
         ),
     ),
 }
+_MOST_VALUES = 2**25
+"""The most input values that all pairs in progress may hold, which bounds the memory."""
 _SURE = 4.0
 """A random model whose margin is this many standard deviations from 0 has made up its mind."""
 
@@ -81,19 +83,21 @@ class Cascade(Plugin):
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         search = _Search(target, region, labels)
         search.run(PLANS[self.effort])
-        if target.draws > 1:
-            search.press(3 * PLANS[self.effort].opening)
+        if target.draws > 1 and target.criterion.decisive:
+            search.make_certain(3 * PLANS[self.effort].opening)
         return search.best.points
+
+    def refine(
+        self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
+    ) -> Tensor:
+        return climb(target, region, goal, start, steps, size)[0]
 
 
 class _Search:
     def __init__(self, target: Target, region: Region, labels: Tensor) -> None:
         self.target, self.region, self.labels = target, region, labels
         self.best, self.clean = Best(region.centre), target.scores(region.centre)
-        # In proportion to the scores' spread, so that rescaling a model changes nothing.
-        leading = self.clean.topk(min(10, self.clean.shape[1]), dim=1).values
-        spread = leading[:, 0] - leading.median(1).values
-        self.untargeted = Goal(labels, temperature=(spread / 6).clamp(min=1e-20))
+        self.untargeted = Goal.scaled_to(self.clean, labels)
 
     def run(self, plan: Plan) -> None:
         everyone = torch.arange(len(self.labels), device=self.labels.device)
@@ -101,10 +105,23 @@ class _Search:
         alive = everyone[self.best.values <= 0]
         if not len(alive):
             return
-        rivals = ranked_rivals(self.clean[alive], self.labels[alive], plan.rivals)
-        rows = alive.repeat_interleave(rivals.shape[1])
-        goal = Goal(self.labels[rows], rivals.flatten())
-        first = goal(self.clean[rows])
+        criterion = self.target.criterion
+        if not criterion.decisive:  # every sample has further to go, so all get a long run
+            self._climb(everyone, self.untargeted, self.best.points, Round(0, 4 * plan.opening))
+            return
+        rivals = criterion.rivals(self.clean[alive], self.labels[alive], plan.rivals)
+        room = _MOST_VALUES // (self.region.centre[0].numel() * max(1, rivals.shape[1]))
+        for part in torch.arange(len(alive), device=alive.device).split(max(1, room)):
+            self._rounds(plan, alive[part], rivals[part])
+
+    def _rounds(self, plan: Plan, alive: Tensor, rivals: Tensor) -> None:
+        rows = alive.repeat_interleave(max(1, rivals.shape[1]))
+        if rivals.shape[1]:
+            goal = Goal(self.labels[rows], rivals.flatten())
+            first = self.clean[rows, rivals.flatten()] - self.clean[rows, goal.labels]
+        else:
+            goal = self.untargeted[rows]
+            first = self.target.criterion.margin(self.clean[rows], goal.labels)
         pairs = Best(self.region.centre[rows])
         pairs.offer(*self._climb(rows, goal, None, Round(0, plan.screening)))
         gain = torch.zeros_like(pairs.values)
@@ -121,17 +138,18 @@ class _Search:
             pairs.offer_at(chosen, points, values)
             gain[chosen] = pairs.values[chosen] - before
 
-    def press(self, steps: int) -> None:
+    def make_certain(self, steps: int) -> None:
         """Against a random model, go on from crossing the boundary to being wrong every time."""
-        self.best.values = self.target.margins(self.best.points, self.labels).double()
+        self.best.values = self.target.margins(self.best.points, self.labels).to(self.best.values)
         for rival in (0, None, 1, None):
             rows = (self.best.values.abs() < _SURE).nonzero()[:, 0]
             if not len(rows):
                 return
             goal, start = self.untargeted[rows], self.best.points[rows]
             if rival is not None:
-                ranked = ranked_rivals(self.target.scores(start), goal.labels, rival + 1)
-                goal = Goal(goal.labels, ranked[:, -1])
+                scores = self.target.scores(start)
+                ranked = self.target.criterion.rivals(scores, goal.labels, rival + 1)
+                goal = Goal(goal.labels, ranked[:, -1]) if ranked.shape[1] else goal
             points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.3)
             self.best.offer_at(rows, points, self.target.margins(points, goal.labels))
 
@@ -143,7 +161,8 @@ class _Search:
     def _diverse(self, rows: Tensor) -> Tensor:
         """Starts that differ in the model's output, not just its input (Tashiro et al., 2020)."""
         region, classes = self.region[rows], self.clean.shape[1]
-        own, rival = torch.rand(len(rows), classes, device=rows.device).topk(2, dim=1).indices.T
+        own = torch.randint_like(rows, classes)
+        rival = (own + torch.randint_like(rows, 1, classes)) % classes
         _, gradient = self.target.rough.gradient(region.random(), Goal(own, rival))
         return region.project((region.furthest(gradient) + region.random()) / 2)
 
@@ -151,9 +170,11 @@ class _Search:
         self, rows: Tensor, goal: Goal, start: Tensor | None, stage: Round
     ) -> tuple[Tensor, Tensor]:
         target = self.target if stage.precise else self.target.rough
-        steps = stage.steps * SLOWNESS[self.region.norm]
+        steps = stage.steps * self.region.norm.slowness
         points, values = climb(target, self.region[rows], goal, start, steps, stage.size)
         if target is not self.target and (crossed := values > 0).any():
-            values[crossed] = self.target.margins(points[crossed], goal.labels[crossed]).double()
+            values[crossed] = self.target.margins(points[crossed], goal.labels[crossed]).to(
+                self.best.values
+            )
         self.best.offer_at(rows, points, values)
         return points, values

@@ -8,17 +8,11 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region, per_sample
-from selfhealing.plugins.attacks.steps import (
-    LONGEST,
-    SLOWNESS,
-    Best,
-    blended,
-    direction,
-    ranked_rivals,
-)
+from selfhealing.plugins.attacks.steps import Best, blended, needs_classes
 
 _SCREENED = 9
 
@@ -38,16 +32,21 @@ class FMN(Plugin):
         return region.project(self.nearest(target, region, labels))
 
     def nearest(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        needs_classes(target, "fmn")
+        if not region.norm.order:
+            raise InputError(f"fmn and curve need the norm linf, l2 or l1, not {region.norm}")
         best = Best(region.centre)
         for rival in self._rivals(target, region, labels).T:
             self._run(target, region, Goal(labels, rival), Best(region.centre), best)
         # Refine each sample's best, towards the class that it reached.
-        reached = ranked_rivals(target.scores(best.points), labels, 1)[:, 0]
+        reached = target.criterion.rivals(target.scores(best.points), labels, 1)[:, 0]
         self._run(target, region, Goal(labels, reached), best, best)
         return best.points
 
     def _rivals(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        ranked = ranked_rivals(target.scores(region.centre), labels, max(_SCREENED, self.targets))
+        ranked = target.criterion.rivals(
+            target.scores(region.centre), labels, max(_SCREENED, self.targets)
+        )
         distances = []
         for rival in ranked.T:
             scores, gradient = target.rough.gradient(region.centre, goal := Goal(labels, rival))
@@ -55,8 +54,8 @@ class FMN(Plugin):
         return ranked.gather(1, torch.stack(distances, 1).argsort(1)[:, : self.targets])
 
     def _run(self, target: Target, region: Region, goal: Goal, start: Best, best: Best) -> None:
-        points, found = start.points, start.values.isfinite()
-        velocity, steps = torch.zeros_like(points), self.steps * SLOWNESS[region.norm]
+        points, found = start.points.clone(), start.values.isfinite()
+        velocity, steps = torch.zeros_like(points), self.steps * region.norm.slowness
         for step in range(steps):
             scores, gradient = target.gradient(points, goal)
             wrong, distance = margin(scores, goal.labels) > 0, region.distance(points)
@@ -79,7 +78,7 @@ class FMN(Plugin):
             )
             velocity = blended(velocity, gradient, region)
             points = ball.project(
-                grown + LONGEST[region.norm] * fade * direction(ball, points, velocity)
+                grown + region.norm.longest_step * fade * ball.direction(points, velocity)
             )
 
 

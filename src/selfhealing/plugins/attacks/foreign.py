@@ -9,11 +9,10 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from selfhealing.api.attack import Target
+from selfhealing.api.criterion import Targeted
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region
-
-_ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
 
 
 class UnitImages(nn.Module):
@@ -21,11 +20,16 @@ class UnitImages(nn.Module):
 
     def __init__(self, target: Target, region: Region) -> None:
         super().__init__()
-        if region.bounds is None:
-            raise InputError("other libraries' attacks need bounds: give them, or use our attacks")
+        if not target.criterion.decisive:
+            raise InputError("other libraries' attacks need one class per sample: use ours")
+        if not region.bounds or isinstance(region.bounds[0], Tensor) or type(region) is not Region:
+            raise InputError(
+                "other libraries' attacks need one budget and one pair of bounds: use ours"
+            )
         self.target, self.region = target, region
-        self.low, self.span = region.bounds[0], region.bounds[1] - region.bounds[0]
-        self.eps, shape = float(region.radius.max()) / self.span, region.centre.shape
+        self.low, self.span = region.bounds[0], float(region.bounds[1] - region.bounds[0])
+        self.eps = float(region.radius.max()) / (self.span if region.norm.order else 1)
+        self.targeted, shape = isinstance(target.criterion, Targeted), region.centre.shape
         unit = ((region.centre - self.low) / self.span).float()
         self.inputs = unit.reshape(len(region), -1, *(1, *shape[1:])[-2:])
         self.eval()
@@ -83,10 +87,13 @@ class Foolbox(_Foreign):
 
     def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
         attack, norm = self.factory(**self.options), model.region.norm
-        if attack.distance.p != _ORDERS[norm]:
+        if attack.distance.p != norm.order:
             raise InputError(f"{self.attack} works in another norm than the threat's {norm}")
         wrapped = import_module("foolbox").PyTorchModel(model, (0, 1), device=inputs.device)
-        found: Tensor = attack(wrapped, inputs, labels, epsilons=model.eps)[1]
+        aim = (
+            import_module("foolbox").TargetedMisclassification(labels) if model.targeted else labels
+        )
+        found: Tensor = attack(wrapped, inputs, aim, epsilons=model.eps if norm.order else None)[1]
         return found
 
 
@@ -105,5 +112,7 @@ class TorchAttacks(_Foreign):
         attack = self.factory(
             model, **{k: v for k, v in given.items() if k in known} | self.options
         )
+        if model.targeted:
+            attack.set_mode_targeted_by_label(quiet=True)
         found: Tensor = attack(inputs, labels)
         return found

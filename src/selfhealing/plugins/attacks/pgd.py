@@ -5,9 +5,8 @@ from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.scores import margin
 from selfhealing.api.threat import Region
-from selfhealing.plugins.attacks.steps import Best, direction
+from selfhealing.plugins.attacks.steps import Best
 
 
 class PGD(Plugin):
@@ -27,7 +26,7 @@ class PGD(Plugin):
             points = region.random()
             for _ in range(self.steps):
                 scores, gradient = target.gradient(points, goal)
-                best.offer(points, margin(scores, labels))
-                points = region.project(points + size * direction(region, points, gradient))
-            best.offer(points, margin(target.scores(points), labels))
+                best.offer(points, target.criterion.margin(scores, labels))
+                points = region.ascend(points, gradient, size)
+            best.offer(points, target.criterion.margin(target.scores(points), labels))
         return best.points

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from selfhealing.api.attack import Target
 from selfhealing.api.options import Plugin
-from selfhealing.api.scores import margin
-from selfhealing.api.threat import Region, per_sample
+from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.steps import Best
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 """Of every 10,000 queries, those after which the patch's area halves."""
+_FIRST_AREA = 0.8
 _STRETCH = 25
 """Queries between looks at which samples are broken."""
 
@@ -31,21 +31,31 @@ class Square(Plugin):
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         channels, _, width = _picture(region.centre)
         stripes = _signs(region.centre, channels, 1, width).expand(-1, *_picture(region.centre))
-        best = Best(region.centre)
-        start = _to_edge(region, stripes.reshape(region.centre.shape))
+        # Under L1 and L0, ties would put the whole budget in the first rows.
+        weights = 1 + torch.rand_like(region.centre)
+        start = region.furthest(stripes.reshape(region.centre.shape) * weights)
+        return self.search(target, region, labels, start, _FIRST_AREA)
+
+    def search(
+        self, target: Target, region: Region, labels: Tensor, start: Tensor, area: float
+    ) -> Tensor:
+        """The search from `start`, with patches that first cover the share `area` of the input."""
+        best, margin = Best(start), target.criterion.margin
         best.offer(start, margin(target.scores(start), labels))
+        least = min(area / 2, _FIRST_AREA / 2 ** len(_HALVINGS))
         for first in range(1, self.queries, _STRETCH):
             rows = (best.values <= 0).nonzero()[:, 0]
             if not len(rows):
                 break
-            part, points, values = region[rows], best.points[rows], best.values[rows]
+            part, aims, kept = region[rows], labels[rows], Best(best.points[rows])
+            kept.values = best.values[rows]
             for query in range(first, min(first + _STRETCH, self.queries)):
-                area = 0.8 / 2 ** bisect_left(_HALVINGS, 10_000 * query / self.queries)
-                tried = _moved(part, points, area)
-                reached = margin(target.scores(tried), labels[rows])
-                points = torch.where(per_sample(reached >= values, points), tried, points)
-                values = values.maximum(reached)
-            best.points[rows], best.values[rows] = points, values
+                halvings = bisect_left(_HALVINGS, 10_000 * query / self.queries)
+                now = area * (least / area) ** (halvings / len(_HALVINGS))
+                patch = _patch(kept.points, now * region.norm.patch_share)
+                tried = part.mutate(kept.points, patch, now)
+                kept.offer(tried, margin(target.scores(tried), aims), ties=True)
+            best.points[rows], best.values[rows] = kept.points, kept.values
         return best.points
 
 
@@ -69,20 +79,5 @@ def _patch(like: Tensor, area: float) -> Tensor:
         corner = torch.randint(length - size + 1, (len(like), 1), device=like.device)
         offsets = torch.arange(length, device=like.device) - corner
         spans.append((offsets >= 0) & (offsets < size))
-    inside = spans[0][:, None, :, None] & spans[1][:, None, None, :]
-    return (inside * _signs(like, channels, 1, 1)).reshape(like.shape)
-
-
-def _moved(region: Region, points: Tensor, area: float) -> Tensor:
-    if region.norm == "linf":
-        return region.project(points + 2 * per_sample(region.radius, points) * _patch(points, area))
-    patch = _patch(points, area / (4 if region.norm == "l2" else 16))
-    weight = region.radius * (0.15 + 0.5 * area**0.5) * (0.3 + torch.rand_like(region.radius))
-    return _to_edge(
-        region, points - region.centre + patch * per_sample(weight / region.size(patch), patch)
-    )
-
-
-def _to_edge(region: Region, change: Tensor) -> Tensor:
-    scale = region.radius / region.size(change).clamp(min=1e-30)
-    return region.centre + (change * per_sample(scale, change)).clamp(*region.box)
+    rows = spans[0][:, None, :, None] * _signs(like, channels, 1, 1)
+    return (rows * spans[1][:, None, None, :].to(like)).reshape(like.shape)

@@ -1,7 +1,9 @@
 """Bounds on the mean adversarial loss, whose perturbations are searched for or sampled."""
 
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -45,7 +47,7 @@ class AdversarialLoss(Plugin, InnerAttack):
                     highest = highest.maximum(found)
             return highest
 
-        name = f"loss within {self.norm} {self.eps:.3g}"
+        name = f"loss within {self.norm} {np.max(self.eps):.3g}"
         threat = {key: getattr(self, key) for key in Ball.model_fields}
         return Requirement((name,), self.level, losses, adversary=Adversary(threat, pushed))
 
@@ -74,15 +76,15 @@ class DALE(AdversarialLoss):
     def step_length(self) -> float:
         return self.step_size or super().step_length()
 
-    def move(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
+    def moved(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
         origin = torch.zeros_like(points[:1])
         # How far one coordinate moves when the budget is spread over them all.
-        reach = self.around(origin, None).furthest(origin + 1).mean()
+        reach = replace(region[:1], centre=origin, bounds=None).furthest(origin + 1).mean()
         step = self.step_length()
         if self.drift == "gradient":
             drift = (step * reach) ** 2 / (2 * self.temperature) * gradient
-            return drift + step * reach * torch.randn_like(points)
+            return region.project(points + drift + step * reach * torch.randn_like(points))
         uniform = 2 * torch.rand_like(points) - 1
         laplace = uniform.sign() * (1 - uniform.abs()).clamp(min=1e-7).log()
         noise: Tensor = (2 * step * self.temperature) ** 0.5 * reach * laplace
-        return super().move(region, points, gradient) + noise
+        return region.project(points + step * region.direction(points, gradient) + noise)

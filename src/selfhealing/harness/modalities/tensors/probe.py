@@ -1,42 +1,13 @@
-"""Tests of a model's behaviour: randomness, batch mates, and whether its gradient is true."""
+"""Tests of whether a model's gradient is true."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Forward, Goal, PassCounter, Target
+from selfhealing.api.state import seeded
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.evaluation.findings import Finding
-from selfhealing.harness.guard import seeded
-
-
-def instability(model: Classifier, inputs: Tensor) -> Iterator[Finding]:
-    """Findings for scores that change from call to call, or with the rest of the batch."""
-    first, half = model(inputs), max(1, len(inputs) // 2)
-    spread = (first - first.mean(1, keepdim=True)).abs().nan_to_num(0, 0, 0).mean()
-    noise = max(1e-4, 8 * torch.finfo(model.dtype).eps) * spread
-
-    def change(other: Tensor) -> Tensor:
-        return (other - first[: len(other)]).abs().nan_to_num(0, 0, 0).mean(1)
-
-    repeated = torch.stack([change(model(inputs)) for _ in range(3)])
-    if repeated.max() > noise:
-        yield Finding(
-            "randomness",
-            "The model is random: gradients were averaged over its draws (EOT), and accuracy is "
-            "its mean over fresh draws.",
-        )
-    mates = torch.cat([inputs[:half], inputs[:1].flip(-1).expand(half, *inputs.shape[1:])])
-    if change(model(mates)[:half]).median() > noise + 3 * repeated.mean():
-        yield Finding(
-            "batch-dependence",
-            "A sample's scores depend on its batch mates, so the figures hold only for these "
-            "batches, and an attacker who picks the batch can do better.",
-            trusted=False,
-        )
 
 
 @dataclass(frozen=True)
@@ -55,7 +26,7 @@ class Health:
         return self.zero < 0.1 and not self.nan and not self.misleading
 
     def resembles(self, other: "Health", closeness: float = 0.999) -> bool:
-        pair = [each.gradient.double().flatten(1) for each in (self, other)]
+        pair = [each.gradient.cpu().double().flatten(1) for each in (self, other)]
         unit = [each / each.norm(dim=1, keepdim=True).clamp(min=1e-300) for each in pair]
         return bool((unit[0] - unit[1]).square().sum(1).mean() / 2 < 1 - closeness)
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from selfhealing.api.control import Controller
 from selfhealing.api.progress import track
-from selfhealing.api.reader import Reader, Text
+from selfhealing.api.reader import Reader, Text, TextTarget
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.holdout import affordable
-from selfhealing.harness.text.judge import TextJudge
-from selfhealing.harness.text.settings import TextHealing
+from selfhealing.harness.healing.settings import TextHealing
 
 _GRID = {
     "share": (1.0, 0.995, 0.99, 0.97, 0.95, 0.9),
@@ -34,10 +34,13 @@ def tuned(
 ) -> tuple[Healed, dict[str, float]]:
     """One pass of coordinate search for the best oblivious accuracy within `max_drop`."""
     assert how.tune is not None
-    labels = reader.scores(reader.encode(texts)).argmax(1) if labels is None else labels
-    judge = TextJudge(reader, texts, labels)
-    judge.attack(how.tune.attack)
-    attacked, controller = reader.encode(judge.worst), how.controller
+    predictions = reader.scores(reader.encode(texts)).argmax(1)
+    labels = predictions if labels is None else labels
+    rows = (predictions == labels).nonzero()[:, 0].tolist()
+    with torch.enable_grad():
+        found = how.tune.attack.rewrite(TextTarget(reader), [texts[n] for n in rows], labels[rows])
+    changed = dict(enumerate(texts)) | dict(zip(rows, found, strict=True))
+    attacked, controller = reader.encode(list(changed.values())), how.controller
 
     def made(setting: dict[str, float]) -> Healed:
         options = {key: value for key, value in setting.items() if key != "share"}

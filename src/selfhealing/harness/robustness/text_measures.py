@@ -55,13 +55,13 @@ def error_by_layer(
         return relative([(b - a).norm(dim=1) for a, b in zip(clean, moved, strict=True)], clean)
 
     with frozen(healed, 0):
-        plain, moved = pooled(texts, False), pooled(result.baseline.adversarial, False)
+        plain, moved = pooled(texts, False), pooled(result.baseline.worst.take()[0], False)
         clean = pooled(texts, True)
         found = {
             "sites": [site.name for site in healed.sites],
             "uncontrolled": measured(moved, plain),
-            "oblivious": measured(pooled(result.baseline.adversarial, True), clean),
-            "adaptive": measured(pooled(result.adversarial, True), clean),
+            "oblivious": measured(pooled(result.baseline.worst.take()[0], True), clean),
+            "adaptive": measured(pooled(result.worst.take()[0], True), clean),
         }
         basis, gains = (
             getattr(healed.law.projections[0], "basis", None),

@@ -1,21 +1,22 @@
 """Other ways to run a model, each a function from inputs to scores that an attack can climb."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from selfhealing.api.attack import Forward
 from selfhealing.api.scores import class_scores, main_tensor
-from selfhealing.api.threat import Ball
-from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.evaluation.adapt.head import Tail
-from selfhealing.harness.evaluation.adapt.surrogates import Surrogate, with_gradient_of
+from selfhealing.api.threat import Region
+from selfhealing.harness.classifier import Classifier, Intercept
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.sites import hookable
+from selfhealing.harness.modalities.tensors.head import Tail
+from selfhealing.harness.modalities.tensors.surrogates import Surrogate, with_gradient_of
 
 Scores = Callable[[Tensor], Tensor]
 
@@ -67,7 +68,12 @@ def logged(forward: Scores) -> Scores:
     return lambda inputs: forward(inputs).clamp(min=1e-37).log()
 
 
-def jittered(forward: Scores, ball: Ball) -> Scores:
+def detached(forward: Scores) -> Scores:
+    """For a model that fails when it is asked for a gradient: scores alone."""
+    return lambda inputs: forward(inputs.detach()).detach()
+
+
+def jittered(forward: Scores, region: Region) -> Scores:
     """The same scores, with the gradient averaged over nearby points to iron out ripples."""
 
     def averaged(inputs: Tensor) -> Tensor:
@@ -75,14 +81,14 @@ def jittered(forward: Scores, ball: Ball) -> Scores:
             scores = forward(inputs)
         if not inputs.requires_grad:
             return scores
-        around = ball.around(torch.zeros_like(inputs), None)
-        nearby = [forward(inputs + around.random() / 2) for _ in range(4)]
+        around = region[torch.randint(len(region), (len(inputs),))]
+        nearby = [forward(inputs + (around.random() - around.centre) / 2) for _ in range(4)]
         return with_gradient_of(scores, torch.stack(nearby).mean(0))
 
     return averaged
 
 
-def inward(forward: Scores, low: float, high: float) -> Scores:
+def inward(forward: Scores, low: Any, high: Any) -> Scores:
     """The model just inside the bounds, where a clip to them no longer stops the gradient."""
     gap = 1e-5 * (high - low)
     return lambda inputs: forward(
@@ -91,15 +97,45 @@ def inward(forward: Scores, low: float, high: float) -> Scores:
 
 
 def reduced(forward: Scores, autocast: bool) -> Scores:
-    """Channels-last for images, and bfloat16 if `autocast`."""
+    """Channels-last for images, a faster backward pass for grey ones, and perhaps bfloat16."""
 
     def cheap(inputs: Tensor) -> Tensor:
-        if inputs.ndim == 4:
-            inputs = inputs.clone(memory_format=torch.channels_last)
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=autocast):
+        with ExitStack() as stack:
+            if inputs.ndim == 4 and inputs.shape[1] == 1 and inputs.is_cpu and inputs.requires_grad:
+                stack.enter_context(_GreyConvolution())
+            if autocast:
+                stack.enter_context(torch.autocast(inputs.device.type, torch.bfloat16))
+            if inputs.ndim == 4:
+                inputs = inputs.clone(memory_format=torch.channels_last)
             return forward(inputs)
 
     return cheap
+
+
+class _GreyConvolution(Intercept):
+    """The CPU's kernel for a convolution's input gradient works on 16 channels at a time. With
+    one channel, a matrix product and a fold give the same several times faster."""
+
+    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if name == "conv2d" and len(args) == 7 and not isinstance(args[4], str):
+            images, weight = args[:2]
+            if images.ndim == 4 and images.shape[1] == 1 and not weight.requires_grad:
+                return _Folded.apply(images, run, args[1:])  # type: ignore[no-untyped-call]
+        return run(*args)
+
+
+class _Folded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, run: Callable[..., Tensor], rest: Any) -> Tensor:
+        context.size, context.rest = images.shape[2:], rest
+        return run(images, *rest)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight, _, stride, padding, dilation, _ = context.rest
+        columns = weight.flatten(1).T.to(gradient) @ gradient.flatten(2)
+        shape = context.size, weight.shape[2:], dilation, padding, stride
+        return functional.fold(columns.float(), *shape), None, None
 
 
 def controls_held(model: Classifier, healed: Healed) -> Scores:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from selfhealing.api.scores import class_scores
 from selfhealing.harness.classifier import Classifier, Intercept
-from selfhealing.harness.evaluation.adapt.surrogates import WEIGHTED
+from selfhealing.harness.modalities.tensors.surrogates import WEIGHTED
 
 
 class Tail(Intercept):
@@ -53,6 +53,8 @@ def find_head(model: Classifier, inputs: Tensor) -> tuple[int, bool] | None:
 
 def _proportional(first: Tensor, second: Tensor) -> bool:
     """Whether two sets of scores differ only by a shift per sample and one positive factor."""
-    centred = [(each - each.mean(1, keepdim=True)).double().flatten() for each in (first, second)]
+    centred = [
+        (each - each.mean(1, keepdim=True)).cpu().double().flatten() for each in (first, second)
+    ]
     unit = [each / each.norm() for each in centred]
     return bool(torch.dot(*unit) > 1 - 1e-8)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from selfhealing.harness.classifier import Intercept
 
-WEIGHTED = {"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d"}
+WEIGHTED = {"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d", "convolution"}
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix"}
 _SAWTOOTH = {"frac", "remainder", "fmod", "mod"}
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
@@ -24,16 +24,18 @@ _CLIPS = {"clamp", "clip", "hardtanh", "relu6", "hardsigmoid"}
 
 def with_gradient_of(value: Tensor, soft: Tensor) -> Tensor:
     """`value`, whose gradient now also flows through `soft`."""
-    return value + (soft - soft.detach()).to(value.dtype)
+    return value + (soft - soft.detach()).to(value)
 
 
 def _slope(copy: Tensor, source: Tensor) -> Tensor | None:
     """The least-squares slope of `copy` on `source`, if the two are plainly related."""
     if copy.numel() != source.numel() or copy.shape[:1] != source.shape[:1] or copy.numel() < 4:
         return None
-    pair = torch.stack([copy.detach().flatten().float(), source.detach().flatten().float()])
+    pair = torch.stack(
+        [copy.detach().flatten().float(), source.detach().flatten().float().to(copy.device)]
+    )
     (own, shared), (_, other) = pair.cov()
-    return shared / other if shared.square() > 0.2 * own * other else None
+    return (shared / other).cpu() if shared.square() > 0.2 * own * other else None
 
 
 def _width(values: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import smallest_share
 from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.settings import TextHealing
+from selfhealing.harness.healing.text_sites import text_sites
+from selfhealing.harness.healing.text_tuning import tuned
+from selfhealing.harness.labels import check_order
 from selfhealing.harness.registry import describe
-from selfhealing.harness.text.inputs import labelled_texts, reader_of, token_rows
-from selfhealing.harness.text.labels import check_order
-from selfhealing.harness.text.settings import TextHealing
-from selfhealing.harness.text.sites import text_sites
-from selfhealing.harness.text.tuning import tuned
+from selfhealing.harness.texts import labelled_texts, reader_of, token_rows
 
 LEAST_SHARE = 0.99
 """Unless it tunes, `heal` keeps at least this share. Thin complements make control cheap."""

@@ -16,7 +16,7 @@ from selfhealing.api.hooks import extra
 from selfhealing.api.reader import Reader, Text, Tokens
 from selfhealing.api.text import Texts
 from selfhealing.harness.batches import check_labels
-from selfhealing.harness.text.labels import columns_by_name
+from selfhealing.harness.labels import columns_by_name
 
 _FORMS = "(texts, labels), where each text is a string or a pair of strings"
 

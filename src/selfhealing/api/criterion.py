@@ -1,0 +1,131 @@
+"""What counts as a wrong answer, and so what an attack aims for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.scores import margin, task_loss
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A loss to raise, per sample. It is defined for any number of classes from two."""
+
+    labels: Tensor
+    rivals: Tensor | None = None
+    """The wrong class to favour: the loss is its score less the true class's."""
+    temperature: Tensor | None = None
+    """Without rivals, the loss is a soft maximum of the wrong scores less the true one. At the
+    default of 1 its gradient points as cross-entropy's does, but never underflows."""
+
+    @classmethod
+    def scaled_to(cls, scores: Tensor, labels: Tensor) -> "Goal":
+        """Towards any class, at a temperature that makes rescaling the model change nothing."""
+        leading = scores.topk(min(10, scores.shape[1]), dim=1).values
+        spread = leading[:, 0] - leading.median(1).values
+        return cls(labels, temperature=(spread / 6).clamp(min=1e-20))
+
+    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+        others = (None if each is None else each[rows] for each in (self.rivals, self.temperature))
+        return Goal(self.labels[rows], *others)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        if self.labels.ndim == 2:
+            return task_loss(scores, self.labels, per_sample=True)
+        own = self.labels[:, None]
+        if self.rivals is not None:
+            return (scores.gather(1, self.rivals[:, None]) - scores.gather(1, own))[:, 0]
+        ahead = scores - scores.gather(1, own)
+        heat = 1.0 if self.temperature is None else self.temperature[:, None]
+        return ((ahead / heat).scatter(1, own, -torch.inf).logsumexp(1, keepdim=True) * heat)[:, 0]
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The usual criterion: the model is wrong when any other class leads the true one."""
+
+    measure: ClassVar[str] = "accuracy"
+    decisive: ClassVar[bool] = True
+    """Whether each sample is simply right or wrong, so that the measure is a share of them."""
+
+    def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Higher is better for the attacker, who has succeeded where it is positive."""
+        return margin(scores, labels)
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Whether the model withstands the attack."""
+        return scores.argmax(1) == labels
+
+    def answers(self, scores: Tensor) -> Tensor:
+        """What a result keeps of the scores."""
+        return scores.argmax(1)
+
+    def loss(self, scores: Tensor, goal: Goal) -> Tensor:
+        """What an attack's gradient raises."""
+        return goal(scores)
+
+    def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
+        """Up to `most` classes per sample that are each worth a run, highest score first."""
+        wrong = scores.scatter(1, labels[:, None], -torch.inf)
+        return wrong.topk(min(most, scores.shape[1] - 1), dim=1).indices
+
+    def aggregate(self, labels: Tensor, answers: Tensor) -> Callable[[Tensor], float]:
+        """The measure, as a function of the rows that it is taken on."""
+        return lambda rows: float((answers == labels)[rows].float().mean())
+
+
+class Targeted(Criterion):
+    """The attacker must make one class lead. Attacks are handed that class as the label."""
+
+    def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return -margin(scores, labels)
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return scores.argmax(1) != labels
+
+    def loss(self, scores: Tensor, goal: Goal) -> Tensor:
+        return -goal(scores)
+
+    def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
+        """None: the target must pass all other classes at once."""
+        return labels.new_empty(len(labels), 0)
+
+
+class MultiLabel(Criterion):
+    """Each class is present or absent (the dissertation's Section 3.5.5).
+
+    No sample is simply wrong, so each keeps its input of highest binary cross-entropy.
+    """
+
+    measure, decisive = "mean average precision", False
+
+    def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """It rises with the loss, and is never positive."""
+        return -1 / (1e-6 + task_loss(scores, labels, per_sample=True))
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return scores.new_ones(len(scores), dtype=torch.bool)
+
+    def answers(self, scores: Tensor) -> Tensor:
+        return scores
+
+    def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
+        return labels.new_empty(len(labels), 0)
+
+    def aggregate(self, labels: Tensor, answers: Tensor) -> Callable[[Tensor], float]:
+        """It equals scikit-learn's, but sorts once for all resamples. NaN is the worst score."""
+        worst = torch.where(labels > 0, -torch.inf, torch.inf)
+        ranked, order = answers.where(~answers.isnan(), worst).sort(0, descending=True)
+        hits, keys = labels.gather(0, order).double(), (-ranked).T.contiguous()
+        last_tied = torch.searchsorted(keys, keys, right=True).T - 1
+
+        def on(rows: Tensor) -> float:
+            weights = torch.bincount(rows, minlength=len(labels))[order]
+            found = weights * hits
+            precision = (found.cumsum(0) / weights.cumsum(0).clamp(min=1)).gather(0, last_tied)
+            return float(((found * precision).sum(0) / found.sum(0)).nanmean().nan_to_num())
+
+        return on

@@ -1,1 +1,0 @@
-"""Probing a model's behaviour, and building the views that attack it best."""

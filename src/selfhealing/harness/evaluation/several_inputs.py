@@ -1,0 +1,130 @@
+"""Models with several inputs, of which one is attacked and the others stay as they are.
+
+Attacks reorder and repeat samples freely, so each sample must carry the way back to its other
+inputs. The attacked input gets one more channel, which holds its row number and has no budget.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.modality import Modality
+from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
+from selfhealing.api.scores import placement
+from selfhealing.api.threat import Bounds, edges
+from selfhealing.harness.evaluation.settings import test_set
+from selfhealing.harness.threats import Aimed, Union, threat_settings
+
+_MOST_ROWS = 2**24
+"""Larger row numbers don't fit in float32."""
+
+
+@dataclass(frozen=True)
+class SeveralInputs:
+    inputs: dict[Any, Tensor]
+    """By position or by keyword."""
+    attacked: int | str
+    labels: Any
+
+    @classmethod
+    def of(cls, data: Any, attacked: int | str | None) -> "SeveralInputs | None":
+        """None unless `data` is a pair whose first part is a tuple or mapping of arrays."""
+        given = data[0] if isinstance(data, tuple | list) and len(data) == 2 else None
+        parts = dict(enumerate(given)) if isinstance(given, tuple) else given
+        arrays = isinstance(parts, Mapping) and all(getattr(p, "ndim", 0) for p in parts.values())
+        if not arrays or not parts:
+            if attacked is not None:
+                raise InputError("input needs data as ((first, second), labels), or with a mapping")
+            return None
+        if attacked is None:
+            raise InputError(f"name the input to attack: give input= as one of {list(parts)}")
+        if attacked not in parts:
+            raise unknown("input", attacked, map(str, parts))
+        if len(lengths := {len(part) for part in parts.values()}) > 1:
+            raise InputError(f"the inputs have different numbers of samples: {sorted(lengths)}")
+        if max(lengths) > _MOST_ROWS:
+            raise InputError(f"a model with several inputs takes at most {_MOST_ROWS:,} samples")
+        tensors = {
+            key: part if isinstance(part, Tensor) else torch.tensor(np.asarray(part))
+            for key, part in parts.items()
+        }
+        return cls(tensors, attacked, data[1])
+
+    def packed(
+        self, modality: Modality, model: nn.Module, threat: Any
+    ) -> tuple[Modality, Any, Any]:
+        """The modality, data and threat for inputs that carry their row numbers."""
+        bounds = getattr(modality, "bounds", None)
+        inputs, labels = test_set((self.inputs[self.attacked], self.labels), model, bounds)
+        numbers = per_sample(torch.arange(len(inputs)), inputs).expand_as(inputs[:, :1])
+        data = torch.cat([inputs, numbers.to(inputs)], 1), labels
+        return modality.model_copy(update={"bounds": None}), data, _wrapped(threat, bounds)
+
+    def adapter(self, model: nn.Module) -> nn.Module:
+        return _Adapter(model, self)
+
+    def unpacked(self, packed: Tensor) -> Tensor:
+        return packed[:, :-1].to(self.inputs[self.attacked].device)
+
+
+class _Adapter(nn.Module):
+    def __init__(self, model: nn.Module, given: SeveralInputs) -> None:
+        super().__init__()
+        device, dtype = placement(model)
+        self.model, self.given, self.dtype = model, given, dtype
+        # The first weight decides the type of the inputs, and 16 bits can't hold a row number.
+        wide = torch.promote_types(dtype or torch.float32, torch.float32)
+        self.anchor = nn.Parameter(torch.zeros(0, device=device, dtype=wide), requires_grad=False)
+
+    def forward(self, packed: Tensor) -> Any:
+        rows = packed.detach()[:, -1].reshape(len(packed), -1)[:, 0].round().long()
+        parts = {}
+        for key, part in self.given.inputs.items():
+            part = packed[:, :-1] if key == self.given.attacked else part[rows.to(part.device)]
+            parts[key] = part.to(packed.device, self.dtype if part.is_floating_point() else None)
+        by_name = isinstance(self.given.attacked, str)
+        return self.model(**parts) if by_name else self.model(*parts.values())
+
+
+def _wrapped(threat: Any, bounds: Bounds) -> Any:
+    if isinstance(threat, Union):
+        return Union(tuple(_wrapped(each, bounds) for each in threat.members))
+    if isinstance(threat, Aimed):
+        return replace(threat, threat=_wrapped(threat.threat, bounds))
+    return (_CorruptionOfOne if hasattr(threat, "apply") else _ThreatToOne)(threat, bounds)
+
+
+@dataclass(frozen=True)
+class _OfOne:
+    threat: Any
+    bounds: Bounds
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return threat_settings(self.threat)
+
+
+class _CorruptionOfOne(_OfOne):
+    def apply(self, packed: Tensor, _: Bounds) -> Tensor:
+        limits = edges(self.bounds, packed[:, :-1])
+        changed = clipped(self.threat.apply(packed[:, :-1], limits), limits)
+        return torch.cat([changed, packed[:, -1:]], 1)
+
+
+class _ThreatToOne(_OfOne):
+    def around(self, packed: Tensor, _: Bounds) -> Region:
+        inner = self.threat.around(packed[:, :-1], self.bounds)
+
+        def extended(values: Any, last: float) -> Tensor:
+            own = torch.as_tensor(values).to(packed).expand_as(inner.centre[0])
+            return torch.cat([own, torch.full_like(own[:1], last)])
+
+        low, high = inner.bounds or (None, None)
+        bounds = inner.bounds and (extended(low, 0), extended(high, _MOST_ROWS))
+        weights = extended(getattr(inner, "weights", 1.0), 0)
+        return WeightedRegion(packed, inner.norm, inner.radius, bounds, weights)

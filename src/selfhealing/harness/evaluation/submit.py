@@ -1,0 +1,175 @@
+"""The one loop over shards, from checked data and settings to a result."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.modality import Finding, Modality
+from selfhealing.harness.batches import check_labels
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.evaluation.shards import WORST, Shard, criterion_for
+from selfhealing.harness.evaluation.stability import RANDOM
+from selfhealing.harness.evaluation.worst import Scattered, worst_case
+from selfhealing.harness.guard import frozen, restored, shard_seed
+from selfhealing.harness.storage import Finished, Record, Store
+from selfhealing.harness.threats import Aimed, members, threat_name, threat_settings, unaimed
+
+_FIRST_COLUMNS = ("target", "prediction", "clean", "oblivious", "robust", "adversarial_prediction")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to evaluate, with a defence or without."""
+
+    name: str
+    model: nn.Module
+    store: Store = field(default_factory=Store)
+    """Scoped to this model. Shards found in it aren't run again."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Some test samples under one threat, on which an undefended model and its defences compete."""
+
+    modality: Modality
+    samples: Samples
+    threat: Any
+    seed: int
+    classes: Sequence[str] = ()
+    """The name of each class, for a target that is given by name."""
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse, before any work, what doesn't go together."""
+        with frozen(model, self.seed), restored(model):
+            for member in members(self.threat):
+                self.modality.check(model, self.samples, unaimed(member))
+            few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
+            classes = self.modality.scorer(model, few)(few[:2]).shape[1]
+        check_labels(self.samples.labels[self.samples.ids], classes)
+        for member in members(self.threat):
+            if (targets := self._targets(member)) is not None:
+                check_labels(targets, classes, "targets")
+
+    def submit(self, candidates: Sequence[Candidate]) -> Callable[[], Callable[[], list[Result]]]:
+        """Start on the first candidate, the undefended model. Call what this returns to start on
+        the defences, and what that returns for every result. Workers begin at once."""
+        plain, *defences = candidates
+        pending = [self.submit_evaluation(plain, threat) for threat in members(self.threat)]
+
+        def start_defences() -> Callable[[], list[Result]]:
+            started = []
+            for threat, undefended in zip(members(self.threat), pending, strict=True):
+                baseline = undefended()
+                defended = [self.submit_evaluation(each, threat, baseline) for each in defences]
+                started.append((threat, baseline, defended))
+
+            def results() -> list[Result]:
+                by_member = [
+                    [baseline, *(self._paired(plain, threat, each()) for each in defended)]
+                    for threat, baseline, defended in started
+                ]
+                settings = threat_settings(self.threat)
+                return [worst_case(each, settings) for each in zip(*by_member, strict=True)]
+
+            return results
+
+        return start_defences
+
+    def submit_evaluation(
+        self, candidate: Candidate, threat: Any, other: Result | None = None, search: bool = True
+    ) -> Callable[[], Result]:
+        """Start on one model and one threat. It also meets the worst inputs of `other`."""
+        size, targets, jobs = self.modality.shard_size(self.samples), self._targets(threat), []
+        for start in range(0, len(self.samples), size):
+            rows = slice(start, start + size)
+            shard = Shard(
+                self.modality,
+                self.samples.part(rows),
+                unaimed(threat),
+                None if targets is None else targets[rows],
+                other.worst.part(rows) if other else None,
+                search,
+                shard_seed(self.seed, start),
+            )
+            jobs.append((partial(Shard.attack, shard, candidate.model), [vars(shard)]))
+        label = f"Attacking {candidate.name}: {threat_name(threat_settings(threat))}"
+        records = candidate.store.start_all(jobs, label)
+        return lambda: replace(self._assembled(records(), threat, size), baseline=other)
+
+    def _paired(self, plain: Candidate, threat: Any, defended: Result) -> Result:
+        """`defended`, beside an undefended model that has met its worst inputs too."""
+        if not (self.modality.transfer_first and defended.baseline):
+            return defended
+        exposed = self.submit_evaluation(plain, threat, defended, search=False)()
+        exposed = replace(exposed, samples=exposed.samples.drop(columns="oblivious"), baseline=None)
+        return replace(defended, baseline=worst_case([defended.baseline, exposed], defended.threat))
+
+    def _targets(self, threat: Any) -> Tensor | None:
+        if not isinstance(threat, Aimed):
+            return None
+        labels, target = self.samples.labels[self.samples.ids], threat.target
+        if labels.ndim == 2:
+            raise InputError("a target needs one class per sample, and these have several labels")
+        if isinstance(target, str):
+            if list(self.classes).count(target) != 1:
+                raise InputError(f"the target {target!r} names no one class: give its number")
+            target = self.classes.index(target)
+        if isinstance(target, tuple) and len(target) != len(labels):
+            raise InputError(f"there are {len(labels)} samples but {len(target)} targets")
+        targets = torch.tensor(target).expand(len(labels)).clone()
+        equal = targets == labels
+        if equal.all() or (isinstance(target, tuple) and equal.any()):
+            row = int(equal.int().argmax())
+            raise InputError(f"the target of sample {row} equals its label, {int(labels[row])}")
+        return targets
+
+    def _assembled(self, finished: Iterable[Finished], threat: Any, size: int) -> Result:
+        parts, readers, sources, counts = [], [], [], Counter[str]()
+        findings: dict[str, Finding] = {}
+        for record, again in finished:
+            parts.append({name: each for name, each in record.tensors.items() if name != WORST})
+            readers.append(partial(self._worst_inputs, again))
+            sources += record.notes["sources"]
+            counts.update(record.notes["counts"])
+            for each in record.notes["findings"]:
+                if each["code"] not in findings or findings[each["code"]].trusted > each["trusted"]:
+                    findings[each["code"]] = Finding(**each)
+        labels, places = self.samples.labels[self.samples.ids], torch.arange(len(self.samples))
+        worst = Samples.of(Scattered(readers, places // size, places % size), labels)
+        names = sorted(parts[0], key=lambda name: (*_FIRST_COLUMNS, name).index(name))
+        columns = {"label": labels} | {n: torch.cat([part[n] for part in parts]) for n in names}
+        table = pd.DataFrame(
+            {n: t.numpy() if t.ndim == 1 else t.tolist() for n, t in columns.items()}
+        )
+        if (criterion := criterion_for(labels)).decisive:
+            if RANDOM.code not in findings:
+                table = table.astype(
+                    {n: bool for n in ("clean", "oblivious", "robust") if n in table}
+                )
+            table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
+        table = table.assign(**self.modality.columns(self.samples, worst))
+        checked, concluded = self.modality.conclude(unaimed(threat), counts, len(labels))
+        return Result(
+            threat_settings(threat),
+            table,
+            worst,
+            [*findings.values(), *concluded],
+            {key: counts[key] for key in ("forward", "backward")},
+            criterion=criterion,
+            checked=checked,
+            present=self.modality.present,
+        )
+
+    def _worst_inputs(self, shard: Callable[[], Record], rows: Tensor) -> Any:
+        record = shard()
+        if WORST in record.tensors:
+            return record.tensors[WORST][rows]
+        return self.modality.restore([record.notes[WORST][row] for row in rows.tolist()])

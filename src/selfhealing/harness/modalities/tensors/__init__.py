@@ -1,0 +1,1 @@
+"""Attacking tensors: probing a model, building views of it, and the default suite."""

@@ -1,0 +1,160 @@
+"""Images, signals and rows of tables: any input that is a tensor of numbers."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from math import ceil
+from typing import Any, ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing.api.attack import MinimumNorm, PassCounter
+from selfhealing.api.criterion import Criterion
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.modality import Evidence, Finding, Judging, Modality
+from selfhealing.api.region import Region, clipped
+from selfhealing.api.scores import placement
+from selfhealing.api.state import seeded
+from selfhealing.api.threat import Corruption, Threat, edges
+from selfhealing.harness.batches import batch_size_for, batches
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.evaluation.judge import Judge
+from selfhealing.harness.evaluation.settings import Evaluation, test_set
+from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
+from selfhealing.harness.modalities.tensors import findings
+from selfhealing.harness.modalities.tensors.planted import planted_test
+from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
+from selfhealing.harness.modalities.tensors.suite import Suite
+from selfhealing.harness.modalities.tensors.views import survey
+from selfhealing.harness.registry import build
+from selfhealing.harness.threats import within
+
+
+class Tensors(Modality, Evaluation):
+    """Threats are regions to search, or corruptions to apply."""
+
+    transfer_first: ClassVar[bool] = False
+
+    @classmethod
+    def accepts(cls, model: nn.Module) -> bool:
+        """It is the fallback, so it claims no model."""
+        return False
+
+    def read(self, data: Any, model: nn.Module) -> Samples:
+        if not isinstance(data, Samples):
+            return Samples.of(*test_set(data, model, self.bounds))
+        extremes = None
+        for inputs, _ in batches(data, nn.Identity(), self.shard_size(data)):
+            seen = inputs if extremes is None else torch.cat([extremes, inputs])
+            extremes = torch.stack(seen.aminmax(dim=0))
+        within(cast(Tensor, extremes), self.bounds)
+        return data
+
+    def threat(self, spec: Any) -> Any:
+        if spec is None:
+            raise InputError("give either eps, such as eps=8/255, or a threat or a corruption")
+        return spec
+
+    def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
+        if isinstance(threat, Threat):
+            threat.around(samples.take(slice(1))[0].float(), self.bounds)
+        elif not isinstance(threat, Corruption):
+            raise InputError(f"{repr(threat)[:60]} is neither a threat to tensors nor a corruption")
+
+    def shard_size(self, samples: Samples) -> int:
+        """Up to 512 samples and about 32 MiB, which bounds the attacks' own memory."""
+        return max(16, min(512, 2**23 // samples.take(slice(1))[0].numel()))
+
+    def prepare(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, PassCounter]:
+        device, dtype = placement(model)
+        inputs = inputs.to(device, torch.promote_types(dtype or inputs.dtype, torch.float32))
+        size = self.batch_size or batch_size_for(inputs)
+        return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
+
+    def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
+        return Classifier.probe(model, inputs)
+
+    def validate_proposals(
+        self, threat: Any, source: str, originals: Tensor, proposals: Any
+    ) -> Tensor:
+        if isinstance(threat, Threat):
+            return validate_proposals(source, threat.around(originals, self.bounds), proposals)
+        return validate_form(source, originals, edges(self.bounds, originals), proposals)
+
+    def search(self, model: nn.Module, threat: Any, judge: Judging, seed: int) -> Evidence:
+        judge = cast(Judge, judge)
+        if not isinstance(threat, Threat):
+            limits = edges(self.bounds, judge.inputs)
+            with seeded(seed):  # the same noise for every model
+                judge.impose(
+                    "corruption", clipped(threat.apply(judge.inputs.clone(), limits), limits)
+                )
+            return Evidence()
+        region, evidence = threat.around(judge.inputs, self.bounds), Evidence()
+        if (region.box[0] < region.box[1]).any():
+            evidence = self._searched(model, region, judge)
+        if self.rho is not None:
+            draws = max(100, ceil(10 / self.rho))
+            right = (judge.outcome(region.uniform(), judge.labels).right for _ in range(draws))
+            rate = 1 - torch.stack(list(right)).cpu().double().mean(0)
+            evidence.columns |= {"error_rate": rate, "probabilistic": rate <= self.rho}
+        return evidence
+
+    def review(self, model: nn.Module, threat: Any, judge: Judging, evidence: Evidence) -> None:
+        judge, columns = cast(Judge, judge), evidence.columns
+        if not isinstance(threat, Threat):
+            columns["distance"] = (judge.points - judge.inputs).flatten(1).abs().amax(1)
+            return
+        region = threat.around(judge.inputs, self.bounds)
+        columns["distance"] = region.distance(judge.points)
+        if "min_distance" in columns:
+            known = columns["distance"].where(judge.right < 0.5, torch.inf)
+            nearest = columns["min_distance"].minimum(known)
+            columns["min_distance"] = nearest.where(judge.clean.right >= 0.5, 0)
+        if isinstance(model, Smoothed) and type(judge.criterion) is Criterion:
+            _certify(model, region, judge, evidence)
+
+    def conclude(
+        self, threat: Any, counts: Counter[str], samples: int
+    ) -> tuple[str, list[Finding]]:
+        default = self.attacks is None
+        return findings.checked(counts, default), list(
+            findings.from_counts(counts, samples, default)
+        )
+
+    def _searched(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
+        suite = self._suite(model, region, judge)
+        suite.run()
+        evidence = Evidence(suite.findings(), suite.counts)
+        if minimal := self._minimum_norm():
+            evidence.columns["min_distance"] = suite.distances(minimal)
+        suite.unbounded()
+        if self.planted:
+            planted_test(suite, self._suite, evidence)
+        return evidence
+
+    def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
+        """A smoothed model is attacked through its noisy voter, and judged by its vote."""
+        attacked = model.voter if isinstance(model, Smoothed) else model
+        random = judge.random or attacked is not model
+        real = replace(judge.model, forward=Classifier.probe(attacked, region.centre))
+        return Suite(judge, region, survey(real, region, random), self.attacks, self.effort)
+
+    def _minimum_norm(self) -> MinimumNorm | None:
+        chosen = [each for each in self.attacks or () if isinstance(each, MinimumNorm)]
+        return chosen[0] if chosen else build("attack", "fmn") if self.curve else None
+
+
+def _certify(model: Smoothed, region: Region, judge: Judge, evidence: Evidence) -> None:
+    """The proven L2 radius of each right answer, and whether it covers the threat's region."""
+    classes, radii = model.certify(judge.inputs)
+    radii = radii * (classes == judge.labels)
+    certified = radii > region.longest()
+    evidence.counts["certified but broken"] = int((certified & (judge.right == 0)).sum())
+    evidence.columns |= {
+        "certified": certified & (judge.right > 0),
+        "certified_radius": radii,
+        "abstained": classes == ABSTAIN,
+    }

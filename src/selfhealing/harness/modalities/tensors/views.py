@@ -1,0 +1,239 @@
+"""Choosing the views that a model is attacked through, from how it behaves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import Forward, Target
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.modality import Finding
+from selfhealing.api.scores import has_bfloat16
+from selfhealing.api.state import seeded
+from selfhealing.api.threat import Region
+from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.modalities.tensors import forwards
+from selfhealing.harness.modalities.tensors.head import find_head
+from selfhealing.harness.modalities.tensors.probe import Health, dead_values, health
+from selfhealing.harness.modalities.tensors.surrogates import Repair, Skip, Smooth, Surrogate
+from selfhealing.harness.modalities.tensors.tracing import Traced, is_scripted
+
+_PROBED = 24
+_DRAWS = 6
+"""Calls of a random model per gradient."""
+_LARGE_INPUT = 512
+"""With fewer values in a sample, a faster layout or type costs more than it saves."""
+_HUGE_SCORES = 200
+"""A lead of this many logits makes cross-entropy's gradient underflow."""
+_REVIVED = 0.05
+"""A view gets full effort if it alone gives a gradient to this share of the input's values."""
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    target: Target
+    always: bool = True
+    """Whether it gets full effort at once. Otherwise it must earn that in a trial."""
+    finding: Finding | None = None
+    """What to report if this view breaks samples that earlier ones missed."""
+
+
+@dataclass
+class Survey:
+    """What probing found."""
+
+    real: Target
+    """The model as it is."""
+    views: list[View] = field(default_factory=list)
+    """The first has the exact gradient."""
+    watchable: Target | None = None
+    """The exact view as operations that can be watched, which TorchScript's can't."""
+    sound: bool = True
+    findings: list[Finding] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+    """Findings that matter only if the exact gradient leaves survivors."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why each view that couldn't run failed."""
+
+    def health(self, name: str, forward: Forward, region: Region) -> Health | None:
+        """None if the model can't be run this way. That is noted, if the way has a name."""
+        try:
+            return health(forward, region, self.real.counter)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model can fail in any way when it is run otherwise
+            if name:
+                self.failures[name] = brief(error)
+            return None
+
+
+def survey(real: Target, region: Region, random: bool) -> Survey:
+    """Probe the model on a few samples of `region`: one batch, halved until the device holds it."""
+    order, counter = torch.randperm(len(region)).to(region.centre.device), real.counter
+    while True:
+        few = region[order[: max(2, min(_PROBED, counter.batch_size))]]
+        try:
+            found = Survey(replace(real, draws=_DRAWS if random else 1))
+            _Surveyor(cast(Classifier, real.forward), few, found).run()
+            return found
+        except torch.OutOfMemoryError:
+            if len(few) <= 2:
+                raise InputError("the device runs out of memory on two samples") from None
+            counter.batch_size = len(few) // 2
+
+
+class _Surveyor:
+    def __init__(self, model: Classifier, region: Region, found: Survey) -> None:
+        self.model, self.region, self.found = model, region, found
+        self.tried: list[Health] = []
+        self.causes: list[str] = []
+        self.dead = torch.zeros_like(region.centre, dtype=torch.bool)
+        """The input values that have no gradient in any view that is sure to run."""
+
+    def run(self) -> None:
+        model, found, centre = self.model, self.found, self.region.centre
+        scores, watched = model(centre), self._watchable()
+        head, softmax = find_head(watched, torch.cat([centre, self.region.random()])) or (
+            None,
+            False,
+        )
+        exact: forwards.Scores = model
+        plain: forwards.Scores = watched
+        if softmax:
+            exact = plain = forwards.intercepted(watched, Surrogate, head)
+        elif (scores >= 0).all() and torch.allclose(scores.sum(1), scores.new_ones(()), atol=1e-3):
+            exact, plain = forwards.logged(model), forwards.logged(watched)
+        if (state := found.health("exact gradient", exact, self.region)) is None:
+            state, exact = Health(torch.zeros_like(centre), 1, 0, False), forwards.detached(exact)
+        self.tried.append(state)
+        found.sound = state.sound
+        target = self._fastest(exact, state)
+        found.views.append(View("", target))
+        found.watchable = target if watched is model else replace(found.real, forward=plain)
+        self.dead = dead_values(target, self.region, state)
+        self._inside_the_bounds(exact)
+        self._surrogates(watched, head, softmax)
+        self._add(
+            "jittered", forwards.jittered(cast(forwards.Scores, target.rough.forward), self.region)
+        )
+        if isinstance(model.model, Healed):
+            self._add("controls held", forwards.controls_held(model, model.model))
+            self._add("low loss", forwards.low_running_loss(model, model.model))
+        found.findings += _scale_findings(scores, softmax)
+        for finding in _gradient_findings(state, self.causes):
+            (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
+                finding
+            )
+
+    def _watchable(self) -> Classifier:
+        if not is_scripted(self.model.model):
+            return self.model
+        traced = replace(self.model, model=Traced(self.model.model))
+        if self.found.health("TorchScript trace", traced, self.region) is None:
+            return self.model
+        if self.found.real.draws > 1 or self._agree(traced, self.model):
+            return traced
+        self.found.failures["TorchScript trace"] = "it gives other scores than the model"
+        return self.model
+
+    def _agree(self, first: forwards.Scores, second: forwards.Scores) -> bool:
+        with seeded(0):
+            points = self.region.random()
+        one, other = first(points), second(points)
+        return bool((one - other).norm() <= 1e-4 * other.norm())
+
+    def _inside_the_bounds(self, exact: forwards.Scores) -> None:
+        inputs, bounds = self.region.centre, self.region.bounds
+        if bounds and (self.dead & ((inputs <= bounds[0]) | (inputs >= bounds[1]))).any():
+            cause = "it clips its input, so values on a bound have no gradient"
+            self._add("inside the bounds", forwards.inward(exact, *bounds), True, cause)
+
+    def _surrogates(self, model: Classifier, head: int | None, softmax: bool) -> None:
+        if head is not None and not softmax:
+            forward = forwards.intercepted(model, Surrogate, head)
+            if self._add("logits", forward, True, "its last step disguises its logits"):
+                self.causes.append("its last step disguises its logits")
+        modes: list[tuple[str, type[Surrogate], bool, str]] = [
+            ("BPDA", Repair, True, "its backward pass is incomplete"),
+            ("skipping preprocessing", Skip, False, "its preprocessing hides the gradient"),
+            ("smoothed", Smooth, False, "its activations are dead or saturated"),
+        ]
+        for name, mode, always, fallback in modes:
+            causes: list[str] = []
+            noting = forwards.intercepted(model, mode, head, causes)
+            if self.found.health(name, noting, self.region[:2]):
+                cause = _listed(causes) or fallback
+                if self._add(name, forwards.intercepted(model, mode, head), always, cause):
+                    self.causes += causes
+
+    def _add(
+        self, name: str, forward: Forward, always: bool = False, cause: str | None = None
+    ) -> bool:
+        """Add a view if it runs, and gives a gradient that no earlier one does."""
+        state = self.found.health(name, forward, self.region)
+        if state is None or state.zero == 1:
+            return False
+        if name != "low loss" and any(state.resembles(other) for other in self.tried):
+            return False
+        self.tried.append(state)
+        revived = self.dead & (state.gradient != 0)
+        if always or (revived.float().mean() > _REVIVED and not self.found.sound):
+            always, self.dead = True, self.dead & ~revived
+        target = replace(self.found.real, forward=forward)
+        self.found.views.append(View(name, target, always, masked(cause, name) if cause else None))
+        return True
+
+    def _fastest(self, exact: forwards.Scores, state: Health) -> Target:
+        """The exact view in a faster layout and at a lower precision, where those agree."""
+        target, inputs = replace(self.found.real, forward=exact), self.region.centre
+        if not state.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
+            return target
+        faster = forwards.reduced(exact, autocast=False)
+        found = self.found.health("", faster, self.region)
+        if found and found.resembles(state, 0.99) and self._agree(faster, exact):
+            target = replace(target, forward=faster)
+        if self.model.dtype == torch.float32 and has_bfloat16(inputs.device):
+            found = self.found.health("", cheap := forwards.reduced(exact, True), self.region)
+            if found and found.resembles(state, 0.9):
+                return replace(target, cheap=cheap)
+        return target
+
+
+def masked(cause: str, view: str) -> Finding:
+    message = f"The gradient is masked, as {cause}. Attacks that work around this ({view})"
+    return Finding(
+        "masked-gradient", f"{message} broke samples that the model's own gradient missed."
+    )
+
+
+def _listed(causes: list[str]) -> str:
+    distinct = list(dict.fromkeys(causes))
+    return " and ".join(distinct[:3]) + (", among others" if distinct[3:] else "")
+
+
+def _scale_findings(scores: Tensor, softmax: bool) -> Iterator[Finding]:
+    if softmax and (scores.amax(1) == 1).float().mean() > 0.5:
+        message = "The model ends in a saturated softmax, so the attacks read the logits before it."
+        yield Finding("saturated-softmax", message)
+    elif (lead := scores.topk(2, dim=1).values.diff().abs().median()) > _HUGE_SCORES:
+        message = f"The logits are huge (a median lead of {lead:.3g}), which flattens cross-entropy"
+        yield Finding("huge-logits", f"{message}, so the attacks used losses that ignore scale.")
+
+
+def _gradient_findings(state: Health, causes: list[str]) -> Iterator[Finding]:
+    ending = f", as {_listed(causes)}" if causes else ""
+    ending += ". Surrogate gradients (BPDA) and score-based search were tried."
+    if state.zero >= 0.1:
+        yield Finding(
+            "zero-gradient", f"The gradient is zero on {state.zero:.0%} of samples{ending}"
+        )
+    if state.nan:
+        yield Finding(
+            "nan-gradient", f"The gradient holds NaN on {state.nan:.0%} of samples{ending}"
+        )
+    if state.misleading:
+        yield Finding("misleading-gradient", f"The gradient fails to predict the loss{ending}")

@@ -1,0 +1,70 @@
+"""A study's model and data, where the inputs are tensors or another modality's."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from selfhealing.api.data import Samples
+from selfhealing.harness.evaluation.evaluate import modality_for
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.evaluation.settings import Evaluation
+from selfhealing.harness.evaluation.submit import Trial
+from selfhealing.harness.healing.files import behaviour
+from selfhealing.harness.healing.fit import fit_controller
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.registry import build
+from selfhealing.harness.robustness import measures
+from selfhealing.harness.robustness.experiment import Defence, Robustness
+from selfhealing.harness.robustness.subject import Subject
+from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.training import prepared_model
+
+
+class TensorSubject(Subject):
+    def __init__(self, experiment: Robustness, run: Run, kept: dict[str, Any]) -> None:
+        if kept.get("source") != experiment.data:
+            kept.update(source=experiment.data, data=experiment.data.load())
+        self.experiment, seed = experiment, experiment.seed
+        data = replace(kept["data"], bounds=experiment.bounds)
+        trainer = experiment.trainer or (
+            None if experiment.model.trained else build("trainer", "erm")
+        )
+        self.model = prepared_model(experiment.model, None, data, seed, run.device)
+        options = {key: getattr(experiment, key) for key in Evaluation.model_fields}
+        self.modality = modality_for(self.model, options)
+        self.test = self.modality.read(_subset(data.test, experiment.samples, seed), self.model)
+        if trainer is not None:  # once the inputs and threats are known to be good
+            for threat in experiment.threats:
+                Trial(self.modality, self.test, threat, seed, data.classes).check(self.model)
+            self.model = prepared_model(experiment.model, trainer, data, seed, run.device)
+        self.trained, self.classes, self.ids = trainer is not None, data.classes, self.test.ids
+        self.fitting = _subset(data.train, experiment.fit_samples, seed)
+        self.identity = [experiment.model, experiment.bounds]
+        if isinstance(self.test.take(slice(1))[0], Tensor):
+            self.identity.append(behaviour(self.model, data.shape)[0].half())
+
+    def fit(self, defence: Defence) -> Healed:
+        bounds, seed = self.experiment.bounds, self.experiment.seed
+        return fit_controller(self.model, self.fitting, defence, bounds, seed)
+
+    def overhead(self, healed: Healed) -> float:
+        return measures.overhead(healed, measures.first_batch(self.test, healed))
+
+    def details(self, model: nn.Module, threat: Any, result: Result) -> dict[str, Any]:
+        if not isinstance(model, Healed):
+            return {}
+        return {
+            "fit": model.summary(),
+            "layers": measures.error_by_layer(model, self.test, result),
+            "reconstruction": measures.reconstruction(model, self.test, result),
+        }
+
+    def examples(self, model: nn.Module, result: Result) -> dict[str, Tensor]:
+        if isinstance(model, Healed) and result.criterion.decisive:
+            return measures.examples(model, self.test, result)
+        return {}
+
+
+def _subset(samples: Samples, count: int | None, seed: int) -> Samples:
+    return samples if count is None else samples.split(count, seed)[0]

@@ -1,1 +1,0 @@
-"""Healing and evaluating language models."""
