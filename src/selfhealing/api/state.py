@@ -54,16 +54,25 @@ def seeded(seed: int) -> Iterator[None]:
         set_random_state(before)
 
 
+def set_mode(model: nn.Module, training: bool) -> None:
+    """`model.train(training)`. A module from `torch.export` refuses that: its graph is fixed."""
+    try:
+        model.train(training)
+    except NotImplementedError:
+        for module in model.modules():
+            module.training = training
+
+
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Put every submodule in eval mode, then each back in its own mode."""
     training = {module for module in model.modules() if module.training}
     try:
         if training:
-            model.eval()
+            set_mode(model, False)
         yield
     finally:
         # `train` rather than the flag alone: some modules merge or split weights in it.
         for module in model.modules() if training else ():
             if module.training != (module in training):
-                module.train(module in training)
+                set_mode(module, module in training)

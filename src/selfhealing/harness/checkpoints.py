@@ -4,19 +4,16 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from os import PathLike
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
-from pydantic import BaseModel
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from selfhealing.api.checkpoints import Checkpoint, Checkpoints, active_checkpoints
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
-from selfhealing.harness.digest import digest, package_digest
+from selfhealing.harness.identity import digest, package_digest, settings_digest
 from selfhealing.harness.storage import Record
 
 
@@ -69,7 +66,7 @@ class _CheckpointFolder:
 
     def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
         content = (self.inputs, work, model, start)
-        key = digest(package_digest(), placement(model)[0].type, content, _described(content))
+        key = digest(package_digest(), placement(model)[0].type, content)
         self.opened.append(self.folder / f"{key[:40]}.checkpoint")
         return _CheckpointFile(self.opened[-1], key, required=False)
 
@@ -80,7 +77,7 @@ class _NamedFile:
 
     def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
         shapes = {name: list(each.shape) for name, each in model.state_dict().items()}
-        return _CheckpointFile(self.path, digest(shapes, work, _described(work)), required=True)
+        return _CheckpointFile(self.path, settings_digest(shapes, work), required=True)
 
 
 @dataclass
@@ -116,37 +113,6 @@ class _CheckpointFile:
                 raise
             self.writable = False
             warnings.warn(f"{error}, so training goes on without checkpoints", stacklevel=1)
-
-
-def _described(value: Any, depth: int = 0) -> Any:
-    """Functions by their code, and by the numbers that they capture."""
-    if depth > 24 or isinstance(value, nn.Module):
-        return type(value).__name__
-    deeper = partial(_described, depth=depth + 1)
-    if isinstance(value, BaseModel):
-        return [type(value).__name__, deeper(dict(value))]
-    if isinstance(value, Mapping):
-        return {str(key): deeper(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [deeper(each) for each in value]
-    if isinstance(value, bool | int | float | str | Tensor | None):
-        return value
-    return deeper(_parts(value))
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, FunctionType):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        held = [*named, *(cell.cell_contents for cell in value.__closure__ or ())]
-        numbers = [each for each in held if isinstance(each, int | float | str)]
-        return [value.__code__, value.__defaults__, numbers]
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_consts, value.co_names]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, optim.Optimizer):
-        return [type(value).__name__, value.defaults]
-    return getattr(value, "__qualname__", type(value).__qualname__)
 
 
 def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:

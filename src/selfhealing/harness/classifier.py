@@ -61,7 +61,7 @@ class _Probabilities(Intercept):
 
 
 @dataclass(frozen=True)
-class Classifier:
+class Scorer:
     """Calls `model` on a copy of its input, since a model may work in place."""
 
     model: nn.Module
@@ -71,7 +71,7 @@ class Classifier:
     """For a head with one output: 0 if it is a logit, 0.5 if it is a probability."""
 
     @classmethod
-    def probe(cls, model: nn.Module, inputs: Tensor) -> "Classifier":
+    def probe(cls, model: nn.Module, inputs: Tensor) -> "Scorer":
         """Learn the form of the model's output from a few inputs."""
         inputs = inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
         output = run_checked(model, inputs)

@@ -22,8 +22,8 @@ from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import PROJECT
 from selfhealing.api.requirements import numbered
-from selfhealing.harness.digest import package_digest
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.identity import package_digest
 from selfhealing.harness.registry import installed
 from selfhealing.harness.storage import Record
 

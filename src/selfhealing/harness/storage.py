@@ -16,7 +16,7 @@ from torch import Tensor
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.progress import track
-from selfhealing.harness.digest import digest
+from selfhealing.harness.identity import digest
 
 PARTIAL = ".partial"
 

@@ -15,9 +15,9 @@ from torch import nn
 from selfhealing.api.data import Model, Splits, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
-from selfhealing.api.state import seeded
+from selfhealing.api.state import seeded, set_mode
 from selfhealing.harness.checkpoints import checkpointing
-from selfhealing.harness.digest import digest, package_digest
+from selfhealing.harness.identity import digest, identified, package_digest
 from selfhealing.harness.storage import Record
 
 
@@ -37,7 +37,8 @@ def prepared_model(
         train_once(
             model, partial(trainer.train, model, data), seed, trainer, data.train, data.bounds
         )
-    return model.eval()
+    set_mode(model, False)
+    return model
 
 
 def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: Any) -> None:
@@ -47,6 +48,11 @@ def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: 
     """
     folder = cache_folder() / "weights"
     key = digest(package_digest(), model, seed, placement(model)[0].type, *inputs)
+    if not identified(key):  # nothing could find these weights again
+        with seeded(seed), torch.enable_grad():
+            train()
+        set_mode(model, False)
+        return
     path = folder / f"{key[:40]}.safetensors"
     try:
         model.load_state_dict(Record.read(path).tensors)
@@ -58,7 +64,7 @@ def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: 
                 Record(model.state_dict()).write(path)
             except InputError as error:
                 warnings.warn(f"{error}, so the trained weights aren't cached", stacklevel=2)
-    model.eval()
+    set_mode(model, False)
 
 
 def _writable(folder: Path) -> bool:

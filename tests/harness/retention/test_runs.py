@@ -12,7 +12,7 @@ from scipy import stats
 
 import selfhealing as sh
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.harness.digest import digest
+from selfhealing.harness.identity import digest
 from selfhealing.harness.retention.metrics import estimate, verdict
 from selfhealing.harness.retention.study import trials
 from selfhealing.harness.retention.trial import Trial

@@ -14,12 +14,12 @@ from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
-from selfhealing.harness.digest import weights_digest
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.identity import weights_digest
 from selfhealing.harness.registry import build, installed
 from selfhealing.harness.storage import Record, under
 

@@ -20,8 +20,7 @@ from selfhealing.api.state import seeded
 from selfhealing.api.threat import Bounds, Threat
 from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.checkpoints import checkpointing
-from selfhealing.harness.classifier import Classifier
-from selfhealing.harness.digest import weights_digest
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
@@ -32,6 +31,7 @@ from selfhealing.harness.healing.settings import Healing, TextHealing
 from selfhealing.harness.healing.sites import find_sites
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_fit import fit_text
+from selfhealing.harness.identity import weights_digest
 from selfhealing.harness.registry import Spec, describe
 from selfhealing.harness.texts import reads_text
 from selfhealing.harness.threats import BoundsField, members, threat_settings, unaimed
@@ -177,11 +177,11 @@ def _absorb(system: System, fitting: Fitting, stream: Iterable[Tensor]) -> int:
 
 
 def _accuracy_loss(model: nn.Module, held: Holdout, size: int) -> Callable[[Healed], Tensor]:
-    plain = Classifier.probe(model, next(held.batches(size))[0])
+    plain = Scorer.probe(model, next(held.batches(size))[0])
 
     given = [labels for _, labels in held.batches(size) if labels is not None]
 
-    def scores(classifier: Classifier) -> Tensor:
+    def scores(classifier: Scorer) -> Tensor:
         return torch.cat([classifier(inputs) for inputs, _ in held.batches(size)])
 
     before = scores(plain)

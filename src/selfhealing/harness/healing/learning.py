@@ -12,7 +12,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import Bounds, Corruption, edges
 from selfhealing.harness.batches import Batch, check_labels
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.threats import within
@@ -23,7 +23,7 @@ def training_data(data: Any, stream: Iterable[Batch], model: nn.Module, bounds: 
     if not isinstance(data, Samples):
         inputs, labels, plain = [], [], None
         for batch, given in stream:
-            plain = plain or Classifier.probe(model, batch)
+            plain = plain or Scorer.probe(model, batch)
             inputs.append(batch.cpu())
             labels.append((plain(batch).argmax(1) if given is None else given).cpu())
         data = Samples.of(torch.cat(inputs), class_labels(torch.cat(labels)))

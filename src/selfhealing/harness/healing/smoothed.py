@@ -17,7 +17,7 @@ from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import edges
 from selfhealing.harness.batches import batch_size_for
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
 
@@ -49,7 +49,7 @@ class Smoothed(Healed):
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Tensor:
         """Each sample draws until its leading class is clear, or it reaches `draws`."""
-        voter = Classifier.probe(self.voter, inputs)
+        voter = Scorer.probe(self.voter, inputs)
         votes, cast = _votes(voter, inputs, _FIRST_VOTES), _FIRST_VOTES
         while (more := min(cast, self.smoothing.draws - cast)) > 0:
             first, second = votes.topk(2, dim=1).values.T
@@ -67,7 +67,7 @@ class Smoothed(Healed):
         The class is picked on draws of its own, and its probability is bounded from below by the
         Clopper-Pearson interval on fresh ones.
         """
-        voter, options = Classifier.probe(self.voter, inputs), self.smoothing
+        voter, options = Scorer.probe(self.voter, inputs), self.smoothing
         classes = _votes(voter, inputs, 2 * _FIRST_VOTES).argmax(1)
         won = _votes(voter, inputs, options.draws).gather(1, classes[:, None])[:, 0].cpu().numpy()
         least = stats.beta.ppf(options.alpha, won.clip(min=1), options.draws - won + 1)
@@ -87,7 +87,7 @@ class _Voter(nn.Module):
             return self.smoothed.controlled(clipped(noisy, edges(bounds, noisy)))
 
 
-def _votes(voter: Classifier, inputs: Tensor, draws: int) -> Tensor:
+def _votes(voter: Scorer, inputs: Tensor, draws: int) -> Tensor:
     votes = inputs.new_zeros(len(inputs), voter.classes, dtype=torch.float32)
     size, total = batch_size_for(inputs), draws * len(inputs)
     for start in range(0, total, size):

@@ -13,7 +13,6 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Tokens
 from selfhealing.api.scores import class_scores, placement
-from selfhealing.harness.digest import digest, weights_digest
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
@@ -22,6 +21,7 @@ from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.healing.settings import TextHealing
 from selfhealing.harness.healing.text_sites import text_sites
 from selfhealing.harness.healing.text_tuning import tuned
+from selfhealing.harness.identity import digest, weights_digest
 from selfhealing.harness.labels import check_order
 from selfhealing.harness.registry import describe
 from selfhealing.harness.texts import labelled_texts, reader_of, token_rows

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from selfhealing.api.data import Samples
 from selfhealing.api.scores import placement
 from selfhealing.harness.batches import batch_size_for, batches
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
@@ -27,7 +27,7 @@ def overhead(healed: Healed, inputs: Tensor) -> float:
     """The healed forward pass's time over the plain one's."""
     batch = inputs[: batch_size_for(inputs)].to(placement(healed)[0])
     with frozen(healed, 0):
-        controlled, plain = Classifier.probe(healed, batch), Classifier.probe(healed.model, batch)
+        controlled, plain = Scorer.probe(healed, batch), Scorer.probe(healed.model, batch)
         # Copying to the CPU waits for the device.
         return time_ratio(lambda: controlled(batch).cpu(), lambda: plain(batch).cpu(), seconds=1.5)
 
@@ -81,8 +81,8 @@ def examples(healed: Healed, inputs: Samples, result: Result) -> dict[str, Tenso
     )
     found = {"clean": inputs.take(rows)[0], "labels": torch.tensor(table["label"].to_numpy())[rows]}
     with frozen(healed, 0):
-        plain = Classifier.probe(healed.model, first_batch(inputs, healed))
-        defended = Classifier.probe(healed, first_batch(inputs, healed))
+        plain = Scorer.probe(healed.model, first_batch(inputs, healed))
+        defended = Scorer.probe(healed, first_batch(inputs, healed))
         for name, source in (("oblivious", result.baseline), ("adaptive", result)):
             attacked = found[name] = source.worst.take(rows)[0].to(placement(healed)[0])
             found[f"{name} prediction"] = plain(attacked).argmax(1)

@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from selfhealing.api.errors import InputError
-from selfhealing.harness.digest import package_digest
+from selfhealing.harness.identity import package_digest
 from selfhealing.harness.storage import PARTIAL, Record, Store, Workers, write_atomically
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from torch.nn import functional
 from selfhealing.api.attack import Forward
 from selfhealing.api.scores import class_scores, main_tensor
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Classifier, Intercept
+from selfhealing.harness.classifier import Intercept, Scorer
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.sites import hookable
 from selfhealing.harness.modalities.tensors.head import Tail
@@ -22,7 +22,7 @@ Scores = Callable[[Tensor], Tensor]
 
 
 def intercepted(
-    model: Classifier, mode: type[Surrogate], head: int | None, causes: list[str] | None = None
+    model: Scorer, mode: type[Surrogate], head: int | None, causes: list[str] | None = None
 ) -> Scores:
     """The model under a surrogate backward pass, read at `head` if there is one.
 
@@ -48,7 +48,7 @@ def intercepted(
     return forward
 
 
-def _locator(model: Classifier, stack: ExitStack, causes: list[str]) -> Callable[[str], None]:
+def _locator(model: Scorer, stack: ExitStack, causes: list[str]) -> Callable[[str], None]:
     running = ["its forward method"]
 
     def enter(name: str, *_: Any) -> None:
@@ -138,7 +138,7 @@ class _Folded(torch.autograd.Function):
         return functional.fold(columns.float(), *shape), None, None
 
 
-def controls_held(model: Classifier, healed: Healed) -> Scores:
+def controls_held(model: Scorer, healed: Healed) -> Scores:
     """Each control counts as a constant, so gradients pass through the network alone."""
 
     def hold(_index: int, state: Tensor, steered: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ def controls_held(model: Classifier, healed: Healed) -> Scores:
     return partial(model.through, partial(healed.altered, alter=hold))
 
 
-def low_running_loss(model: Classifier, healed: Healed) -> Forward:
+def low_running_loss(model: Scorer, healed: Healed) -> Forward:
     """The exact scores, and a cost for provoking the controller."""
 
     def forward(inputs: Tensor) -> tuple[Tensor, Tensor]:

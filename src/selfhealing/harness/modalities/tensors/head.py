@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.scores import class_scores
-from selfhealing.harness.classifier import Classifier, Intercept
+from selfhealing.harness.classifier import Intercept, Scorer
 from selfhealing.harness.modalities.tensors.surrogates import WEIGHTED
 
 
@@ -29,7 +29,7 @@ class Tail(Intercept):
         return result
 
 
-def find_head(model: Classifier, inputs: Tensor) -> tuple[int, bool] | None:
+def find_head(model: Scorer, inputs: Tensor) -> tuple[int, bool] | None:
     """Where in the `Tail` the logits are, and whether the output is just their softmax.
 
     They are the first tensor that predicts as the model does. None means that the output is

@@ -19,7 +19,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.state import seeded
 from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.batches import batch_size_for, batches
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
@@ -74,7 +74,7 @@ class Tensors(Modality, Evaluation):
         return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
 
     def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
-        return Classifier.probe(model, inputs)
+        return Scorer.probe(model, inputs)
 
     def validate_proposals(
         self, threat: Any, source: str, originals: Tensor, proposals: Any
@@ -139,7 +139,7 @@ class Tensors(Modality, Evaluation):
         """A smoothed model is attacked through its noisy voter, and judged by its vote."""
         attacked = model.voter if isinstance(model, Smoothed) else model
         random = judge.random or attacked is not model
-        real = replace(judge.model, forward=Classifier.probe(attacked, region.centre))
+        real = replace(judge.model, forward=Scorer.probe(attacked, region.centre))
         return Suite(judge, region, survey(real, region, random), self.attacks, self.effort)
 
     def _minimum_norm(self) -> MinimumNorm | None:

@@ -17,7 +17,7 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.healing.loop import hooked
 from selfhealing.harness.modalities.tensors.suite import Suite
@@ -30,7 +30,7 @@ _HARDNESS = 0.9
 class _Planted(nn.Module):
     """The model with `readout` in place of its last linear layer or, if it shows none, after it."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Scorer) -> None:
         super().__init__()
         self.model, self.scores = model.model, model
         self.readout: Callable[[Tensor, Tensor], Tensor] = lambda features, scores: scores
@@ -56,7 +56,7 @@ def planted_test(
     evidence.counts["planted"] += 0
     for row in torch.randperm(len(found))[:_SAMPLES].tolist():
         region = suite.region[row : row + 1]
-        scorer = Target(Classifier.probe(model, region.centre), judge.counter)
+        scorer = Target(Scorer.probe(model, region.centre), judge.counter)
         if (point := _plant(model, scorer, region)) is None:
             continue
         label = torch.zeros_like(judge.labels[:1])

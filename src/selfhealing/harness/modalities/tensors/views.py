@@ -13,7 +13,7 @@ from selfhealing.api.modality import Finding
 from selfhealing.api.scores import has_bfloat16
 from selfhealing.api.state import seeded
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Classifier
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.modalities.tensors import forwards
 from selfhealing.harness.modalities.tensors.head import find_head
@@ -78,7 +78,7 @@ def survey(real: Target, region: Region, random: bool) -> Survey:
         few = region[order[: max(2, min(_PROBED, counter.batch_size))]]
         try:
             found = Survey(replace(real, draws=_DRAWS if random else 1))
-            _Surveyor(cast(Classifier, real.forward), few, found).run()
+            _Surveyor(cast(Scorer, real.forward), few, found).run()
             return found
         except torch.OutOfMemoryError:
             if len(few) <= 2:
@@ -87,7 +87,7 @@ def survey(real: Target, region: Region, random: bool) -> Survey:
 
 
 class _Surveyor:
-    def __init__(self, model: Classifier, region: Region, found: Survey) -> None:
+    def __init__(self, model: Scorer, region: Region, found: Survey) -> None:
         self.model, self.region, self.found = model, region, found
         self.tried: list[Health] = []
         self.causes: list[str] = []
@@ -129,7 +129,7 @@ class _Surveyor:
                 finding
             )
 
-    def _watchable(self) -> Classifier:
+    def _watchable(self) -> Scorer:
         if not is_scripted(self.model.model):
             return self.model
         traced = replace(self.model, model=Traced(self.model.model))
@@ -152,7 +152,7 @@ class _Surveyor:
             cause = "it clips its input, so values on a bound have no gradient"
             self._add("inside the bounds", forwards.inward(exact, *bounds), True, cause)
 
-    def _surrogates(self, model: Classifier, head: int | None, softmax: bool) -> None:
+    def _surrogates(self, model: Scorer, head: int | None, softmax: bool) -> None:
         if head is not None and not softmax:
             forward = forwards.intercepted(model, Surrogate, head)
             if self._add("logits", forward, True, "its last step disguises its logits"):
