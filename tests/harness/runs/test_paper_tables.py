@@ -35,7 +35,7 @@ def _data(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
     monkeypatch.setattr(stats, "_MOST_PAIRS", 3)
     monkeypatch.setattr(suite.Suite, "_contenders", lambda _: ())
-    monkeypatch.setitem(cascade.PLANS, "quick", cascade.Plan(1, 1, 1, ()))
+    monkeypatch.setitem(cascade.SCHEDULES, "quick", cascade.Schedule(1, 1, 1, ()))
     for reader in (CIFAR10, CIFAR100):
         for name in (*reader.training, reader.testing):
             records = (bytes([n % 3] * reader.label_bytes) + RANDOM.bytes(3072) for n in range(6))

@@ -32,29 +32,29 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     opening: int
     rivals: int
     screening: int
     rounds: tuple[Round, ...]
 
 
-PLANS = {
-    "quick": Plan(8, 4, 2, (Round(0.8, 8), Round(0.15, 20, 0.4, precise=True))),
-    "standard": Plan(
+SCHEDULES = {
+    "quick": Schedule(8, 4, 2, (Round(0.8, 8), Round(0.15, 20, 0.4, precise=True))),
+    "standard": Schedule(
         10,
         32,
-        3,
+        2,
         (
-            Round(3.0, 8),
-            Round(0.8, 20),
-            Round(0.3, 25, restarts=6),
-            Round(0.25, 60),
-            Round(0.1, 60, restarts=10),
-            Round(0.04, 50, 0.25, precise=True),
+            Round(1.8, 6),
+            Round(0.6, 15),
+            Round(0.2, 20, restarts=3),
+            Round(0.06, 40),
+            Round(0.04, 30, restarts=5),
+            Round(0.03, 30, 0.25, precise=True),
         ),
     ),
-    "thorough": Plan(
+    "thorough": Schedule(
         30,
         100,
         10,
@@ -70,6 +70,8 @@ PLANS = {
 }
 _MOST_VALUES = 2**25
 """The most input values that all pairs in progress may hold, which bounds the memory."""
+_WORTH_REPEATING, _MOST_REPEATS = 0.02, 4
+"""A round of restarts is run again while this share of its runs cross the boundary."""
 _SURE = 4.0
 """A random model whose margin is this many standard deviations from 0 has made up its mind."""
 
@@ -82,9 +84,9 @@ class Cascade(Plugin):
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         search = _Search(target, region, labels)
-        search.run(PLANS[self.effort])
+        search.run(SCHEDULES[self.effort])
         if target.draws > 1 and target.criterion.decisive:
-            search.make_certain(3 * PLANS[self.effort].opening)
+            search.make_certain(3 * SCHEDULES[self.effort].opening)
         return search.best.points
 
     def refine(
@@ -99,7 +101,7 @@ class _Search:
         self.best, self.clean = Best(region.centre), target.scores(region.centre)
         self.untargeted = Goal.scaled_to(self.clean, labels)
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: Schedule) -> None:
         everyone = torch.arange(len(self.labels), device=self.labels.device)
         self._climb(everyone, self.untargeted, None, Round(0, plan.opening))
         alive = everyone[self.best.values <= 0]
@@ -114,7 +116,7 @@ class _Search:
         for part in torch.arange(len(alive), device=alive.device).split(max(1, room)):
             self._rounds(plan, alive[part], rivals[part])
 
-    def _rounds(self, plan: Plan, alive: Tensor, rivals: Tensor) -> None:
+    def _rounds(self, plan: Schedule, alive: Tensor, rivals: Tensor) -> None:
         rows = alive.repeat_interleave(max(1, rivals.shape[1]))
         if rivals.shape[1]:
             goal = Goal(self.labels[rows], rivals.flatten())
@@ -126,17 +128,20 @@ class _Search:
         pairs.offer(*self._climb(rows, goal, None, Round(0, plan.screening)))
         gain = torch.zeros_like(pairs.values)
         for stage in plan.rounds:
-            chosen = self._chosen(rows, -pairs.values, pairs.values - first, gain, stage.gap)
-            if not len(chosen):
-                continue
-            chosen = chosen.repeat(max(1, stage.restarts))
-            start = self._diverse(rows[chosen]) if stage.restarts else pairs.points[chosen]
-            points, values = self._climb(rows[chosen], goal[chosen], start, stage)
-            before = pairs.values[chosen]
-            if stage.precise:  # its first point was the pair's best, now valued exactly
-                pairs.values[chosen] = -torch.inf
-            pairs.offer_at(chosen, points, values)
-            gain[chosen] = pairs.values[chosen] - before
+            for _ in range(_MOST_REPEATS if stage.restarts else 1):
+                chosen = self._chosen(rows, -pairs.values, pairs.values - first, gain, stage.gap)
+                if not len(chosen):
+                    break
+                chosen = chosen.repeat(max(1, stage.restarts))
+                start = self._diverse(rows[chosen]) if stage.restarts else pairs.points[chosen]
+                points, values = self._climb(rows[chosen], goal[chosen], start, stage)
+                before = pairs.values[chosen]
+                if stage.precise:  # its first point was the pair's best, now valued exactly
+                    pairs.values[chosen] = -torch.inf
+                pairs.offer_at(chosen, points, values)
+                gain[chosen] = pairs.values[chosen] - before
+                if (values > 0).float().mean() < _WORTH_REPEATING:
+                    break
 
     def make_certain(self, steps: int) -> None:
         """Against a random model, go on from crossing the boundary to being wrong every time."""

@@ -31,9 +31,14 @@ _TRIED = 1 / 24
 those whose margin has moved least, since a missing gradient shows there, and as many at random."""
 _FEWEST_TRIED, _UNBOUNDED = 4, 8
 _REACH = {"quick": 1.0, "standard": 1.5, "thorough": 3.0}
-"""A sample is in reach if its gap to the boundary is at most this many times the largest gain."""
+"""A sample is in reach if its gap to the boundary is at most this many times the last round's gain."""
+_GAIN_QUANTILE = 0.95
+"""That gain is nearly the largest. A sample that gained more goes by its own."""
 _PATIENCE = {"quick": 0, "standard": 0, "thorough": 2}
-"""How many more rounds may break nothing before a kind stops."""
+"""How many more rounds may break nothing before a kind stops. A gradient that has broken more
+samples than luck explains gets two more."""
+_BLACK_BOX_SHARE = 0.04
+"""If scores alone break this share of what gradients left, all survivors get long searches."""
 _MOST_ROUNDS = 30
 
 
@@ -105,7 +110,7 @@ class Suite:
         found = [*survey.findings, *([] if self._exact_sufficed else survey.doubts)]
         found += [v.finding for v in survey.views if v.finding and self._broken[v.name] > few]
         if self.chosen is None and self.counts[trials.SOFTENED] > few:
-            found.append(masked("units that are off can be switched on", trials.SOFTENED))
+            found.append(masked("it holds only for very short steps", trials.SOFTENED))
         if survey.failures and not self._exact_sufficed:
             causes = "; ".join(f"{name} ({cause})" for name, cause in survey.failures.items())
             found.append(Finding("view-failed", f"These ways to attack failed to run: {causes}."))
@@ -125,48 +130,70 @@ class Suite:
                 self._met[trials.SUBSTITUTE if view.name else trials.EXACT][rows] = True
 
     def _contenders(self) -> Iterator[Contender]:
+        """The cheapest first, so that each leaves fewer samples to the next."""
         survey, exact = self.survey, self.survey.views[0]
-        for view in survey.views if self.chosen is None else ():
-            if not view.always:
-                run = partial(trials.through, view.target, self.effort)
-                yield Contender(view.name, trials.SUBSTITUTE, run)
         best = max(survey.views, key=lambda view: self._broken[view.name] * view.always)
         base = survey.watchable if best is exact and survey.watchable else best.target
         few = self.region[self.judge.alive[:2]]
-        state = len(few) and survey.health(trials.SOFTENED, softened(base.forward, 0.2, 99), few)
+        state = survey.health(trials.SOFTENED, softened(base.forward, 0.2, 99), few)
         for name, (layers, widths) in trials.SOFTENINGS.items() if state and state.zero < 1 else ():
             run = partial(trials.graduated, base, layers, widths)
             yield Contender(f"softened, {name}", trials.SOFTENED, run, everyone=layers == 1)
+        for view in survey.views if self.chosen is None else ():
+            if not view.always:
+                run = partial(trials.through, view.target, exact.target.rough, self.effort)
+                yield Contender(view.name, trials.SUBSTITUTE, run)
         yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
         scores = next((view for view in survey.views if view.name == "logits"), exact).target
+        yield Contender("square", trials.RANDOM, partial(trials.searched, scores), everyone=True)
         yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
-        blind = not survey.sound
-        yield Contender("square", trials.RANDOM, partial(trials.searched, scores, blind), True)
 
     def _pursue(self, contender: Contender) -> None:
-        judge, patience, reach = self.judge, _PATIENCE[self.effort], 0.0
+        judge, idle, yielded = self.judge, 0, 0.0
         everyone = contender.everyone and self.chosen is None and self.effort != "quick"
         rows = judge.alive if everyone else self._tried()
         for number in range(_MOST_ROUNDS):
             if not len(rows):
                 return
-            before = judge.margins[rows]
-            fell = self._round(contender, rows, number)
+            before, blind = judge.margins[rows], self._black_box_wins or not self.survey.sound
+            given = self.region[rows], judge.labels[rows], judge.points[rows]
+            fell = self._round(contender, Survivors(*given, number, yielded, blind), rows)
             if self.chosen is not None:
                 return
+            idle, yielded = 0 if fell or not number else idle + 1, fell / len(rows)
             gains = (judge.margins[rows] - before).nan_to_num(0, 0, 0)
-            # A random model's gains are mostly luck, and with several labels there is no gap.
-            if not judge.random and judge.criterion.decisive:
-                reach = max(reach, _REACH[self.effort] * float(gains.max()))
-            closing = (judge.right[rows] > 0) & (judge.margins[rows] + gains > 0)
-            if number and not fell and (patience := patience - 1) < 0:
-                rows = rows[closing & (not judge.random)]
-                continue
-            rows = self._next(reach, fell, number)
+            rows = self._next(contender, rows, gains, fell, idle, blind and not number)
 
-    def _round(self, contender: Contender, rows: Tensor, number: int) -> int:
+    def _next(
+        self, contender: Contender, rows: Tensor, gains: Tensor, fell: int, idle: int, blind: bool
+    ) -> Tensor:
+        """The samples of the next round, after `idle` rounds in a row that broke none."""
+        judge, alive = self.judge, self.judge.alive
+        # A random model's gains are mostly luck, and with several labels there is no gap.
+        measured = not judge.random and judge.criterion.decisive
+        closing = rows[(judge.right[rows] > 0) & (judge.margins[rows] + gains > 0) & measured]
+        # Where search beats gradients, no margin found so far says how near a sample is.
+        stubborn = contender.kind == trials.RANDOM and self._black_box_wins
+        proven = contender.kind not in (trials.RANDOM, trials.ESTIMATED) and (
+            self.counts[contender.kind] > luck(len(self.region))
+        )
+        if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn):
+            return closing
+        if stubborn or (blind and contender.kind != trials.ESTIMATED) or (fell and not measured):
+            return alive
+        reach = measured * _REACH[self.effort] * float(gains.quantile(_GAIN_QUANTILE))
+        near = int((judge.margins[alive] >= -reach).sum())
+        least = (_FEWEST_TRIED + 2 * fell) * (fell > 0 or blind) + 3 * _FEWEST_TRIED * proven
+        chosen: Tensor = torch.cat([judge.nearest_misses(max(near, least)), closing]).unique()
+        return chosen
+
+    @property
+    def _black_box_wins(self) -> bool:
+        broken = self.counts[trials.RANDOM] + self.counts[trials.ESTIMATED]
+        return broken > max(1, _BLACK_BOX_SHARE * (broken + len(self.judge.alive)))
+
+    def _round(self, contender: Contender, batch: Survivors, rows: Tensor) -> int:
         judge, name = self.judge, contender.name
-        batch = Survivors(self.region[rows], judge.labels[rows], judge.points[rows], number)
         points = guarded(name, partial(contender.propose, batch))
         if self.chosen is None:
             fell = judge.submit(name, rows, points)
@@ -186,15 +213,6 @@ class Suite:
             [judge.nearest_misses(count), alive[stalled], alive[drawn]]
         ).unique()
         return rows
-
-    def _next(self, reach: float, fell: int, number: int) -> Tensor:
-        """Without a sound gradient, the margins so far say little, so everyone gets a round."""
-        judge, alive = self.judge, self.judge.alive
-        blind = not number and not self.survey.sound
-        if blind or (fell and (judge.random or not judge.criterion.decisive)):
-            return alive
-        near = int((judge.margins[alive] >= -reach).sum())
-        return judge.nearest_misses(max(near, (_FEWEST_TRIED + 2 * fell) * (fell > 0)))
 
 
 def _name(attack: object) -> str:

@@ -25,8 +25,14 @@ SOFTENINGS = {"first layer": (1, (0.5, 0.25, 1.0)), "all layers": (inf, (0.2, 0.
 hides the gradient in the first layer alone, where softening the others only adds error."""
 _WARM_AREA = 0.03
 """The share of the input that a random search's patches first cover, when it has a good start."""
-_QUERIES = (60, 300, 600, 1200, 2500)
-_GROUPS = (32, 128, 512, 2048)
+_QUERIES = (40, 250, 500)
+"""In each round of a random search from the best points. The last figure repeats."""
+_BLIND_QUERIES = (1500, 5000)
+"""Where gradients fail, every other round starts from nothing, with this many queries."""
+_GROUPS = (32, 96, 256)
+"""In each round, the groups of values whose slopes are estimated apart."""
+_RICH = 0.2
+"""A view that breaks this share of a round's samples earns the whole default attack."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class Survivors:
     best: Tensor
     """The worst input so far for each."""
     round: int
+    yielded: float
+    """The share of its samples that the last round broke."""
+    blind: bool
+    """Whether there is evidence that gradients fail on this model."""
 
 
 @dataclass(frozen=True)
@@ -59,21 +69,23 @@ def continued(target: Target, batch: Survivors) -> Tensor:
     return _refined(target, batch, _goal(target, batch, 0), batch.best, steps, 0.1)
 
 
-def through(target: Target, effort: str, batch: Survivors) -> Tensor:
-    """A short run through another view, and then the whole default attack."""
-    if batch.round:
-        found: Tensor = default_attack(batch.region, effort).propose(
-            target, batch.region, batch.labels
-        )
+def through(target: Target, exact: Target, effort: str, batch: Survivors) -> Tensor:
+    """A run through another view, which the exact gradient finishes if it is sound."""
+    if batch.round and (batch.yielded >= _RICH or (batch.blind and batch.round == 1)):
+        attack = default_attack(batch.region, effort if batch.yielded >= _RICH else "quick")
+        found: Tensor = attack.propose(target, batch.region, batch.labels)
         return found
-    return _refined(target, batch, _goal(target, batch, None), batch.best, 10, 0.5)
+    goal = _goal(exact, batch, None if batch.round < 2 else batch.round % 2)
+    start = batch.region.random() if batch.round else batch.best
+    points = _refined(target, batch, goal, start, 16 if batch.round else 8, 0.5)
+    return points if batch.blind else _refined(exact, batch, goal, points, 8, 0.1)
 
 
 def graduated(target: Target, layers: float, widths: tuple[float, ...], batch: Survivors) -> Tensor:
     """A run on a softened gradient, then shorter ones as the softening is taken away."""
     rough, width = target.rough, widths[max(0, batch.round - 1) % len(widths)]
     goal = _goal(rough, batch, None if batch.round < 2 else batch.round % 2)
-    stages = [(width, 24, 0.6), (width / 3, 12, 0.15), (0, 14, 0.1)]
+    stages = [(width, 18, 0.6), (width / 3, 8, 0.15), (0, 10, 0.1)]
     points = batch.region.random() if batch.round else batch.best
     for share, steps, size in stages if batch.round else [(width, 6, 0.4), (0, 3, 0.1)]:
         view = replace(rough, forward=softened(rough.forward, share, layers)) if share else rough
@@ -98,11 +110,13 @@ def estimated(target: Target, batch: Survivors) -> Tensor:
     return best
 
 
-def searched(target: Target, blind: bool, batch: Survivors) -> Tensor:
-    """Random search from the worst inputs so far or, in turn if `blind`, from nothing."""
-    queries = _QUERIES[min(batch.round, len(_QUERIES) - 1)] // target.draws
+def searched(target: Target, batch: Survivors) -> Tensor:
+    """Random search from the worst inputs so far or, where gradients fail, from nothing too."""
+    cold = batch.blind and batch.round % 2
+    ladder, rung = (_BLIND_QUERIES, batch.round // 2) if cold else (_QUERIES, batch.round)
+    queries = ladder[min(rung, len(ladder) - 1)] // target.draws
     search = build("attack", {"name": "square", "queries": queries})
-    if (blind and batch.round % 2) or batch.round % 4 == 3:
+    if cold:
         found: Tensor = search.propose(target, batch.region, batch.labels)
     else:
         area = max(_WARM_AREA, 2 / batch.best[0].numel())
