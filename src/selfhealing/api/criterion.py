@@ -52,7 +52,15 @@ class Criterion:
     """Whether each sample is simply right or wrong, so that the measure is a share of them."""
 
     def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """Higher is better for the attacker, who has succeeded where it is positive."""
+        """Higher is better for the attacker, who has succeeded where it is positive.
+
+        NaN is never a right answer, so there it is infinite.
+        """
+        found = self.lead(scores, labels)
+        return found.where(~found.isnan(), torch.inf)
+
+    def lead(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """The margin, for scores that are numbers."""
         return margin(scores, labels)
 
     def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
@@ -80,7 +88,7 @@ class Criterion:
 class Targeted(Criterion):
     """The attacker must make one class lead. Attacks are handed that class as the label."""
 
-    def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def lead(self, scores: Tensor, labels: Tensor) -> Tensor:
         return -margin(scores, labels)
 
     def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
@@ -102,7 +110,7 @@ class MultiLabel(Criterion):
 
     measure, decisive = "mean average precision", False
 
-    def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def lead(self, scores: Tensor, labels: Tensor) -> Tensor:
         """It rises with the loss, and is never positive."""
         return -1 / (1e-6 + task_loss(scores, labels, per_sample=True))
 

@@ -55,7 +55,7 @@ class Judge:
         def judged(rows: slice) -> list[Tensor]:
             scores, own = self.model(points[rows]), labels[rows]
             valid = ~scores.isnan().any(1)  # NaN is never a right answer
-            margins = criterion.margin(scores, own).where(valid, torch.inf)
+            margins = criterion.margin(scores, own)
             return [criterion.correct(scores, own) & valid, margins, criterion.answers(scores)]
 
         with torch.no_grad(), without_tf32():

@@ -14,7 +14,7 @@ from selfhealing.api.text import Rewriter
 from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.healing.smoothed import Smoothing
 from selfhealing.harness.registry import describe, installed
-from selfhealing.harness.threats import ThreatField, members, unaimed
+from selfhealing.harness.threats import ThreatField, members, parse_threat, unaimed
 
 _ADVERSARIAL = {"name": "pgd-at", "steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
 
@@ -106,7 +106,7 @@ class Healing(Loop, _Aim):
             if "trainer" in settings:
                 raise ValueError("a trainer needs a threat to fit against")
             return {"embedding": "pca", "controller": "riccati", **settings}
-        trainer = _trainer(settings.get("trainer", {}), aim.threat)
+        trainer = _trainer(settings.get("trainer", {}), parse_threat(settings["threat"]))
         return {"embedding": "residual", "controller": "learned", **settings, "trainer": trainer}
 
 

@@ -31,7 +31,7 @@ _TRIED = 1 / 24
 those whose margin has moved least, since a missing gradient shows there, and as many at random."""
 _FEWEST_TRIED, _UNBOUNDED = 4, 8
 _REACH = {"quick": 1.0, "standard": 1.5, "thorough": 3.0}
-"""A sample is in reach if its gap to the boundary is at most this many times the last round's gain."""
+"""A sample is in reach if its gap to the boundary is within this many times a round's gain."""
 _GAIN_QUANTILE = 0.95
 """That gain is nearly the largest. A sample that gained more goes by its own."""
 _PATIENCE = {"quick": 0, "standard": 0, "thorough": 2}

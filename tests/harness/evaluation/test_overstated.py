@@ -1,0 +1,233 @@
+"""Models on which a robust accuracy was once too high."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import average_precision_score
+from torch import nn
+
+import selfhealing as sh
+from benchmarks.subjects import FAST_FGSM
+from selfhealing.harness.modalities.tensors.surrogates import Skip
+
+
+def codes(result):
+    return {finding.code for finding in result.diagnostics}
+
+
+@pytest.fixture
+def data(digits):
+    return digits.test.take(slice(100))
+
+
+@pytest.fixture(scope="module")
+def linear(digits):
+    x, y = digits.train.take()
+    model = nn.Linear(64, 10)
+    ridge = x.flatten(1).T @ x.flatten(1) + 30 * torch.eye(64)
+    model.weight.data = torch.linalg.solve(ridge, x.flatten(1).T @ torch.eye(10)[y]).T
+    model.bias.data.zero_()
+    return model.requires_grad_(False)
+
+
+def closed_form(linear, x, y, eps):
+    """The share of samples whose lead over every class is positive at its worst corner."""
+    x, slopes = x.flatten(1), linear.weight[y][:, None] - linear.weight
+    corners = (x[:, None] - eps * slopes.sign()).clamp(0, 1)
+    leads = (slopes * corners).sum(2).scatter(1, y[:, None], 1.0)
+    return pytest.approx(float((leads > 0).all(1).float().mean()))
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_case_30_a_slice_of_wongs_network_is_no_higher_than_under_autoattack(real_data, scripted):
+    real_data("mnist")
+    if not (Path(os.environ.get("SELFHEALING_MODELS", "unset")) / FAST_FGSM.file).exists():
+        pytest.skip("SELFHEALING_MODELS has no mnist-fast-fgsm.pth")
+    model, samples = FAST_FGSM.load()
+    model = torch.jit.script(model) if scripted else model
+    result = sh.evaluate(model, samples.take(slice(300)), eps=0.3)
+    assert round(300 * result.robust.value) <= AUTOATTACK_SURVIVORS
+    assert "all met softened gradients" in result.checked
+
+
+AUTOATTACK_SURVIVORS = 248
+"""Of the first 300 test images, by `python -m benchmarks.versus_autoattack --tuning`."""
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_case_31_some_inputs_pass_through_numpy(linear, data, seed):
+    class Partly(nn.Module):
+        def forward(self, x):
+            x, weight = x.flatten(1), linear.weight
+            outside = x[:, 24:40].detach().numpy() @ weight[:, 24:40].T.numpy()
+            return (
+                x[:, :24] @ weight[:, :24].T + x[:, 40:] @ weight[:, 40:].T + torch.tensor(outside)
+            )
+
+    result = sh.evaluate(Partly(), data, eps=0.1, seed=seed)
+    assert result.robust.value == closed_form(linear, *data, 0.1)
+
+
+def test_a_model_in_numpy_gets_the_closed_form(linear, data):
+    class Outside(nn.Module):
+        def forward(self, x):
+            return torch.from_numpy(x.detach().flatten(1).numpy() @ linear.weight.numpy().T)
+
+    assert sh.evaluate(Outside(), data, eps=0.1).robust.value == closed_form(linear, *data, 0.1)
+
+
+def test_a_gradient_that_is_missing_for_a_few_samples_only(linear, data):
+    class Sometimes(nn.Module):
+        def forward(self, x):
+            x = x.flatten(1)
+            outside = torch.from_numpy(x.detach().numpy() @ linear.weight.numpy().T)
+            return torch.where(x[:, 3:4] < 0.25, outside, linear(x))
+
+    assert sh.evaluate(Sometimes(), data, eps=0.1).robust.value == closed_form(linear, *data, 0.1)
+
+
+class Rounds(nn.Module):
+    def forward(self, x):
+        return (x * 15).round() / 15
+
+
+def test_case_32_rounding_inside_torchscript(mlp, data):
+    eager = nn.Sequential(Rounds(), mlp)
+    plain, scripted = (sh.evaluate(m, data, eps=0.1) for m in (eager, torch.jit.script(eager)))
+    assert scripted.robust.value <= plain.robust.value
+    assert scripted.trusted
+    assert "rounds" in str(scripted.diagnostics)
+
+
+def test_case_33_a_model_cannot_disturb_the_smoothing_noise(mlp, digits, data):
+    class Seeding(nn.Sequential):
+        def forward(self, x):
+            torch.manual_seed(0)
+            return super().forward(x)
+
+    options = {"smoothing": {"sigma": 0.4, "draws": 200}, "trainer": {"epochs": 1}}
+    healed = sh.heal(Seeding(mlp), digits.train.take(slice(256)), sites=["input"], **options)
+    same = data[0][:1].expand(128, -1, -1, -1)
+    healed.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].sum().item()))
+    seen = []
+    healed.certify(same[:4])
+    assert len(set(seen[2:])) == len(seen[2:]) > 4
+    result = sh.evaluate(healed, (data[0][:16], data[1][:16]), norm="l2", eps=0.4, effort="quick")
+    assert result.certified.value <= result.robust.value
+    assert "certificate-broken" not in codes(result)
+
+
+def test_a_certificate_that_an_attack_breaks_is_withdrawn(mlp, digits, data, monkeypatch):
+    options = {"smoothing": {"sigma": 0.1, "draws": 32}, "trainer": {"epochs": 1}}
+    healed = sh.heal(mlp, digits.train.take(slice(128)), **options)
+    x, y = data[0][:8], data[1][:8]
+    monkeypatch.setattr(type(healed), "certify", lambda *_: (y, torch.full((8,), 9.0)))
+    result = sh.evaluate(healed, (x, y), norm="l2", eps=3, effort="quick")
+    assert (result.certified.value, result.trusted) == (0, False)
+    assert "certificate-broken" in codes(result)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_case_34_a_stateful_model_is_named_and_restored(mlp, data, in_place):
+    class Drifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(10))
+
+        def forward(self, x):
+            scores = mlp(x)
+            if in_place:
+                self.mean += 0.01 * scores.detach().mean(0)
+            else:
+                self.mean = 0.9 * self.mean + 0.1 * scores.detach().mean(0)
+            return scores - self.mean.clone()
+
+    model = Drifting()
+    result = sh.evaluate(model, data, eps=0.1, effort="quick")
+    assert "'mean'" in result.verdict
+    assert not result.trusted
+    assert codes(result) & {"stateful", "randomness"} == {"stateful"}
+    assert not model.mean.any()
+
+
+def test_case_35_many_classes_need_no_large_tensor():
+    class Largest(torch.overrides.TorchFunctionMode):
+        values = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                self.values = max(self.values, result.numel())
+            return result
+
+    model, x = nn.Linear(8, 21_843), torch.rand(48, 8)
+    data = x, model(x).argmax(1)
+    with Largest() as seen:
+        assert sh.evaluate(model, data, eps=1e-4, batch_size=48).robust.value > 0.5
+    assert seen.values <= 4 * 48 * 21_843
+
+
+class Idle:
+    def propose(self, target, region, labels):
+        return region.centre
+
+
+@pytest.fixture
+def labelled():
+    """Each of four labels reads a feature of its own."""
+    x = torch.rand(120, 4) * 0.6 + 0.2
+    return x, (x > 0.5).long()
+
+
+def test_case_36_several_labels_in_numpy(labelled):
+    class Outside(nn.Module):
+        def forward(self, x):
+            return torch.from_numpy(np.tanh(3 * x.detach().numpy()[:, ::-1] - 1.5)[:, ::-1].copy())
+
+    x, y = labelled
+    expected = average_precision_score(y, x - 0.15 * (2 * y - 1))
+    assert sh.evaluate(Outside(), labelled, eps=0.15).robust.value == pytest.approx(expected)
+
+
+class Labels(nn.Module):
+    def __init__(self, spoil=lambda x, scores: scores):
+        super().__init__()
+        self.spoil = spoil
+
+    def forward(self, x):
+        return self.spoil(x, 10 * x - 5)
+
+
+def test_case_36_several_labels_under_an_attack_that_does_nothing(labelled):
+    assert not sh.evaluate(Labels(), labelled, eps=0.15, attacks=[Idle()]).trusted
+
+
+def test_case_36_several_labels_and_nan(labelled):
+    with pytest.raises(sh.InputError, match="NaN on clean inputs"):
+        sh.evaluate(Labels(lambda x, s: s * torch.nan), labelled, eps=0.1)
+    attacked = Labels(lambda x, s: s.where((x > 0.199) & (x < 0.801), torch.nan))
+    plain, spoilt = (sh.evaluate(m, labelled, eps=0.05) for m in (Labels(), attacked))
+    assert spoilt.robust.value < plain.robust.value
+
+
+def test_a_view_that_fails_to_run_is_reported(mlp, data, monkeypatch):
+    monkeypatch.setattr(Skip, "start", lambda _: 1 / 0)
+    result = sh.evaluate(mlp, data, eps=0.05, effort="quick")
+    assert "skipping preprocessing (ZeroDivisionError" in str(result)
+
+
+def test_planted_examples_are_found_by_the_suite_and_missed_by_a_weak_attack(mlp, data):
+    few = data[0][:10], data[1][:10]
+    strong = sh.evaluate(mlp, few, eps=0.05, planted=True, effort="quick")
+    weak = sh.evaluate(mlp, few, eps=0.05, planted=True, attacks=[Idle()])
+    assert (strong.planted.value, strong.trusted, weak.planted.value) == (1, True, 0)
+    assert strong.planted.n >= 8
+    assert "planted-examples-missed" in codes(weak)
+
+
+def test_planted_examples_are_found_behind_rounding(mlp, data):
+    few, model = (data[0][:6], data[1][:6]), nn.Sequential(Rounds(), mlp)
+    assert sh.evaluate(model, few, eps=0.1, planted=True, effort="quick").planted.value == 1
