@@ -19,6 +19,7 @@ nav:
       - Retention: theory-retention.md
       - Requirements: theory-requirements.md
   - Results: results.md
+  - Results for requirements: results-requirements.md
   - Benchmarks: benchmarks.md
   - Architecture: architecture.md
   - Python API: api.md

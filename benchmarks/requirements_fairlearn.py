@@ -1,17 +1,27 @@
-"""`sh.train` beside fairlearn's ExponentiatedGradient, with linear models and equal disparity.
+"""`ConstrainedClassifier` beside fairlearn's ExponentiatedGradient, over ten splits of 70:30.
 
-    python -m benchmarks.requirements_fairlearn
+    python -m benchmarks.requirements_fairlearn [--splits 10]
 
-Both bound |P(ŷ = 1 | group) − P(ŷ = 1)| on the training rows. fairlearn's classifier is random, so
-its figures are expectations. COMPAS's Asian and Native American rows (42 in all) count as Other.
+Both fit linear models to raw columns, so both times include the encoding, and both bound
+|P(ŷ = 1 | group) − P(ŷ = 1)|. fairlearn's classifier is random, so its figures are expectations.
+COMPAS's Asian and Native American rows (42 in all) count as Other.
+
+Accuracy rises with disparity. The gain at equal disparity is the paired difference in accuracy,
+less the difference in disparity times the slope between our fits at the level and at 1.5 times it.
 """
 
+import argparse
 import time
+import warnings
 
 import numpy as np
 import torch
 from fairlearn.reductions import DemographicParity, ExponentiatedGradient
+from scipy import stats
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import selfhealing as sh
 from selfhealing.harness.registry import build
@@ -24,62 +34,85 @@ CASES = [
 ]
 
 
-def parts(name, group, seen):
-    table = build("dataset", {"name": name, "group": group, "group_is_feature": seen}).table()
-    return [
-        (part.features.numpy(), part.labels.numpy(), part.groups.clamp(max=3).numpy())
-        for part in (table.train, table.test)
-    ]
+def table(name):
+    source = build("dataset", name)
+    frame = source.frame()
+    if name == "compas":
+        frame["race"] = frame["race"].replace(["Asian", "Native American"], "Other")
+    labels = frame.pop(source.label)
+    return frame, labels.isin([1, ">50K"]).to_numpy(int)
 
 
-def ours(train, test, level, seed=0, **options):
-    torch.manual_seed(seed)
-    model = torch.nn.Linear(train[0].shape[1], 1)
-    requirement = {"name": "rate-disparity", "level": level}
-    result = sh.train(model, train, [requirement], held_out=test, seed=seed, **options)
-    return lambda x: (model(torch.tensor(x))[:, 0] > 0).double().numpy(), result
+def ours(x, y, group, seen, level, confidence, **options):
+    wanted = [{"name": "demographic-parity", "level": level}]
+    model = sh.ConstrainedClassifier(
+        wanted, groups=group, group_is_feature=seen, confidence=confidence, **options
+    )
+    return model.fit(x, y).predict, model.result_.met
 
 
-def theirs(train, level):
+def theirs(x, y, group, seen, level):
+    columns = x if seen else x.drop(columns=group)
+    encoder = make_column_transformer(
+        (StandardScaler(), list(columns.select_dtypes("number"))),
+        (OneHotEncoder(handle_unknown="ignore"), list(columns.select_dtypes(exclude="number"))),
+        sparse_threshold=0,
+    )
     moment = DemographicParity(difference_bound=level)
     fitted = ExponentiatedGradient(LogisticRegression(max_iter=1000), moment)
-    fitted.fit(*train[:2], sensitive_features=train[2])
-    return lambda x: sum(w * fitted.predictors_[i].predict(x) for i, w in fitted.weights_.items())
+    fitted.fit(encoder.fit_transform(x), y, sensitive_features=x[group])
+
+    def chance_of_one(rows):
+        features = encoder.transform(rows)
+        return sum(w * fitted.predictors_[i].predict(features) for i, w in fitted.weights_.items())
+
+    return chance_of_one, np.nan
 
 
-def right(chance_of_one, part):
-    return np.where(part[1] == 1, chance_of_one(part[0]), 1 - chance_of_one(part[0]))
-
-
-def disparity(chance_of_one, part):
-    chance, groups = chance_of_one(part[0]), part[2]
-    return max(abs(chance[groups == each].mean() - chance.mean()) for each in np.unique(groups))
-
-
-def timed(work, *arguments):
+def measured(fit, train, test, group, *settings, **options):
+    """Held-out accuracy and disparity, the CPU time of fitting, and whether it says met."""
     start = time.process_time()
-    return work(*arguments), time.process_time() - start
+    chance_of_one, met = fit(*train, group, *settings, **options)
+    seconds, chance, groups = time.process_time() - start, chance_of_one(test[0]), test[0][group]
+    disparity = max(abs(chance[groups == each].mean() - chance.mean()) for each in set(groups))
+    return np.where(test[1] == 1, chance, 1 - chance).mean(), disparity, seconds, met
 
 
-def show(case, method, predict, seconds, data, note=""):
-    cells = [f"{right(predict, part).mean():.2%} | {disparity(predict, part):.4f}" for part in data]
-    print(f"| {case} | {method} | {' | '.join(cells)} | {seconds:.2f} | {note} |", flush=True)
+def compare(name, group, level, seen, splits):
+    frame, labels = table(name)
+    methods = {
+        "fairlearn": (theirs, level),
+        "ours, confidence=None": (ours, level, None),
+        "ours, confidence=None, 1.5 × level": (ours, 1.5 * level, None),
+        "ours": (ours, level, 0.95),
+    }
+    found = {method: [] for method in methods}
+    for seed in range(splits):
+        x, new_x, y, new_y = train_test_split(frame, labels, test_size=0.3, random_state=seed)
+        for method, (fit, *settings) in methods.items():
+            found[method].append(measured(fit, (x, y), (new_x, new_y), group, seen, *settings))
+    case = f"{name}, {level}, {group} {'seen' if seen else 'unseen'}"
+    for method, rows in found.items():
+        accuracy, disparity, seconds, met = np.array(rows).T
+        holds = f"{(disparity <= level).sum()} | {met.sum():.0f} | {seconds.mean():.2f}"
+        print(f"| {case} | {method} | {accuracy.mean():.2%} | {disparity.mean():.4f} | {holds} |")
+    rival, plain, looser = (np.array(found[method])[:, :2] for method in list(methods)[:3])
+    rise = (looser - plain).mean(0)
+    gains = 100 * (plain - rival) @ [1, -rise[0] / rise[1]]
+    error = stats.t.ppf(0.975, splits - 1) * stats.sem(gains)
+    print(f"{case}: gain at equal disparity {gains.mean():+.2f} ± {error:.2f} points", flush=True)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--splits", type=int, default=10)
+    splits = parser.parse_args().splits
     torch.set_num_threads(1)
-    ours(*parts(*CASES[0][:2], True), 0.05, epochs=1)  # imports are no part of either's time
-    print("| data | method | accuracy | disparity | held out | disparity | CPU s | held-out gain |")
-    for name, group, level, seen in CASES:
-        data = parts(name, group, seen)
-        case = f"{name}, {level}, {group} {'seen' if seen else 'unseen'}"
-        rival, seconds = timed(theirs, data[0], level)
-        show(case, "fairlearn", rival, seconds, data)
-        for seed in range(3):
-            (predict, result), seconds = timed(ours, *data, level, seed)
-            gains = 100 * (right(predict, data[1]) - right(rival, data[1]))
-            note = f"{gains.mean():+.2f} ± {1.96 * gains.std() / len(gains) ** 0.5:.2f}"
-            show(case, f"ours, seed {seed}", predict, seconds, data, f"{note}. {result.verdict}")
+    warnings.simplefilter("ignore", UserWarning)
+    ours(*table("compas"), "race", True, 0.05, None, epochs=1)  # imports are no part of a time
+    print("| data | method | accuracy | disparity | level holds | says met | CPU s |")
+    for case in CASES:
+        compare(*case, splits)
 
 
 if __name__ == "__main__":

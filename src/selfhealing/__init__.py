@@ -15,16 +15,24 @@ if TYPE_CHECKING:
     from selfhealing.harness.healing.fit import heal
     from selfhealing.harness.navigation.grid import NavigationEnv
     from selfhealing.harness.navigation.policy import train_policy
+    from selfhealing.harness.requirements.audit import audit
+    from selfhealing.harness.requirements.estimators import (
+        ConstrainedClassifier,
+        ConstrainedRegressor,
+    )
     from selfhealing.harness.requirements.train import train
     from selfhealing.harness.retention.environment import RetentionEnv
-    from selfhealing.harness.retention.models import load_models
+    from selfhealing.harness.saved_models import load_models
 
 __all__ = [
     "AttackError",
+    "ConstrainedClassifier",
+    "ConstrainedRegressor",
     "InputError",
     "NavigationEnv",
     "Ref",
     "RetentionEnv",
+    "audit",
     "evaluate",
     "heal",
     "hookimpl",
@@ -36,12 +44,15 @@ __all__ = [
 ]
 
 _LAZY = {
+    "ConstrainedClassifier": "requirements.estimators",
+    "ConstrainedRegressor": "requirements.estimators",
     "NavigationEnv": "navigation.grid",
     "RetentionEnv": "retention.environment",
+    "audit": "requirements.audit",
     "evaluate": "evaluation.evaluate",
     "heal": "healing.fit",
     "load": "healing.files",
-    "load_models": "retention.models",
+    "load_models": "saved_models",
     "save": "healing.files",
     "train": "requirements.train",
     "train_policy": "navigation.policy",

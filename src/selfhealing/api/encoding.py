@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ from selfhealing.api.options import Options
 
 MISSING = ("", "?", "-", "na", "n/a", "nan", "null", "#n/a")
 """What a cell without a value holds, in any case."""
+JOINER = " & "
+"""Between the values of several group columns, in the name of their combination."""
+_NO_AND_YES = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
 
 
 def folded(cell: object) -> str:
@@ -38,6 +41,28 @@ def find_column(name: str, columns: Iterable[Any]) -> Any:
     if len(found) > 1:
         raise InputError(f"{len(found)} columns are named {name!r}: rename all but one")
     return found[0]
+
+
+def usual_positive(classes: Sequence[str]) -> int | None:
+    """The position of the class that means yes, for two classes such as 0 and 1."""
+    spellings = [folded(each) for each in classes]
+    return next((spellings.index(p[1]) for p in _NO_AND_YES if {*p} == {*spellings}), None)
+
+
+def both_classes(name: str, others: Iterable[Any]) -> tuple[str, ...]:
+    """Two classes where only `name` occurs: its usual partner, or else one of `others`."""
+    usual = [each for pair in _NO_AND_YES if folded(name) in pair for each in pair]
+    candidates = [str(each) for each in (*others, *usual) if each is not None]
+    return name, next((each for each in candidates if folded(each) != folded(name)), "other")
+
+
+def missing_in(cells: "pd.Series[Any]", missing: Iterable[str]) -> tuple[str, ...]:
+    """What means a missing value in this column. `NA` among codes such as `EU` is a code too."""
+    absent = {folded(each) for each in missing}
+    texts = {str(each).strip() for each in cells.dropna().unique()}
+    others = [] if "NA" not in texts else [each for each in texts if folded(each) not in absent]
+    coded = all(re.fullmatch("[A-Z]{2,5}", each) and each not in ("YES", "TRUE") for each in others)
+    return tuple(absent - {"na"} if coded and any(len(each) == 2 for each in others) else absent)
 
 
 def categories_of(cells: "pd.Series[Any]", missing: Iterable[str]) -> "pd.Series[str]":
@@ -64,7 +89,7 @@ class Numeric(Options):
     def encode(self, cells: "pd.Series[Any]", missing: Iterable[str]) -> NDArray[np.float32]:
         values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
         odd = cells[~np.isfinite(values)]
-        if len(odd := odd[categories_of(odd, missing) != ""]):
+        if len(odd) and len(odd := odd[categories_of(odd, missing) != ""]):
             raise InputError(
                 f"the column {self.name!r} must hold numbers, but row {odd.index[0]} "
                 f"has {str(odd.iloc[0])[:40]!r}"
@@ -84,8 +109,11 @@ class Categorical(Options):
         return [f"{self.name}={category}" for category in self.categories]
 
     def encode(self, cells: "pd.Series[Any]", missing: Iterable[str]) -> NDArray[np.float32]:
-        codes = pd.Index(self.categories).get_indexer(pd.Index(categories_of(cells, missing)))
-        return np.equal.outer(codes, np.arange(len(self.categories))).astype(np.float32)
+        rows, distinct = pd.factorize(cells)
+        absent = {folded(each) for each in missing} - set(self.categories)
+        texts = [*categories_of(pd.Series(distinct), absent), ""]
+        one_hot = np.equal.outer(np.array(texts, object), self.categories)
+        return np.asarray(one_hot, np.float32)[rows]
 
 
 class Encoding(Options):
@@ -100,8 +128,11 @@ class Encoding(Options):
 
     def encode(self, frame: pd.DataFrame) -> Tensor:
         """The features of each row. Columns are found by name, and others are ignored."""
-        parts = [
-            column.encode(frame[find_column(column.name, frame.columns)], self.missing)
-            for column in self.columns
-        ]
-        return torch.from_numpy(np.hstack(parts))
+        features = np.empty((len(frame), len(self.features)), np.float32)
+        exact, start = frame.columns.is_unique, 0
+        for column in self.columns:
+            known = exact and column.name in frame.columns
+            name = column.name if known else find_column(column.name, frame.columns)
+            end = start + len(column.features)
+            features[:, start:end], start = column.encode(frame[name], self.missing), end
+        return torch.from_numpy(features)

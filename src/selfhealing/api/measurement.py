@@ -1,7 +1,8 @@
 """The true values of the objective and the requirements on a whole part of the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -15,6 +16,7 @@ _SECTIONS = 10
 """A statistic of whole batches is also measured on this many parts, whose spread is its error."""
 _VALUES_PER_PASS = 2**18
 """Input values in one forward pass: few enough for attacks and copies of them to fit in memory."""
+_SPARSE_ROWS = 4096
 
 
 def by_constraint(values: Tensor, requirement: Requirement, samples: int) -> Tensor:
@@ -35,14 +37,18 @@ class Reading:
     doubt: str = ""
     """Why the true values may be higher than these, if they may."""
 
-    @property
+    @cached_property
     def values(self) -> Tensor:
         """What each level binds: a mean, or the worst sample."""
         if self.whole is not None:
             return self.whole
         if self.requirement.per_sample:
             return self.samples.amax(0)
-        weights = 1.0 if self.contrast is None else self.contrast.coefficients()
+        if self.requirement.conditional:  # a rate among no samples doesn't meet its level
+            return self.samples.nanmean(0).nan_to_num(
+                self.requirement.level + self.requirement.unit
+            )
+        weights = 1.0 if self.contrast is None else self.contrast.coefficients
         return (self.samples * weights).mean(0)
 
 
@@ -53,12 +59,13 @@ class Measurement:
     right: Tensor | None
     """Which of them are classified right. None under a loss of the user's."""
     readings: list[Reading]
-    size: int
+    part: Part
 
 
 def chunks_of(part: Part) -> Sequence[Tensor]:
     """The rows of each forward pass over `part`."""
-    size = max(32, _VALUES_PER_PASS // part.samples.take(slice(1))[0].numel())
+    one = part.samples.take(slice(1))[0]
+    size = _SPARSE_ROWS if one.is_sparse else max(32, _VALUES_PER_PASS // one.numel())
     return torch.arange(len(part)).tensor_split(-(-len(part) // size))
 
 
@@ -82,7 +89,7 @@ def measured(
         ]
     known = slice(None) if part.labelled is None else part.labelled
     correct = torch.cat(right)[known] if right else None
-    measurement = Measurement(torch.cat(losses).double()[known], correct, readings, len(part))
+    measurement = Measurement(torch.cat(losses).double()[known], correct, readings, part)
     for each in readings if measurement.losses.isfinite().all() else ():
         if not each.values.isfinite().all():
             raise InputError(f"{each.requirement.names[0]} gave NaN or infinity")
@@ -114,9 +121,12 @@ class TrainingHistory:
     checked: Part
     """The training samples that it measured."""
     losses: list[float] = field(default_factory=list)
+    accuracies: list[float] = field(default_factory=list)
     slacks: list[list[float]] = field(default_factory=list)
     """Each constraint's value − level."""
     multipliers: list[list[float]] = field(default_factory=list)
+    selected: bool = False
+    """Whether the best epoch was kept, or else the last."""
     kept: int = 0
     """The epoch whose weights the model has, counted from 1."""
     violation: float = 0.0
@@ -125,6 +135,10 @@ class TrainingHistory:
     """Each constraint's last multiplier, or its multiplier for each sample."""
     relaxations: list[float] = field(default_factory=list)
     """How far each level was raised."""
+
+
+Margins = Callable[[Reading], Tensor] | None
+"""How far inside its level to aim each constraint, or −∞ for one that isn't to be trained for."""
 
 
 @runtime_checkable
@@ -139,6 +153,10 @@ class ConstrainedTrainer(Protocol):
         """A value this far over its level still meets it."""
 
     def fit(
-        self, model: nn.Module, task: Task, requirements: Sequence[Requirement]
+        self,
+        model: nn.Module,
+        task: Task,
+        requirements: Sequence[Requirement],
+        margins: Margins = None,
     ) -> TrainingHistory:
         """Train `model` in place on `task.train`. The caller seeds torch's global generator."""

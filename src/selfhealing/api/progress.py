@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from operator import length_hint
 from shutil import get_terminal_size
@@ -31,13 +31,14 @@ class Activity:
     done: int = 0
     detail: Callable[[], str] = str
     """More to show, such as the loss. It is called only when a line is drawn."""
-    started: float = field(default_factory=lambda: monotonic())
+    seconds: float = 0.0
+    """The time that the finished steps took. A long step in progress doesn't lower the rate."""
     resumed_at: int = 0
     """Steps that an earlier process did, which say nothing about the rate."""
 
     def __str__(self) -> str:
         parts = [f"{self.done:,}" + (f"/{self.total:,}" if self.total else ""), self.detail()]
-        if rate := (self.done - self.resumed_at) / max(monotonic() - self.started, 1e-9):
+        if self.seconds and (rate := (self.done - self.resumed_at) / self.seconds) > 0:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each")
             if self.total:
                 parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
@@ -88,8 +89,10 @@ def progress_of(activity: Activity) -> Iterator[Callable[[int], None]]:
     """Show `activity` during the block. Call what this yields with the number of steps done."""
     display = None if os.environ.get("SELFHEALING_PROGRESS") == "0" else _display.get()
 
+    started = monotonic()
+
     def reached(done: int) -> None:
-        activity.done = done
+        activity.done, activity.seconds = done, monotonic() - started
         if display:
             display.update()
 

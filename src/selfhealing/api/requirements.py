@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from selfhealing.api.built import Built
 from selfhealing.api.data import Samples, Splits
+from selfhealing.api.encoding import Encoding
 from selfhealing.api.errors import InputError
+from selfhealing.api.options import Options, parse
 from selfhealing.api.scores import class_scores, placement, task_loss
 from selfhealing.api.state import in_eval_mode
 from selfhealing.api.table import GroupedTable
@@ -32,6 +34,10 @@ class Part:
     """Each sample's group, as a position in `Task.groups`."""
     labelled: Tensor | None = None
     """Which samples count in the objective, if not all do."""
+    weights: Tensor | None = None
+    """Each sample's weight in the objective. Requirements count every sample once."""
+    previous: Tensor | None = None
+    """The class that the previous model gave each sample."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -42,8 +48,8 @@ class Part:
 
     def take(self, rows: Tensor) -> "Part":
         samples = Samples(self.samples.source, self.samples.labels, self.samples.ids[rows])
-        groups, labelled = (None if x is None else x[rows] for x in (self.groups, self.labelled))
-        return Part(samples, groups, labelled)
+        columns = (self.groups, self.labelled, self.weights, self.previous)
+        return Part(samples, *(None if each is None else each[rows] for each in columns))
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Task:
     bounds: Bounds = None
     loss: Loss | None = None
     """None for cross-entropy on class scores."""
+    encoding: Encoding | None = None
+    """How a table's raw columns became the inputs."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":
@@ -67,12 +75,24 @@ class Task:
             Part(numbered(each.features, each.labels, each.ids), each.groups)
             for each in (data.train, data.test)
         )
-        return cls(train, test, data.classes, data.groups, data.columns)
+        return cls(train, test, data.classes, data.groups, data.columns, encoding=data.encoding)
 
     def splits(self) -> Splits:
         """The same task without its groups."""
         test = self.held_out or self.train
         return Splits(self.train.samples, test.samples, self.classes, self.bounds)
+
+    @property
+    def target_variance(self) -> float:
+        """The size of a squared error, if the targets are amounts, and otherwise 1."""
+        amounts = self.train.labels.is_floating_point() and len(self.train) > 1
+        return (float(self.train.labels.var()) or 1.0) if amounts else 1.0
+
+    def needs_classes(self, who: str) -> None:
+        if not self.classes or self.train.samples.labels.ndim != 1:
+            raise InputError(
+                f"{who} needs one class for each sample: for amounts, see mean-disparity"
+            )
 
     def needs_labels(self, who: str) -> None:
         if self.train.labelled is not None:
@@ -133,6 +153,8 @@ class Batch:
         if self.task.loss is None:
             return task_loss(scores, self.labels, per_sample=True)
         losses = self.task.loss(scores, self.labels)
+        if scores.shape[1:] == (1,) and losses.shape == (len(scores), len(scores)):
+            losses = losses.diagonal()  # a column of outputs was broadcast over a row of targets
         if losses.shape[:1] != scores.shape[:1]:
             raise InputError("the loss must give a value for each sample: use reduction='none'")
         return losses.reshape(len(scores), -1).mean(1)
@@ -148,18 +170,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Contrast:
-    """Makes each constraint sign·(the mean over `members` − the mean over `peers`)."""
+    """Makes each constraint sign·(the mean over `members` − ratio·the mean over `peers`)."""
 
     members: Tensor
     """A mask of shape (samples, constraints)."""
     peers: Tensor
-    """A mask that includes the members."""
+    """A mask that includes all of the members, or none of them."""
     signs: Tensor
+    ratio: float = 1.0
 
+    @cached_property
     def coefficients(self) -> Tensor:
         """Weights under which a batch's mean is an unbiased estimate of each constraint."""
         own, all_ = (m / m.double().mean(0).clamp(min=1e-12) for m in (self.members, self.peers))
-        return self.signs * (own - all_) * self.members.any(0)
+        return self.signs * (own - self.ratio * all_) * (self.members.any(0) & self.peers.any(0))
 
 
 @dataclass(frozen=True)
@@ -188,6 +212,21 @@ class Requirement:
     budget: float = inf
     """The most that the multipliers of constraints on means may add up to."""
     adversary: Adversary | None = None
+    conditional: bool = False
+    """Whether `judged` gives NaN for the samples that its mean leaves out."""
+    groups: tuple[tuple[int, ...], ...] = ()
+    """The groups that each constraint is about, so that a verdict can name one that is small."""
+    positive: str | None = None
+    """The class whose rate it binds, for the verdict to name."""
+    scale: float | None = None
+    """The size of a large violation, where the level doesn't tell."""
+    rate: float = 1.0
+    """Scales the multipliers' steps, for values that aren't of about the size of 1."""
+
+    @property
+    def unit(self) -> float:
+        """The size against which a violation counts as small or large."""
+        return self.scale or abs(self.level) or 1.0
 
 
 @runtime_checkable
@@ -212,3 +251,12 @@ Constraints = Annotated[
     BeforeValidator(listed),
 ]
 """An option that lists constraints: by name and options, or as plain functions."""
+
+
+class _Listed(Options):
+    requirements: Constraints
+
+
+def constraints_of(given: Any) -> tuple[Constraint, ...]:
+    """The constraints that a user's `requirements` stand for."""
+    return parse(_Listed, {"requirements": given}).requirements

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from selfhealing.api.errors import AttackError, InputError
-from selfhealing.cli import check, experiments, new, plugins, report, run, verify
+from selfhealing.cli import audit, check, experiments, new, plugins, report, run, verify
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -15,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)
 app.command("show")(experiments.show)
 app.command("plugins")(plugins.plugins)

@@ -102,8 +102,11 @@ def check_constraint(constraint: Any) -> Iterator[str]:
         inputs, model = inputs.flatten(1), nn.Sequential(nn.Unflatten(1, (1, 8, 8)), model)
     part = Part(Samples.of(inputs, labels % 2), torch.arange(len(inputs)) // 4 % 2)
     model = nn.Sequential(model, nn.Linear(3, 2))
-    requirement = constraint.requirement(Task(part, None, ("0", "1"), ("a", "b"), (), (0, 1)))
-    values = requirement.values(Batch(model, Task(part, bounds=(0, 1)), part, torch.arange(16)))
+    task = Task(part, None, ("0", "1"), ("a", "b"), (), (0, 1))
+    if getattr(constraint, "for_amounts", False):
+        task = replace(task, classes=(), loss=lambda outputs, y: (outputs[:, 0] - y).square())
+    requirement = constraint.requirement(task)
+    values = requirement.values(Batch(model, task, part, torch.arange(16)))
     if values.shape not in ((), (16,), (16, len(requirement.names))):
         yield "`values` must be one number, one per sample, or (samples, names)."
     if not values.requires_grad:

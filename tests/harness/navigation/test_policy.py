@@ -36,12 +36,21 @@ def test_policy_gradient_nears_the_linear_program():
     env = sh.NavigationEnv(**SMALL)
     best, (price,) = env.grid.optimum({"A": 0.025})
     assert price > 0.1
-    result = sh.train_policy(env, {"A": 0.025}, iterations=400, test_episodes=2000)
+    result = sh.train_policy(env, {"A": 0.025}, iterations=400, test_episodes=2000, confidence=None)
     reward, cost = env.grid.values(result.policy)
     assert result.met
     assert cost < 0.028
     assert reward == pytest.approx(env.grid.values(best)[0], abs=0.015)
     assert result.reward.low - 0.01 < reward < result.reward.high + 0.01
+
+
+def test_fresh_episodes_decide_whether_a_policy_is_safe():
+    env = sh.NavigationEnv(map=["ASG"], slip=0.4, stop=0.5)  # the best policy hits A with 1/18
+    few, many = (
+        sh.train_policy(env, {"A": 0.08}, iterations=20, test_episodes=n) for n in (20, 4000)
+    )
+    assert (few.status, many.status) == ("undecided", "met")
+    assert env.grid.values(many.policy)[1] < many["cost of A"].bound < 0.08
 
 
 def test_an_impossible_level_is_called_so():

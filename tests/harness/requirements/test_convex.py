@@ -12,7 +12,14 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(60, 3))
 Y = (X @ [1.5, -1.0, 0.5] + RANDOM.normal(size=60) > 0).astype(int)
 TARGET = X @ [1.0, 2.0, -1.0] + RANDOM.normal(size=60)
-WHOLE = {"held_out": None, "batch_size": 60, "epochs": 300, "learning_rate": 0.05, "dual_rate": 0.1}
+WHOLE = {
+    "confidence": None,
+    "held_out": None,
+    "batch_size": 60,
+    "epochs": 300,
+    "learning_rate": 0.05,
+    "dual_rate": 0.1,
+}
 
 
 def linear():

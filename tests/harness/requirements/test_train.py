@@ -11,7 +11,7 @@ import selfhealing as sh
 from selfhealing.api.requirements import Task
 from selfhealing.harness.registry import build
 from selfhealing.harness.requirements.clients import Clients
-from selfhealing.harness.verdicts.intervals import contrast_interval
+from selfhealing.harness.verdicts.intervals import SumOfMeans
 
 RANDOM = np.random.default_rng(0)
 GROUP = RANDOM.integers(2, size=600)
@@ -36,7 +36,7 @@ def test_the_reported_rates_are_the_models_own():
     model, state = network(), torch.get_rng_state()
     model[3].eval()
     parts = [(X[rows], Y[rows], NAMES[rows]) for rows in (slice(400), slice(400, None))]
-    result = sh.train(model, parts[0], [PARITY], held_out=parts[1])
+    result = sh.train(model, parts[0], [PARITY], held_out=parts[1], confidence=None)
     assert torch.equal(torch.get_rng_state(), state)
     assert [model.training, model[3].training] == [True, False]
     standing = result["rate of south, above"]
@@ -54,7 +54,13 @@ def test_the_best_feasible_epoch_is_returned_and_not_the_last():
     wanted = [{"function": norm, "level": 0.5}]
     model = nn.Linear(3, 1)
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
-    options = {"dual_rate": 0, "overtime": 0, "epochs": 10, "learning_rate": 0.02}
+    options = {
+        "dual_rate": 0,
+        "overtime": 0,
+        "epochs": 10,
+        "learning_rate": 0.02,
+        "confidence": None,
+    }
     result = sh.train(model, (X, Y), wanted, **options)
     feasible = result.history[result.history["slack"] <= 0]
     assert result.epoch == feasible.loc[feasible["loss"].idxmin(), "epoch"] < 10
@@ -70,7 +76,9 @@ def test_an_impossible_requirement_is_called_so():
 
 def test_a_requirement_that_fails_only_on_held_out_data_is_named():
     wanted = [{"function": lambda m, x, y: x[:, 0] + 0 * m(x)[:, 0], "level": 1, "title": "mean"}]
-    result = sh.train(nn.Linear(3, 2), (X, Y), wanted, held_out=(X + 5, Y), epochs=1)
+    result = sh.train(
+        nn.Linear(3, 2), (X, Y), wanted, held_out=(X + 5, Y), epochs=1, confidence=None
+    )
     assert result.met
     assert "Not met on held-out data, beyond the interval: mean" in result.verdict
 
@@ -192,7 +200,7 @@ def test_the_interval_of_a_disparity_covers():
         own, others = (
             torch.tensor(random.random(n) < p).double() for n, p in ((20, 0.5), (80, 0.3))
         )
-        found = contrast_interval(own, others, -1)
+        found = SumOfMeans.of_contrast(own, others, -1).interval()
         covered.append(found.low <= -truth <= found.high)
     assert 0.91 < np.mean(covered) < 0.99
 
@@ -232,7 +240,7 @@ def test_compas_meets_its_disparity(real_data):
     real_data("compas")
     table = build("dataset", {"name": "compas", "group": "race"}).table()
     wanted = [{**PARITY, "groups": table.groups[:4]}]
-    result = sh.train(nn.Linear(len(table.columns), 1), table, wanted)
+    result = sh.train(nn.Linear(len(table.columns), 1), table, wanted, confidence=None)
     assert result.met
     assert not any(each.fails_held_out for each in result.requirements)
     assert result.accuracy["train"].value > 0.59

@@ -148,6 +148,19 @@ def test_train_takes_any_trainer(digits):
     assert model[1].weight.equal(trained(options, digits, None)["1.weight"])
 
 
+def test_train_fine_tunes_a_language_model():
+    pytest.importorskip("peft")
+    reader, texts = toys.language_model(), toys.sentences()
+    given = {"model": reader.model, "data": texts, "tokenizer": reader.tokenizer}
+    with pytest.raises(sh.InputError, match="needs the trainer 'lora'"):
+        sh.train(**given)
+    before = reader.scores(reader.encode(texts.texts))
+    result = sh.train(**given, trainer="lora", held_out=texts, learning_rate=0.01)
+    after = reader.scores(reader.encode(texts.texts))
+    losses = [nn.functional.cross_entropy(each, texts.labels).item() for each in (before, after)]
+    assert losses[0] > losses[1] == pytest.approx(result.loss["held_out"].value)
+
+
 @pytest.fixture
 def slow(monkeypatch):
     """A clock on which each reading takes a second."""
@@ -161,9 +174,8 @@ def test_long_training_shows_its_step_loss_and_time_left(digits, slow, capsys):
     assert re.match(r"Training: \d+/15, epoch 1 of 3, loss 2\.\d+, .+, 0:00:\d\d left\n", err)
 
 
-def test_the_time_left_follows_from_the_rate(monkeypatch):
-    monkeypatch.setattr(progress, "monotonic", lambda: 10.0)
-    activity = progress.Activity("Work", 1000, done=400, started=0.0, resumed_at=350)
+def test_the_time_left_follows_from_the_rate():
+    activity = progress.Activity("Work", 1000, done=400, seconds=10.0, resumed_at=350)
     assert str(activity) == "Work: 400/1,000, 5.0/s, 0:02:00 left"
 
 

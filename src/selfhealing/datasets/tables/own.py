@@ -20,7 +20,7 @@ class OwnTable(Tabular):
     """The encoding of a text file."""
 
     def frame(self) -> pd.DataFrame:
-        return read_frame(self.path, (self.label, self.group), self.encoding, self.sheet)
+        return read_frame(self.path, self.named_columns, self.encoding, self.sheet)
 
     def table(self) -> GroupedTable:
         try:

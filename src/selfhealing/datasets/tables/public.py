@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.datasets.download import fetch
-from selfhealing.datasets.tables.source import Tabular, Text
+from selfhealing.datasets.tables.source import GroupColumns, Tabular, Text
 
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult/"
 _ADULT_FILES = {
@@ -31,7 +31,7 @@ class Adult(Tabular):
 
     label: Text = "income"
     """The column to predict."""
-    group: Text = "sex"
+    group: GroupColumns = "sex"
     """The column that says which group each row belongs to, such as `race`."""
 
     def frame(self) -> pd.DataFrame:
@@ -59,7 +59,7 @@ class COMPAS(Tabular):
 
     label: Text = "two_year_recid"
     """The column to predict."""
-    group: Text = "sex"
+    group: GroupColumns = "sex"
     """The column that says which group each row belongs to, such as `race`."""
 
     def frame(self) -> pd.DataFrame:

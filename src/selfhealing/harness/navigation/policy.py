@@ -16,17 +16,20 @@ from selfhealing.api.progress import track
 from selfhealing.harness.navigation.experience import Experience
 from selfhealing.harness.navigation.grid import Array
 from selfhealing.harness.stats import Interval
-from selfhealing.harness.verdicts.intervals import mean_interval, shown
+from selfhealing.harness.verdicts.decisions import Guarantee, HeldOutEvidence, decided
+from selfhealing.harness.verdicts.intervals import SumOfMeans, mean_interval, shown
+from selfhealing.harness.verdicts.margins import errors_to_allow
 from selfhealing.harness.verdicts.results import (
     RequirementResult,
     Status,
-    as_text,
+    Verdicts,
     looks_infeasible,
-    verdict,
 )
 
 _LEAST_LOGIT = -8
 """Every action keeps a chance of about 1 in 3,000, so that none is lost for good."""
+_NEW_VARIANCE = 0.05
+"""An iteration's weight in the running variance of the costs, which so spans about twenty."""
 
 
 class SafePolicyOptions(Options):
@@ -53,7 +56,7 @@ class SafePolicyOptions(Options):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainedPolicy:
+class TrainedPolicy(Verdicts):
     policy: Array
     """(states, actions): the chance of each action."""
     reward: Interval
@@ -61,39 +64,42 @@ class TrainedPolicy:
     requirements: list[RequirementResult]
     """`train` is the critic's estimate from the training episodes; `held_out` from fresh ones."""
     history: pd.DataFrame
-
-    @property
-    def met(self) -> bool:
-        return all(each.status == "met" for each in self.requirements)
-
-    @property
-    def verdict(self) -> str:
-        return verdict(self.requirements)
+    confidence: float | None
 
     def __repr__(self) -> str:
-        return "\n".join([f"reward: {shown(self.reward)}", *as_text(self.requirements)])
+        return "\n".join([f"reward: {shown(self.reward)}", *self._lines()])
 
 
 def train_policy(
-    env: gymnasium.Env[Any, Any], levels: Mapping[str, float], *, seed: int = 0, **options: Any
+    env: gymnasium.Env[Any, Any],
+    levels: Mapping[str, float],
+    *,
+    confidence: float | None = 0.95,
+    seed: int = 0,
+    **options: Any,
 ) -> TrainedPolicy:
     """The policy with the most reward whose costs, from `info["costs"]`, stay within `levels`.
 
-    Iterates circle the solution, so the result has their mean visits over the second half.
+    Iterates circle the solution, so the result has their mean visits over the second half. Fresh
+    episodes decide whether it is `met`, with `confidence`; with None, the training episodes do.
     """
     how = parse(SafePolicyOptions, {"levels": levels, **options})
+    confidence = parse(Guarantee, {"confidence": confidence}).confidence
     seen, bounds = Experience(env, list(how.levels), seed), np.array(list(how.levels.values()))
     logits, multipliers = np.zeros(seen.shape), np.full(len(bounds), how.penalty or 0.0)
-    before, path = seen.tries.copy(), []
+    before, path, variance = seen.tries.copy(), [], np.zeros(len(bounds))
     for iteration in track(range(how.iterations), "Playing"):
         if iteration == how.iterations // 2:
             before = seen.tries.copy()
         policy = softmax(logits, 1)
         chance = how.exploration * (iteration < how.iterations // 2)
-        seen.play(policy + chance * (1 / seen.shape[1] - policy), how.episodes)
+        totals = seen.play(policy + chance * (1 / seen.shape[1] - policy), how.episodes)
+        variance += _NEW_VARIANCE * (totals[:, 1:].var(0) - variance)
         slack, weights = seen.judge(policy)[1:] - bounds, multipliers
         if how.penalty is None:
-            step = how.dual_rate * (slack + how.margin * np.abs(bounds))
+            error = np.sqrt(variance / how.test_episodes) * errors_to_allow(confidence)
+            margin = how.margin * np.abs(bounds) + error.clip(max=np.abs(bounds) / 2)
+            step = how.dual_rate * (slack + margin)
             multipliers = (multipliers + step).clip(min=0)
             weights = (multipliers + how.damping * step).clip(min=0)
         gain = seen.q[..., 0] - seen.q[..., 1:] @ weights
@@ -103,7 +109,8 @@ def train_policy(
     visits = seen.tries - before + 1e-9 * policy
     policy = visits / visits.sum(1, keepdims=True)
     costs, count = seen.judge(policy, sweeps=1000)[1:], int(seen.starts.sum())
-    fresh = [mean_interval(each) for each in torch.tensor(seen.play(policy, how.test_episodes).T)]
+    tested = torch.tensor(seen.play(policy, how.test_episodes).T)
+    fresh = [mean_interval(each) for each in tested]
     results, history = [], []
     for at, (name, level) in enumerate(how.levels.items()):
         slacks, prices = np.array(path)[:, :, at].T.tolist()
@@ -117,4 +124,13 @@ def train_policy(
         steps = enumerate(zip(slacks, prices, strict=True), 1)
         history += [(number, results[-1].name, *pair) for number, pair in steps]
     table = pd.DataFrame(history, columns=["epoch", "requirement", "slack", "multiplier"])
-    return TrainedPolicy(policy, fresh[0], results, table)
+    if confidence:
+        evidence = [
+            HeldOutEvidence(SumOfMeans([(1.0, own)]), level, abs(level) or 1.0, how.test_episodes)
+            for own, level in zip(tested[1:], how.levels.values(), strict=True)
+        ]
+        results = [
+            old if (old.status, new.status) == ("looks infeasible", "not met") else new
+            for old, new in zip(results, decided(results, evidence, confidence), strict=True)
+        ]
+    return TrainedPolicy(policy, fresh[0], results, table, confidence)

@@ -19,12 +19,15 @@ class Navigation(GridWorld, SafePolicyOptions):
 
 
 def safety_study(
-    task: Navigation, penalties: Sequence[float], seed: int, run: Run
+    task: Navigation, penalties: Sequence[float], confidence: float | None, seed: int, run: Run
 ) -> dict[str, Any]:
     best = task.optimum(task.levels)
     weights = {"primal-dual": task.penalty}
     weights |= {f"penalty {w:g}" if w else "unconstrained": w for w in penalties}
-    settings = [{**task.model_dump(), "penalty": weight} for weight in weights.values()]
+    settings = [
+        {**task.model_dump(), "penalty": weight, "confidence": confidence}
+        for weight in weights.values()
+    ]
     jobs = [(partial(_fit, each, seed), [each, seed]) for each in settings]
     records = run.store.fetch_all(jobs, "Learning each policy")
     rows = [
@@ -50,13 +53,17 @@ def _fit(settings: dict[str, Any], seed: int) -> Record:
     env = NavigationEnv(**{key: settings[key] for key in GridWorld.model_fields})
     start = time.process_time()
     result = train_policy(
-        env, seed=seed, **{k: settings[k] for k in SafePolicyOptions.model_fields}
+        env,
+        seed=seed,
+        confidence=settings["confidence"],
+        **{k: settings[k] for k in SafePolicyOptions.model_fields},
     )
     row = {
         "requirements": [asdict(each) for each in result.requirements],
         "reward": asdict(result.reward),
         "exact": _exact(env.grid, result.policy),
         "met": result.met,
+        "confidence": result.confidence,
         "verdict": result.verdict,
         "learnt": settings["penalty"] is None,
         "seconds": time.process_time() - start,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.measurement import Measurement, Reading, chunks_of, measured
+from selfhealing.api.progress import track
 from selfhealing.api.requirements import Adversary, Batch, Part, Requirement, Task
 from selfhealing.api.scores import class_scores
 from selfhealing.api.state import in_eval_mode
@@ -39,7 +40,7 @@ def _attacked(model: nn.Module, task: Task, part: Part, reading: Reading) -> Rea
         doubt = "" if result.trusted else "the default suite doesn't trust its own result"
     highest = reading.samples[:, 0].maximum(_climbed(model, task, part, adversary, inputs))
     if task.loss is None and labels.ndim == 1:
-        for label in labels.unique().tolist():
+        for label in track(labels.unique().tolist(), "Raising each class's loss"):
             rows = (labels == label).nonzero()[:, 0]
             highest[rows] = _raised(model, task, part.take(rows), adversary, highest[rows])
     return replace(reading, samples=highest[:, None], doubt=doubt)

@@ -18,11 +18,12 @@ from selfhealing.harness.registry import build, describe, installed
 from selfhealing.harness.requirements.clients import Clients
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
+from selfhealing.harness.verdicts.decisions import Guarantee
 
 _SUPERVISED = ("data", "requirements", "trainers", "training", "levels", "threat", "clients")
 
 
-class Requirements(Experiment):
+class Requirements(Experiment, Guarantee):
     data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)] | None = None
     model: Annotated[Model, Built("model"), BeforeValidator(model_table)] = cast(Any, "mlp")
     requirements: Constraints = ()

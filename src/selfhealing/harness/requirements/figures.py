@@ -22,8 +22,13 @@ def title(row: Row) -> str:
 
 
 def tightest(row: Row) -> Row:
-    """The constraint that is furthest over its level in training, or else nearest to it."""
-    found: Row = max(row["requirements"], key=lambda each: each["train"]["value"] - each["level"])
+    """Of the constraints with the worst status, the one with the least slack in training."""
+
+    def badness(each: Row) -> tuple[int, float]:
+        rank = {"met": 0, "undecided": 1}.get(each["status"], 2)
+        return rank, each["train"]["value"] - each["level"] if each["train"] else -np.inf
+
+    found: Row = max(row["requirements"], key=badness)
     return found
 
 

@@ -13,7 +13,7 @@ from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
 from selfhealing.harness.stats import Interval, Share
 from selfhealing.harness.verdicts.intervals import shown
-from selfhealing.harness.verdicts.results import COLUMNS, RequirementResult
+from selfhealing.harness.verdicts.results import RequirementResult, result_table
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -25,9 +25,9 @@ def _cells(row: Row) -> dict[str, str]:
         shares = {"accuracy": row["accuracy"]["held_out"], **shares}
         cells |= {key: str(Share(**each)) for key, each in shares.items() if each}
     if row["requirements"]:
-        values = RequirementResult.of(tightest(row)).cells()
-        named = dict(zip(["tightest", *COLUMNS[1:]], values, strict=True))
-        cells |= {key: named[key] for key in ("status", "tightest", *COLUMNS[1:4])}
+        named = RequirementResult.of(tightest(row)).cells()
+        cells |= {"status": named["status"], "tightest": named["requirement"]}
+        cells |= {key: named[key] for key in ("level", "training", "held out")}
     return {**cells, "CPU s": f"{row['seconds']:.1f}"}
 
 
@@ -91,14 +91,13 @@ def _sections_of(run: StoredRun) -> Iterator[Section]:
     if "optimum" in run.results:
         yield _exact(run)
     if chosen:
-        cells = [
-            [title(r), *RequirementResult.of(s).cells()]
-            for _, r in chosen
-            for s in r["requirements"]
-        ]
-        first = int(len(chosen) == 1)  # one trainer needs no column
-        table = Table(["trainer", *COLUMNS][first:], [each[first:] for each in cells])
-        text = "Brackets are 95% intervals. The status is that on the training data."
+        pairs = [(title(r), RequirementResult.of(s)) for _, r in chosen for s in r["requirements"]]
+        cells = result_table([result for _, result in pairs])
+        if len(chosen) > 1:
+            cells.insert(0, "trainer", [name for name, _ in pairs])
+        table = Table(list(cells.columns), cells.to_numpy().tolist())
+        where = "new rows, by the bound" if rows[0].get("confidence") else "the training data"
+        text = f"Brackets are 95% intervals. The status is that on {where}."
         several = [row for _, row in chosen if len(row["requirements"]) > 1]
         bars = [figures.multipliers(several)] if several else []
         yield Section("Every constraint", text, [table], bars)

@@ -5,28 +5,30 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
-from torch import Tensor, nn
+from torch import nn
 
-from selfhealing.api.errors import unknown
-from selfhealing.api.measurement import Measurement, TrainingHistory
+from selfhealing.api.measurement import TrainingHistory
 from selfhealing.api.requirements import Part, Requirement, Task
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.requirements.adversary import judged
 from selfhealing.harness.stats import Interval, Share
-from selfhealing.harness.verdicts.intervals import mean_interval, reading_interval
+from selfhealing.harness.verdicts.decisions import Guarantee
+from selfhealing.harness.verdicts.evidence import constraint_results
+from selfhealing.harness.verdicts.intervals import mean_interval, shown
 from selfhealing.harness.verdicts.results import (
-    COLUMNS,
     RequirementResult,
-    Status,
-    as_text,
+    Verdicts,
     looks_infeasible,
-    verdict,
+    result_table,
 )
+
+ROUNDING = 1e-6
+"""A value this far over its level still meets it, unless a trainer says otherwise."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trained:
+class Trained(Verdicts):
     """A model, and how it stands against its requirements."""
 
     model: nn.Module
@@ -35,7 +37,11 @@ class Trained:
     loss: dict[str, Interval]
     """Under `train` and, if there was any such data, `held_out`."""
     accuracy: dict[str, Share]
-    """Likewise. It is empty under a loss of the user's."""
+    """Likewise. It is empty for numbers, and under a loss of the user's."""
+    confidence: float | None = None
+    """Of `met`. None if that speaks only of the training data."""
+    notes: Sequence[str] = ()
+    """Sentences that end the verdict: the positive class, and an early epoch that was kept."""
     epoch: int | None = None
     """The epoch whose weights the model has."""
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -43,42 +49,49 @@ class Trained:
     samples: pd.DataFrame = field(default_factory=pd.DataFrame)
     """A row for each training sample and per-sample constraint, largest `multiplier` first."""
 
-    @property
-    def met(self) -> bool:
-        """Whether every requirement holds on the training data, at its stated level."""
-        return all(each.status == "met" for each in self.requirements)
-
-    @property
-    def verdict(self) -> str:
-        return verdict(self.requirements)
-
-    def __getitem__(self, name: str) -> RequirementResult:
-        named = {each.name: each for each in self.requirements}
-        if name not in named:
-            raise unknown("requirement", name, named)
-        return named[name]
-
     def summary(self) -> dict[str, Any]:
         """Everything but the model and the tables, as JSON values."""
         return {
             "requirements": [asdict(each) for each in self.requirements],
             "loss": {part: asdict(each) for part, each in self.loss.items()},
             "accuracy": {part: asdict(each) for part, each in self.accuracy.items()},
-            "met": self.met,
-            "verdict": self.verdict,
+            **{key: getattr(self, key) for key in ("met", "verdict", "confidence", "notes")},
             "epoch": self.epoch,
         }
 
+    @classmethod
+    def of(cls, model: nn.Module, summary: dict[str, Any]) -> "Trained":
+        """From its `summary`."""
+        return cls(
+            model,
+            [RequirementResult.of(each) for each in summary["requirements"]],
+            {part: Interval(**each) for part, each in summary["loss"].items()},
+            {part: Share(**each) for part, each in summary["accuracy"].items()},
+            *(summary[key] for key in ("confidence", "notes", "epoch")),
+        )
+
     def _figures(self) -> list[str]:
         what, figures = ("accuracy", self.accuracy) if self.accuracy else ("loss", self.loss)
-        return [f"{part} {what}: {each} on {each.n:,} samples" for part, each in figures.items()]
+        return [
+            f"{part} {what}: {each if self.accuracy else shown(each)} on {each.n:,} samples"
+            for part, each in figures.items()
+        ]
 
     def __repr__(self) -> str:
-        return "\n".join([*self._figures(), *as_text(self.requirements)])
+        return "\n".join([*self._figures(), *self._lines()])
 
     def _repr_html_(self) -> str:
-        rows = [each.cells() for each in self.requirements]
-        return table_html(Table(COLUMNS, rows, [self.verdict, *self._figures()]))
+        cells = result_table(self.requirements)
+        notes = [self.verdict, *self._figures()]
+        return table_html(Table(list(cells.columns), cells.to_numpy().tolist(), notes))
+
+
+def positive_notes(requirements: Sequence[Requirement]) -> list[str]:
+    """A sentence that names the positive class, or one for each if they differ."""
+    named = {each.names[0]: each.positive for each in requirements if each.positive is not None}
+    if len(classes := set(named.values())) == 1:
+        return [f"The positive class is {classes.pop()!r}."]
+    return [f"The positive class of the {name} is {each!r}." for name, each in named.items()]
 
 
 def assessed(
@@ -86,80 +99,71 @@ def assessed(
     task: Task,
     requirements: Sequence[Requirement],
     checked: Part,
-    tolerance: float = 1e-6,
+    guarantee: Guarantee,
+    tolerance: float = ROUNDING,
 ) -> Trained:
     """How any trained model stands, with `checked` as its training data."""
     parts = {"train": checked, "held_out": task.held_out}
     found = {k: judged(model, task, v, requirements) for k, v in parts.items() if v is not None}
+    train, held_out = found["train"], found.get("held_out")
     return Trained(
         model,
-        list(_results(found["train"], found.get("held_out"), tolerance)),
+        constraint_results(train, held_out, task.groups, guarantee, tolerance),
         {part: mean_interval(each.losses) for part, each in found.items() if len(each.losses)},
         {k: Share.of(v.right) for k, v in found.items() if v.right is not None and len(v.right)},
+        guarantee.confidence,
+        positive_notes(requirements),
     )
 
 
-def _results(
-    train: Measurement, other: Measurement | None, slop: float
-) -> Iterator[RequirementResult]:
-    taken: list[str] = []
-    for at, reading in enumerate(train.readings):
-        requirement = reading.requirement
-        for index, name in enumerate(requirement.names):
-            taken.append(name)
-            values: list[Interval | None] = [None, None]
-            over: list[Share | None] = [None, None]
-            for side, part in enumerate((train, other) if other else (train,)):
-                values[side] = reading_interval(part.readings[at], index, part.size)
-                if requirement.per_sample:
-                    column = part.readings[at].samples[:, index]
-                    over[side] = Share.of(column - requirement.level > slop)
-            value = values[0] or Interval(0.0, 0.0, 0.0, 0)
-            met = float(reading.values[index]) - requirement.level <= slop
-            name += f" ({taken.count(name)})" if taken.count(name) > 1 else ""
-            status: Status = "not met" if not met else "undecided" if reading.doubt else "met"
-            yield RequirementResult(
-                name,
-                requirement.level,
-                value,
-                values[1],
-                None,
-                status,
-                0.0,
-                over[0],
-                over[1],
-                reading.doubt,
-            )
-
-
-def with_history(plain: Trained, task: Task, progress: TrainingHistory) -> Trained:
+def with_history(plain: Trained, task: Task, history: TrainingHistory) -> Trained:
     """`plain`, with what the multipliers add."""
-    results, history, samples = [], [], []
-    for at, (each, column) in enumerate(zip(plain.requirements, progress.final, strict=True)):
-        slacks, path = (
-            [row[at] for row in rows] for rows in (progress.slacks, progress.multipliers)
-        )
-        relaxation, status = progress.relaxations[at], each.status
-        if status == "not met" and relaxation > 0:
+    results, epochs, samples = [], [], []
+    for at, (each, final) in enumerate(zip(plain.requirements, history.final, strict=True)):
+        slacks, path = ([row[at] for row in rows] for rows in (history.slacks, history.multipliers))
+        relaxation, status = history.relaxations[at], each.status
+        over = status != "met" and each.train is not None and each.train.value > each.level
+        if over and relaxation > 0:
             status = "relaxed"
-        elif status == "not met" and looks_infeasible(slacks, path):
+        elif over and (status == "not met" or each.reason) and looks_infeasible(slacks, path):
             status = "looks infeasible"
         results.append(replace(each, multiplier=path[-1], status=status, relaxation=relaxation))
-        epochs = {"epoch": range(1, len(path) + 1), "loss": progress.losses}
-        history.append({**epochs, "requirement": each.name, "slack": slacks, "multiplier": path})
-        if column.ndim:
-            samples.append(_by_sample(each.name, task.train, column))
+        numbers = {"epoch": range(1, len(path) + 1), "loss": history.losses}
+        epochs.append({**numbers, "requirement": each.name, "slack": slacks, "multiplier": path})
+        if final.ndim:
+            ids = task.train.samples.ids.numpy()
+            samples.append({"requirement": each.name, "id": ids, "multiplier": final.numpy()})
     return replace(
         plain,
         requirements=results,
-        epoch=progress.kept,
-        history=_joined(history),
+        notes=[*plain.notes, *_kept_epoch(history)],
+        epoch=history.kept,
+        history=_joined(epochs),
         samples=_joined(samples, by="multiplier"),
     )
 
 
-def _by_sample(name: str, part: Part, multipliers: Tensor) -> dict[str, Any]:
-    return {"requirement": name, "id": part.samples.ids.numpy(), "multiplier": multipliers.numpy()}
+def _kept_epoch(history: TrainingHistory) -> Iterator[str]:
+    """Says what the choice cost, if no epoch was within the levels or only an early one was."""
+    count, kept = len(history.losses), history.kept
+    if not history.selected or (history.violation <= 0 and 2 * kept > count):
+        return
+    which = "came nearest" if history.violation > 0 else "was the best that did"
+    start = "No epoch" if history.violation > 0 else "Not every epoch"
+    said = f"{start} stayed within the levels in training. "
+    said += f"Epoch {kept} of {count} {which}, and was kept"
+    best = min(range(count), key=history.losses.__getitem__) + 1
+
+    def figures(epoch: int) -> str:
+        accuracy = (
+            f" and accuracy {history.accuracies[epoch - 1]:.1%}" if history.accuracies else ""
+        )
+        return f"loss {history.losses[epoch - 1]:.3g}{accuracy}"
+
+    if best != kept:
+        yield f"{said}: it has {figures(kept)}, where epoch {best} had {figures(best)}."
+    elif history.violation > 0:
+        yield f"{said}: it also has the least loss."
 
 
 def _joined(tables: list[dict[str, Any]], by: str = "") -> pd.DataFrame:

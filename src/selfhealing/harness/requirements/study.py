@@ -19,10 +19,12 @@ from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.evaluation.evaluate import evaluate
 from selfhealing.harness.evaluation.settings import test_set
 from selfhealing.harness.navigation.study import safety_study
+from selfhealing.harness.registry import describe
 from selfhealing.harness.requirements.experiment import Requirements
+from selfhealing.harness.requirements.fitting import fitted
 from selfhealing.harness.requirements.hardest import hardest
 from selfhealing.harness.requirements.result import Trained
-from selfhealing.harness.requirements.train import fitted
+from selfhealing.harness.requirements.table_model import table_notes
 from selfhealing.harness.requirements.variants import variants
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, under
@@ -41,16 +43,21 @@ class _Start:
 
 def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     if experiment.navigation is not None:
-        return safety_study(experiment.navigation, experiment.penalties, experiment.seed, run)
-    cells, jobs = [], []
+        return safety_study(
+            experiment.navigation, experiment.penalties, experiment.confidence, experiment.seed, run
+        )
+    cells, jobs, notes = [], [], {}
+    guarantee = (experiment.confidence, experiment.exceptions)
     for variant, task in variants(experiment).items():
         _refuse_early(experiment, task)
+        if task.encoding is not None:
+            notes = table_notes(describe("model", experiment.model), task.encoding, task.classes)
         with seeded(experiment.seed):
             first, random = experiment.model.build(task.splits()), torch.get_rng_state()
         parts = [vars(part) for part in (task.train, task.held_out)]
         names = (task.classes, task.groups, task.columns, task.bounds)
         measures = (experiment.requirements, experiment.threat, experiment.effort, experiment.rho)
-        scope = run.store.within(first, parts, names, measures, experiment.seed).scope
+        scope = run.store.within(first, parts, names, measures, guarantee, experiment.seed).scope
         for title, (curve, trainer) in experiment.lineup().items():
             cells.append({"data": variant, "trainer": title, "curve": curve})
             start = _Start(
@@ -63,7 +70,7 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
     for number, (cell, record) in enumerate(zip(cells, records, strict=True)):
         stem = re.sub(r"[^\w.]+", "-", f"{number} {cell['data']} {cell['trainer']}")[:80]
         rows.append({**cell, **record.notes["row"], "model": f"models/{stem}.safetensors"})
-        Record(under("model/", record.tensors)).write(run.output(rows[-1]["model"]))
+        Record(under("model/", record.tensors), notes).write(run.output(rows[-1]["model"]))
         if record.notes["samples"] and not cell["curve"]:
             tables.append(pd.DataFrame({**cell, **record.notes["samples"]}).drop(columns="curve"))
     images = {str(n): r.tensors["hardest"] for n, r in enumerate(records) if "hardest" in r.tensors}
@@ -96,7 +103,7 @@ def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) 
         with checkpointing(first.checkpoints):
             start = time.process_time()
             with model.register_forward_pre_hook(count):
-                assess = fitted(trainer, model, task, experiment.requirements)
+                assess = fitted(trainer, model, task, experiment.requirements, experiment)
             cost = {"seconds": time.process_time() - start, "passes": passes}
             result = assess()
             attack = _attacked(experiment, result, task)

@@ -1,32 +1,41 @@
 """`train`: fit a model that must satisfy stated requirements."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
-from selfhealing.api.data import Trainer
+from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import ConstrainedTrainer
-from selfhealing.api.options import Options, parse
-from selfhealing.api.requirements import Constraint, Constraints, Loss, Task
+from selfhealing.api.options import parse
+from selfhealing.api.requirements import Loss, Part, Task
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.state import in_eval_mode, seeded
-from selfhealing.api.text import TextTrainer
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.batches import check_labels
 from selfhealing.harness.checkpoints import checkpoint_file
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.registry import Spec, build, installed
-from selfhealing.harness.requirements.result import Trained, assessed, with_history
-from selfhealing.harness.requirements.tasks import task_of, with_unlabelled
+from selfhealing.harness.registry import Spec
+from selfhealing.harness.requirements.columns import as_column, class_numbers, row_weights
+from selfhealing.harness.requirements.fine_tuning import fine_tuned
+from selfhealing.harness.requirements.fitting import fitted, trainer_of
+from selfhealing.harness.requirements.result import Trained
+from selfhealing.harness.requirements.tasks import (
+    USUAL_SHARE,
+    SparseRows,
+    divided,
+    share_to_decide,
+    squared_error,
+    task_of,
+    with_unlabelled,
+)
+from selfhealing.harness.texts import reads_text
+from selfhealing.harness.verdicts.decisions import Guarantee
 
 
 def train(
@@ -35,11 +44,17 @@ def train(
     requirements: Sequence[Spec] | None = None,
     *,
     trainer: Spec = "primal-dual",
-    held_out: Any = 0.2,
+    confidence: float | None = 0.95,
+    exceptions: float = 0.01,
+    held_out: Any = "auto",
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    previous: Any = None,
     unlabelled: Any = None,
     loss: Loss | None = None,
     bounds: Bounds | Literal["auto"] = "auto",
     checkpoint: str | Path | None = None,
+    tokenizer: Any = None,
     seed: int = 0,
     **options: Any,
 ) -> Trained:
@@ -48,98 +63,98 @@ def train(
     Args:
         model: A module that returns logits. Its modes and the global random state are kept.
         data: (x, y), (x, y, groups), a Dataset or DataLoader of those, or a data set plugin.
+            x may be sparse, y may hold names or amounts, and groups may be several columns.
         requirements: Constraint plugins, or functions f(model, x, y) that must be at most 0.
         trainer: `"primal-dual"`, `"resilient"` or `"penalty"`. Any other trainer, such as
-            `"pgd-at"`, trains on its own loss, and the requirements are only measured.
-        held_out: Data to measure on, or the share to set aside when `data` has no test part.
-            With None, all of `data` is trained on.
+            `"pgd-at"`, trains on its own loss, and the requirements are only measured. A
+            language model takes (texts, labels), and `"lora"`, `"lora-at"` or `"freelb"`.
+        confidence: With which all that is called met holds on new rows. Training aims inside the
+            levels by the sampling error, and the held-out rows decide. With None, it aims at the
+            levels as stated, and `met` speaks only of the training data.
+        exceptions: The share of new rows that may break a per-sample requirement.
+        held_out: Data to decide on, or the share to set aside when `data` has no test part.
+            `"auto"` is half, less of a large set, or a fifth if nothing is to be decided. With
+            None, all of `data` is trained on.
+        sample_weight: Each sample's weight in the loss. Requirements count every sample once.
+        class_weight: `"balanced"`, or a mapping from class to its weight in the loss.
+        previous: The previous model's class for each sample, for `churn`.
         unlabelled: More inputs, which requirements bind and the loss ignores.
-        loss: From outputs and targets to a loss for each sample, in place of cross-entropy.
+        loss: From outputs and targets to a loss for each sample, in place of cross-entropy or,
+            for amounts, the squared error.
         bounds: The range that perturbed inputs stay in. The default is the data set's own or,
             for arrays, (0, 1) if all inputs lie there and otherwise none.
         checkpoint: A file written after each epoch. If it exists, training goes on from it.
+        tokenizer: A language model's tokenizer. The default is the one published with it.
         seed: The same seed and first weights give the same result.
         options: The trainer's options, such as `epochs`, `batch_size` and `optimiser`.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    chosen, constraints = _trainer(trainer, requirements, options)
+    guarantee = parse(Guarantee, {"confidence": confidence, "exceptions": exceptions})
+    texts = tokenizer is not None or reads_text(model)
+    chosen, constraints = trainer_of(trainer, requirements, options, texts=texts)
+    others = (requirements or None, sample_weight, class_weight, previous, unlabelled, loss)
+    if texts and any(each is not None for each in others):
+        raise InputError("requirements, weights, loss and unlabelled don't apply to texts")
+    saving = nullcontext() if checkpoint is None else checkpoint_file(checkpoint)
     modes = [(module, module.training) for module in model.modules()]
     try:
-        with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
-            task = replace(task_of(data, held_out, model, classify=loss is None), loss=loss)
+        with torch.inference_mode(False), torch.enable_grad(), seeded(seed), saving:
+            if texts:
+                return fine_tuned(chosen, model, tokenizer, data, held_out, seed)
+            task = _checked(replace(task_of(data, held_out, model), loss=loss), model)
+            task = _with_columns(task, sample_weight, class_weight, previous)
+            if isinstance(held_out, str) and held_out == "auto":
+                decides = guarantee.confidence and constraints
+                held_out = share_to_decide(len(task.train)) if decides else USUAL_SHARE
+            if held_out is None or isinstance(held_out, str | int | float):
+                task = divided(task, held_out or 0)
             task = task if unlabelled is None else with_unlabelled(task, unlabelled, model)
-            task = _bounded(_checked(task, model), bounds, [chosen, *constraints])
-            with nullcontext() if checkpoint is None else checkpoint_file(checkpoint):
-                return fitted(chosen, model, task, constraints)()
+            if len(task.train) < 2:
+                raise InputError("training needs two or more samples")
+            task = _bounded(task, bounds, [chosen, *constraints])
+            return fitted(chosen, model, task, constraints, guarantee)()
     finally:
         for module, mode in modes:
             module.train(mode)
 
 
-def fitted(
-    trainer: Trainer, model: nn.Module, task: Task, constraints: Sequence[Constraint]
-) -> Callable[[], Trained]:
-    """Train with any trainer. Call what this returns to measure the model.
-
-    It is measured against the trainer's own requirements or, if that takes none, `constraints`.
-    """
-    if isinstance(trainer, ConstrainedTrainer):
-        wanted = [each.requirement(task) for each in trainer.requirements]
-        history = trainer.fit(model, task, wanted)
-        assess = partial(assessed, model, task, wanted, history.checked, trainer.tolerance)
-        return lambda: with_history(assess(), task, history)
-    if task.loss is not None or task.train.labelled is not None:
-        raise InputError(
-            "this trainer has a loss of its own, on labelled samples: "
-            "for `loss` or `unlabelled`, use 'primal-dual', 'resilient' or 'penalty'"
-        )
-    wanted = [each.requirement(task) for each in constraints]
-    trainer.train(model, task.splits())
-    return partial(assessed, model, task, wanted, task.train)
-
-
-class _Wanted(Options):
-    requirements: Constraints = ()
-
-
-def _trainer(
-    spec: Spec, requirements: Any, options: dict[str, Any]
-) -> tuple[Trainer, Sequence[Constraint]]:
-    """The trainer with `options`, and the constraints that its model is measured against."""
-    wanted = {} if requirements is None else {"requirements": requirements}
-    named = {"name": spec} if isinstance(spec, str) else spec
-    if isinstance(named, Mapping):
-        kind = installed().find("trainer", str(named.get("name"))).load()
-    else:
-        kind = type(named)
-    options = options | (wanted if "requirements" in getattr(kind, "model_fields", ()) else {})
-    if isinstance(named, Mapping):
-        named = {**named, **options}
-    elif isinstance(named, BaseModel):
-        named = parse(kind, {**dict(named), **options})
-    elif options:
-        raise InputError(f"this trainer takes no options, such as {next(iter(options))!r}")
-    trainer = build("trainer", named)
-    if isinstance(trainer, TextTrainer) and not isinstance(trainer, Trainer):
-        raise InputError("this trainer fine-tunes a language model: give it texts")
-    if isinstance(trainer := build("trainer", trainer, Trainer), ConstrainedTrainer):
-        return cast(Trainer, trainer), trainer.requirements
-    return trainer, parse(_Wanted, wanted).requirements
-
-
 def _checked(task: Task, model: nn.Module) -> Task:
-    """Refuse data that doesn't fit the model, before any work."""
-    if len(task.train) < 2:
-        raise InputError("training needs two or more samples")
-    with torch.no_grad(), in_eval_mode(model):
+    """Tell classes from amounts, and refuse data that doesn't fit the model, before any work."""
+    with torch.no_grad(), in_eval_mode(model), seeded(0):  # a probe must not move the seed
         output = run_checked(model, task.train.samples.take(slice(2))[0].to(placement(model)[0]))
+    targets = task.train.labels
+    if not targets.isfinite().all():
+        raise InputError("the targets hold NaN or infinity")
     if task.loss is not None:
-        return task
+        whole = targets.ndim == 1 and not targets.is_floating_point() and targets.min() >= 0
+        names = tuple(map(str, range(int(targets.max()) + 1))) if whole else ()
+        return replace(task, classes=task.classes or names)
+    if targets.is_floating_point():
+        single = isinstance(output, Tensor) and output.numel() == len(output)
+        if (targets % 1 != 0).any() or (single and (targets * (1 - targets) != 0).any()):
+            return replace(task, loss=squared_error)
     classes = class_scores(output).shape[1]
-    for part in (task.train, task.held_out or task.train):
+
+    def with_classes(part: Part) -> Part:
+        part = replace(
+            part, samples=replace(part.samples, labels=class_labels(part.samples.labels))
+        )
         check_labels(part.labels, classes)
-    return replace(task, classes=task.classes or tuple(map(str, range(classes))))
+        return part
+
+    held_out = with_classes(task.held_out) if task.held_out else None
+    names = task.classes or tuple(map(str, range(classes)))
+    return replace(task, train=with_classes(task.train), held_out=held_out, classes=names)
+
+
+def _with_columns(task: Task, sample_weight: Any, class_weight: Any, previous: Any) -> Task:
+    part = task.train
+    if previous is not None:
+        cells = as_column(previous, "previous", len(part))
+        previous = class_numbers(cells, task.classes, "previous")
+    weights = row_weights(sample_weight, class_weight, part.labels, task.classes)
+    return replace(task, train=replace(part, weights=weights, previous=previous))
 
 
 def _bounded(task: Task, bounds: Bounds | Literal["auto"], plugins: Sequence[object]) -> Task:
@@ -149,7 +164,7 @@ def _bounded(task: Task, bounds: Bounds | Literal["auto"], plugins: Sequence[obj
             inputs = task.train.samples.take()[0]
             test_set((inputs, torch.zeros(len(inputs))), nn.Identity(), task.bounds)
         return task
-    if task.bounds is not None or task.columns:
+    if task.bounds is not None or task.columns or isinstance(task.train.samples.source, SparseRows):
         return task
     inside = all(
         ((x >= -1e-5) & (x <= 1 + 1e-5)).all() for x, _ in task.train.samples.batches(4096)

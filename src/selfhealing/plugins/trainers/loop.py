@@ -107,7 +107,7 @@ class TrainingLoop:
 
     def _detail(self) -> str:
         loss = f", loss {float(self.loss_sum) / self.steps_done:.4g}" if self.steps_done else ""
-        return f"epoch {self.epoch + 1} of {self.epochs}{loss}"
+        return f"epoch {self.epoch + 1} of {max(self.epochs, self.epoch + 1)}{loss}"
 
     def _save(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is not None:

@@ -14,7 +14,7 @@ from selfhealing.api.requirements import Batch, Part, Requirement
 
 PROXY_MARGIN = 0.02
 """A share of the level. True values behind a proxy move in jumps, and never settle on it."""
-_SAVED = ("values", "mean_slack", "margin", "baseline", "rate_factor")
+_SAVED = ("values", "mean_slack", "margin", "tightening", "baseline", "rate_factor")
 _STALLED = 0.7
 """A distance from the level that is still this share of what it was has stopped closing."""
 
@@ -29,8 +29,12 @@ class Multipliers:
         """λ: (constraints,), or (samples, constraints) for a per-sample requirement."""
         self.mean_slack = zeros
         """A moving average of value − level."""
-        self.margin = zeros + PROXY_MARGIN * abs(requirement.level) * bool(requirement.judged)
+        self.margin = zeros + PROXY_MARGIN * (requirement.scale or abs(requirement.level)) * bool(
+            requirement.judged
+        )
         """How far inside the level to aim. It grows if training runs into overtime."""
+        self.tightening = zeros
+        """How much further inside to aim, for the sampling error."""
         self.baseline = zeros
         """Subtracted from a contrast's values, which keeps its mean and lowers its variance."""
         self.rate_factor = zeros + 1
@@ -38,18 +42,17 @@ class Multipliers:
         self.group_factor = zeros + 1
         """Scales the ascent: a multiplier moves a small group further, so it gets shorter steps."""
         self.coefficients: Tensor | None = None
+        self.coefficient_means = zeros
         if requirement.contrast is not None:
             contrast = requirement.contrast(part)
-            self.coefficients = contrast.coefficients()
+            self.coefficients = contrast.coefficients
+            self.coefficient_means = zeros + contrast.signs * (1 - contrast.ratio)
             self.group_factor = (2 * contrast.members.double().mean(0)).clamp(max=1)
-            if not self.group_factor.all():
-                name = requirement.names[int(self.group_factor.argmin())]
-                raise InputError(f"the {name} can't be measured: it has no training samples")
 
     @property
-    def unit(self) -> float:
-        """The size against which a violation counts as small or large."""
-        return abs(self.requirement.level) or 1.0
+    def inset(self) -> Tensor:
+        """How far inside the level the ascent aims, in all."""
+        return self.margin + self.tightening
 
     @property
     def mean(self) -> Tensor:
@@ -69,7 +72,7 @@ class Multipliers:
         # Per-sample multipliers start gently, which spares the model, and may need to go far.
         # A mean is noisy from batch to batch, so a gap of a few hundredths of its level is none.
         rise, most, noise = (2.0, 500, 0.0) if self.requirement.per_sample else (1.5, 30, 0.03)
-        open_gap = now.abs() > (_STALLED * before.abs()).clamp(min=noise * self.unit)
+        open_gap = now.abs() > (_STALLED * before.abs()).clamp(min=noise * self.requirement.unit)
         stalled = (now * before > 0) & open_gap & ((now > 0) | (self.mean > 0))
         change = torch.where(stalled, rise, torch.where(now * before < 0, 0.5, 1.0))
         self.rate_factor = (self.rate_factor * change).clamp(1, most)
@@ -86,6 +89,10 @@ class Multipliers:
             weights = self.coefficients[batch.rows]
             terms, true = terms * like(weights, terms), (true - self.baseline) * weights
         slack = (true if requirement.per_sample else true.mean(0)) - requirement.level
+        if requirement.conditional:
+            slack = (true.nanmean(0) - requirement.level).nan_to_num()
+        elif self.coefficients is not None:
+            slack = slack + self.baseline * self.coefficient_means
         if not slack.isfinite().all() and batch.losses.isfinite().all():
             raise InputError(f"{requirement.names[0]} gave NaN or infinity on a batch")
         return terms, slack

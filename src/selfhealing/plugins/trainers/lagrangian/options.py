@@ -24,7 +24,7 @@ WARM_UP = 0.05
 
 
 def _images(task: Task) -> bool:
-    return task.train.samples.take(slice(1))[0].ndim > 2
+    return bool(task.train.samples.take(slice(1))[0].ndim > 2)
 
 
 class LagrangianOptions(Plugin):
@@ -49,6 +49,8 @@ class LagrangianOptions(Plugin):
     """A value this far over its level still meets it."""
     checked: int | None = Field(default=None, ge=2)
     """Judge each epoch on this many training samples, to save time. The default is all."""
+    error_weight: Number = Field(default=0.0, ge=0)
+    """Adds this much of a smoothed error rate to the loss, so that a level costs less accuracy."""
     local_steps: PositiveInt | None = None
     """Train federated: each group takes this many SGD steps alone before weights are averaged."""
 

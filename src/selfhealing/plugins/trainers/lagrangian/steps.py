@@ -8,9 +8,12 @@ from torch import Tensor, nn, optim
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Task
+from selfhealing.api.scores import class_scores, margin
 from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers, like, weighted
 from selfhealing.plugins.trainers.lagrangian.options import WARM_UP, LagrangianOptions
 
+_ERROR_SLOPE = 3.0
+"""Per logit. Cross-entropy fixes the scale of the logits, so they need no other."""
 _LEAST_NEW_SLACK = 0.1
 """A batch's least weight in the moving average of the slack, which so spans ten steps at most."""
 
@@ -24,8 +27,11 @@ class LagrangianStep:
     optimiser: optim.Optimizer
 
     def __post_init__(self) -> None:
-        known = self.task.train.labelled
-        self.counted = None if known is None else known / known.float().mean()
+        known, weights = self.task.train.labelled, self.task.train.weights
+        weights = weights if known is None else known.float()
+        self.counted = None if weights is None else weights / weights.mean()
+        if self.options.error_weight and (self.task.loss or self.task.train.labels.ndim != 1):
+            raise InputError("error_weight needs one class for each sample, and the default loss")
         if self.options.local_steps and len(self.task.groups) < 2:
             raise InputError("local_steps needs clients: give the data groups, or set `clients`")
         if self.options.local_steps and any(m.requirement.per_sample for m in self.multipliers):
@@ -58,6 +64,9 @@ class LagrangianStep:
             nonlocal loss, slacks, weights
             batch = Batch(self.model, self.task, self.task.train, rows, min(done, 1.0))
             losses = batch.losses
+            if self.options.error_weight:
+                wrong = (_ERROR_SLOPE * margin(class_scores(batch.scores), batch.labels)).sigmoid()
+                losses = losses + self.options.error_weight * wrong
             losses = losses if self.counted is None else losses * like(self.counted[rows], losses)
             total = loss = losses.mean()
             pairs = [each.terms(batch) for each in self.multipliers]

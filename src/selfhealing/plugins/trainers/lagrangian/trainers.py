@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import TrainingHistory
+from selfhealing.api.measurement import Margins, TrainingHistory
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Constraint, Constraints, Requirement, Task
 from selfhealing.plugins.trainers.lagrangian.epochs import LagrangianLoop
@@ -35,9 +35,15 @@ class Constrained(LagrangianOptions):
         return given
 
     def fit(
-        self, model: nn.Module, task: Task, requirements: Sequence[Requirement]
+        self,
+        model: nn.Module,
+        task: Task,
+        requirements: Sequence[Requirement],
+        margins: Margins = None,
     ) -> TrainingHistory:
-        return LagrangianLoop(self, model, task, requirements).fit()
+        return LagrangianLoop(
+            self, model, task, requirements, margins if self.selects else None
+        ).fit()
 
     def train(self, model: nn.Module, data: Splits) -> None:
         if not self.requirements:
@@ -85,15 +91,15 @@ class PrimalDual(Constrained):
     def weights(
         self, multipliers: Multipliers, slack: Tensor, rows: Tensor, decay: float
     ) -> Tensor:
-        values, margin = multipliers.values, multipliers.margin
+        values, margin = multipliers.values, multipliers.inset
         factor = multipliers.rate_factor if self.adaptive else torch.ones_like(margin)
         # The damping term grows more slowly than the rate, or it would make the weights oscillate.
         if multipliers.requirement.per_sample:
-            slack = (slack + margin).clamp(max=_WORST_SLACK * multipliers.unit)
-            rate = factor * self.sample_rate / multipliers.unit
+            slack = (slack + margin).clamp(max=_WORST_SLACK * multipliers.requirement.unit)
+            rate = factor * self.sample_rate / multipliers.requirement.unit
             values[rows] = moved = self._ascended(values[rows], slack, rate)
             return self._ascended(moved, slack, rate * self.damping / factor**0.25)
-        rate = self.dual_rate * multipliers.group_factor
+        rate = self.dual_rate * multipliers.requirement.rate * multipliers.group_factor
         moved = multipliers.capped(self._ascended(values, slack + margin, rate * factor * decay))
         multipliers.values, pull = moved, rate * self.damping * factor.sqrt()
         return multipliers.capped(self._ascended(moved, multipliers.mean_slack + margin, pull))

@@ -1,0 +1,100 @@
+"""How often `met` is false, over draws from a population whose true rates have a closed form.
+
+    python -m benchmarks.requirements_guarantee [--draws 200]
+
+In each group the features are Gaussian, so a linear model's rate of positives is a normal tail.
+"""
+
+import argparse
+import time
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import special
+
+import selfhealing as sh
+
+
+@dataclass(frozen=True)
+class Population:
+    shares: tuple[float, ...]
+    shifts: tuple[float, ...]
+    """Of the first two of five features. The label depends on the first and the third."""
+
+    @property
+    def means(self):
+        return np.outer(self.shifts, [1, 1, 0, 0, 0])
+
+    def draw(self, rows, seed):
+        random = np.random.default_rng(seed)
+        groups = random.choice(len(self.shares), rows, p=self.shares)
+        x = random.normal(size=(rows, 5)) + self.means[groups]
+        return x, (x[:, 0] + x[:, 2] + random.normal(size=rows) > 0.3).astype(int), groups
+
+    def disparities(self, model):
+        """Each group's true rate less everyone's, for a fitted linear estimator."""
+        logits = special.logit(model.predict_proba(np.vstack([np.zeros(5), np.eye(5)]))[:, 1])
+        bias, weights = logits[0], logits[1:] - logits[0]
+        rates = special.ndtr((self.means @ weights + bias) / np.linalg.norm(weights))
+        return rates - rates @ self.shares
+
+
+TWO = Population((0.5, 0.5), (0, 0.8))
+SIX = Population((0.35, 0.25, 0.15, 0.12, 0.08, 0.05), (0, 0.8, 0.3, -0.3, 0.6, 1.0))
+CASES = [
+    ("two equal groups", TWO, 4000, 0.05, 0.95),
+    ("two equal groups", TWO, 4000, 0.05, None),
+    ("two groups, 70:30", Population((0.7, 0.3), (0, 0.8)), 4000, 0.05, 0.95),
+    ("six groups, 35% to 5%", SIX, 4000, 0.05, 0.95),
+    ("six groups, 35% to 5%", SIX, 4000, 0.12, 0.95),
+]
+
+
+def trial(population, rows, level, confidence, seed):
+    """Whether it says met, whether that or any one constraint's `met` is false, and accuracy."""
+    x, y, groups = population.draw(rows, seed)
+    wanted = [{"name": "demographic-parity", "level": level}]
+    model = sh.ConstrainedClassifier(wanted, confidence=confidence, random_state=seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        result = model.fit(x, y, sensitive_features=groups).result_
+    broken = np.outer(population.disparities(model), [1, -1]).ravel() > level
+    claimed = np.array([each.status == "met" for each in result.requirements])
+    accuracy = model.score(*population.draw(20_000, 10**6)[:2])
+    return result.met, result.met and broken.any(), (claimed & broken).any(), broken.any(), accuracy
+
+
+def at_the_boundary(shares, rows, level, seed):
+    """Whether an audit says met, where the largest group is truly a hair over the level."""
+    random = np.random.default_rng(seed)
+    groups = random.choice(len(shares), rows, p=shares)
+    said = random.random(rows) < 0.35 + (groups == 0) * 1.0001 * level / (1 - shares[0])
+    return sh.audit(None, said, groups, [{"name": "demographic-parity", "level": level}]).met
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--cases", type=int, nargs="*", default=range(len(CASES)))
+    parser.add_argument("--first-seed", type=int, default=0)
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    print("| population | rows | level | confidence | says met | falsely | any constraint falsely "
+          "| truly over | accuracy | CPU s a draw |")  # fmt: skip
+    for name, *case in (CASES[at] for at in given.cases):
+        start, seeds = time.process_time(), range(given.first_seed, given.first_seed + given.draws)
+        found = np.array([trial(*case, seed) for seed in seeds])
+        counts = " | ".join(f"{each:.0f}" for each in found[:, :4].sum(0))
+        seconds = (time.process_time() - start) / given.draws
+        settings = " | ".join(map(str, case[1:]))
+        print(f"| {name} | {settings} | {counts} | {found[:, 4].mean():.2%} | {seconds:.2f} |")
+    for shares, rows in ((TWO.shares, 2000), (SIX.shares, 40_000)):
+        draws = 5 * given.draws
+        false = sum(at_the_boundary(shares, rows, 0.05, seed) for seed in range(draws))
+        print(f"{len(shares)} groups, {rows} rows, just over the level: met in {false} of {draws}")
+
+
+if __name__ == "__main__":
+    main()

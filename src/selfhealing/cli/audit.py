@@ -1,0 +1,97 @@
+"""`selfhealing audit`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from selfhealing.api.errors import InputError
+from selfhealing.cli.display import print_table
+
+
+def audit(
+    file: Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet file of predictions.")],
+    prediction: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The model's class or number.")
+    ] = "prediction",
+    label: Annotated[
+        str, typer.Option(metavar="COLUMN", help='The true one, or "" if there is none.')
+    ] = "label",
+    group: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The groups. Repeat it for their combinations."),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=LEVEL",
+            help="Exit with 1 unless it is met: demographic-parity=0.05. Options follow commas: "
+            "equalised-odds=0.1,pairwise=true.",
+        ),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The favourable class.")
+    ] = None,
+    previous: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The previous model's class, for churn.")
+    ] = None,
+    regression: Annotated[
+        bool, typer.Option("--regression", help="Read whole numbers as amounts, not classes.")
+    ] = False,
+    confidence: Annotated[
+        str, typer.Option(metavar="SHARE", help='Of the verdict, or "none" for these rows alone.')
+    ] = "0.95",
+    empty_groups: Annotated[
+        str, typer.Option(metavar="ACTION", help="refuse, drop or keep rows without a group.")
+    ] = "refuse",
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="What an empty cell holds, in place of ?, NA and so on."),
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="The decimal mark, if it is unclear.")
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The Excel sheet.")] = None,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file.")] = "utf-8-sig",
+    out: Annotated[
+        Path | None, typer.Option(metavar="PAGE", help="Also write an HTML page with plots.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Judge a model's predictions by group, and against requirements."""
+    requirements = [_requirement(text) for text in require or []]
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out must name an .html file, not {out}")
+
+    from selfhealing.api.options import parse
+    from selfhealing.datasets.tables.predictions import PredictionFile
+    from selfhealing.harness.requirements.audit import audit as audited
+
+    columns = {"prediction": prediction, "label": label or None, "previous": previous}
+    reading = {"empty_groups": empty_groups, "decimal": decimal, "sheet": sheet}
+    given = {"path": file, "groups": group or (), "encoding": encoding, **columns, **reading}
+    found = parse(PredictionFile, given | ({"missing": missing} if missing else {})).read()
+    how: dict[str, Any] = {"regression": regression or None, "confidence": confidence}
+    result = audited(**found, requirements=requirements, positive=positive, **how)
+    if as_json:
+        typer.echo(json.dumps(result.summary(), indent=1))
+    for at, table in enumerate([] if as_json else result.tables()):
+        typer.echo("\n" * bool(at), nl=False)
+        print_table(table)
+    if out is not None:
+        result.report(out, f"Audit of {file.name}")
+        typer.echo(f"Report: {out}", err=True)
+    if not result.met:
+        raise typer.Exit(1)
+
+
+def _requirement(text: str) -> dict[str, Any]:
+    """`name`, `name=level`, or either with `,option=value` after it. `|` separates groups."""
+    (name, _, level), *options = (part.partition("=") for part in text.split(","))
+    found: dict[str, Any] = {"name": name.strip()} | ({"level": level.strip()} if level else {})
+    for key, equals, value in options:
+        if not equals:
+            raise InputError(f"--require takes NAME=LEVEL,OPTION=VALUE, not {text!r}")
+        found[key.strip()] = value.split("|") if key.strip() == "groups" else value.strip()
+    return found

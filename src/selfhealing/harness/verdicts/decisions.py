@@ -1,0 +1,101 @@
+"""Deciding, from rows that training never saw, whether requirements hold in the population."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, floor, isfinite, log10
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from selfhealing.api.options import Number, Options
+from selfhealing.harness.verdicts.intervals import FEWEST_FOR_STUDENT, SumOfMeans, WholeStatistic
+from selfhealing.harness.verdicts.results import RequirementResult
+
+
+def _optional(given: Any) -> Any:
+    """TOML has no None, so there `false` or `"none"` stands for it."""
+    return None if given is False or given == "none" else given
+
+
+Confidence = Annotated[Annotated[Number, Field(ge=0.5, lt=1)] | None, BeforeValidator(_optional)]
+
+
+class Guarantee(Options):
+    """What `met` claims."""
+
+    confidence: Confidence = 0.95
+    """With which all that is called met holds on new rows. With none, the training rows decide."""
+    exceptions: Number = Field(default=0.01, gt=0, lt=1)
+    """The share of new rows that may break a per-sample requirement: no test can show none do."""
+
+
+@dataclass(frozen=True)
+class HeldOutEvidence:
+    """What held-out rows say about one constraint."""
+
+    estimate: SumOfMeans | WholeStatistic | None
+    level: float
+    unit: float
+    """The size against which a distance from the level counts as small or large."""
+    rows: int
+    group: str | None = None
+    """The smallest group that it involves, of which `rows` is the size."""
+
+
+def decided(
+    results: Sequence[RequirementResult], evidence: Sequence[HeldOutEvidence], confidence: float
+) -> list[RequirementResult]:
+    """`results`, each as met, not met or undecided in the population.
+
+    Hochberg's step-up procedure picks those that are met: if every upper bound at the risk
+    α = 1 − confidence is within its level, all are; failing that, all but one at α/2; and so on.
+    "All are met" needs no correction, since it is false only if some one bound fails. Those that
+    are not met have a lower bound over their level at α shared among them all (Bonferroni).
+    """
+    if not results:
+        return []
+    risks = (1 - confidence) / np.arange(1, len(results) + 1)
+    levels = np.array([[each.level] for each in evidence])
+    bounds = np.array(
+        [
+            risks + np.inf if each.estimate is None else each.estimate.bound(risks, upper=True)
+            for each in evidence
+        ]
+    )
+    doubted = np.array([[bool(each.reason)] for each in results])
+    within = (bounds <= levels) & ~doubted
+    enough = within.sum(0) >= np.arange(len(results), 0, -1)
+    step = int(enough.argmax()) if enough.any() else len(results) - 1
+    found = []
+    for result, own, bound, met in zip(
+        results, evidence, bounds[:, step].tolist(), within[:, step], strict=True
+    ):
+        result = replace(result, bound=bound if isfinite(bound) else None)
+        if met:
+            found.append(replace(result, status="met"))
+        elif own.estimate and own.estimate.bound(risks[-1:], upper=False)[0] > own.level:
+            found.append(replace(result, status="not met"))
+        elif result.reason:
+            found.append(replace(result, status="undecided"))
+        else:
+            size = {"group": own.group, "rows": own.rows, "rows_needed": _rows_needed(own, bound)}
+            found.append(replace(result, status="undecided", **size))  # type: ignore[arg-type]
+    return found
+
+
+def _rows_needed(evidence: HeldOutEvidence, bound: float) -> int:
+    """The rows at which the bound, which narrows as 1/√rows, would fit below the level.
+
+    A value at or over its level leaves no room, and is itself uncertain. So the room is taken to
+    be at least half of the level, or half of the bound's present reach if that is less.
+    """
+    if evidence.estimate is None:
+        return max(FEWEST_FOR_STUDENT, 2 * evidence.rows)
+    known = isfinite(bound)
+    reach = (bound if known else evidence.estimate.interval().high) - evidence.estimate.value
+    room = max(evidence.level - evidence.estimate.value, min(evidence.unit, reach) / 2)
+    needed = evidence.rows * max(1.1, (reach / room) ** 2 if room else 1)
+    needed = needed if known else max(needed, FEWEST_FOR_STUDENT)
+    digit = 10 ** max(0, floor(log10(needed)) - 1)  # two figures, as it is only an estimate
+    return int(ceil(needed / digit) * digit)

@@ -1,0 +1,63 @@
+"""How far inside its level to train a constraint, so that held-out rows can show it to be met."""
+
+from dataclasses import dataclass
+from math import inf
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.measurement import Reading
+
+_POWER = 0.9
+"""The chance with which a constraint that ends at its aim should pass on the held-out rows."""
+_MOST_OF_ROOM = 0.85
+"""Equal groups are the best there is. An aim at exactly that would leave training no window."""
+_FEWEST_ROWS = 10
+"""A smaller group's rate is noise, and training on it would only flatten the whole model."""
+
+
+@dataclass(frozen=True)
+class SamplingMargins:
+    """z·(held-out error) + z′·(both parts' error), as in Thomas et al. (2019).
+
+    The first term is the width of the bound that will decide. The second allows for the held-out
+    value's distance from the training one.
+    """
+
+    confidence: float
+    held_out_rows: int
+
+    def __call__(self, reading: Reading) -> Tensor:
+        requirement, contrast = reading.requirement, reading.contrast
+        if requirement.per_sample or reading.whole is not None:
+            return torch.zeros_like(reading.values)
+        deviation = _deviation(reading)
+        trained, held = (deviation / n**0.5 for n in (len(reading.samples), self.held_out_rows))
+        width = NormalDist().inv_cdf(self.confidence) * held
+        wanted: Tensor = width + NormalDist().inv_cdf(_POWER) * held.hypot(trained)
+        if contrast is None:
+            return wanted.clamp(max=abs(requirement.level) / 2 or inf)
+        equal = contrast.signs * (1 - contrast.ratio) * reading.samples.mean(0)
+        room = (requirement.level - equal).clamp(min=0)
+        # Where no aim could pass, allow only for the training rows' own error, and only in part.
+        modest = (room - trained).clamp(min=0).minimum(room / 2).minimum(wanted)
+        margins = torch.where(width < room, wanted.minimum(_MOST_OF_ROOM * room), modest)
+        smaller = contrast.members.sum(0).minimum(contrast.peers.sum(0))
+        return margins.where(smaller >= _FEWEST_ROWS, -inf)
+
+
+def _deviation(reading: Reading) -> Tensor:
+    """Each constraint's standard error, times the root of the number of rows."""
+    values, contrast = reading.samples, reading.contrast
+    if contrast is None:
+        counted = (~values.isnan()).double().mean(0)
+        return ((values - reading.values).square().nanmean(0) / counted).sqrt().nan_to_num()
+    involved = contrast.members | contrast.peers
+    centre = (values * involved).sum(0) / involved.sum(0).clamp(min=1)
+    return ((values - centre) * contrast.coefficients).square().mean(0).sqrt()
+
+
+def errors_to_allow(confidence: float | None) -> float:
+    """The margin in held-out standard errors, where the training value itself has little error."""
+    return sum(map(NormalDist().inv_cdf, (confidence, _POWER))) if confidence else 0.0
