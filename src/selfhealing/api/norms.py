@@ -192,10 +192,12 @@ class Sparse(Norm):
         change, (low, high) = points - region.centre, region.box
         pixels = _pixels(change)
         share = (area**0.5 / 2) * torch.rand_like(region.radius) + 0.5 / region.radius.clamp(min=1)
-        kept = (torch.rand_like(pixels) > per_sample(share, pixels)) & (change != 0)
-        fresh = torch.where(torch.rand_like(low) < high / (high - low).clamp(min=1e-30), high, low)
-        gains = (1e-3 * torch.rand_like(pixels) + kept) * (low < high)
-        return self._chosen(region, change.where(kept, fresh), gains)
+        noise = torch.rand_like(pixels)
+        kept = (noise - per_sample(share, pixels)).sign().clamp_(min=0) * change.sign().abs()
+        # Mostly towards the further bound, which is the larger change.
+        fresh = low.lerp(high, (torch.rand_like(low) * (high - low) < high).to(low))
+        gains = kept.add(noise, alpha=1e-3) * (high - low).sign()
+        return self._chosen(region, fresh.lerp(change, kept), gains)
 
     def longest(self, region: Region) -> Tensor:
         squares = torch.maximum(-region.box[0], region.box[1]).square()
@@ -222,7 +224,7 @@ class L0(Sparse):
 
 
 def _pixels(values: Tensor) -> Tensor:
-    return values.sum(1, keepdim=True) if values.ndim == 4 else values
+    return values.sum(1, keepdim=True) if values.ndim == 4 and values.shape[1] > 1 else values
 
 
 def _unit(vectors: Tensor) -> Tensor:

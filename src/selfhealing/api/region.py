@@ -137,7 +137,8 @@ class Region:
     def room(self, direction: Tensor) -> Tensor:
         """How far each value may move the way that `direction` points."""
         low, high = self.box
-        return torch.where(direction > 0, high, -low) * (direction != 0)
+        sign = direction.sign()
+        return torch.maximum(sign * high, sign * low).nan_to_num_(0, inf)
 
     def project(self, points: Tensor) -> Tensor:
         """The nearest points of the region, in the Euclidean sense."""

@@ -67,13 +67,18 @@ def _same(now: Tensor | None, old: Tensor) -> bool:
 @contextmanager
 def own_random_stream(device: torch.device) -> Iterator[None]:
     """Keep a model that seeds torch's generators from deciding what is drawn after the block."""
-    following = int(torch.randint(2**62, (), device="cpu"))
+    apart = None if device.type == "cpu" else torch.get_device_module(device)
+    own, other = torch.get_rng_state(), apart and apart.get_rng_state(device)
     try:
         yield
     finally:
-        torch.default_generator.manual_seed(following)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(following)
+        if not torch.get_rng_state().equal(own) or (
+            apart and not apart.get_rng_state(device).equal(other)
+        ):
+            torch.set_rng_state(own)
+            torch.default_generator.manual_seed(following := int(torch.randint(2**62, ())))
+            if apart:
+                getattr(apart, "manual_seed_all", apart.manual_seed)(following)
 
 
 @contextmanager

@@ -15,11 +15,11 @@ from selfhealing.api.threat import Region, per_sample
 from selfhealing.plugins.attacks.climb import progress
 from selfhealing.plugins.attacks.steps import Best
 
-_PLANS = {"quick": (10, 2, 2), "standard": (20, 9, 12), "thorough": (40, 30, 40)}
+_PLANS = {"quick": (8, 2, 1), "standard": (16, 9, 8), "thorough": (40, 30, 40)}
 """The steps of a run, the rival classes, and the rounds of restarts."""
 _MEMORY = 0.9
 """The share of the summed gradients that each step keeps."""
-_RESTARTS, _FEWEST = 4, 16
+_RESTARTS, _FEWEST = 2, 8
 """Runs per sample in each round, and the fewest samples that go on to the next."""
 
 
@@ -46,8 +46,8 @@ class SparseSearch(Plugin):
 
         run(alive(), None, None, steps)
         for rival in rivals.T:
-            run(rows := alive(), rival[rows], None, steps // 2)
-        hopeful = len(labels)
+            run(rows := alive(), rival[rows], None, steps // 3)
+        hopeful = max(_FEWEST, len(alive()) // 2)
         for _ in range(rounds):
             rows = alive()
             nearness = best.values[rows] / (best.values - first)[rows].clamp(min=1e-12)
@@ -56,7 +56,7 @@ class SparseSearch(Plugin):
             if len(rows):
                 run(chosen, None, region[chosen].random(), steps)
             fell = int((best.values[rows] > 0).sum())
-            hopeful = max(_FEWEST, len(rows) // 2 + 4 * fell)
+            hopeful = max(_FEWEST, len(rows) // 2 + 2 * fell)
         return best.points
 
     def refine(
