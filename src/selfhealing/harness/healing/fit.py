@@ -27,10 +27,11 @@ from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import Holdout, smallest_share
 from selfhealing.harness.healing.learning import fit_to_threat, training_data
 from selfhealing.harness.healing.loop import bind
-from selfhealing.harness.healing.settings import Healing, TextHealing
+from selfhealing.harness.healing.settings import Healing
 from selfhealing.harness.healing.sites import find_sites
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_fit import fit_text
+from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.identity import weights_digest
 from selfhealing.harness.registry import Spec, describe
 from selfhealing.harness.texts import reads_text
@@ -98,9 +99,10 @@ def heal(
     }
     aim = {"threat": threat, "trainer": trainer, "smoothing": smoothing}
     if tokenizer is not None or reads_text(model):
-        if any(each is not None for each in aim.values()):
-            raise InputError("threat, trainer and smoothing don't apply to texts: see tune")
-        return fit_text(model, data, tokenizer, parse(TextHealing, {**given, "tune": tune}), seed)
+        own = {key: value for key, value in aim.items() if value is not None}
+        for_texts = parse(TextHealing, {**given, **own, "tune": tune})
+        with checkpointing(checkpoint, model, for_texts):
+            return fit_text(model, data, tokenizer, for_texts, seed)
     if tune:
         raise InputError("tune is for texts: for other inputs, give a threat to fit against")
     how = parse(Healing, {**given, **aim, "batch_size": batch_size})

@@ -1,16 +1,15 @@
 """The settings of `heal`, which are also those of a defence in an experiment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from selfhealing.api.built import Built
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options, parse
-from selfhealing.api.text import Rewriter
 from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.healing.smoothed import Smoothing
 from selfhealing.harness.registry import describe, installed
@@ -58,26 +57,6 @@ class Loop(Options):
     embedding: Annotated[Embedding, Built("embedding")]
     controller: Annotated[Controller, Built("controller")]
     max_drop: Number = Field(default=0.02, ge=0, lt=1)
-
-
-class Tuning(Options):
-    attack: Annotated[Rewriter, Built("attack")] = cast(Any, "edits")
-    """Makes examples against the undefended model, from held-out training texts."""
-    samples: PositiveInt = 200
-
-
-class TextHealing(Loop):
-    tune: Annotated[
-        Tuning | None, BeforeValidator(lambda given: {} if given is True else given or None)
-    ] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        embedding = {"name": "tucker", "measure": "singular-values"}
-        return {"embedding": embedding, "controller": "pid", **with_preset(given)}
 
 
 class _Aim(Options):

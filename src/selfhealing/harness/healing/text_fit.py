@@ -18,7 +18,7 @@ from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import smallest_share
 from selfhealing.harness.healing.loop import bind
-from selfhealing.harness.healing.settings import TextHealing
+from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.healing.text_sites import text_sites
 from selfhealing.harness.healing.text_tuning import tuned
 from selfhealing.harness.identity import digest, weights_digest

@@ -12,7 +12,7 @@ from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Text, TextTarget
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.holdout import affordable
-from selfhealing.harness.healing.settings import TextHealing
+from selfhealing.harness.healing.text_settings import TextHealing
 
 _GRID = {
     "share": (1.0, 0.995, 0.99, 0.97, 0.95, 0.9),

@@ -18,7 +18,8 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.text import TextModel, TextSource, TextTrainer
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.healing.settings import Healing, Loop, TextHealing
+from selfhealing.harness.healing.settings import Healing, Loop
+from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.modalities.text import TextThreat
 from selfhealing.harness.registry import describe, installed
 from selfhealing.harness.runs.kinds import Experiment
