@@ -47,6 +47,13 @@ def real_data():
     return find
 
 
+@pytest.fixture
+def real_models():
+    """The folder SELFHEALING_MODELS, or skips the test when it isn't there."""
+    path = Path(os.environ.get("SELFHEALING_MODELS", "unset"))
+    return path if path.is_dir() else pytest.skip("SELFHEALING_MODELS is no folder")
+
+
 @pytest.fixture(scope="session")
 def digits():
     return Digits().load()

@@ -107,3 +107,39 @@ def test_a_bad_folder_is_refused_with_the_cause(pictures, spoil, cause):
 def test_size_makes_different_pictures_alike(pictures):
     Image.new("L", (90, 20)).save(pictures / "test/cat/big.png")
     assert Images(path=pictures, size=(4, 7)).load().test.take()[0].shape == (5, 3, 4, 7)
+
+
+def _inked(mode):
+    image = Image.new("RGBA", (6, 5), (0, 0, 0, 0))
+    image.putalpha(Image.fromarray(255 - PIXELS[0, 0]))
+    return image.convert(mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("0.pgm", lambda p: p.write_bytes(b"P5 6 5 65535\n" + PIXELS[0, 0].repeat(2).tobytes())),
+        ("0.tif", Image.fromarray(PIXELS[0, 0].astype(np.float32) / 255).save),
+        ("0.png", _inked("RGBA").save),
+        ("0.png", _inked("LA").save),
+    ],
+)
+def test_case_26_a_picture_is_read_as_a_viewer_shows_it(name, write, tmp_path):
+    (tmp_path / "a").mkdir()
+    write(tmp_path / "a" / name)
+    for channel in Images(path=tmp_path).load().test.take()[0][0]:
+        assert channel.equal(EXPECTED[0, 0])
+
+
+def test_a_float_picture_of_unknown_range_is_refused(tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(PIXELS[0, 0].astype(np.float32)).save(tmp_path / "a/0.tif")
+    with pytest.raises(InputError, match="its white is unknown"):
+        Images(path=tmp_path).load()
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name in ("bus", "train"):
+        (tmp_path / name).mkdir()
+        Image.new("L", (2, 2)).save(tmp_path / name / "0.png")
+    assert Images(path=tmp_path).load().classes == ("bus", "train")

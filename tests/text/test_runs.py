@@ -94,7 +94,7 @@ def test_a_table_of_chapter_4_runs_at_toy_size(
         "run", f"table-4-{table}", "--samples", 4, "--out", out, "--json", *arguments
     )
     assert status == 0, stderr
-    rows = json.loads(shown)["rows"]
+    rows = [row for row in json.loads(shown)["rows"] if "union" not in row["threat"]]
     assert len(rows) == len(settings["threats"]) * (1 + len(settings["defences"]))
     assert [row["published"][1] for row in rows if printed] == " / ".join(printed[1:]).split(" / ")[
         : len(rows) * bool(printed)

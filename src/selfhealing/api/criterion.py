@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from selfhealing.api.data import IGNORED
 from selfhealing.api.scores import margin, task_loss
 
 
@@ -128,10 +129,11 @@ class MultiLabel(Criterion):
         worst = torch.where(labels > 0, -torch.inf, torch.inf)
         ranked, order = answers.where(~answers.isnan(), worst).sort(0, descending=True)
         hits, keys = labels.gather(0, order).double(), (-ranked).T.contiguous()
+        known = hits != IGNORED
         last_tied = torch.searchsorted(keys, keys, right=True).T - 1
 
         def on(rows: Tensor) -> float:
-            weights = torch.bincount(rows, minlength=len(labels))[order]
+            weights = torch.bincount(rows, minlength=len(labels))[order] * known
             found = weights * hits
             precision = (found.cumsum(0) / weights.cumsum(0).clamp(min=1)).gather(0, last_tied)
             return float(((found * precision).sum(0) / found.sum(0)).nanmean().nan_to_num())

@@ -1,7 +1,8 @@
 """Labelled data, and the protocols of data sets, models and trainers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -9,13 +10,18 @@ from torch import Tensor, nn
 
 from selfhealing.api.errors import InputError
 
+IGNORED = -100
+"""In a multi-label row: the class counts as neither present nor absent."""
+
 
 def class_labels(labels: Tensor) -> Tensor:
     """Labels as class numbers, from a vector, a column or one-hot rows.
 
     Other rows of 0 and 1 are a multi-label task's, and stay as they are.
     """
-    binary = labels.ndim == 2 and bool(((labels == 0) | (labels == 1)).all())
+    binary = labels.ndim == 2 and bool(
+        ((labels == 0) | (labels == 1) | (labels.long() == IGNORED)).all()
+    )
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif binary and (labels.sum(1) == 1).all():
@@ -33,6 +39,17 @@ class Rows(Protocol):
     """Inputs that are read on demand. A tensor is one."""
 
     def __getitem__(self, rows: Tensor, /) -> Any: ...
+
+
+@runtime_checkable
+class PictureRows(Rows, Protocol):
+    """Pictures that are read from files."""
+
+    @property
+    def paths(self) -> Sequence[Path]: ...
+
+    def with_geometry(self, geometry: Callable[[Any], Tensor]) -> "PictureRows":
+        """The same files, resized and cropped by a model's own function when they are read."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,13 @@ class Splits:
     """The name of each label."""
     bounds: tuple[float, float] | None = (0.0, 1.0)
     """The range of valid input values, or None where there is none."""
+    undivided: Samples | None = None
+    """All samples, where the data came without parts. It is the test set if nothing is fitted."""
+
+    def mapped(self, change: Callable[[Samples], Samples]) -> "Splits":
+        """The task with `change` made to each of its parts."""
+        whole = self.undivided and change(self.undivided)
+        return replace(self, train=change(self.train), test=change(self.test), undivided=whole)
 
     @property
     def shape(self) -> tuple[int, ...]:

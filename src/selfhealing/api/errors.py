@@ -8,6 +8,15 @@ class InputError(ValueError):
     """The user's input is wrong. The message is one line that names the cause."""
 
 
+class UnknownNameError(InputError):
+    """A name is none of those that are known."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
+        """The kind of thing that was named, such as "column"."""
+
+
 class AttackError(RuntimeError):
     """An attack crashed or broke the rules, so the evaluation has no result."""
 
@@ -16,9 +25,9 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that isn't one of `known`, with the nearest match."""
     names = list(known)
     if close := get_close_matches(str(name).lower(), names, n=1):
-        return InputError(f"unknown {what} {name!r}: did you mean {close[0]!r}?")
+        return UnknownNameError(f"unknown {what} {name!r}: did you mean {close[0]!r}?", what)
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return InputError(f"unknown {what} {name!r}: choose from {listed or 'none'}")
+    return UnknownNameError(f"unknown {what} {name!r}: choose from {listed or 'none'}", what)
 
 
 def brief(error: BaseException) -> str:

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfhealing.api.data import IGNORED
 from selfhealing.api.errors import InputError
+
+_SCORE_NAMES = ("logit", "scores", "class_scores", "probs", "probabilities", "log_probs")
 
 
 def main_tensor(output: Any) -> Tensor | None:
@@ -23,11 +26,61 @@ def main_tensor(output: Any) -> Tensor | None:
     return next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)
 
 
+def score_tensor(output: Any) -> Tensor:
+    """The class scores in a model's output. Where two tensors could be them, it refuses."""
+    if isinstance(output, Tensor):
+        return output
+    parts = _parts(output)
+    if isinstance(logits := parts.get("logits", getattr(output, "logits", None)), Tensor):
+        return logits
+    found: dict[Any, Tensor] = {key: each for key, each in parts.items() if _could_be_scores(each)}
+    if not found:
+        kind = type(output).__name__
+        raise InputError(f"the model must return class scores as (batch, classes), not {kind}")
+    named = [key for key in found if str(key).lower() in _SCORE_NAMES]
+    first, *others = (max(2, each.shape[1:].numel()) for each in found.values())
+    # Scores usually come first and are the narrowest. Where both hold, nothing else is likely.
+    if len(named) == 1 or all(first < width for width in others):
+        return found[named[0] if len(named) == 1 else next(iter(found))]
+    listed = " and ".join(f"{key!r} of shape {tuple(each.shape)}" for key, each in found.items())
+    likeliest = min(found, key=lambda key: max(2, found[key].shape[1:].numel()))
+    raise InputError(
+        f"the model returns {listed}: say which holds the class scores, as in "
+        f"sh.pretrained(model, scores={likeliest!r}), or with `scores` in the model's table"
+    )
+
+
+def named_output(output: Any, name: int | str | None) -> Any:
+    """The part of `output` at that position, key or attribute."""
+    if name is None:
+        return output
+    parts = _parts(output)
+    if isinstance(name, int) and -len(parts) <= name < len(parts):
+        return list(parts.values())[name]
+    if name not in parts:
+        has = ", ".join(map(repr, parts)) or "one tensor only"
+        raise InputError(f"scores is {name!r}, but the model's output has {has}")
+    return parts[name]
+
+
+def _parts(output: Any) -> dict[Any, Any]:
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, tuple | list):
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    return {} if isinstance(output, Tensor) else dict(getattr(output, "__dict__", {}))
+
+
+def _could_be_scores(part: Any) -> bool:
+    floating = isinstance(part, Tensor) and part.is_floating_point()
+    return floating and part.ndim > 0 and all(size == 1 for size in part.shape[2:])
+
+
 def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
     """A model's output as (batch, classes). One score above `threshold` means class 1."""
-    scores = main_tensor(output)
-    if scores is None or scores.ndim == 0 or any(size != 1 for size in scores.shape[2:]):
-        found = type(output).__name__ if scores is None else f"shape {tuple(scores.shape)}"
+    scores = score_tensor(output)
+    if scores.ndim == 0 or any(size != 1 for size in scores.shape[2:]):
+        found = f"shape {tuple(scores.shape)}"
         raise InputError(f"the model must return class scores as (batch, classes), not {found}")
     scores = scores.reshape(len(scores), -1)
     if scores.dtype != torch.float64:
@@ -48,7 +101,7 @@ def task_loss(scores: Tensor, labels: Tensor, per_sample: bool = False) -> Tenso
     if labels.ndim == 1:
         losses = functional.cross_entropy(scores, labels, reduction="none")
     else:
-        losses = (functional.softplus(scores) - labels * scores).sum(1)
+        losses = (functional.softplus(scores) - labels * scores).where(labels != IGNORED, 0).sum(1)
     return losses if per_sample else losses.mean()
 
 

@@ -65,12 +65,15 @@ class TextSplits:
     """The name of each label. Bare numbers are their own names."""
     ordered: bool = True
     """Whether the publisher fixed this order, so that it may stand in for a model's names."""
+    undivided: Texts | None = None
+    """All texts, where the data came without parts. It is the test set if nothing is fitted."""
 
     def relabelled(self, columns: Sequence[int], classes: Sequence[str]) -> "TextSplits":
         """The same task with label i as `columns[i]`."""
         new = torch.tensor(columns)
         train, test = (replace(part, labels=new[part.labels]) for part in (self.train, self.test))
-        return TextSplits(train, test, tuple(classes))
+        whole = self.undivided and replace(self.undivided, labels=new[self.undivided.labels])
+        return TextSplits(train, test, tuple(classes), undivided=whole)
 
 
 @runtime_checkable

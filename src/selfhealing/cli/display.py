@@ -22,6 +22,8 @@ def print_table(table: Table) -> None:
         shown.add_column(Text(column), overflow="fold")
     for row in table.rows:
         shown.add_row(*map(Text, row))
+    if table.heading:
+        console.print(Text("\n".join(table.heading) + "\n"))
     console.print(shown)
     for index, note in enumerate(table.notes):
         console.print(Text(note if index else f"\n{note}"))

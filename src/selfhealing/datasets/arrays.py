@@ -54,8 +54,7 @@ class Arrays(OwnData):
         shapes = {tuple(part.take(slice(1))[0].shape[1:]) for part in parts}
         if len(shapes) > 1:
             raise InputError(f"{self.path}: training and test inputs differ in shape: {shapes}")
-        train, test = parts if len(parts) == 2 else self.divided(parts[0])
-        return Splits(train, test, classes)
+        return self.task(parts, classes)
 
     def _read(self) -> dict[str, _Array]:
         try:

@@ -18,11 +18,13 @@ _Files = dict[str, list[Path]]
 class Images(OwnData):
     """`CLASS/*.png`, or `train/CLASS/*.png` beside `test/CLASS/*.png`.
 
-    Classes are numbered in the sorted order of their names, as torchvision's ImageFolder does.
+    Classes are matched to a model's own by name, WordNet id or number. For a model that has no
+    names, they count in sorted order, as in torchvision's ImageFolder.
     """
 
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
-    """Scale and centre-crop to this side, or (height, width). Needed if sizes differ."""
+    """Scale and centre-crop to this side, or (height, width). It is needed if sizes differ,
+    unless the model comes with its publisher's own resizing."""
     colour: Literal["auto", "rgb", "grey"] = "auto"
     """`auto` gives one channel if every picture is stored as grey, and else three."""
 
@@ -30,6 +32,9 @@ class Images(OwnData):
         if not self.path.is_dir():
             raise InputError(f"there is no folder {self.path}")
         inner = {each.name.lower(): each for each in visible(self.path) if each.is_dir()}
+        # One that holds no folders is a class, as `train` is among vehicles, unless all are so.
+        if inner.keys() - {*TRAIN_NAMES, *TEST_NAMES}:
+            inner = {k: v for k, v in inner.items() if any(map(Path.is_dir, visible(v)))}
         roots = [
             next(inner[name] for name in names if name in inner)
             for names in (TRAIN_NAMES, TEST_NAMES)
@@ -39,8 +44,6 @@ class Images(OwnData):
         classes = sorted(listed[0])
         if unseen := sorted(listed[-1].keys() - listed[0].keys()):
             raise InputError(f"{roots[1]} has the class {unseen[0]!r}, which {roots[0]} lacks")
-        if len(classes) < 2:
-            raise InputError(f"{self.path} must have a folder of pictures for each of 2+ classes")
         files = [path for part in listed for paths in part.values() for path in paths]
         mode = {"rgb": "RGB", "grey": "L"}.get(self.colour) or stored_mode(files)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
@@ -49,8 +52,7 @@ class Images(OwnData):
         whole = Samples.of(Pictures(files, mode, size), torch.tensor(labels))
         counts = [sum(map(len, part.values())) for part in listed]
         parts = [replace(whole, ids=ids) for ids in whole.ids.split(counts)]
-        train, test = parts if len(parts) == 2 else self.divided(parts[0])
-        return Splits(train, test, tuple(classes))
+        return self.task(parts, classes)
 
 
 def _by_class(root: Path) -> _Files:

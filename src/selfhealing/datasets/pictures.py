@@ -1,6 +1,7 @@
 """Picture files as rows of pixels, decoded on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,45 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from selfhealing.api.errors import InputError, brief
+from selfhealing.api.prepared import Geometry
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_MOST_KEPT_BYTES = 2**30
+_SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pbm",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+_SMALL_BYTES = 2**16
+_MOST_KEPT_SMALL, _MOST_KEPT_LARGE = 2**30, 2**25
+"""Small pictures are worth keeping, since decoding one takes longer than a model's pass on it."""
 
 
 class Pictures:
-    """Keeps the first GiB of pixels for later passes."""
+    """Keeps the first pixels that it reads for later passes, up to a fixed number of bytes."""
 
     def __init__(
-        self, paths: Sequence[Path], mode: str, size: tuple[int, int] | None, crop: bool = True
+        self,
+        paths: Sequence[Path],
+        mode: str,
+        size: tuple[int, int] | None,
+        crop: bool = True,
+        geometry: Geometry | None = None,
     ) -> None:
-        self._paths, self._mode, self._size, self._crop = paths, mode, size, crop
+        self.paths, self._mode, self._size, self._crop = paths, mode, size, crop
+        self._geometry = geometry
         self._kept = {0: self._decode(paths[0])}
+
+    def with_geometry(self, geometry: Geometry) -> "Pictures":
+        return Pictures(self.paths, self._mode, self._size, self._crop, geometry)
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         return torch.stack([self._one(row) for row in rows.tolist()])
@@ -29,25 +56,47 @@ class Pictures:
     def _one(self, row: int) -> Tensor:
         if row in self._kept:
             return self._kept[row]
-        pixels = self._decode(self._paths[row])
+        pixels = self._decode(self.paths[row])
         if pixels.shape != self._kept[0].shape:
             sizes = ["×".join(map(str, each.shape[1:])) for each in (pixels, self._kept[0])]
             raise InputError(
-                f"{self._paths[row]} is {sizes[0]}, and other pictures are {sizes[1]}: set `size`"
+                f"{self.paths[row]} is {sizes[0]}, and other pictures are {sizes[1]}: set `size`"
             )
-        if len(self._kept) * pixels.nbytes < _MOST_KEPT_BYTES:
+        most = _MOST_KEPT_SMALL if pixels.nbytes <= _SMALL_BYTES else _MOST_KEPT_LARGE
+        if len(self._kept) * pixels.nbytes < most:
             self._kept[row] = pixels
         return pixels
 
     def _decode(self, path: Path) -> Tensor:
-        image = _open(path)
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them
-            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-        image = image.convert(self._mode)
+        image = _as_shown(path).convert(self._mode)
+        if self._geometry is not None:
+            pixels = self._geometry(image)
+            if self._size in (None, pixels.shape[1:]):
+                return pixels
+            image = Image.fromarray(pixels.movedim(0, -1).squeeze(-1).numpy())
         if self._size is not None:
             scale = ImageOps.fit if self._crop else Image.Image.resize
             image = scale(image, self._size[::-1], Image.Resampling.BILINEAR)
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _as_shown(path: Path) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8 bits, and on white where it's transparent."""
+    with _opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        sixteen_bits = stored.mode.startswith("I;16") or stored.format in ("PNG", "PPM")
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these, not scale them
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535 if sixteen_bits else 255
+        if not (values.min() >= -1e-5 * white and values.max() <= white * (1 + 1e-5)):
+            raise InputError(
+                f"{path} has values from {values.min():g} to {values.max():g}, so its white is "
+                "unknown: save it with 8 or 16 bits, or as floats from 0 to 1"
+            )
+        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
 
 
 def visible(folder: Path) -> list[Path]:
@@ -68,12 +117,17 @@ def pictures_in(folder: Path) -> list[Path]:
 
 def stored_mode(files: Sequence[Path]) -> str:
     """Grey if every file is, and else colour."""
-    return "L" if all(Image.getmodebase(_open(path).mode) == "L" for path in files) else "RGB"
+    for path in files:
+        with _opened(path) as image:
+            if Image.getmodebase(image.mode) != "L":
+                return "RGB"
+    return "L"
 
 
-def _open(path: Path) -> Image.Image:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the picture {path}: {brief(error)}") from None

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import torch
 from pydantic import Field, PositiveInt
 
-from selfhealing.api.data import Samples, Splits
+from selfhealing.api.data import IGNORED, Samples, Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.datasets.download import unpacked
@@ -27,7 +27,8 @@ class VOC(Plugin):
     size: PositiveInt = 128
     """Pictures are stretched to this side, since a crop could cut an object out."""
     difficult: bool = False
-    """Whether objects that are marked as difficult count as present."""
+    """Whether objects that are marked as difficult count as present. Otherwise a class that
+    has only such objects in a picture is ignored there, as in the devkit."""
 
     def load(self) -> Splits:
         root = unpacked(self.path, "VOCdevkit", "http://host.robots.ox.ac.uk/pascal/VOC/")
@@ -50,12 +51,12 @@ class VOC(Plugin):
             Pictures(paths, "RGB", (self.size, self.size), crop=False), torch.tensor(labels)
         )
 
-    def _present(self, annotation: Path) -> list[bool]:
-        found = {
-            each.findtext("name", "").strip().lower()
-            for each in ElementTree.parse(annotation).findall("object")
-            if self.difficult or each.findtext("difficult", "0").strip() != "1"
-        }
-        if strange := found - set(CLASSES):
+    def _present(self, annotation: Path) -> list[int]:
+        found: dict[str, int] = {}
+        for each in ElementTree.parse(annotation).findall("object"):
+            name = each.findtext("name", "").strip().lower()
+            counts = self.difficult or each.findtext("difficult", "0").strip() != "1"
+            found[name] = 1 if counts else found.get(name, IGNORED)
+        if strange := found.keys() - set(CLASSES):
             raise ValueError(f"{min(strange)!r} is no VOC class")
-        return [name in found for name in CLASSES]
+        return [found.get(name, 0) for name in CLASSES]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from selfhealing.api.data import Samples
+from selfhealing.api.data import IGNORED, Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
 
@@ -47,6 +47,7 @@ def check_labels(labels: Tensor, classes: int, what: str = "labels") -> None:
     """Refuse labels that the model has no score for."""
     if labels.ndim == 2 and labels.shape[1] != classes:
         raise InputError(f"labels have {labels.shape[1]} columns, and the model {classes} scores")
+    labels = labels.where(labels.long() != IGNORED, 0) if labels.ndim == 2 else labels
     low, high = int(labels.min()), int(labels.max())
     if low < 0 or high >= classes:
         raise InputError(

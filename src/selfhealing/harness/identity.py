@@ -230,7 +230,7 @@ class _SettingsDescription(_Description):
 
 
 def _tensor(tensor: Tensor) -> list[Any]:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return ["lazy"]
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     flat = plain.cpu().contiguous().reshape(-1)

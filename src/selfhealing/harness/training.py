@@ -34,11 +34,14 @@ def prepared_model(
     with seeded(seed):
         model = architecture.build(data).to(device)
     if trainer is not None:
-        train_once(
-            model, partial(trainer.train, model, data), seed, trainer, data.train, data.bounds
-        )
+        trained_on(model, trainer, data, seed)
     set_mode(model, False)
     return model
+
+
+def trained_on(model: nn.Module, trainer: Trainer, data: Splits, seed: int) -> None:
+    """Train `model` in place, through the cache."""
+    train_once(model, partial(trainer.train, model, data), seed, trainer, data.train, data.bounds)
 
 
 def train_once(model: nn.Module, train: Callable[[], None], seed: int, *inputs: Any) -> None:

@@ -182,7 +182,8 @@ def test_it_takes_keywords_and_any_grad_mode_and_leaves_no_hook(digits):
         ({"data": (torch.rand(60, 1, 8, 8), torch.zeros(5))}, "60 inputs but 5 labels"),
         ({"data": torch.rand(30, 3, 8, 8)}, "fails on inputs of shape"),
         ({"data": torch.rand(2, 1, 8, 8)}, "too few samples"),
-        ({"data": "train.npz"}, "data must be a pair"),
+        ({"data": 7}, "data must be a pair"),
+        ({"data": "train.npz"}, "cannot read arrays from"),
     ],
 )
 def test_bad_input_gets_one_line(change, cause):

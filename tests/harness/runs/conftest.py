@@ -13,7 +13,6 @@ EXPERIMENT = """
 kind = "robustness"
 samples = 40
 effort = "quick"
-curve = false
 data = "set.npz"
 model = { name = "own_network:make", weights = "weights.safetensors", arguments = { width = 10 } }
 

@@ -8,6 +8,7 @@ import tomli
 from PIL import Image
 
 import selfhealing as sh
+from selfhealing.api.data import IGNORED
 from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
@@ -65,9 +66,11 @@ def test_tiny_imagenet_is_labelled_from_its_annotations():
     assert data.train.take()[1].tolist() == [0, 0, 0, 1, 1, 1]
 
 
-def test_voc_gives_the_objects_that_are_present_and_not_difficult():
+def test_case_28_voc_ignores_a_class_that_is_present_only_as_difficult():
     data = VOC(size=12).load()
-    found = [{CLASSES[n] for n in row.nonzero()} for row in data.test.take()[1]]
+    labels = data.test.take()[1]
+    found = [{CLASSES[n] for n in (row == 1).nonzero()} for row in labels]
+    assert labels[:, CLASSES.index("person")].tolist() == [IGNORED, 1, IGNORED]
     assert found == [{"boat"}, {"bottle", "person"}, {"bus"}]
     assert (len(data.train), data.shape) == (6, (3, 12, 12))
     assert VOC(difficult=True).load().test.labels.sum() == 6

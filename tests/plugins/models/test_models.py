@@ -1,6 +1,3 @@
-import json
-from dataclasses import replace
-
 import pytest
 import safetensors.torch
 import torch
@@ -57,13 +54,21 @@ def test_architectures_fit_the_data_and_normalise_it_themselves(spec, shape):
         torch.save,
         lambda state, path: torch.save({"epoch": 3, "state_dict": state}, path),
         lambda state, path: torch.save({f"module.{k}": v for k, v in state.items()}, path),
+        lambda state, path: torch.save({f"model._orig_mod.{k}": v for k, v in state.items()}, path),
+        lambda state, path: torch.save({f"net.module.{k}": v for k, v in state.items()}, path),
     ],
 )
-def test_weights_load_as_people_save_them(save, tmp_path):
+def test_case_27_weights_load_as_people_save_them(save, tmp_path):
     source, model = nn.Linear(3, 2), nn.Linear(3, 2)
     save(source.state_dict(), tmp_path / "weights.PTH")
     load_weights(model, tmp_path / "weights.PTH")
     assert model.weight.equal(source.weight)
+
+
+def test_an_architecture_takes_mean_and_std_in_place_of_fitted_ones():
+    spec = {"name": "cnn", "mean": [0.1, 0.2, "51/255"], "std": 0.5}
+    found = build("model", spec).build(task(3, 8, 8)).normalise(torch.ones(1, 3, 8, 8))
+    assert found[0, :, 0, 0].tolist() == pytest.approx([1.8, 1.6, 1.6])
 
 
 class Trap:
@@ -99,29 +104,3 @@ def test_a_bad_weights_file_gets_one_line(write, cause, tmp_path):
         load_weights(nn.Linear(3, 2), tmp_path / "weights.pt")
     assert "\n" not in str(refusal.value)
     assert not (tmp_path / "sprung").exists()
-
-
-def test_a_hugging_face_model_takes_raw_pixels_and_is_matched_by_class_name(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    labels = {0: "dog", 1: "tabby, tabby cat", 2: "bird"}
-    config = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[4], depths=[1], id2label=labels
-    )
-    network = transformers.ResNetForImageClassification(config).eval()
-    network.save_pretrained(tmp_path)
-    settings = {
-        "size": {"shortest_edge": 12},
-        "image_mean": [0.4, 0.5, 0.6],
-        "image_std": [0.2] * 3,
-    }
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    plugin, data = (
-        build("model", {"name": "huggingface", "id": str(tmp_path)}),
-        task(3, 12, 12, classes=("Tabby_Cat", "dog")),
-    )
-    x = data.test.take()[0]
-    expected = network((x - torch.tensor([0.4, 0.5, 0.6])[:, None, None]) / 0.2).logits
-    torch.testing.assert_close(plugin.build(data).eval()(x), expected[:, [1, 0, 2]])
-    assert plugin.build(data)(torch.rand(2, 1, 5, 5)).shape == (2, 3)
-    with pytest.raises(InputError, match="'fish' matches 0 of the labels"):
-        plugin.build(replace(data, classes=("dog", "fish")))

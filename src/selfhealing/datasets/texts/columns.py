@@ -10,6 +10,7 @@ from selfhealing.api.encoding import MISSING, column_key, find_column, folded
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Text
 from selfhealing.api.text import Texts, TextSplits
+from selfhealing.datasets.own import USUAL_TEST_SHARE
 
 MOST_CHARACTERS, MOST_CLASSES = 1_000_000, 1000
 LABELS = ("label", "gold_label", "labels", "class", "target", "sentiment", "category", "y")
@@ -53,9 +54,12 @@ def labelled(frame: pd.DataFrame, text: Sequence[str] | None, label: str | None)
 
 
 def task(
-    train: Labelled, test: Labelled | None, classes: Sequence[str] = (), share: float = 0.2
+    train: Labelled, test: Labelled | None, classes: Sequence[str] = (), share: float | None = None
 ) -> TextSplits:
-    """Without a `test` part, a fixed random `share` of `train` is set aside."""
+    """Without a `test` part, a fixed random `share` of `train` is set aside.
+
+    Without a `share` it is a fifth, and a run that fits nothing tests on all the texts.
+    """
     found = sorted({*train.names, *(test.names if test else ())})
     numbered = all(name.isdecimal() for name in found)
     if len(found) > MOST_CLASSES:
@@ -72,9 +76,9 @@ def task(
         return TextSplits(part(train), part(test), order, bool(classes))
     if len(train.texts) < 2:
         raise InputError("one text is too few to divide into training and test parts")
-    count = min(max(1, round(share * len(train.texts))), len(train.texts) - 1)
-    held, rest = part(train).split(count, seed=0)
-    return TextSplits(rest, held, order, bool(classes))
+    count = min(max(1, round((share or USUAL_TEST_SHARE) * len(train.texts))), len(train.texts) - 1)
+    held, rest = (whole := part(train)).split(count, seed=0)
+    return TextSplits(rest, held, order, bool(classes), None if share else whole)
 
 
 def _label_column(frame: pd.DataFrame) -> str:

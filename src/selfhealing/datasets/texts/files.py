@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from selfhealing.api.errors import InputError
+from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.datasets.frames import read_frame, within_limits
 from selfhealing.datasets.texts.columns import LABELS
 
@@ -21,8 +21,8 @@ def read_texts(
     for name in [label] if label else LABELS:
         try:
             return read_frame(path, [name], encoding, sheet, quoting)
-        except InputError as error:
-            if label or not str(error).startswith("unknown column"):
+        except UnknownNameError as error:
+            if label or error.what != "column":
                 raise
     raise InputError("no column is called label: give it a header, and name the column as `label`")
 

@@ -21,8 +21,9 @@ class _Columns(Plugin):
     """The column of texts, or a pair of columns. Usual names are found without it."""
     label: str | None = None
     """The column of labels."""
-    test_share: Number = Field(default=0.2, gt=0, lt=1)
-    """The share that is set aside for testing, when there is no test part."""
+    test_share: Number | None = Field(default=None, gt=0, lt=1)
+    """The share to test on, when the data has no test part. The default is a fifth or, if
+    nothing is trained or fitted, all of it."""
 
 
 class OwnTexts(_Columns):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
+from selfhealing.api.prepared import preparation_of, runnable
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Effort, Evaluation
@@ -17,7 +19,9 @@ from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Candidate, Trial
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.published import read_for
 from selfhealing.harness.registry import Spec, installed
+from selfhealing.harness.texts import reads_text
 from selfhealing.harness.threats import aimed, parse_threat
 
 _HINTS = ("bounds", "batch_size")
@@ -49,7 +53,8 @@ def evaluate(
     Args:
         model: Any module that returns class scores. It is left as it was found.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
-            (texts, labels).
+            (texts, labels). A path or a data set's name stands for its test part. If it has no
+            parts, all of it is used or, for a healed model, the fifth that `heal` left out.
         norm: `"linf"`, `"l2"`, `"l1"` or `"l0"`.
         eps: The budget, in the data's own units: a number, a fraction such as `"8/255"`, or an
             array that broadcasts over a sample. A budget of 0 fixes a value.
@@ -74,7 +79,14 @@ def evaluate(
         raise InputError("give one of eps, threat and corruption: a list as threat is a union")
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
     options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
+    model = runnable(model)
+    plain = model.model if isinstance(model, Healed) else model
+    config = getattr(model, "config", None)
     with frozen(model, seed):
+        classes = preparation_of(plain).labels or list(getattr(config, "id2label", {}).values())
+        if isinstance(data, str | PathLike) and not reads_text(model):
+            splits = read_for(plain, data)
+            data, classes = (plain is model and splits.undivided) or splits.test, splits.classes
         modality = modality_for(model, options)
         parsed = aimed(parse_threat(modality.threat(next(iter(threats), None))), target)
         models = [model.model, model] if isinstance(model, Healed) else [model]
@@ -82,10 +94,9 @@ def evaluate(
             modality, data, parsed = several.packed(modality, model, parsed)
             models = [several.adapter(each) for each in models]
         samples = modality.read(data, model)
-    config = getattr(model, "config", None)
     names = ("the model", "the healed model")
     candidates = [Candidate(name, each) for name, each in zip(names, models, strict=False)]
-    trial = Trial(modality, samples, parsed, seed, list(getattr(config, "id2label", {}).values()))
+    trial = Trial(modality, samples, parsed, seed, classes)
     trial.check(models[0])
     result = trial.submit(candidates)()()[-1]
     first = data[0] if isinstance(data, tuple | list) else None

@@ -178,6 +178,8 @@ class Result:
             "trusted": self.trusted,
             "verdict": self.verdict,
             "checked": self.checked,
+            **({"planted": asdict(planted)} if (planted := self.planted) else {}),
+            **({"left_out": count} if (count := len(self.samples) - len(self._counted)) else {}),
             "diagnostics": [asdict(finding) for finding in self.diagnostics],
             "passes": dict(self.passes),
         }

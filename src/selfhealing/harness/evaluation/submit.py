@@ -10,19 +10,26 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.data import Samples
+from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
 from selfhealing.harness.batches import check_labels
+from selfhealing.harness.evaluation.chance import near_chance
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard, criterion_for
 from selfhealing.harness.evaluation.stability import RANDOM
 from selfhealing.harness.evaluation.worst import Scattered, worst_case
 from selfhealing.harness.guard import frozen, restored, shard_seed
+from selfhealing.harness.labels import columns_by_name
 from selfhealing.harness.storage import Finished, Record, Store
 from selfhealing.harness.threats import Aimed, members, threat_name, threat_settings, unaimed
 
 _FIRST_COLUMNS = ("target", "prediction", "clean", "oblivious", "robust", "adversarial_prediction")
+_NAMED_COLUMNS = {
+    "label": "class",
+    "prediction": "predicted_class",
+    "adversarial_prediction": "adversarial_class",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Trial:
     threat: Any
     seed: int
     classes: Sequence[str] = ()
-    """The name of each class, for a target that is given by name."""
+    """The name of each class, for the table of samples and a target that is given by name."""
 
     def check(self, model: nn.Module) -> None:
         """Refuse, before any work, what doesn't go together."""
@@ -119,9 +126,9 @@ class Trial:
         if labels.ndim == 2:
             raise InputError("a target needs one class per sample, and these have several labels")
         if isinstance(target, str):
-            if list(self.classes).count(target) != 1:
+            if not self.classes:
                 raise InputError(f"the target {target!r} names no one class: give its number")
-            target = self.classes.index(target)
+            (target,) = columns_by_name([target], self.classes, False)
         if isinstance(target, tuple) and len(target) != len(labels):
             raise InputError(f"there are {len(labels)} samples but {len(target)} targets")
         targets = torch.tensor(target).expand(len(labels)).clone()
@@ -155,7 +162,8 @@ class Trial:
                     {n: bool for n in ("clean", "oblivious", "robust") if n in table}
                 )
             table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
-        table = table.assign(**self.modality.columns(self.samples, worst))
+            findings |= {each.code: each for each in near_chance(table)}
+        table = table.assign(**self._names(table), **self.modality.columns(self.samples, worst))
         checked, concluded = self.modality.conclude(unaimed(threat), counts, len(labels))
         return Result(
             threat_settings(threat),
@@ -167,6 +175,17 @@ class Trial:
             checked=checked,
             present=self.modality.present,
         )
+
+    def _names(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        """Each sample's class and answers by name, and its file."""
+        found, source = {}, self.samples.source
+        if "prediction" in table and not all(name.isdecimal() for name in self.classes):
+            known = dict(enumerate(self.classes))
+            for column, name in _NAMED_COLUMNS.items():
+                found[name] = [known.get(number, str(number)) for number in table[column]]
+        if isinstance(source, PictureRows):
+            found["path"] = [str(source.paths[row]) for row in self.samples.ids.tolist()]
+        return found
 
     def _worst_inputs(self, shard: Callable[[], Record], rows: Tensor) -> Any:
         record = shard()

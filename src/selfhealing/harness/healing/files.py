@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
+from selfhealing.api.prepared import runnable
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.guard import frozen
@@ -44,7 +45,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         raise InputError(f"{path} holds no controller")
     if record.notes["format"] != FORMAT:
         raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
-    with frozen(model, 0):
+    with frozen(model := runnable(model), 0):
         recipe = Recipe(**record.notes["recipe"])
         other = f"{path} was fitted to a different model"
         if weights_digest(model) != recipe.weights:

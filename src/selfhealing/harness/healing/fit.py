@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.control import Learnable, System
-from selfhealing.api.data import class_labels
+from selfhealing.api.data import IGNORED, class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, parse
+from selfhealing.api.prepared import runnable
 from selfhealing.api.progress import track
 from selfhealing.api.scores import placement
 from selfhealing.api.state import seeded
@@ -33,6 +34,7 @@ from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_fit import fit_text
 from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.identity import weights_digest
+from selfhealing.harness.published import read_for
 from selfhealing.harness.registry import Spec, describe
 from selfhealing.harness.texts import reads_text
 from selfhealing.harness.threats import BoundsField, members, threat_settings, unaimed
@@ -69,6 +71,7 @@ def heal(
         model: Any module. It is shared with the result and left unchanged.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
             (texts, labels). Without labels, the model's own predictions stand in for them.
+            A path or a data set's name stands for its training part.
         sites: `"input"` and submodules' names. The default is the input and top-level blocks.
         embedding: The model of states that is fitted at each site. The default is `pca`;
             `residual` with a threat; `tucker` on texts.
@@ -106,6 +109,9 @@ def heal(
     if tune:
         raise InputError("tune is for texts: for other inputs, give a threat to fit against")
     how = parse(Healing, {**given, **aim, "batch_size": batch_size})
+    model = runnable(model)
+    if isinstance(data, str | PathLike):
+        data = read_for(model, data).train
     with checkpointing(checkpoint, model, how, bounds):
         return fit_controller(model, data, how, parse(_Bounded, {"bounds": bounds}).bounds, seed)
 
@@ -192,7 +198,9 @@ def _accuracy_loss(model: nn.Module, held: Holdout, size: int) -> Callable[[Heal
 
     def right(found: Tensor) -> Tensor:
         return (
-            found.argmax(1) == labels if labels.ndim == 1 else ((found > 0) == labels).all(1)
+            found.argmax(1) == labels
+            if labels.ndim == 1
+            else (((found > 0) == labels) | (labels == IGNORED)).all(1)
         ).int()
 
     return lambda healed: right(before) - right(scores(replace(plain, model=healed)))

@@ -48,6 +48,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
     blocks = [f"<!-- {MARK} -->"]
     for table in tables:
         rule = "|" + " --- |" * len(table.columns)
+        blocks += ["\n".join(f"- {_markdown(each)}" for each in table.heading)]
         blocks += ["\n".join([line(table.columns), rule, *map(line, table.rows)])]
         blocks += ["\n".join(f"- {_markdown(note)}" for note in table.notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -62,6 +63,7 @@ def as_latex(tables: Sequence[Table]) -> str:
 
     lines = [f"% {MARK}. Needs \\usepackage{{booktabs}}."]
     for table in tables:
+        lines += [f"% {escaped(each)}" for each in table.heading]
         lines += [
             f"\\begin{{tabular}}{{{'l' * len(table.columns)}}}",
             r"\toprule",

@@ -10,6 +10,8 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     """Sentences to show below it, such as verdicts."""
+    heading: Sequence[str] = ()
+    """Lines to show above it, which say what was measured."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def headline(runs: Sequence[StoredRun]) -> list[Table]:
         ]
         rows = [[name, *row] for name, table in alike for row in table.rows]
         notes = [f"{name}: {note}" for name, table in alike for note in table.notes]
-        joined.append(Table(["run", *columns], rows, notes))
+        heading = [f"{name}: {line}" for name, table in alike for line in table.heading]
+        joined.append(Table(["run", *columns], rows, notes, heading))
     return joined
 
 

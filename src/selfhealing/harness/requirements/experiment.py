@@ -17,7 +17,7 @@ from selfhealing.harness.navigation.study import Navigation
 from selfhealing.harness.registry import build, describe, installed
 from selfhealing.harness.requirements.clients import Clients
 from selfhealing.harness.runs.kinds import Experiment
-from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
+from selfhealing.harness.shorthands import as_table, data_table, model_table
 from selfhealing.harness.verdicts.decisions import Guarantee
 
 _SUPERVISED = ("data", "requirements", "trainers", "training", "levels", "threat", "clients")

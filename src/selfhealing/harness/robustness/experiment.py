@@ -23,8 +23,8 @@ from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.modalities.text import TextThreat
 from selfhealing.harness.registry import describe, installed
 from selfhealing.harness.runs.kinds import Experiment
-from selfhealing.harness.runs.shorthands import as_table, data_table, model_table
 from selfhealing.harness.runs.sweep import flattened, settings
+from selfhealing.harness.shorthands import as_table, data_table, model_table
 from selfhealing.harness.threats import ThreatField
 
 UNDEFENDED = "none"
@@ -57,6 +57,8 @@ class Swept(Experiment):
     """The class that attackers must reach, by number or name, or one for each test sample."""
     fit_samples: PositiveInt | None = None
     """Fit the defences on a seeded random subset of this many training samples."""
+    save_adversarial: bool = False
+    """Write every row's adversarial inputs to the run folder."""
     sweep: Annotated[
         dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(flattened)
     ] = Field(default_factory=dict)
@@ -77,6 +79,10 @@ class Swept(Experiment):
     @classmethod
     def _swept(cls, given: Any, validate: Callable[[Any], "Swept"]) -> "Swept":
         """From the keys as written, so that defaults follow the swept values."""
+        if isinstance(given, Mapping) and isinstance(models := given.get("model"), list) and models:
+            sweep = given.get("sweep", {})  # a list of models is a sweep over them
+            sweep = {"model": models, **sweep} if isinstance(sweep, Mapping) else sweep
+            given = {**given, "model": models[0], "sweep": sweep}
         experiment = validate(given)
         if experiment.sweep:
             for label, swept, changed in settings({**given, "sweep": {}}, experiment.sweep):
@@ -99,7 +105,6 @@ class Robustness(Evaluation, Swept):
     """The default is `erm` for a model without weights, and none otherwise."""
     defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
     threats: tuple[ThreatField, ...] = Field(min_length=1)
-    curve: bool = True
 
     @model_validator(mode="after")
     def _consistent(self) -> "Robustness":

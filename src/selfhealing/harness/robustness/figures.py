@@ -1,6 +1,7 @@
 """The plots of a robustness report, drawn from the rows of results.json."""
 
 from collections.abc import Mapping, Sequence
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -28,16 +29,18 @@ def _by_threat(rows: Sequence[Row]) -> tuple[Figure, list[tuple[Axes, list[Row]]
 def three_numbers(rows: Sequence[Row]) -> Figure:
     figure, groups = _by_threat(rows)
     figure.set_figheight(figure.get_figheight() * max(1, len(groups[0][1]) / 6))
+    defended = any(row["defence"] != UNDEFENDED for row in rows)
+    shown = {name: each for name, each in NUMBERS.items() if defended or name != "oblivious"}
     for axes, group in groups:
-        for offset, (number, colour) in enumerate(NUMBERS.items()):
+        for offset, (number, colour) in enumerate(shown.items()):
             value, low, high = (
                 np.array([r[number][k] for r in group]) for k in ("value", "low", "high")
             )
-            places = np.arange(len(group)) + 0.27 * (offset - 1)
+            places = np.arange(len(group)) + 0.27 * (offset - (len(shown) - 1) / 2)
             axes.barh(
                 places, value, 0.25, xerr=[value - low, high - value], color=colour, label=number
             )
-        axes.set_yticks(range(len(group)), [row["name"] for row in group])
+        axes.set_yticks(range(len(group)), [fill(row["name"], 28) for row in group])
         axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.invert_yaxis()

@@ -11,7 +11,9 @@ def gallery(
 ) -> Figure:
     """A column per sample. Each picture's title is the prediction for it, in red if wrong."""
     strips = [("clean", "clean", "labels")]
-    for attack in ("oblivious", "adaptive"):
+    if "attacked" in found:
+        strips.append(("attacked", "attacked", "attacked prediction"))
+    for attack in (each for each in ("oblivious", "adaptive") if each in found):
         if attack == "oblivious" or not found["adaptive"].equal(found["oblivious"]):
             strips.append((f"{attack} attack", attack, f"{attack} prediction"))
             healed = f"{attack} healed" if f"{attack} healed" in found else attack
@@ -29,6 +31,8 @@ def gallery(
             pixels = pixels.movedim(0, -1).squeeze(-1) if pixels.ndim == 3 else pixels
             axes.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1)
             name = classes[guess] if guess < len(classes) else f"other ({guess})"
-            axes.set_title(name[:14], fontsize=8, color="black" if guess == label else "#c0182b")
+            axes.set_title(
+                name.split(",")[0][:16], fontsize=8, color="black" if guess == label else "#c0182b"
+            )
             axes.set(xticks=[], yticks=[])
     return figure

@@ -27,54 +27,77 @@ from selfhealing.harness.storage import under
 from selfhealing.harness.threats import threat_name
 
 _MOST_GALLERIES, _MOST_PANELS = 6, 12
+_CLEAN = "Clean is accuracy on unperturbed inputs."
 _MEANING = (
-    "Clean is accuracy on unperturbed inputs. Oblivious is accuracy on examples made against the "
-    "undefended model. Robust is the share of samples that survive every attack, those that know "
-    "the defence included. Bars show 95% intervals."
+    f"{_CLEAN} Oblivious is accuracy on examples made against the undefended model. Robust is the "
+    "share of samples that survive every attack, those that know the defence included."
 )
+_UNDEFENDED_MEANING = f"{_CLEAN} Robust is the share of samples that survive every attack."
+_ABOUT_DEFENCES = ("defence", "oblivious", "overhead")
 
 
-def _who(row: Row) -> str:
+def _defended(rows: Sequence[Row]) -> bool:
+    return any(row["defence"] != UNDEFENDED for row in rows)
+
+
+def _who(row: Row, defended: bool = True) -> str:
+    if not defended:
+        return str(row.get("setting", "the model"))
     return f"{row['defence']} ({row['setting']})" if "setting" in row else str(row["defence"])
 
 
-def _title(row: Row) -> str:
-    return f"{_who(row)}, {threat_name(row['threat'])}"
+def _title(row: Row, defended: bool = True) -> str:
+    named = [_who(row, defended)] if defended or "setting" in row else []
+    return ", ".join([*named, threat_name(row["threat"])])
 
 
 def _cells(row: Row) -> dict[str, str]:
-    cells = {"setting": row.get("setting", ""), "defence": row["defence"]}
+    setting = "model" if row.get("sweep", {}).keys() == {"model"} else "setting"
+    cells = {setting: row.get("setting", ""), "defence": row["defence"]}
     cells["threat"] = threat_name(row["threat"])
     cells |= {name: str(Share(**row[name])) if name in row else "" for name in (*NUMBERS, *EXTRAS)}
     if not row["trusted"]:
         cells["robust"] = f"≤ {row['robust']['value']:.1%}, not trusted"
+    cells["planted found"] = str(Share(**row["planted"])) if "planted" in row else ""
     cells["overhead"] = f"{row['overhead']:.2f}×"
     return {**cells, "paper: clean, oblivious": ", ".join(row.get("published", ()))}
 
 
+def _notes(row: Row) -> Iterator[str]:
+    if row["defence"] != UNDEFENDED or not row["trusted"]:
+        yield row["verdict"]
+    yield from (finding["message"] for finding in row["diagnostics"] if finding["trusted"])
+    if row.get("checked") and "union" not in row["threat"]:
+        yield row["checked"]
+    if "left_out" in row:
+        yield f"{row['left_out']} samples are left out, since their label equals the target."
+    if "adversarial" in row:
+        yield f"The adversarial inputs are in {row['adversarial']}."
+
+
 def table(run: StoredRun) -> Table:
-    rows, notes = run.results["rows"], []
-    for row in rows:
-        if row["defence"] != UNDEFENDED or not row["trusted"]:
-            notes.append(f"{_title(row)}: {row['verdict']}")
-        notes += [f"{_title(row)}: {f['message']}" for f in row["diagnostics"] if f["trusted"]]
-    first = rows[0]
-    notes.append(
-        f"Figures are {first['measure']} on {first['clean']['n']} test samples, with 95% intervals."
-    )
+    rows = run.results["rows"]
+    defended = _defended(rows)
+    notes = [f"{_title(row, defended)}: {note}" for row in rows for note in _notes(row)]
+    sizes = " or ".join(dict.fromkeys(str(row["clean"]["n"]) for row in rows))
+    notes.append(f"Figures are {rows[0]['measure']} on {sizes} test samples, with 95% intervals.")
     cells = [_cells(row) for row in rows]
     columns = [name for name in cells[0] if any(each[name] for each in cells)]
-    return Table(columns, [[each[name] for name in columns] for each in cells], notes)
+    columns = [name for name in columns if defended or name not in _ABOUT_DEFENCES]
+    heading = [f"{key}: {'; '.join(each)}" for key, each in run.results.get("about", {}).items()]
+    return Table(columns, [[each[name] for name in columns] for each in cells], notes, heading)
 
 
 def sections(runs: Sequence[StoredRun]) -> list[Section]:
+    defended = any(_defended(run.results["rows"]) for run in runs)
     rows = [
-        {**row, "name": f"{run.name}: {_who(row)}" if len(runs) > 1 else _who(row)}
+        {**row, "name": f"{run.name}: " * (len(runs) > 1) + _who(row, defended)}
         for run in runs
         for row in run.results["rows"]
     ]
-    bars = picture(figures.three_numbers(rows), "Accuracy by defence, with 95% intervals.")
-    found = [Section("The three numbers", _MEANING, pictures=[bars])]
+    bars = picture(figures.three_numbers(rows), "Bars show accuracy, and lines its 95% interval.")
+    title = "The three numbers" if defended else "Clean and robust accuracy"
+    found = [Section(title, _MEANING if defended else _UNDEFENDED_MEANING, pictures=[bars])]
     found += _overviews(rows)
     if curved := [row for row in rows if "curve" in row]:
         caption = "From the least perturbation found per sample. The dotted line is the threat's."
@@ -103,9 +126,10 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
             Section("Embeddings", tables=[Table(["defence", "sites", "share kept"], cells)])
         )
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
-        text = (
-            "Above each attacked image is the undefended model's answer. Below it is the same "
-            "image after the control at the input, if any, with the healed model's answer."
+        text = "Above each attacked image is the undefended model's answer, in red if it is wrong."
+        text += defended * (
+            " Below it is the same image after the control at the input, if any, with the healed "
+            "model's answer."
         )
         found.append(Section("Examples", text, pictures=galleries))
     attacked = [row for row in rows if row.get("texts")][:_MOST_GALLERIES]
@@ -126,7 +150,8 @@ def _predictions(rows: Sequence[Row]) -> list[Table]:
 
 def _overviews(rows: Sequence[Row]) -> Iterator[Section]:
     if (
-        len({threat_name(row["threat"]) for row in rows}) > 1
+        _defended(rows)
+        and len({threat_name(row["threat"]) for row in rows}) > 1
         and len({row["name"] for row in rows}) <= 8
     ):
         caption = "Clean accuracy, and accuracy under each threat."
@@ -142,7 +167,7 @@ def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
     record = run.record(EXAMPLES)
     for index, captions in list(record.notes.items())[:_MOST_GALLERIES]:
         if found := under(f"{index}/", record.tensors):
-            title = _title(run.results["rows"][int(index)])
+            title = _title(run.results["rows"][int(index)], _defended(run.results["rows"]))
             yield picture(gallery(found, **captions), f"{run.name}: {title}" if named else title)
 
 

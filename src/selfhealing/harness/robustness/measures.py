@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -69,26 +70,32 @@ def reconstruction(healed: Healed, inputs: Samples, result: Result) -> float:
         return float((healed.law.projections[0](attacked) - clean).norm(dim=(1, 2)).nanmean())
 
 
-def examples(healed: Healed, inputs: Samples, result: Result) -> dict[str, Tensor]:
-    """The first few correctly classified images: clean, attacked, and after the input's control."""
-    assert result.baseline is not None
+def examples(model: nn.Module, inputs: Samples, result: Result) -> dict[str, Tensor]:
+    """A few images across the classes: clean, attacked and, if it is healed, after control."""
     shape = inputs.take(slice(1))[0].shape[1:]
     if not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
         return {}
-    table = result.samples
-    rows = torch.tensor(
-        table.sort_values("clean", ascending=False, kind="stable").index[:_EXAMPLES]
-    )
-    found = {"clean": inputs.take(rows)[0], "labels": torch.tensor(table["label"].to_numpy())[rows]}
-    with frozen(healed, 0):
-        plain = Scorer.probe(healed.model, first_batch(inputs, healed))
-        defended = Scorer.probe(healed, first_batch(inputs, healed))
+    rows = _across_classes(result.samples)
+    found = dict(zip(("clean", "labels"), inputs.take(rows), strict=True))
+    if not isinstance(model, Healed):
+        answers = torch.tensor(result.samples["adversarial_prediction"].to_numpy())[rows]
+        return {**found, "attacked": result.worst.take(rows)[0], "attacked prediction": answers}
+    assert result.baseline is not None
+    with frozen(model, 0):
+        plain = Scorer.probe(model.model, first_batch(inputs, model))
+        defended = Scorer.probe(model, first_batch(inputs, model))
         for name, source in (("oblivious", result.baseline), ("adaptive", result)):
-            attacked = found[name] = source.worst.take(rows)[0].to(placement(healed)[0])
+            attacked = found[name] = source.worst.take(rows)[0].to(placement(model)[0])
             found[f"{name} prediction"] = plain(attacked).argmax(1)
             found[f"{name} healed prediction"] = defended(attacked).argmax(1)
-            if healed.sites[0].name == INPUT:
-                found[f"{name} healed"] = healed.sites[0].tensor(
-                    healed.states(attacked)[0], attacked
-                )
+            if model.sites[0].name == INPUT:
+                found[f"{name} healed"] = model.sites[0].tensor(model.states(attacked)[0], attacked)
     return found
+
+
+def _across_classes(table: pd.DataFrame) -> Tensor:
+    """Rows that were classified correctly, one of each class before a second of any."""
+    mixed = table[["label", "clean"]].sample(frac=1, random_state=0)
+    mixed["turn"] = mixed.groupby(["label", "clean"]).cumcount()
+    ranked = mixed.sort_values(["clean", "turn"], ascending=[False, True])
+    return torch.tensor(ranked.head(_EXAMPLES).sort_values("label").index)

@@ -14,6 +14,7 @@ from selfhealing.harness.storage import Record
 from selfhealing.harness.threats import threat_name
 
 EXAMPLES = "examples.safetensors"
+ADVERSARIAL = "adversarial"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Outputs:
     pictures: dict[str, Tensor] = field(default_factory=dict)
     captions: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Record] = field(default_factory=dict)
+    headings: list[dict[str, str]] = field(default_factory=list)
 
     def keep(self, setting: Setting, name: str, record: Record) -> None:
         self.files[setting.folder + name] = record
@@ -74,4 +76,11 @@ class Outputs:
         run.write_samples(pd.concat(self.tables))
         for name, record in self.files.items():
             record.write(run.output(name))
-        return {"rows": self.rows}
+        kept = {run.folder / row["adversarial"] for row in self.rows if "adversarial" in row}
+        for stale in set((run.folder / ADVERSARIAL).glob("row-*")) - kept:
+            stale.unlink()
+        about = {
+            key: list(dict.fromkeys(each[key] for each in self.headings))
+            for key in self.headings[0]
+        }
+        return {"about": about, "rows": self.rows}

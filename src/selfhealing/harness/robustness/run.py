@@ -12,8 +12,10 @@ from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.submit import Candidate, Trial
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.files import from_record, to_record
+from selfhealing.harness.robustness.adversarial import save_adversarial
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Named, Swept
-from selfhealing.harness.robustness.outputs import Outputs, Setting
+from selfhealing.harness.robustness.heading import heading
+from selfhealing.harness.robustness.outputs import ADVERSARIAL, Outputs, Setting
 from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.storage import Record, Store
@@ -42,8 +44,9 @@ class _Study:
     """One setting. Making it fits the defences, and starts the attacks on the undefended model."""
 
     def __init__(self, setting: Setting, subject: Subject, run: Run, out: Outputs) -> None:
-        self.setting, self.subject, self.out = setting, subject, out
+        self.setting, self.subject, self.out, self.run = setting, subject, out, run
         experiment = setting.experiment
+        out.headings.append(heading(experiment, subject))
         self.threats = [aimed(threat, experiment.target) for threat in experiment.threats]
         self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
         self.trials = [
@@ -89,6 +92,13 @@ class _Study:
         for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
             number, overhead = len(out.rows), self.overheads[place]
             row = out.add(self.setting, candidate.name, overhead, result, ids, column, place)
+            if self.setting.experiment.save_adversarial:
+                stem, size = (
+                    f"{ADVERSARIAL}/row-{number}",
+                    subject.modality.shard_size(result.worst),
+                )
+                file = save_adversarial(self.run.output(stem), result.worst, ids, size)
+                row["adversarial"] = stem + file.suffix
             if column is None:  # the union of the rows above, which have the details
                 continue
             if "min_distance" in result.samples:

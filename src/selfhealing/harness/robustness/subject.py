@@ -27,6 +27,10 @@ class Subject:
     fitting: Any
     """The data that defences are fitted on."""
 
+    def attacks(self) -> str:
+        """The attacks that run, in words."""
+        raise NotImplementedError
+
     def fit(self, defence: Any) -> Healed:
         raise NotImplementedError
 

@@ -3,9 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.prepared import preparation_of
+from selfhealing.api.threat import Bounds
 from selfhealing.harness.evaluation.evaluate import modality_for
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation
@@ -13,12 +17,13 @@ from selfhealing.harness.evaluation.submit import Trial
 from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.fit import fit_controller
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.registry import build
+from selfhealing.harness.published import matched
+from selfhealing.harness.registry import build, describe
 from selfhealing.harness.robustness import measures
 from selfhealing.harness.robustness.experiment import Defence, Robustness
 from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
-from selfhealing.harness.training import prepared_model
+from selfhealing.harness.training import prepared_model, trained_on
 
 
 class TensorSubject(Subject):
@@ -31,18 +36,31 @@ class TensorSubject(Subject):
             None if experiment.model.trained else build("trainer", "erm")
         )
         self.model = prepared_model(experiment.model, None, data, seed, run.device)
+        data = matched(data, self.model, training=trainer is not None)
+        if trainer is None and not experiment.defences:
+            data = replace(data, test=data.undivided or data.test)
+        elif not len(data.train):
+            raise InputError(
+                "the data has no samples to fit on: to evaluate only, set defences = []"
+            )
+        _check_units(preparation_of(self.model).mean, experiment.bounds)
         options = {key: getattr(experiment, key) for key in Evaluation.model_fields}
         self.modality = modality_for(self.model, options)
         self.test = self.modality.read(_subset(data.test, experiment.samples, seed), self.model)
         if trainer is not None:  # once the inputs and threats are known to be good
             for threat in experiment.threats:
                 Trial(self.modality, self.test, threat, seed, data.classes).check(self.model)
-            self.model = prepared_model(experiment.model, trainer, data, seed, run.device)
+            trained_on(self.model, trainer, data, seed)
         self.trained, self.classes, self.ids = trainer is not None, data.classes, self.test.ids
         self.fitting = _subset(data.train, experiment.fit_samples, seed)
         self.identity = [experiment.model, experiment.bounds]
         if isinstance(self.test.take(slice(1))[0], Tensor):
             self.identity.append(behaviour(self.model, data.shape)[0].half())
+
+    def attacks(self) -> str:
+        if self.experiment.attacks is None:
+            return f"the default suite, at {self.experiment.effort} effort"
+        return ", ".join(describe("attack", each)["name"] for each in self.experiment.attacks)
 
     def fit(self, defence: Defence) -> Healed:
         bounds, seed = self.experiment.bounds, self.experiment.seed
@@ -61,9 +79,18 @@ class TensorSubject(Subject):
         }
 
     def examples(self, model: nn.Module, result: Result) -> dict[str, Tensor]:
-        if isinstance(model, Healed) and result.criterion.decisive:
+        shown = isinstance(model, Healed) or not self.experiment.defences
+        if shown and result.criterion.decisive and isinstance(self.test.take(slice(1))[0], Tensor):
             return measures.examples(model, self.test, result)
         return {}
+
+
+def _check_units(mean: tuple[float, ...] | None, bounds: Bounds) -> None:
+    if mean and bounds and max(mean) > (high := float(np.max(bounds[1]))):
+        raise InputError(
+            f"mean reaches {max(mean):g}, but inputs only {high:g}: give mean and std in the "
+            f"inputs' own units, such as '{max(mean):g}/255'"
+        )
 
 
 def _subset(samples: Samples, count: int | None, seed: int) -> Samples:

@@ -1,5 +1,6 @@
 """A study's language model and texts."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.text_fit import fit_text
 from selfhealing.harness.labels import columns_by_name
 from selfhealing.harness.modalities.text import TextModality, TextThreat
-from selfhealing.harness.registry import build
+from selfhealing.harness.registry import build, describe
 from selfhealing.harness.robustness import text_measures
 from selfhealing.harness.robustness.experiment import TextDefence, TextRobustness
 from selfhealing.harness.robustness.subject import Subject
@@ -32,6 +33,8 @@ class TextSubject(Subject):
         self.model, self.classes = reader.model.to(run.device).eval(), reader.names
         self.modality, self.trained = TextModality(tokenizer=reader.tokenizer), trainer is not None
         data = self._matched(data)
+        if data.undivided and trainer is None and not experiment.defences:
+            data = replace(data, test=data.undivided)
         self.texts = self._subset(data.test, experiment.samples)
         self.test, self.ids = self.modality.read(self.texts, self.model), self.texts.ids
         self.fitting = self._subset(data.train, experiment.fit_samples)
@@ -44,6 +47,11 @@ class TextSubject(Subject):
         self.modality.check(self.model, self.modality.read(data.test, self.model), None)
         self.identity = [tokens, behaviour(self.model, None)[0].half()]
 
+    def attacks(self) -> str:
+        used = [each for threat in self.experiment.threats for each in threat.attacks]
+        names = dict.fromkeys(describe("attack", each)["name"] for each in used)
+        return ", ".join(names) or "a fixed set of adversarial texts"
+
     def fit(self, defence: TextDefence) -> Healed:
         tokenizer, seed = self.reader.tokenizer, self.experiment.seed
         return fit_text(self.model, self.fitting, tokenizer, defence, seed, self.kept)
@@ -54,7 +62,8 @@ class TextSubject(Subject):
     def fixed_set(self, threat: TextThreat) -> tuple[Samples, Tensor] | None:
         if threat.data is None:
             return None
-        texts = self._subset(self._matched(threat.data.texts()).test, self.experiment.samples)
+        data = self._matched(threat.data.texts())
+        texts = self._subset(data.undivided or data.test, self.experiment.samples)
         return self.modality.read(texts, self.model), texts.ids
 
     def details(self, model: nn.Module, threat: Any, result: Result) -> dict[str, Any]:

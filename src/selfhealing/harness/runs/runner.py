@@ -1,9 +1,10 @@
 """From an experiment file to a finished run folder."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,17 +24,20 @@ class _LocalPlugins(Options):
 
 
 def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
-    """The checked experiment, with its plugins built and its paths made absolute."""
-    settings = read_settings(path, overrides)
+    return checked_experiment(read_settings(path, overrides), path.parent, path.name)
+
+
+def checked_experiment(settings: Mapping[str, Any], folder: Path, source: str) -> Experiment:
+    """The experiment, with its plugins built and its paths counted from `folder`."""
     kind = str(settings.get("kind", "robustness"))
-    with relative_to(path.parent):
-        local = parse(_LocalPlugins, {"plugins": settings.get("plugins", ())}, path.name)
+    with relative_to(folder):
+        local = parse(_LocalPlugins, {"plugins": settings.get("plugins", ())}, source)
         for file in local.plugins:
             installed().add_file(file)
         return parse(
             kind_named(kind).schema(settings),
             {**settings, "kind": installed().find("kind", kind).ref.name},
-            path.name,
+            source,
         )
 
 

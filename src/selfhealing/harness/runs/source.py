@@ -47,11 +47,11 @@ def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, not {override!r}")
-        assign(settings, key.strip(), _value(text.strip()))
+        assign(settings, key.strip(), toml_value(text.strip()))
     return settings
 
 
-def _value(text: str) -> Any:
+def toml_value(text: str) -> Any:
     """A TOML value, or else the text itself, so that names need no quotes."""
     try:
         return tomli.loads(f"value = {text}")["value"]

@@ -12,6 +12,8 @@ def register_models() -> Iterator[Ref]:
     yield Ref("preact-resnet", f"{__name__}.resnets:PreActResNet", "Depth 18, 34 or 50")
     yield Ref("wide-resnet", f"{__name__}.resnets:WideResNet", "WRN-depth-width")
     yield Ref("factory", f"{__name__}.factory:Factory", 'Your own, as "module:factory"')
+    summary = "Another plugin's model, with mean, std, scores or labels"
+    yield Ref("with-conventions", f"{__name__}.published:WithConventions", summary)
     yield Ref(
         "huggingface",
         f"{__name__}.huggingface:HuggingFace",

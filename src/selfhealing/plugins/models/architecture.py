@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.prepared import Normalisation, along_channels
 from selfhealing.plugins.models.weights import load_weights
+
+_FITTED_ON = 1000
 
 
 class Normalise(nn.Module):
@@ -26,8 +29,8 @@ class Normalise(nn.Module):
         return (inputs - self.mean) / self.std
 
 
-class Architecture(Plugin):
-    """A chain of named stages behind a `Normalise`."""
+class Architecture(Normalisation, Plugin):
+    """A chain of named stages behind a `Normalise`, which by default is fitted to the data."""
 
     weights: UserPath | None = None
     """Trained weights, such as a run's model.safetensors. Without them, a trainer runs."""
@@ -41,10 +44,18 @@ class Architecture(Plugin):
         raise NotImplementedError
 
     def build(self, data: Splits) -> nn.Module:
+        if len(data.classes) < 2:
+            raise InputError("this model's outputs are the data's classes, so it needs two or more")
         stages = self.stages(data.shape, len(data.classes))
-        model = nn.Sequential(OrderedDict(normalise=_fitted_normalise(data), **stages))
+        fits = self.weights is None and self.mean is None and len(data.train)
+        few = data.train.split(_FITTED_ON, seed=0)[0] if fits else data.test.part(slice(2))
+        normalise = _fitted_normalise(inputs := few.take()[0])
+        model = nn.Sequential(OrderedDict(normalise=normalise, **stages))
         if self.weights is not None:
-            load_weights(model, self.weights)
+            load_weights(model, self.weights, optional="normalise." if self.mean else None)
+        if self.mean is not None and self.std is not None:
+            for buffer, values in ((normalise.mean, self.mean), (normalise.std, self.std)):
+                buffer.copy_(along_channels(values, inputs))
         return model
 
 
@@ -55,9 +66,9 @@ def image_entry(shape: tuple[int, ...]) -> tuple[dict[str, nn.Module], int]:
     return ({"channel": nn.Unflatten(1, (1, -1))}, 1) if len(shape) == 2 else ({}, shape[0])
 
 
-def _fitted_normalise(data: Splits) -> Normalise:
+def _fitted_normalise(inputs: Tensor) -> Normalise:
     """By channel for images, and by feature for vectors."""
-    inputs = data.train.split(1000, seed=0)[0].take()[0].double()
+    inputs = inputs.double()
     axes = {2: [0], 4: [0, 2, 3]}.get(inputs.ndim, list(range(inputs.ndim)))
     std, mean = torch.std_mean(inputs, axes, correction=0, keepdim=True)
     # A feature that barely varies would magnify every perturbation of it.

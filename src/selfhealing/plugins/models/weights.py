@@ -1,6 +1,7 @@
 """Loading users' weights. No code in a file is ever run."""
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,21 @@ from torch import Tensor, nn
 from selfhealing.api.errors import InputError
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
-_PREFIXES = ("module.", "_orig_mod.", "model.")
+_PREFIX = re.compile(r"\w+\.")
+_COMPILED = "_orig_mod."
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Fill `model` from a safetensors file or a weights-only state dict. All of it must fit."""
-    weights, wanted = _read(path), model.state_dict()
-    for prefix in _PREFIXES:  # left by DataParallel, torch.compile and Lightning
-        if weights.keys() != wanted.keys() and all(name.startswith(prefix) for name in weights):
-            weights = {name.removeprefix(prefix): each for name, each in weights.items()}
+def load_weights(model: nn.Module, path: Path, optional: str | None = None) -> None:
+    """Fill `model` from a safetensors file or a weights-only state dict.
+
+    All of it must fit, though the file may lack the names that start with `optional`.
+    """
+    wanted = model.state_dict()
+    weights = _renamed(_read(path), wanted)
+    if optional is not None:
+        weights = {
+            name: each for name, each in wanted.items() if name.startswith(optional)
+        } | weights
     for name in sorted(wanted.keys() & weights.keys()):
         if weights[name].shape != wanted[name].shape:
             shapes = tuple(weights[name].shape), tuple(wanted[name].shape)
@@ -35,6 +42,18 @@ def load_weights(model: nn.Module, path: Path) -> None:
         fault = f"it lacks {missing[0]}" if missing else f"the model has no {unexpected[0]}"
         count = len(missing) + len(unexpected)
         raise InputError(f"{path} doesn't fit the model: {fault} ({count} names differ)")
+
+
+def _renamed(weights: dict[str, Tensor], wanted: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Without what torch.compile, DataParallel, Lightning and other wrappers add to each name."""
+    own = {name.replace(_COMPILED, ""): name for name in wanted}
+    forms = [{name.replace(_COMPILED, ""): each for name, each in weights.items()}]
+    while (shared := _PREFIX.match(next(iter(forms[-1])))) and all(
+        name.startswith(shared[0]) for name in forms[-1]
+    ):
+        forms.append({name.removeprefix(shared[0]): each for name, each in forms[-1].items()})
+    best = max(forms, key=lambda form: len(form.keys() & own.keys()))
+    return {own.get(name, name): each for name, each in best.items()}
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -53,7 +72,9 @@ def _read(path: Path) -> dict[str, Tensor]:
     for key in _WRAPPERS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    tensors = isinstance(content, Mapping) and all(isinstance(v, Tensor) for v in content.values())
+    tensors = isinstance(content, Mapping) and all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items()
+    )
     if not tensors or not content:
         raise InputError(f"{path} holds no weights: it isn't a state dict")
     return dict(content)

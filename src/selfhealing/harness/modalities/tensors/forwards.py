@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from selfhealing.api.attack import Forward
-from selfhealing.api.scores import class_scores, main_tensor
+from selfhealing.api.scores import class_scores, score_tensor
 from selfhealing.api.threat import Region
 from selfhealing.harness.classifier import Intercept, Scorer
 from selfhealing.harness.healing.healed import Healed
@@ -43,7 +43,7 @@ def intercepted(
             output = model.model(start)
         if head is not None and head < len(tail.seen):
             return class_scores(surrogate.live(tail.seen[head]))
-        return class_scores(surrogate.live(main_tensor(output)), model.threshold)
+        return class_scores(surrogate.live(score_tensor(output)), model.threshold)
 
     return forward
 

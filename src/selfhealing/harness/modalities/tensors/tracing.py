@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from selfhealing.api.scores import main_tensor
+from selfhealing.api.scores import score_tensor
 
 
 def is_scripted(model: nn.Module) -> bool:
@@ -19,7 +19,7 @@ class Traced(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._call = lambda inputs: main_tensor(model(inputs))
+        self._call = lambda inputs: score_tensor(model(inputs))
         self._traces: dict[int, Any] = {}
 
     def forward(self, inputs: Tensor) -> Any:

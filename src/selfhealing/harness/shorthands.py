@@ -1,10 +1,13 @@
 """The short ways to name a model or a data set in an experiment file."""
 
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import user_path
+from selfhealing.api.prepared import Conventions
 from selfhealing.harness.registry import installed
 
 _READERS = dict.fromkeys((".npz", ".safetensors"), "arrays") | dict.fromkeys(
@@ -19,12 +22,27 @@ def as_table(spec: Any) -> dict[str, Any]:
 
 
 def model_table(spec: Any) -> dict[str, Any]:
-    """A name with a colon is a factory, and one with a slash is on the Hugging Face hub."""
+    """`module:function` is a factory. A folder, or a name with a slash, is Hugging Face's."""
     table = as_table(spec)
     name = str(table.get("name"))
-    if ":" in name:
+    if installed().has("model", name):
+        fields = getattr(installed().find("model", name).load(), "model_fields", {})
+        outer = {
+            k: table.pop(k) for k in Conventions.model_fields if k in table and k not in fields
+        }
+        return {"name": "with-conventions", "model": table, **outer} if outer else table
+    if re.fullmatch(r".+:[\w.]+", name):
         return {**table, "name": "factory", "factory": name}
-    return {**table, "name": "huggingface", "id": name} if "/" in name else table
+    path = user_path(PurePath(name))
+    if path.is_file():
+        raise InputError(
+            f"{name} is a file: name the function that builds the model, as in model.py:build, "
+            "and give a file of weights as `weights`"
+        )
+    if name.startswith("timm/") and not path.is_dir():
+        return {"pretrained": True, **table, "name": "timm", "id": name.removeprefix("timm/")}
+    on_hub = "/" in name or "\\" in name or path.is_dir()
+    return {**table, "name": "huggingface", "id": name} if on_hub else table
 
 
 def data_table(spec: Any) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""What the loaders of trained models share."""
+
+from typing import Annotated, Any
+
+from torch import nn
+
+from selfhealing.api.built import Built
+from selfhealing.api.data import Model, Splits
+from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.prepared import Conventions
+from selfhealing.plugins.models.weights import load_weights
+
+
+class TrainedModel(Conventions, Plugin):
+    weights: UserPath | None = None
+    """A safetensors file or a weights-only state dict, in place of the weights that it has."""
+
+    @property
+    def trained(self) -> bool:
+        return True
+
+    def network(self) -> tuple[nn.Module, dict[str, Any]]:
+        """The bare network, and the fields of `Preparation` that its publisher states."""
+        raise NotImplementedError
+
+    def load(self) -> nn.Module:
+        network, published = self.network()
+        if self.weights is not None:
+            load_weights(network, self.weights)
+        return self.applied(network, **published)
+
+    def build(self, data: Splits) -> nn.Module:
+        return self.load()
+
+
+class WithConventions(Conventions, Plugin):
+    """Gives `mean`, `std` and the like to a model plugin that has no such options itself."""
+
+    model: Annotated[Model, Built("model")]
+    """That plugin."""
+
+    @property
+    def trained(self) -> bool:
+        return self.model.trained
+
+    def build(self, data: Splits) -> nn.Module:
+        return self.applied(self.model.build(data))
