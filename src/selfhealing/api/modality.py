@@ -125,7 +125,7 @@ class Modality(Plugin):
         """A batch in the form in which the user gave it."""
         return inputs
 
-    def columns(self, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
+    def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
         """Further columns for the table of samples."""
         return {}
 

@@ -1,6 +1,7 @@
 """Threat models: what an attacker may do to an input, or a corruption that ignores the model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -8,12 +9,24 @@ import torch
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, model_validator
 from torch import Tensor
 
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.norms import NORMS, Sparse
 from selfhealing.api.options import Number, Options
 from selfhealing.api.region import Edges, Norm, Region, WeightedRegion, per_sample
 
-__all__ = ["Ball", "Bounds", "Corruption", "Limits", "Norm", "Region", "Threat", "per_sample"]
+__all__ = [
+    "Ball",
+    "Bounds",
+    "CorruptedSet",
+    "Corruption",
+    "Limits",
+    "Norm",
+    "Precomputed",
+    "Region",
+    "Threat",
+    "per_sample",
+]
 
 _NUMBER: TypeAdapter[float] = TypeAdapter(Number, config={"allow_inf_nan": False})
 
@@ -71,6 +84,25 @@ class Corruption(Protocol):
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
         """The corrupted batch. The caller seeds torch's generator, and clips to the bounds."""
+
+
+@dataclass(frozen=True)
+class CorruptedSet:
+    """A copy of a test set under one corruption, at one severity."""
+
+    corruption: str
+    severity: int
+    samples: Samples
+    counted: bool = True
+    """Whether it is part of the mean."""
+
+
+@runtime_checkable
+class Precomputed(Protocol):
+    """A threat whose inputs were made beforehand."""
+
+    def sets(self) -> Sequence[CorruptedSet]:
+        """Copies of the same samples, in the same order."""
 
 
 def _norm(name: Any) -> Norm:

@@ -1,6 +1,6 @@
 """Threats and bounds as users write them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -67,6 +67,15 @@ def aimed(threat: Any, target: Any) -> Any:
     return Aimed(threat, tuple(map(int, given)) if several else int(given))
 
 
+def each_threat(change: Callable[[Any], Any], threat: Any) -> Any:
+    """`threat` with `change` applied to it or to each of its members. Targets stay."""
+    if isinstance(threat, Union):
+        return Union(tuple(each_threat(change, each) for each in threat.members))
+    if isinstance(threat, Aimed):
+        return Aimed(change(threat.threat), threat.target)
+    return change(threat)
+
+
 def parse_threat(spec: Any) -> Any:
     """A threat from a name, a table, a list of those, or an instance."""
     if isinstance(spec, list | tuple):
@@ -80,6 +89,8 @@ def parse_threat(spec: Any) -> Any:
     target = table.pop("target", None)
     if table.keys() == {"union"}:
         return aimed(parse_threat(table["union"]), target)
+    if isinstance(table.get("eps"), Mapping):
+        table.setdefault("name", "columns")
     if "name" not in table:
         return aimed(parse(Ball, table), target)
     for kind in _KINDS:
@@ -98,7 +109,7 @@ def threat_settings(threat: Any) -> dict[str, Any]:
 
 def threat_name(settings: Mapping[str, Any]) -> str:
     """For example "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
-    words = [_shown(value) for key, value in settings.items() if key != "target"]
+    words = [_shown(value) for key, value in settings.items() if key not in ("target", "bounds")]
     if "label" in settings:
         words = [str(settings["label"])]
     elif "union" in settings:

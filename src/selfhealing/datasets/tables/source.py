@@ -20,7 +20,7 @@ from selfhealing.datasets.tables.numbers import with_numbers
 
 MOST_VALUES = 2**30
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
-GroupColumns = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
+GroupColumns = Text | tuple[Text, ...]
 
 
 class Tabular(Plugin):
@@ -29,7 +29,7 @@ class Tabular(Plugin):
     label: Text
     """The column to predict."""
     group: GroupColumns
-    """The column that says which group each row belongs to, or several to combine."""
+    """The column that says which group each row belongs to, several to combine, or `[]`."""
     features: tuple[Text, ...] | None = None
     """The columns to predict from. The default is all but the label and the group."""
     ignore: tuple[Text, ...] = ()
@@ -115,6 +115,8 @@ class Tabular(Plugin):
 
 
 def _combined(columns: pd.DataFrame, missing: Sequence[str]) -> "pd.Series[Any]":
+    if not columns.shape[1]:
+        return pd.Series("everyone", index=columns.index, name="group")
     if columns.shape[1] == 1:
         return columns.iloc[:, 0]
     names = zip(*(spelt_alike(cells, missing) for _, cells in columns.items()), strict=True)

@@ -13,6 +13,7 @@ from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.prepared import preparation_of, runnable
 from selfhealing.api.threat import Bounds
+from selfhealing.harness.columns import UNIT, for_frame
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Effort, Evaluation
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
@@ -36,7 +37,7 @@ def evaluate(
     eps: Any = None,
     threat: Spec | Sequence[Spec] | None = None,
     target: Any = None,
-    bounds: Bounds = (0, 1),
+    bounds: Bounds | Mapping[str, Any] = UNIT,
     attacks: Sequence[Spec] | None = None,
     effort: Effort = "standard",
     corruption: Spec | None = None,
@@ -57,7 +58,8 @@ def evaluate(
             parts, all of it is used or, for a healed model, the fifth that `heal` left out.
         norm: `"linf"`, `"l2"`, `"l1"` or `"l0"`.
         eps: The budget, in the data's own units: a number, a fraction such as `"8/255"`, or an
-            array that broadcasts over a sample. A budget of 0 fixes a value.
+            array that broadcasts over a sample. A budget of 0 fixes a value. For a DataFrame,
+            a mapping from column names, as `bounds` may be too.
         threat: In place of `norm` and `eps`: a threat's table, such as
             `{"name": "patch", "size": 5}`, or a list of threats that a sample must all survive.
         target: The class that the attacker must reach, or one for each sample.
@@ -77,6 +79,7 @@ def evaluate(
     threats = [corruption, threat, None if eps is None else {"norm": norm, "eps": eps}]
     if len(threats := [each for each in threats if each is not None]) > 1:
         raise InputError("give one of eps, threat and corruption: a list as threat is a union")
+    given, bounds = for_frame(next(iter(threats), None), bounds, data)
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
     options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
     model = runnable(model)
@@ -88,7 +91,7 @@ def evaluate(
             splits = read_for(plain, data)
             data, classes = (plain is model and splits.undivided) or splits.test, splits.classes
         modality = modality_for(model, options)
-        parsed = aimed(parse_threat(modality.threat(next(iter(threats), None))), target)
+        parsed = aimed(parse_threat(modality.threat(given)), target)
         models = [model.model, model] if isinstance(model, Healed) else [model]
         if several := SeveralInputs.of(data, input):
             modality, data, parsed = several.packed(modality, model, parsed)

@@ -17,6 +17,9 @@ from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.stats import Comparison, Share
 
+CHANGE = "change in "
+"""The start of the columns of `samples` that hold how a table's columns changed."""
+SETS_NOTE = "Robust is the mean plain accuracy over the corruptions and their severities."
 _STAGES = ("clean", "oblivious", "robust")
 EXTRAS = ("certified", "probabilistic")
 """Shares that only some results have."""
@@ -43,6 +46,8 @@ class Result:
     present: Callable[[Any], Any] = lambda inputs: inputs
     ordinary: Share | None = None
     """For a fixed set of adversarial inputs: the accuracy on the ordinary test set."""
+    sets: Sequence[Mapping[str, Any]] = ()
+    """For corrupted sets: the accuracy on each, with its `corruption` and `severity`."""
 
     @property
     def measure(self) -> str:
@@ -105,6 +110,31 @@ class Result:
         """With `planted`: the share of the planted examples that the attacks found."""
         tried = self.samples["planted"].dropna().tolist() if "planted" in self.samples else []
         return Share.of(torch.tensor(tried)) if tried else None
+
+    @property
+    def by_corruption(self) -> pd.DataFrame | None:
+        """For corrupted sets: accuracy, with a row per corruption and a column per severity."""
+        cells = pd.DataFrame(self.sets)
+        return (
+            cells.pivot(index="corruption", columns="severity", values="value")
+            if self.sets
+            else None
+        )
+
+    @property
+    def changes(self) -> list[dict[str, Any]]:
+        """For a table: how each free column changed in the samples that were broken."""
+        names = [name for name in self.samples if str(name).startswith(CHANGE)]
+        broken = self.samples[self.samples["broken_by"] != ""] if names else self.samples
+        found = []
+        for name in map(str, names):
+            amounts = pd.api.types.is_numeric_dtype(broken[name])
+            moved = broken[name][broken[name] != (0 if amounts else "")]
+            row = {"column": name.removeprefix(CHANGE), "changed": len(moved), "of": len(broken)}
+            if len(moved) and amounts:
+                row |= {key: float(moved.agg(key)) for key in ("min", "median", "max")}
+            found.append(row if amounts else row | {"to": moved.value_counts().head(3).to_dict()})
+        return found
 
     @property
     def trusted(self) -> bool:
@@ -180,6 +210,8 @@ class Result:
             "checked": self.checked,
             **({"planted": asdict(planted)} if (planted := self.planted) else {}),
             **({"left_out": count} if (count := len(self.samples) - len(self._counted)) else {}),
+            **({"sets": list(self.sets)} if self.sets else {}),
+            **({"changes": changes} if (changes := self.changes) else {}),
             "diagnostics": [asdict(finding) for finding in self.diagnostics],
             "passes": dict(self.passes),
         }
@@ -194,6 +226,7 @@ class Result:
         notes += [self.checked] if self.checked else []
         if left_out := len(self.samples) - len(self._counted):
             notes.append(f"{left_out} samples are left out, since their label equals the target.")
+        notes += [SETS_NOTE] if self.sets else []
         said = [self.verdict] if self.baseline or not self.trusted else []
         return Table(["", f"{self.measure} [95% interval]"], rows, [*said, *notes])
 

@@ -5,7 +5,8 @@ inputs. The attacked input gets one more channel, which holds its row number and
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, edges
 from selfhealing.harness.evaluation.settings import test_set
-from selfhealing.harness.threats import Aimed, Union, threat_settings
+from selfhealing.harness.threats import each_threat, threat_settings
 
 _MOST_ROWS = 2**24
 """Larger row numbers don't fit in float32."""
@@ -63,7 +64,11 @@ class SeveralInputs:
         inputs, labels = test_set((self.inputs[self.attacked], self.labels), model, bounds)
         numbers = per_sample(torch.arange(len(inputs)), inputs).expand_as(inputs[:, :1])
         data = torch.cat([inputs, numbers.to(inputs)], 1), labels
-        return modality.model_copy(update={"bounds": None}), data, _wrapped(threat, bounds)
+        return (
+            modality.model_copy(update={"bounds": None}),
+            data,
+            each_threat(partial(_wrapped, bounds), threat),
+        )
 
     def adapter(self, model: nn.Module) -> nn.Module:
         return _Adapter(model, self)
@@ -91,11 +96,7 @@ class _Adapter(nn.Module):
         return self.model(**parts) if by_name else self.model(*parts.values())
 
 
-def _wrapped(threat: Any, bounds: Bounds) -> Any:
-    if isinstance(threat, Union):
-        return Union(tuple(_wrapped(each, bounds) for each in threat.members))
-    if isinstance(threat, Aimed):
-        return replace(threat, threat=_wrapped(threat.threat, bounds))
+def _wrapped(bounds: Bounds, threat: Any) -> Any:
     return (_CorruptionOfOne if hasattr(threat, "apply") else _ThreatToOne)(threat, bounds)
 
 

@@ -35,7 +35,7 @@ class Shard:
     transferred: Samples | None
     """The worst inputs that were found for another model."""
     search: bool
-    """False if only `transferred` is to be tried."""
+    """False if only `transferred`, if any, is to be tried."""
     seed: int
 
     def attack(self, model: nn.Module) -> Record:
@@ -58,7 +58,8 @@ class Shard:
                 clean = judge.outcome(inputs, labels, Criterion())
                 judge.right = judge.right.minimum(clean.right)
             evidence, oblivious = self._attacked(model, judge)
-            outcomes = {"oblivious": oblivious, "robust": judge.final()}
+            attacked = self.search or self.transferred is not None
+            outcomes = {"oblivious": oblivious, "robust": judge.final() if attacked else clean}
             findings += [stateful(names)] if (names := changed()) else []
         columns = {
             **evidence.columns,
@@ -74,7 +75,8 @@ class Shard:
             "counts": {**evidence.counts, "forward": counter.forward, "backward": counter.backward},
             "findings": [asdict(each) for each in (*findings, *evidence.findings)],
         }
-        (columns if isinstance(inputs, Tensor) else notes)[WORST] = judge.points
+        if attacked:
+            (columns if isinstance(inputs, Tensor) else notes)[WORST] = judge.points
         return Record({name: each.cpu() for name, each in columns.items()}, notes)
 
     def _attacked(self, model: nn.Module, judge: Judge) -> tuple[Evidence, Outcome | None]:

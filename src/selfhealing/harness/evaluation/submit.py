@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
+from selfhealing.api.progress import track
+from selfhealing.api.threat import Precomputed
 from selfhealing.harness.batches import check_labels
 from selfhealing.harness.evaluation.chance import near_chance
+from selfhealing.harness.evaluation.corrupted import check_sets, mean_over_sets
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard, criterion_for
 from selfhealing.harness.evaluation.stability import RANDOM
@@ -57,17 +60,22 @@ class Trial:
         """Refuse, before any work, what doesn't go together."""
         with frozen(model, self.seed), restored(model):
             for member in members(self.threat):
-                self.modality.check(model, self.samples, unaimed(member))
+                if not isinstance(unaimed(member), Precomputed):
+                    self.modality.check(model, self.samples, unaimed(member))
             few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
             classes = self.modality.scorer(model, few)(few[:2]).shape[1]
         check_labels(self.samples.labels[self.samples.ids], classes)
         for member in members(self.threat):
+            if isinstance(unaimed(member), Precomputed):
+                check_sets(self.threat, self.samples, classes)
             if (targets := self._targets(member)) is not None:
                 check_labels(targets, classes, "targets")
 
     def submit(self, candidates: Sequence[Candidate]) -> Callable[[], Callable[[], list[Result]]]:
         """Start on the first candidate, the undefended model. Call what this returns to start on
         the defences, and what that returns for every result. Workers begin at once."""
+        if isinstance(self.threat, Precomputed):
+            return self._submit_sets(candidates)
         plain, *defences = candidates
         pending = [self.submit_evaluation(plain, threat) for threat in members(self.threat)]
 
@@ -111,6 +119,29 @@ class Trial:
         records = candidate.store.start_all(jobs, label)
         return lambda: replace(self._assembled(records(), threat, size), baseline=other)
 
+    def _submit_sets(
+        self, candidates: Sequence[Candidate]
+    ) -> Callable[[], Callable[[], list[Result]]]:
+        """Plain accuracy on the test samples, and on as many of each corrupted copy."""
+        sets, count = self.threat.sets(), len(self.samples)
+        copies = [each.samples.split(count, self.seed)[0] for each in sets]
+        trials = [replace(self, samples=samples) for samples in (self.samples, *copies)]
+        pending = [
+            [trial.submit_evaluation(candidate, self.threat, search=False) for trial in trials]
+            for candidate in candidates
+        ]
+
+        def results() -> list[Result]:
+            label = f"Scoring {threat_name(threat_settings(self.threat))}"
+            ids = copies[0].ids - sets[0].samples.ids[0]
+            plain, *healed = (
+                mean_over_sets(sets, ids, *(finish() for finish in track(each, label)))
+                for each in pending
+            )
+            return [plain, *(replace(each, baseline=plain) for each in healed)]
+
+        return lambda: results
+
     def _paired(self, plain: Candidate, threat: Any, defended: Result) -> Result:
         """`defended`, beside an undefended model that has met its worst inputs too."""
         if not (self.modality.transfer_first and defended.baseline):
@@ -151,6 +182,7 @@ class Trial:
                     findings[each["code"]] = Finding(**each)
         labels, places = self.samples.labels[self.samples.ids], torch.arange(len(self.samples))
         worst = Samples.of(Scattered(readers, places // size, places % size), labels)
+        worst = worst if WORST in {*record.tensors, *record.notes} else self.samples
         names = sorted(parts[0], key=lambda name: (*_FIRST_COLUMNS, name).index(name))
         columns = {"label": labels} | {n: torch.cat([part[n] for part in parts]) for n in names}
         table = pd.DataFrame(
@@ -163,7 +195,8 @@ class Trial:
                 )
             table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
             findings |= {each.code: each for each in near_chance(table)}
-        table = table.assign(**self._names(table), **self.modality.columns(self.samples, worst))
+        own = self.modality.columns(unaimed(threat), self.samples, worst)
+        table = table.assign(**self._names(table), **own)
         checked, concluded = self.modality.conclude(unaimed(threat), counts, len(labels))
         return Result(
             threat_settings(threat),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,10 @@ class Scattered:
         return joined if order.equal(torch.arange(len(rows))) else rows_of(joined, order.argsort())
 
 
+def _inputs(samples: Samples, rows: Tensor) -> Any:
+    return samples.take(rows)[0]
+
+
 def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
     """The result for `threat`, under which a sample must survive every one of `results`."""
     first, tables = results[0], [result.samples for result in results]
@@ -54,14 +59,14 @@ def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
         same = [n for n in ("target",) if n in table and all(t[n].equals(table[n]) for t in tables)]
         table = table.drop(columns=[n for n in _OF_ONE_THREAT if n not in same], errors="ignore")
         table["worst_threat"] = np.array(names)[chosen]
-    readers = [each.worst.source.__getitem__ for each in results]
+    readers = [partial(_inputs, each.worst) for each in results]
     inputs = Scattered(readers, torch.from_numpy(chosen), torch.from_numpy(places))
     baselines = [each.baseline for each in results if each.baseline]
     return replace(
         first,
         threat=threat,
         samples=table,
-        worst=Samples.of(inputs, first.worst.labels),
+        worst=Samples.of(inputs, first.worst.labels[first.worst.ids]),
         diagnostics=list(dict.fromkeys(each for result in results for each in result.diagnostics)),
         passes={key: sum(each.passes[key] for each in results) for key in first.passes},
         baseline=worst_case(baselines, threat) if baselines else None,

@@ -22,6 +22,7 @@ from selfhealing.api.threat import Bounds, Threat
 from selfhealing.harness.batches import Batch, batches, check_labels
 from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.classifier import Scorer
+from selfhealing.harness.columns import UNIT, for_frame
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
@@ -57,7 +58,7 @@ def heal(
     threat: Spec | None = None,
     trainer: Spec | None = None,
     smoothing: Mapping[str, float] | None = None,
-    bounds: Bounds = (0, 1),
+    bounds: Bounds = UNIT,
     max_drop: float = 0.02,
     batch_size: int = 128,
     tokenizer: Any = None,
@@ -108,6 +109,7 @@ def heal(
             return fit_text(model, data, tokenizer, for_texts, seed)
     if tune:
         raise InputError("tune is for texts: for other inputs, give a threat to fit against")
+    aim["threat"], bounds = for_frame(threat, bounds, data)
     how = parse(Healing, {**given, **aim, "batch_size": batch_size})
     model = runnable(model)
     if isinstance(data, str | PathLike):

@@ -151,7 +151,7 @@ class TextModality(Modality):
     def present(self, inputs: Sequence[Text]) -> list[Any]:
         return [text if len(text) > 1 else text[0] for text in inputs]
 
-    def columns(self, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
+    def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
         return {
             "text": self.present(samples.take()[0]),
             "adversarial": self.present(worst.take()[0]),

@@ -98,8 +98,14 @@ class Swept(Experiment):
         return self
 
 
+def _data(spec: Any) -> dict[str, Any]:
+    """A table needs no groups here."""
+    table = data_table(spec)
+    return {"group": (), **table} if table.get("name") == "table" else table
+
+
 class Robustness(Evaluation, Swept):
-    data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)]
+    data: Annotated[Dataset, Built("dataset"), BeforeValidator(_data)]
     model: Annotated[Model, Built("model"), BeforeValidator(model_table)]
     trainer: Annotated[Trainer, Built("trainer")] | None = None
     """The default is `erm` for a model without weights, and none otherwise."""

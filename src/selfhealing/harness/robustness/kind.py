@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from selfhealing.harness.evaluation.result import EXTRAS
+from selfhealing.harness.evaluation.result import EXTRAS, SETS_NOTE
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import picture
 from selfhealing.harness.robustness import figures
+from selfhealing.harness.robustness.breakdowns import breakdowns
 from selfhealing.harness.robustness.experiment import (
     UNDEFENDED,
     Robustness,
@@ -69,6 +70,8 @@ def _notes(row: Row) -> Iterator[str]:
     yield from (finding["message"] for finding in row["diagnostics"] if finding["trusted"])
     if row.get("checked") and "union" not in row["threat"]:
         yield row["checked"]
+    if "sets" in row:
+        yield SETS_NOTE
     if "left_out" in row:
         yield f"{row['left_out']} samples are left out, since their label equals the target."
     if "adversarial" in row:
@@ -98,6 +101,7 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
     bars = picture(figures.three_numbers(rows), "Bars show accuracy, and lines its 95% interval.")
     title = "The three numbers" if defended else "Clean and robust accuracy"
     found = [Section(title, _MEANING if defended else _UNDEFENDED_MEANING, pictures=[bars])]
+    found += breakdowns(rows, lambda row: f"{row['name']}, {threat_name(row['threat'])}")
     found += _overviews(rows)
     if curved := [row for row in rows if "curve" in row]:
         caption = "From the least perturbation found per sample. The dotted line is the threat's."

@@ -67,7 +67,8 @@ class Outputs:
                 row["published"] = [cell[place].strip() for cell in cells]
         keys: dict[str, Any] = {key: row[key] for key in ("setting", "defence") if key in row}
         keys |= {"threat": threat_name(result.threat), "id": ids.numpy()}
-        self.tables.append(pd.concat([pd.DataFrame(keys), result.samples], axis=1))
+        own = result.samples.drop(columns="id", errors="ignore")
+        self.tables.append(pd.concat([pd.DataFrame(keys), own], axis=1))
         self.rows.append(row)
         return row
 

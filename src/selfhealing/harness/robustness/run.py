@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from selfhealing.harness.checkpoints import checkpointing
@@ -47,7 +48,9 @@ class _Study:
         self.setting, self.subject, self.out, self.run = setting, subject, out, run
         experiment = setting.experiment
         out.headings.append(heading(experiment, subject))
-        self.threats = [aimed(threat, experiment.target) for threat in experiment.threats]
+        self.threats = [
+            aimed(subject.bound(each), experiment.target) for each in experiment.threats
+        ]
         self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
         self.trials = [
             Trial(subject.modality, samples, threat, experiment.seed, subject.classes)
@@ -77,9 +80,12 @@ class _Study:
                     replace(result, ordinary=clean.clean)
                     for result, clean in zip(results, ordinary, strict=True)
                 ]
-            else:
+            ids = own[1] if own else self.subject.ids
+            if results[0].sets:
+                ids = torch.tensor(results[0].samples["id"].tolist())
+            elif not own:
                 shared.append((trial.threat, results))
-            self._add(trial.threat, results, own[1] if own else self.subject.ids, column)
+            self._add(trial.threat, results, ids, column)
         union = Union(tuple(member for threat, _ in shared for member in members(threat)))
         if len(shared) > 1:
             by_candidate = zip(*(results for _, results in shared), strict=True)
@@ -99,7 +105,7 @@ class _Study:
                 )
                 file = save_adversarial(self.run.output(stem), result.worst, ids, size)
                 row["adversarial"] = stem + file.suffix
-            if column is None:  # the union of the rows above, which have the details
+            if column is None or result.sets:  # whose inputs aren't one attack's on the test set
                 continue
             if "min_distance" in result.samples:
                 row["curve"] = _curve(result)

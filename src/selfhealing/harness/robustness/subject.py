@@ -38,6 +38,10 @@ class Subject:
         """The healed forward pass's time over the plain one's."""
         raise NotImplementedError
 
+    def bound(self, threat: Any) -> Any:
+        """`threat`, with what it must know of the data."""
+        return threat
+
     def fixed_set(self, threat: Any) -> tuple[Samples, Tensor] | None:
         """The samples and their ids, if `threat` is a set of adversarial inputs of its own."""
         return None

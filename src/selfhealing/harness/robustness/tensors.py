@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.prepared import preparation_of
+from selfhealing.api.table import TableSource
 from selfhealing.api.threat import Bounds
+from selfhealing.harness.columns import on_table
 from selfhealing.harness.evaluation.evaluate import modality_for
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation
@@ -29,7 +31,12 @@ from selfhealing.harness.training import prepared_model, trained_on
 class TensorSubject(Subject):
     def __init__(self, experiment: Robustness, run: Run, kept: dict[str, Any]) -> None:
         if kept.get("source") != experiment.data:
-            kept.update(source=experiment.data, data=experiment.data.load())
+            table = experiment.data.table() if isinstance(experiment.data, TableSource) else None
+            data = table.splits() if table else experiment.data.load()
+            kept.update(source=experiment.data, data=data, encoding=table and table.encoding)
+        self.encoding = kept["encoding"]
+        if self.encoding and "bounds" not in experiment.model_fields_set:
+            experiment = experiment.model_copy(update={"bounds": None})
         self.experiment, seed = experiment, experiment.seed
         data = replace(kept["data"], bounds=experiment.bounds)
         trainer = experiment.trainer or (
@@ -48,14 +55,17 @@ class TensorSubject(Subject):
         self.modality = modality_for(self.model, options)
         self.test = self.modality.read(_subset(data.test, experiment.samples, seed), self.model)
         if trainer is not None:  # once the inputs and threats are known to be good
-            for threat in experiment.threats:
+            for threat in map(self.bound, experiment.threats):
                 Trial(self.modality, self.test, threat, seed, data.classes).check(self.model)
             trained_on(self.model, trainer, data, seed)
         self.trained, self.classes, self.ids = trainer is not None, data.classes, self.test.ids
         self.fitting = _subset(data.train, experiment.fit_samples, seed)
-        self.identity = [experiment.model, experiment.bounds]
+        self.identity = [experiment.model, experiment.bounds, self.encoding]
         if isinstance(self.test.take(slice(1))[0], Tensor):
             self.identity.append(behaviour(self.model, data.shape)[0].half())
+
+    def bound(self, threat: Any) -> Any:
+        return on_table(threat, self.encoding) if self.encoding else threat
 
     def attacks(self) -> str:
         if self.experiment.attacks is None:
@@ -64,6 +74,12 @@ class TensorSubject(Subject):
 
     def fit(self, defence: Defence) -> Healed:
         bounds, seed = self.experiment.bounds, self.experiment.seed
+        if self.encoding and defence.threat is not None:
+            own = {"threat": self.bound(defence.threat)}
+            if getattr(defence.trainer, "threats", None):
+                threats = tuple(map(self.bound, defence.trainer.threats))  # type: ignore[union-attr]
+                own["trainer"] = defence.trainer.model_copy(update={"threats": threats})  # type: ignore[union-attr]
+            defence = defence.model_copy(update=own)
         return fit_controller(self.model, self.fitting, defence, bounds, seed)
 
     def overhead(self, healed: Healed) -> float:

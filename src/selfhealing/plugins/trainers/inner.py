@@ -9,7 +9,7 @@ from torch import Tensor
 
 from selfhealing.api.options import Number
 from selfhealing.api.region import clipped
-from selfhealing.api.threat import Ball, Bounds, Corruption, Region, edges
+from selfhealing.api.threat import Ball, Bounds, Corruption, Region, Threat, edges
 
 _LONGEST_STEP = 1.25
 """In radii: the step that keeps single-step training from collapsing (Wong et al., 2020)."""
@@ -28,7 +28,11 @@ class InnerAttack(Ball):
     @model_validator(mode="before")
     @classmethod
     def _budget(cls, given: Any) -> Any:
-        return {"eps": 0, **given} if isinstance(given, Mapping) and given.get("threats") else given
+        if not (isinstance(given, Mapping) and given.get("threats")):
+            return given
+        if not all(isinstance(each, Threat | Corruption) for each in given["threats"]):
+            raise ValueError("only a region to search or a corruption can be fitted against")
+        return {"eps": 0, **given}
 
     def perturbed(
         self, inputs: Tensor, bounds: Bounds, loss: Callable[[Tensor], Tensor], done: float = 1.0

@@ -91,6 +91,7 @@ def jittered(forward: Scores, region: Region) -> Scores:
 def inward(forward: Scores, low: Any, high: Any) -> Scores:
     """The model just inside the bounds, where a clip to them no longer stops the gradient."""
     gap = 1e-5 * (high - low)
+    gap = gap.nan_to_num(0, 1e-5) if isinstance(gap, Tensor) else gap  # a bound may be infinite
     return lambda inputs: forward(
         with_gradient_of(inputs.detach().clamp(low + gap, high - gap), inputs)
     )

@@ -1,7 +1,7 @@
 """Images, signals and rows of tables: any input that is a tensor of numbers."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any, ClassVar, cast
@@ -21,6 +21,7 @@ from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.batches import batch_size_for, batches
 from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
+from selfhealing.harness.evaluation.result import CHANGE
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
 from selfhealing.harness.modalities.tensors import findings
@@ -115,6 +116,12 @@ class Tensors(Modality, Evaluation):
             columns["min_distance"] = nearest.where(judge.clean.right >= 0.5, 0)
         if isinstance(model, Smoothed) and type(judge.criterion) is Criterion:
             _certify(model, region, judge, evidence)
+
+    def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
+        if not hasattr(threat, "changes"):
+            return {}
+        changes = threat.changes(samples.take()[0], worst.take()[0])
+        return {CHANGE + name: values for name, values in changes.items()}
 
     def conclude(
         self, threat: Any, counts: Counter[str], samples: int
