@@ -23,6 +23,12 @@ def _isolated(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def device():
+    """The device that SELFHEALING_TEST_DEVICE names, as `tox -e gpu` sets it, or else the CPU."""
+    return torch.device(os.environ.get("SELFHEALING_TEST_DEVICE", "cpu"))
+
+
+@pytest.fixture
 def command(capsys):
     """Run the command line in this process; returns (exit status, stdout, stderr)."""
 
@@ -76,3 +82,14 @@ def mlp(digits):
 def cnn(digits):
     """A trained model that tests share: copy it before changing it."""
     return _trained(CNN(width=8, hidden=32), digits)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: the test takes the device fixture")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("device")

@@ -206,7 +206,7 @@ class WeightedRegion(Region):
         return self._plain.box[0] * self.weights, self._plain.box[1] * self.weights
 
     def size(self, vectors: Tensor, dual: bool = False) -> Tensor:
-        weights = self.weights.to(vectors.device)
+        weights = self.weights.cpu() if vectors.is_cpu else self.weights
         scaled = vectors * weights if dual else (vectors / weights).where(weights > 0, 0)
         return self._plain.size(scaled, dual)
 

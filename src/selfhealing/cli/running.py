@@ -64,13 +64,13 @@ def execute(
     bounds = [Bound.parse(text) for text in require or []]
     try:
         from selfhealing.harness.cluster import connected
-        from selfhealing.harness.report.runs import headline
         from selfhealing.harness.runs.kinds import kind_named
+        from selfhealing.harness.runs.report import headline
         from selfhealing.harness.runs.runner import run_experiment
 
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
             checked = read()
-            with connected(where.workers, where.scheduler) as cluster:
+            with connected(where.workers, where.scheduler, where.device) as cluster:
                 stored = run_experiment(checked, folder, where.device, cluster)
     except KeyboardInterrupt:
         typer.echo(f"Stopped. Finished work is in {folder}: the same command resumes.", err=True)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -61,7 +62,9 @@ class Cluster:
 
 
 @contextmanager
-def connected(workers: int | None, scheduler: str | None) -> Iterator[Cluster | None]:
+def connected(
+    workers: int | None, scheduler: str | None, device: str = "cpu"
+) -> Iterator[Cluster | None]:
     """A cluster of `workers` local processes, the one at `scheduler`, or none."""
     if workers is None and scheduler is None:
         yield None
@@ -76,7 +79,7 @@ def connected(workers: int | None, scheduler: str | None) -> Iterator[Cluster | 
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_settings(workers or 1)))
         try:
-            address = scheduler or stack.enter_context(_local(workers or 1))
+            address = scheduler or stack.enter_context(_local(workers or 1, device))
             client = stack.enter_context(Client(address, timeout=_PATIENCE, set_as_default=False))
             client.wait_for_workers(workers or 1, timeout=_PATIENCE)
         except (OSError, ValueError, RuntimeError) as error:
@@ -103,11 +106,29 @@ def _settings(workers: int) -> dict[str, Any]:
     }
 
 
-def _local(workers: int) -> Any:
+def _gpus(device: str) -> list[str]:
+    """The GPUs to deal out to local workers. A device with a number, such as cuda:1, is shared."""
+    if device != "cuda":
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+
+
+def _local(workers: int, device: str) -> Any:
     from distributed import LocalCluster
 
-    return LocalCluster(
-        n_workers=workers,
+    gpus = cycle(_gpus(device))
+
+    class OneGPUEach(LocalCluster):
+        def new_worker_spec(self) -> Any:
+            specs = super().new_worker_spec()
+            for name, gpu in zip(specs, gpus, strict=False):
+                options = {**specs[name]["options"], "env": {"CUDA_VISIBLE_DEVICES": gpu}}
+                specs[name] = {**specs[name], "options": options}
+            return specs
+
+    cluster = OneGPUEach(
+        n_workers=0,  # only workers that are added later go through `new_worker_spec`
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
@@ -115,3 +136,5 @@ def _local(workers: int) -> Any:
         memory_limit=None,
         silence_logs=logging.CRITICAL,
     )
+    cluster.scale(workers)
+    return cluster

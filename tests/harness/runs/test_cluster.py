@@ -149,3 +149,10 @@ def test_a_model_is_packed_once_and_a_slice_without_the_rest():
     assert len(sent) == 1
     with pytest.raises(ValueError, match="another version"):
         serialization.unpack_and_run("other", *parcel[1:])
+
+
+def test_local_workers_get_one_gpu_each(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    with connected(2, None, "cuda") as workers:
+        seen = workers._client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+    assert sorted(seen.values()) == ["3", "5"]

@@ -17,7 +17,7 @@ from selfhealing.harness.columns import UNIT, for_frame
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Effort, Evaluation
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
-from selfhealing.harness.evaluation.submit import Candidate, Trial
+from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.published import read_for
@@ -99,9 +99,9 @@ def evaluate(
         samples = modality.read(data, model)
     names = ("the model", "the healed model")
     candidates = [Candidate(name, each) for name, each in zip(names, models, strict=False)]
-    trial = Trial(modality, samples, parsed, seed, classes)
-    trial.check(models[0])
-    result = trial.submit(candidates)()()[-1]
+    assessment = Assessment(modality, samples, parsed, seed, classes)
+    assessment.check(models[0])
+    result = assessment.submit(candidates)()()[-1]
     first = data[0] if isinstance(data, tuple | list) else None
     if several:
         return _presented(result, several.unpacked)

@@ -20,7 +20,7 @@ _SMALL_LOSS = 0.1
 """A loss below this, in nats, changes no ranking, however much it grew."""
 
 
-class Outcome(NamedTuple):
+class Judgement(NamedTuple):
     right: Tensor
     """Whether the model withstood the input; for a random model, how often."""
     margins: Tensor
@@ -49,7 +49,7 @@ class Judge:
         self.sources = [""] * len(labels)
         """The attack that found each of `points`."""
 
-    def outcome(self, points: Any, labels: Tensor, by: Criterion | None = None) -> Outcome:
+    def outcome(self, points: Any, labels: Tensor, by: Criterion | None = None) -> Judgement:
         criterion = by or self.criterion
 
         def judged(rows: slice) -> list[Tensor]:
@@ -62,7 +62,7 @@ class Judge:
             count = RANDOM_DRAWS if self.random else 1
             drawn = [self.counter.batched(len(labels), judged) for _ in range(count)]
         right, margins, answers = (torch.stack(each) for each in zip(*drawn, strict=True))
-        return Outcome(right.float().mean(0), margins.mean(0), answers[0])
+        return Judgement(right.float().mean(0), margins.mean(0), answers[0])
 
     @property
     def everyone(self) -> Tensor:
@@ -77,7 +77,7 @@ class Judge:
         alive = self.alive
         return alive[self.margins[alive].argsort(descending=True, stable=True)[:count]]
 
-    def examine(self, source: str, rows: Tensor, proposals: Any) -> tuple[Any, Outcome, int]:
+    def examine(self, source: str, rows: Tensor, proposals: Any) -> tuple[Any, Judgement, int]:
         """The checked proposals, their outcome, and how many samples they would break."""
         points = self.validate(source, rows_of(self.inputs, rows), proposals)
         found = self.outcome(points, self.labels[rows])
@@ -105,7 +105,7 @@ class Judge:
         self.right, self.margins = found.right.minimum(self.clean.right), found.margins
         self.sources = [source] * len(self.labels)
 
-    def final(self) -> Outcome:
+    def final(self) -> Judgement:
         """The outcome of a fresh pass over the worst inputs.
 
         A random model gets new draws, since the ones that chose a point flatter it. A

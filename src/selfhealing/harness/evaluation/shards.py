@@ -10,7 +10,7 @@ from selfhealing.api.attack import Target
 from selfhealing.api.criterion import Criterion, MultiLabel, Targeted
 from selfhealing.api.data import Samples
 from selfhealing.api.modality import Evidence, Modality
-from selfhealing.harness.evaluation.judge import Judge, Outcome
+from selfhealing.harness.evaluation.judge import Judge, Judgement
 from selfhealing.harness.evaluation.stability import RANDOM, instability, stateful
 from selfhealing.harness.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.healing.smoothed import Smoothed
@@ -79,7 +79,7 @@ class Shard:
             (columns if isinstance(inputs, Tensor) else notes)[WORST] = judge.points
         return Record({name: each.cpu() for name, each in columns.items()}, notes)
 
-    def _attacked(self, model: nn.Module, judge: Judge) -> tuple[Evidence, Outcome | None]:
+    def _attacked(self, model: nn.Module, judge: Judge) -> tuple[Evidence, Judgement | None]:
         modality, oblivious, evidence = self.modality, None, Evidence()
         if self.transferred is not None:
             points = modality.prepare(model, self.transferred.take()[0])[0]
@@ -95,7 +95,7 @@ class Shard:
 
 
 def _figures(
-    criterion: Criterion, clean: Outcome, attacked: dict[str, Outcome | None]
+    criterion: Criterion, clean: Judgement, attacked: dict[str, Judgement | None]
 ) -> dict[str, Tensor]:
     """A sample counts under attack only as far as it counted at every earlier stage."""
     stages = {"clean": clean} | {name: each for name, each in attacked.items() if each}

@@ -46,7 +46,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Assessment:
     """Some test samples under one threat, on which an undefended model and its defences compete."""
 
     modality: Modality
@@ -125,9 +125,12 @@ class Trial:
         """Plain accuracy on the test samples, and on as many of each corrupted copy."""
         sets, count = self.threat.sets(), len(self.samples)
         copies = [each.samples.split(count, self.seed)[0] for each in sets]
-        trials = [replace(self, samples=samples) for samples in (self.samples, *copies)]
+        assessments = [replace(self, samples=samples) for samples in (self.samples, *copies)]
         pending = [
-            [trial.submit_evaluation(candidate, self.threat, search=False) for trial in trials]
+            [
+                assessment.submit_evaluation(candidate, self.threat, search=False)
+                for assessment in assessments
+            ]
             for candidate in candidates
         ]
 

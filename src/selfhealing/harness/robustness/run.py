@@ -10,7 +10,7 @@ from torch import Tensor
 
 from selfhealing.harness.checkpoints import checkpointing
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.submit import Candidate, Trial
+from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.robustness.adversarial import save_adversarial
@@ -52,30 +52,32 @@ class _Study:
             aimed(subject.bound(each), experiment.target) for each in experiment.threats
         ]
         self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
-        self.trials = [
-            Trial(subject.modality, samples, threat, experiment.seed, subject.classes)
+        self.assessments = [
+            Assessment(subject.modality, samples, threat, experiment.seed, subject.classes)
             for threat, samples in zip(
                 self.threats, (own[0] if own else subject.test for own in self.fixed), strict=True
             )
         ]
-        for trial in self.trials:
-            trial.check(subject.model)
+        for assessment in self.assessments:
+            assessment.check(subject.model)
         if subject.trained:
             out.keep(setting, "model.safetensors", Record(subject.model.state_dict()))
         store = run.store.within(subject.model, subject.identity)
         self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
         for defence in experiment.defences:
             self._fit(defence, store)
-        self.pending = [trial.submit(self.candidates) for trial in self.trials]
+        self.pending = [assessment.submit(self.candidates) for assessment in self.assessments]
 
     def report(self, pending: Sequence[Callable[[], list[Result]]]) -> None:
         shared = []
-        for column, (trial, own, finish) in enumerate(
-            zip(self.trials, self.fixed, pending, strict=True)
+        for column, (assessment, own, finish) in enumerate(
+            zip(self.assessments, self.fixed, pending, strict=True)
         ):
             results = finish()
             if own:
-                ordinary = replace(trial, samples=self.subject.test).submit(self.candidates)()()
+                ordinary = replace(assessment, samples=self.subject.test).submit(
+                    self.candidates
+                )()()
                 results = [
                     replace(result, ordinary=clean.clean)
                     for result, clean in zip(results, ordinary, strict=True)
@@ -84,8 +86,8 @@ class _Study:
             if results[0].sets:
                 ids = torch.tensor(results[0].samples["id"].tolist())
             elif not own:
-                shared.append((trial.threat, results))
-            self._add(trial.threat, results, ids, column)
+                shared.append((assessment.threat, results))
+            self._add(assessment.threat, results, ids, column)
         union = Union(tuple(member for threat, _ in shared for member in members(threat)))
         if len(shared) > 1:
             by_candidate = zip(*(results for _, results in shared), strict=True)

@@ -15,7 +15,7 @@ from selfhealing.harness.columns import on_table
 from selfhealing.harness.evaluation.evaluate import modality_for
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.evaluation.submit import Trial
+from selfhealing.harness.evaluation.submit import Assessment
 from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.fit import fit_controller
 from selfhealing.harness.healing.healed import Healed
@@ -56,7 +56,7 @@ class TensorSubject(Subject):
         self.test = self.modality.read(_subset(data.test, experiment.samples, seed), self.model)
         if trainer is not None:  # once the inputs and threats are known to be good
             for threat in map(self.bound, experiment.threats):
-                Trial(self.modality, self.test, threat, seed, data.classes).check(self.model)
+                Assessment(self.modality, self.test, threat, seed, data.classes).check(self.model)
             trained_on(self.model, trainer, data, seed)
         self.trained, self.classes, self.ids = trainer is not None, data.classes, self.test.ids
         self.fitting = _subset(data.train, experiment.fit_samples, seed)

@@ -12,9 +12,9 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
 from selfhealing.api.state import seeded
 from selfhealing.harness.registry import installed
-from selfhealing.harness.report.runs import write_report
 from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed
 from selfhealing.harness.runs.kinds import Experiment, kind_named
+from selfhealing.harness.runs.report import write_report
 from selfhealing.harness.runs.source import read_settings
 from selfhealing.harness.storage import Workers
 

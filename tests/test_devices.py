@@ -1,0 +1,120 @@
+"""Every job on the device fixture, and without float64 there, which Apple's MPS lacks."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+import selfhealing as sh
+from selfhealing.harness.guard import without_tf32
+
+
+class NoFloat64(TorchFunctionMode):
+    """Stands in for such a device. What derives from the model's weights is on it until it is
+    moved to the CPU, and must not be float64."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.there = WeakIdKeyDictionary(dict.fromkeys(model.parameters(), True))
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        given = tree_leaves((args, kwargs))
+        if name == "to" and isinstance(args[-1], torch.Tensor):
+            given = [args[-1]]
+        if name == "cpu" or any(isinstance(each, str) and each == "cpu" for each in given):
+            return result.view_as(result) if result is args[0] else result
+        if any(isinstance(each, torch.Tensor) and each in self.there for each in given):
+            for each in tree_leaves(result):
+                if isinstance(each, torch.Tensor):
+                    assert each.dtype != torch.float64, f"{name} gave float64 on the device"
+                    self.there[each] = True
+        return result
+
+
+class Rounds(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy((x.detach().cpu().numpy() * 15).round() / 15).to(x)
+
+
+@pytest.fixture
+def model(cnn, device):
+    return copy.deepcopy(cnn).to(device)
+
+
+def test_the_stand_in_notices_float64(model, digits, device):
+    with NoFloat64(model):
+        scores = model(digits.test.take(slice(2))[0].to(device))
+        assert scores.cpu().double().dtype == torch.float64
+        with pytest.raises(AssertionError, match="float64"):
+            scores.double()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"eps": 0.05, "curve": True, "rho": 0.2},
+        {"norm": "l2", "eps": 0.5, "target": 3},
+        {"norm": "l1", "eps": [[0.5] * 4 + [1.5] * 4]},
+        {"threat": [{"norm": "l0", "eps": 1}, {"name": "patch", "size": 1}, "blur"]},
+    ],
+)
+def test_evaluation_agrees_with_the_cpu(cnn, model, digits, options):
+    data = digits.test.take(slice(12))
+    with NoFloat64(model):
+        result = sh.evaluate(model, data, effort="quick", **options)
+    assert result.adversarial.is_cpu
+    assert result.clean == sh.evaluate(cnn, data, eps=0, target=options.get("target")).clean
+    right = cnn(result.adversarial).argmax(1) == data[1]
+    assert "target" in options or right.tolist() == result.samples["robust"].tolist()
+
+
+def test_a_model_that_leaves_the_device_is_attacked_through_it(model, digits):
+    result = sh.evaluate(nn.Sequential(Rounds(), model), digits.test.take(slice(20)), eps=0.3)
+    assert "cascade (BPDA)" in set(result.samples["broken_by"])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"threat": {"eps": 0.05}, "trainer": {"epochs": 1}}, {"controller": "lqr"}]
+)
+def test_healing_stays_on_the_device(model, digits, device, options):
+    x, y = digits.train.take(slice(600))
+    with NoFloat64(model):
+        scores = sh.heal(model, (x, y), **options)(x.to(device))
+    assert scores.device.type == device.type
+    assert (scores.argmax(1).cpu() == y).float().mean() > 0.9
+
+
+def test_training_under_a_requirement(cnn, model, digits, device):
+    with NoFloat64(model):
+        requirement = {"name": "smoothness", "level": 100}
+        sh.train(model, digits.train.take(slice(300)), [requirement], epochs=1)
+    assert model.head.weight.device.type == device.type
+    assert not model.head.weight.cpu().equal(cnn.head.weight)
+
+
+def test_a_run(command, device, tmp_path):
+    small = "--samples", 10, "--set", "trainer.epochs=2", "--set", "defences=[]"
+    status, shown, stderr = command(
+        "run", "digits", *small, "--device", device, "--out", tmp_path, "--json"
+    )
+    assert status == 0, stderr
+    assert json.loads(shown)["rows"][0]["clean"]["n"] == 10
+
+
+def test_the_judge_turns_tf32_off_and_back_on(cnn, digits):
+    def precision():
+        cudnn = torch.backends.cudnn
+        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+    seen = []
+    with cnn.register_forward_hook(lambda *_: seen.append(precision())):
+        sh.evaluate(cnn, digits.test.take(slice(4)), eps=0)
+    with without_tf32():
+        assert not precision()
+    assert (seen[0], seen[-1], precision()) == (True, False, True)
