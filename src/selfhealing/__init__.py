@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from selfhealing.harness.healing.fit import heal
     from selfhealing.harness.navigation.grid import NavigationEnv
     from selfhealing.harness.navigation.policy import train_policy
+    from selfhealing.harness.published import pretrained
     from selfhealing.harness.requirements.audit import audit
     from selfhealing.harness.requirements.estimators import (
         ConstrainedClassifier,
@@ -38,6 +39,7 @@ __all__ = [
     "hookimpl",
     "load",
     "load_models",
+    "pretrained",
     "save",
     "train",
     "train_policy",
@@ -53,6 +55,7 @@ _LAZY = {
     "heal": "healing.fit",
     "load": "healing.files",
     "load_models": "saved_models",
+    "pretrained": "published",
     "save": "healing.files",
     "train": "requirements.train",
     "train_policy": "navigation.policy",

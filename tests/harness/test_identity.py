@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from selfhealing.harness.identity import digest, weights_digest
+from selfhealing.harness.training import train_once
 
 CODE = """
 import functools
@@ -101,3 +102,16 @@ def test_the_weights_digest_is_the_one_that_stored_controllers_hold():
     raw = hashlib.sha256(model.weight.detach().numpy().tobytes()).hexdigest()
     text = json.dumps([{"weight": ["torch.float32", [1, 2], raw]}])
     assert weights_digest(model) == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_case_18_the_weights_cache_tells_functions_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("SELFHEALING_CACHE", str(tmp_path))
+
+    def trained(function):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        train_once(model, lambda: function(model.weight), 0, function)
+        return model.weight.item()
+
+    assert trained(lambda weight: nn.init.constant_(weight, 1)) == 1
+    assert trained(lambda weight: nn.init.constant_(weight, 2)) == 2

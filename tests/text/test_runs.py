@@ -76,6 +76,16 @@ def test_a_users_csv_gives_the_three_numbers_and_an_escaped_report(
     assert command(*arguments)[1] == shown
 
 
+def test_case_25_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews, command, tmp_path):
+    frame = pd.DataFrame({"text": reviews[0][:40], "label": list(map(int, reviews[1][:40]))})
+    frame.to_csv(tmp_path / "mine.csv", index=False)
+    options = ["--model", saved, "--data", tmp_path / "mine.csv", "--out", tmp_path / "out"]
+    status, shown, stderr = command("evaluate", *options, "--json", "--save-adversarial")
+    assert status == 0, stderr
+    assert json.loads(shown)["rows"][0]["clean"]["n"] == 40
+    assert len(pd.read_json(tmp_path / "out/adversarial/row-0.jsonl", lines=True)) == 40
+
+
 @pytest.mark.parametrize("table", range(1, 9))
 def test_a_table_of_chapter_4_runs_at_toy_size(
     table, inference, tiny, tokenizer, command, tmp_path

@@ -1,11 +1,14 @@
 """The entry point. A user's error is one line; a bug gets its traceback."""
 
+import io
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from selfhealing.api.errors import AttackError, InputError
-from selfhealing.cli import audit, check, experiments, new, plugins, report, run, verify
+from selfhealing.cli import audit, check, evaluate, experiments, new, plugins, report, run, verify
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -15,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("evaluate")(evaluate.evaluate)
 app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)
 app.command("show")(experiments.show)
@@ -25,7 +29,27 @@ app.command("new")(new.new)
 app.command("check")(check.check)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"selfhealing {version('selfhealing')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Windows gives files and pipes its ANSI code page, which lacks signs that tables use.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         app(arguments, prog_name="selfhealing")
     except (InputError, AttackError) as error:

@@ -1,8 +1,6 @@
 """A user's module as a plain function from inputs to class scores."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from selfhealing.api.errors import InputError, brief
-from selfhealing.api.prepared import Prepared
+from selfhealing.api.probabilities import gives_probabilities
 from selfhealing.api.scores import class_scores, placement, score_tensor
 from selfhealing.harness.guard import own_random_stream
-
-_ROUNDING = 0.01
-"""Enough for probabilities in half precision."""
-_FAR_FACTORS = (-1000.0, -10.0, 10.0, 1000.0)
 
 
 def run_checked(model: nn.Module, inputs: Tensor) -> Any:
@@ -53,62 +47,6 @@ class Intercept(TorchFunctionMode):
         return self.handle(name, lambda *given: func(*given, **(kwargs or {})), args)
 
 
-class _Probabilities(Intercept):
-    """Collects what sigmoids and softmaxes return."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[Tensor] = []
-
-    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-        result = run(*args)
-        if name in ("sigmoid", "sigmoid_", "expit", "special_expit", "softmax"):
-            self.seen.append(result)
-        return result
-
-
-def gives_probabilities(model: nn.Module, inputs: Tensor) -> bool:
-    """Whether the scores are a single probability, or a distribution over the classes."""
-    with _Probabilities() as squashed:
-        scores = score_tensor(run_checked(model, inputs)).reshape(len(inputs), -1)
-    if not _from_0_to_1(scores):
-        return False
-    if scores.shape[1] > 1:
-        return bool(((scores.float().sum(1) - 1).abs() < _ROUNDING).all()) and (
-            bool(squashed.seen) or _script_ends_squashed(model)
-        )
-    last = [
-        each.reshape(len(inputs), -1)
-        for each in squashed.seen[-1:]
-        if each.ndim and len(each) == len(inputs)
-    ]
-    if any((each == scores).all(0).any() for each in last):
-        return True
-    # The last step can't be seen, but no input takes a probability outside 0 to 1.
-    far = [scores]
-    for factor in _FAR_FACTORS:
-        with suppress(InputError):  # the model may insist on its inputs' range
-            far.append(score_tensor(run_checked(model, inputs * factor)).reshape(-1, 1))
-    seen = torch.cat(far).nan_to_num(0.5)
-    saturates = bool(seen.min() < _ROUNDING and seen.max() > 1 - _ROUNDING)
-    narrow = any(each.shape[1] <= 2 for each in last)
-    return _from_0_to_1(seen) and (saturates or narrow or _script_ends_squashed(model))
-
-
-def _from_0_to_1(scores: Tensor) -> bool:
-    return bool(((scores >= 0) & (scores <= 1)).all())
-
-
-def _script_ends_squashed(model: nn.Module) -> bool:
-    """Whether TorchScript in `model` has a sigmoid or softmax after its last weighted layer."""
-    model = model.unprepared if isinstance(model, Prepared) else model
-    if not isinstance(model, torch.jit.ScriptModule):
-        return any(map(_script_ends_squashed, model.children()))
-    graph = str(getattr(model, "inlined_graph", ""))
-    steps = re.findall(r"aten::(sigmoid|softmax|linear|addmm|matmul|conv\dd|_convolution)", graph)
-    return steps[-1:] in (["sigmoid"], ["softmax"])
-
-
 @dataclass(frozen=True)
 class Scorer:
     """Calls `model` on a copy of its input, since a model may work in place."""
@@ -134,7 +72,7 @@ class Scorer:
             return cls(model, scores.shape[1], dtype)
         if not raw.is_floating_point():
             raise InputError("the model must return class scores, not predicted labels")
-        return cls(model, 2, dtype, 0.5 if gives_probabilities(model, inputs) else 0.0)
+        return cls(model, 2, dtype, 0.5 if gives_probabilities(model, inputs.to(dtype)) else 0.0)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.through(self.model, inputs)

@@ -115,3 +115,19 @@ def test_a_wrong_experiment_is_refused(command, blobs, tmp_path, setting, messag
     status, _, err = command("run", blobs, "--out", tmp_path / "run", "--set", setting)
     assert status == 2
     assert message in err
+
+
+def test_case_18_another_function_is_never_answered_from_the_store(command, tmp_path, monkeypatch):
+    (tmp_path / "house_rules.py").write_text(
+        "def easy(model, x, y):\n    return -1 - model(x).abs().mean()\n"
+        "def impossible(model, x, y):\n    return 1 + model(x).abs().mean()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    (experiment := tmp_path / "exp.toml").write_text(BLOBS)
+
+    def met(rule):
+        wanted = f"requirements=[{{name='function', function='house_rules:{rule}', title='rule'}}]"
+        changes = [wanted, "trainers=['primal-dual']", "levels=[]", "confidence=false"]
+        return run(command, experiment, tmp_path / "out", *changes)["rows"][0]["met"]
+
+    assert [met("easy"), met("impossible"), met("easy")] == [True, False, True]

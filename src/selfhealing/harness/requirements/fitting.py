@@ -1,17 +1,20 @@
 """Training with any trainer, and then measuring the model against its requirements."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
+from selfhealing.api.probabilities import AsLogits, gives_probabilities
 from selfhealing.api.requirements import Constraint, Task, constraints_of
+from selfhealing.api.scores import placement
 from selfhealing.api.text import TextTrainer
 from selfhealing.harness.registry import Spec, build, installed
 from selfhealing.harness.requirements.result import Trained, assessed, with_history
@@ -69,6 +72,26 @@ def fitted(
     It is measured against the trainer's own requirements or, if that takes none, `constraints`.
     Of the held-out rows, training learns only how many there are.
     """
+    few = task.train.samples.take(slice(4))[0].to(*placement(model))
+    if not (task.classes and gives_probabilities(model, few)):
+        return _fitted(trainer, model, task, constraints, guarantee)
+    if (loss := task.loss) is not None:  # the user's own, which takes the model's own output
+        task = replace(task, loss=lambda logits, labels: loss(_squashed(logits), labels))
+    measure = _fitted(trainer, AsLogits(model), task, constraints, guarantee)
+    return lambda: replace(measure(), model=model)
+
+
+def _squashed(logits: Tensor) -> Tensor:
+    return logits.sigmoid() if logits.numel() == len(logits) else logits.exp()
+
+
+def _fitted(
+    trainer: Trainer,
+    model: nn.Module,
+    task: Task,
+    constraints: Sequence[Constraint],
+    guarantee: Guarantee,
+) -> Callable[[], Trained]:
     if isinstance(trainer, ConstrainedTrainer):
         wanted, margins = [each.requirement(task) for each in trainer.requirements], None
         if guarantee.confidence and task.held_out:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.encoding import Encoding
 from selfhealing.api.errors import InputError, brief
+from selfhealing.api.probabilities import AsLogits, gives_probabilities
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.state import in_eval_mode, seeded
 from selfhealing.harness.registry import build
@@ -96,12 +97,16 @@ class TableModel:
         if notes["format"] != FORMAT:
             raise InputError(f"the model has format {notes['format']}: upgrade selfhealing")
         encoding = notes["encoding"] and Encoding(**notes["encoding"])
+        own = network is not None
         with seeded(0):
             network = network or _network(notes["network"], encoding, notes["classes"])
         try:
             network.load_state_dict(record.tensors)
         except RuntimeError as error:
             raise InputError(f"the weights don't fit the model: {brief(error)}") from None
+        if own and encoding and notes["classes"]:
+            few = torch.eye(4, len(encoding.features)).to(*placement(network))
+            network = AsLogits(network) if gives_probabilities(network, few) else network
         return cls(network.eval(), encoding, tuple(notes["classes"]))
 
 

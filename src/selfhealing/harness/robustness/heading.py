@@ -1,7 +1,7 @@
 """The sentences above a run's table, which say what was measured."""
 
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from selfhealing.harness.registry import describe
@@ -24,7 +24,8 @@ def _named(table: Mapping[str, Any]) -> str:
     if isinstance(table.get("model"), Mapping):
         return _named(table["model"])
     name = str(table.get("factory") or table.get("id") or table.get("path") or table["name"])
-    if "factory" not in table and PurePath(name).is_absolute():
-        name = "/".join(PurePath(name).parts[1:][-2:])
+    if "factory" not in table and (path := Path(name)).is_absolute():
+        near = path.is_relative_to(Path.cwd()) and path != Path.cwd()
+        name = path.relative_to(Path.cwd()).as_posix() if near else "/".join(path.parts[1:][-2:])
     weights = table.get("weights")
-    return f"{name} with {PurePath(weights).name}" if weights else name
+    return f"{name} with {Path(weights).name}" if weights else name

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
+from selfhealing.api.probabilities import AsLogits
 from selfhealing.api.requirements import Batch, Requirement, Task
 
 
@@ -37,7 +38,8 @@ class Function(Plugin):
 
         def values(batch: Batch) -> Tensor:
             more = {"groups": batch.groups} if grouped else {}
-            found = self.function(batch.model, batch.inputs, batch.labels, **more)
+            model = batch.model.unprepared if isinstance(batch.model, AsLogits) else batch.model
+            found = self.function(model, batch.inputs, batch.labels, **more)
             if not isinstance(found, Tensor):
                 raise InputError(f"{name} must return a tensor, not {type(found).__name__}")
             if found.numel() == len(batch.rows):

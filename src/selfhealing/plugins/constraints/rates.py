@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
+from selfhealing.api.probabilities import gives_probabilities
 from selfhealing.api.requirements import Batch, Requirement, Task
-from selfhealing.api.scores import class_scores
+from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.state import in_eval_mode
 from selfhealing.plugins.constraints.decisions import OnDecisions, OnPositiveClass, predicted
 
@@ -65,17 +66,22 @@ class PredictionChurn(OnDecisions):
         parts = [each for each in (task.train, task.held_out) if each is not None]
         if self.previous is None and any(each.previous is None for each in parts):
             raise InputError("churn needs `previous`: the previous model, or its predictions")
+        threshold = 0.0
+        if self.previous is not None:
+            module = self.previous if isinstance(self.previous, nn.Module) else nn.Identity()
+            few = task.train.samples.take(slice(4))[0].to(*placement(module))
+            threshold = 0.5 * gives_probabilities(self.previous, few)
         return Requirement(
             ("churn",),
             self.level,
-            lambda batch: 1 - self.softly(batch, self._before(batch)),
-            judged=lambda batch: (predicted(batch) != self._before(batch)).float(),
+            lambda batch: 1 - self.softly(batch, self._before(batch, threshold)),
+            judged=lambda batch: (predicted(batch) != self._before(batch, threshold)).float(),
         )
 
-    def _before(self, batch: Batch) -> Tensor:
+    def _before(self, batch: Batch, threshold: float) -> Tensor:
         if self.previous is None:
             assert batch.part.previous is not None
             return batch.part.previous[batch.rows].to(batch.inputs.device)
         module = self.previous if isinstance(self.previous, nn.Module) else nn.Identity()
         with torch.no_grad(), in_eval_mode(module):
-            return class_scores(self.previous(batch.inputs)).argmax(1)
+            return class_scores(self.previous(batch.inputs), threshold).argmax(1)
