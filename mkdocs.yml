@@ -7,6 +7,7 @@ validation:
 nav:
   - Start: index.md
   - Your own model: own-model.md
+  - Published models: published-models.md
   - Threats and numbers: threats.md
   - Experiments:
       - Robustness: experiments.md
