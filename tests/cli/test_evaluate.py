@@ -10,6 +10,7 @@ import pytest
 
 from selfhealing.cli.main import main
 from selfhealing.harness.modalities.tensors.modality import Tensors
+from selfhealing.harness.registry import installed
 
 MODEL = """
 import torch
@@ -131,3 +132,18 @@ def test_the_published_resnet_20_has_its_true_accuracy(command, real_models, rea
     )
     assert command("run", "exp.toml", "--out", "out")[0] == 0
     assert (rows()[0]["clean"]["value"], rows()[0]["clean"]["n"]) == (pytest.approx(0.925), 200)
+
+
+def test_a_plugin_without_mean_and_std_gets_them_too(evaluate, monkeypatch):
+    monkeypatch.setitem(installed().entries, "model", dict(installed().entries["model"]))
+    monkeypatch.setattr(installed(), "sources", {})
+    Path("mine.py").write_text(
+        "import torch\nimport selfhealing as sh\n"
+        "class Plain:\n    trained = True\n"
+        "    def build(self, data):\n        return torch.nn.Identity()\n"
+        "@sh.hookimpl\ndef register_models():\n    yield sh.Ref('plain', Plain, 'No change')\n"
+    )
+    options = ["--set=plugins=['mine.py']", "--mean=0.2,0", "--std=1,1", "--eps=0"]
+    assert evaluate(*options, model="plain")[0] == 0
+    expected = ((X - [0.2, 0]).argmax(1) == X.argmax(1)).mean()
+    assert rows()[0]["clean"]["value"] == pytest.approx(expected)
