@@ -1,5 +1,6 @@
 """The manual's examples: Python and `console` blocks run, and TOML blocks are checked."""
 
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -50,9 +51,13 @@ def test_a_pages_examples_work(page, command, tmp_path, monkeypatch):
             exec(code, names)
 
 
-@pytest.mark.parametrize("function", ["heal", "evaluate"])
-def test_the_api_page_names_every_argument(function):
-    code = getattr(sh, function).__code__
-    arguments = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    section = (ROOT / "docs/api.md").read_text("utf-8").split(f"## {function}")[1].split("\n## ")[0]
-    assert [name for name in arguments if f"`{name}`" not in section] == []
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in sh.__all__ if f"\n## {name}\n" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["heal", "evaluate"])
+def test_a_docstring_explains_every_argument(name):
+    function = getattr(sh, name)
+    arguments = inspect.signature(function).parameters
+    assert [each for each in arguments if f" {each}: " not in function.__doc__] == []

@@ -20,9 +20,13 @@ class Interval:
     """An estimate from `n` samples, with its 95% confidence interval."""
 
     value: float
+    """The estimate. A share runs from 0 to 1."""
     low: float
+    """The interval's lower end."""
     high: float
+    """The interval's upper end."""
     n: int
+    """The number of samples."""
 
     @staticmethod
     def of_mean(values: Tensor, least: float = -inf, most: float = inf) -> "Interval":
