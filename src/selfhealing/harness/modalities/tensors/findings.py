@@ -42,6 +42,9 @@ def from_counts(counts: Mapping[str, int], samples: int, counted: bool) -> Itera
     if not counted and (count := counts.get(SOFTENED, 0)):
         message = f"A softened gradient broke {count} survivors; robust leaves these out."
         yield Finding("softened-beats-chosen", message, trusted=False)
+    if count := counts.get("cut short", 0):
+        message = f"An attack still broke {count} samples in the last round that it was allowed."
+        yield Finding("still-breaking", message, trusted=False)
     if count := counts.get("unbounded survivors", 0):
         message = f"{count} samples survived an unbounded budget, so the attacks aren't working."
         yield Finding("unbounded-survivors", message, trusted=False)

@@ -163,6 +163,7 @@ class Suite:
             idle, yielded = 0 if fell or not number else idle + 1, fell / len(rows)
             gains = (judge.margins[rows] - before).nan_to_num(0, 0, 0)
             rows = self._next(contender, rows, gains, fell, idle, blind and not number)
+        self.counts["cut short"] += fell
 
     def _next(
         self, contender: Contender, rows: Tensor, gains: Tensor, fell: int, idle: int, blind: bool
