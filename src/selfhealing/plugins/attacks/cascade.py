@@ -52,6 +52,8 @@ SCHEDULES = {
             Round(0.06, 40),
             Round(0.04, 30, restarts=5),
             Round(0.03, 30, 0.25, precise=True),
+            Round(0.01, 100, 0.5, restarts=4),
+            Round(0.01, 50, 0.04, precise=True),
         ),
     ),
     "thorough": Schedule(
