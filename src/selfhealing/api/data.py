@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.errors import InputError
+from selfhealing.api.memory import release_freed_memory
 
 IGNORED = -100
 """In a multi-label row: the class counts as neither present nor absent."""
+_LARGE_BATCH_VALUES = 2**22
 
 
 def class_labels(labels: Tensor) -> Tensor:
@@ -87,6 +89,9 @@ class Samples:
         """The inputs and labels at `rows`."""
         ids = self.ids[rows]
         inputs = self.source[ids]
+        on_demand = isinstance(inputs, Tensor) and not isinstance(self.source, Tensor)
+        if on_demand and inputs.numel() >= _LARGE_BATCH_VALUES:
+            release_freed_memory()
         pixels = isinstance(inputs, Tensor) and inputs.dtype == torch.uint8
         return inputs / 255 if pixels else inputs, self.labels[ids]
 
