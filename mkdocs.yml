@@ -4,11 +4,25 @@ strict: true
 validation:
   anchors: warn
   omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_toc_entry: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+            docstring_section_style: list
 nav:
   - Start: index.md
   - Your own model: own-model.md
   - Published models: published-models.md
   - Threats and numbers: threats.md
+  - Attacks and diagnostics: attacks.md
   - Experiments:
       - Robustness: experiments.md
       - Language models: text.md
@@ -20,7 +34,9 @@ nav:
       - Retention: theory-retention.md
       - Requirements: theory-requirements.md
   - Results: results.md
+  - Results for retention: results-retention.md
   - Results for requirements: results-requirements.md
   - Benchmarks: benchmarks.md
   - Architecture: architecture.md
   - Python API: api.md
+  - Glossary: glossary.md

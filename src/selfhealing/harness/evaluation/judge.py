@@ -111,7 +111,8 @@ class Judge:
         A random model gets new draws, since the ones that chose a point flatter it. A
         deterministic one must also have been right before, in case batch mates sway it.
         """
-        found = self.outcome(self.points, self.labels)
+        touched = any(self.sources)
+        found = self.outcome(self.points, self.labels) if touched else self.clean
         if not self.random:
             return found._replace(right=found.right.minimum(self.right))
         untouched = self.right.new_tensor([not source for source in self.sources]).bool()

@@ -59,7 +59,7 @@ class Shard:
                 judge.right = judge.right.minimum(clean.right)
             evidence, oblivious = self._attacked(model, judge)
             attacked = self.search or self.transferred is not None
-            outcomes = {"oblivious": oblivious, "robust": judge.final() if attacked else clean}
+            outcomes = {"oblivious": oblivious, "robust": judge.final()}
             findings += [stateful(names)] if (names := changed()) else []
         columns = {
             **evidence.columns,
