@@ -20,7 +20,7 @@ from selfhealing.harness.training import prepared_model
 BASE = Subject("fashion-mnist", CNN, "erm", "linf", 0.1, epochs=4)
 THREAT = {"norm": "linf", "eps": 0.1}
 CONTROLLERS = {
-    "threat-fitted": {"threat": THREAT},
+    "threat-fitted": {"threat": THREAT, "trainer": "pgd-at"},
     "clean-fitted": {"embedding": {"name": "fcn", "epochs": 1}, "controller": "greedy"},
 }
 WHOLE = {"name": "pgd-at", **THREAT, "steps": 3, "clean_share": 0.1, "batch_size": 64, "epochs": 19}

@@ -80,7 +80,18 @@ def test_a_model_that_leaves_the_device_is_attacked_through_it(model, digits):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"threat": {"eps": 0.05}, "trainer": {"epochs": 1}}, {"controller": "lqr"}]
+    "options",
+    [
+        {"max_drop": 0.05},
+        {"threat": {"eps": 0.05}, "trainer": {"epochs": 1}},
+        {
+            "threat": {"eps": 0.05},
+            "trainer": {"epochs": 1},
+            "embedding": {"name": "residual", "subspace": 0.999},
+        },
+        {"controller": "lqr", "sites": ["input", "layer3"], "max_drop": 0.05},
+        {"controller": "pid", "embedding": {"name": "tucker", "variance": 0.999}},
+    ],
 )
 def test_healing_stays_on_the_device(model, digits, device, options):
     x, y = digits.train.take(slice(600))

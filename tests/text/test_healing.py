@@ -106,10 +106,10 @@ def test_an_adapter_gives_what_its_merged_weights_do_on_pairs(trained, tokenizer
 
 
 def test_the_default_keeps_accuracy_and_tuning_keeps_to_max_drop(trained, tokenizer, reviews):
-    assert sh.heal(trained, reviews, tokenizer=tokenizer).recipe.tuning == {
-        "share": 0.99,
-        "drop": 0,
-    }
+    with pytest.warns(UserWarning, match="too few samples"):
+        assert sh.heal(trained, reviews, tokenizer=tokenizer).recipe.tuning["share"] == 1
+    healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.1)
+    assert healed.recipe.tuning == {"share": 0.99, "drop": 0}
     tuned = sh.heal(trained, reviews, tokenizer=tokenizer, tune={"samples": 30})
     assert tuned.recipe.tuning["drop"] <= 0.02
     assert tuned.recipe.controller["name"] == "pid"

@@ -5,10 +5,10 @@ A state is always a tensor of shape (batch, positions, features).
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Protocol, runtime_checkable
+from threading import local
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ class Site:
     def state(self, tensor: Tensor) -> Tensor:
         """The model's own tensor as (batch, positions, features); a view where possible."""
         moved = self._moved(tensor)
-        return moved.reshape(len(moved), prod(moved.shape[1:-1]), moved.shape[-1])
+        return moved[:, None] if moved.ndim == 2 else moved.flatten(1, -2)
 
     def tensor(self, state: Tensor, like: Tensor) -> Tensor:
         """The inverse of `state`, with the shape, type and memory layout of `like`."""
@@ -51,12 +51,13 @@ class Site:
         if like.ndim == 1:
             return shaped[:, 0]
         restored = shaped.movedim((0, -1), (self.batch_axis, self.feature_axis))
+        if torch.compiler.is_compiling():  # the batch size is a symbol, which strides may hold
+            return restored.contiguous() if like.is_contiguous() else restored
         # Strides, not `contiguous()`: with one channel they alone tell the two layouts apart.
-        return (
-            restored
-            if restored.stride() == like.stride()
-            else torch.empty_like(like).copy_(restored)
-        )
+        if restored.stride() != like.stride():
+            return torch.empty_like(like).copy_(restored)
+        # Models work in place, and the backward pass of that on a view costs more than a copy.
+        return restored.clone() if restored.requires_grad else restored
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if tensor.ndim == 1:
@@ -64,22 +65,23 @@ class Site:
         return tensor.movedim((self.batch_axis, self.feature_axis), (0, -1))
 
 
-_mask: ContextVar[Tensor | None] = ContextVar("mask", default=None)
+_thread = local()
+"""Holds the mask. `torch.compile` can trace this, and can't trace a context variable."""
 
 
 @contextmanager
 def masked(mask: Tensor | None) -> Iterator[None]:
     """Make `mask`, of shape (batch, tokens), what `real_positions` answers from."""
-    token = _mask.set(mask)
+    outer, _thread.mask = getattr(_thread, "mask", None), mask
     try:
         yield
     finally:
-        _mask.reset(token)
+        _thread.mask = outer
 
 
 def real_positions(state: Tensor) -> Tensor:
     """(batch, positions), False at padding. Whatever mixes positions during a rollout must ask."""
-    mask = _mask.get()
+    mask: Tensor | None = getattr(_thread, "mask", None)
     if mask is None:
         return torch.ones(state.shape[:2], dtype=torch.bool, device=state.device)
     return mask[:, -state.shape[1] :]
@@ -136,6 +138,9 @@ class Rollout:
 class Law(nn.Module):
     """A fitted controller. A closed-form one defines `steer`; an iterative one, `forward`."""
 
+    iterative: ClassVar[bool] = False
+    """Whether it runs a solver for each input, which no exported graph can hold."""
+
     def __init__(self, projections: Sequence[nn.Module]) -> None:
         super().__init__()
         self.projections = nn.ModuleList(projections)
@@ -160,6 +165,28 @@ class System:
     """Starts a pass over the fitting data, as (inputs, labels)."""
     data: Callable[[], Splits]
     """Gathers the fitting data, labelled, for a trainer's shuffled passes."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What `heal` knows about a model before it fits against a threat."""
+
+    weights: int
+    sites: Sequence[Site]
+    """The sites that the caller named, or else one after every layer before the head."""
+    deep: bool
+    """Whether those are a deep model's layers, so that a small control at each is enough."""
+
+
+@runtime_checkable
+class Adapts(Protocol):
+    """An embedding or a trainer with options that follow the model, unless they are given."""
+
+    def for_model(self, outline: Outline) -> Any:
+        """A copy with those options filled in.
+
+        An embedding whose `at_every_layer` is then True is fitted at the outline's sites.
+        """
 
 
 @runtime_checkable

@@ -186,7 +186,7 @@ def test_an_attack_that_cheats_or_crashes_fails_the_evaluation(mlp, data, propos
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
 def test_the_figures_can_be_checked_from_the_returned_inputs(cnn, digits, data, norm, eps):
     x, y = data
-    healed = sh.heal(cnn, digits.train.take())
+    healed = sh.heal(cnn, digits.train.take(), embedding={"name": "pca", "variance": 0.99})
     with torch.inference_mode():
         result = sh.evaluate(healed, data, norm=norm, eps=eps, effort="quick")
     moved = torch.linalg.vector_norm((result.adversarial - x).flatten(1), ORDERS[norm], dim=1)

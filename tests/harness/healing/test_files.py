@@ -10,7 +10,7 @@ import selfhealing as sh
 
 @pytest.fixture
 def saved(mlp, digits, tmp_path):
-    healed = sh.heal(mlp, digits.train.take(), controller="lqr")
+    healed = sh.heal(mlp, digits.train.take(), sites=["input", "layer1"], controller="lqr")
     sh.save(healed, tmp_path / "new" / "controller.safetensors")
     return healed, tmp_path / "new" / "controller.safetensors"
 

@@ -128,7 +128,8 @@ def test_default_sites_are_the_input_and_the_blocks_before_the_head(digits, cnn)
 @pytest.mark.parametrize("controller", ["greedy", "riccati", "lqr"])
 def test_chosen_ranks_cost_at_most_two_points_even_on_data_sorted_by_class(controller, digits, mlp):
     x, y = digits.train.take()
-    healed = sh.heal(mlp, (x[y.argsort()], y.sort().values), controller=controller)
+    sites = ["input", "layer1", "layer2"]
+    healed = sh.heal(mlp, (x[y.argsort()], y.sort().values), sites=sites, controller=controller)
     x, y = digits.test.take()
     before, after = ((model(x).argmax(1) == y).float().mean() for model in (mlp, healed))
     assert before - after <= 0.02

@@ -1,36 +1,32 @@
 """`heal`: fit embeddings to a model's clean states, and close the loop."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from os import PathLike
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Learnable, System
-from selfhealing.api.data import IGNORED, class_labels
+from selfhealing.api.control import Adapts, Outline, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, parse
+from selfhealing.api.precision import without_autocast
 from selfhealing.api.prepared import runnable
-from selfhealing.api.progress import track
 from selfhealing.api.scores import placement
 from selfhealing.api.state import seeded
 from selfhealing.api.threat import Bounds, Threat
-from selfhealing.harness.batches import Batch, batches, check_labels
+from selfhealing.harness.batches import Batch, batch_size_for, batches
 from selfhealing.harness.checkpoints import checkpointing
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.columns import UNIT, for_frame
 from selfhealing.harness.guard import frozen
-from selfhealing.harness.healing.fitting import Fitting
+from selfhealing.harness.healing.clean import CleanFit
 from selfhealing.harness.healing.healed import Healed, Recipe
-from selfhealing.harness.healing.holdout import Holdout, smallest_share
 from selfhealing.harness.healing.learning import fit_to_threat, training_data
 from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.healing.settings import Healing
-from selfhealing.harness.healing.sites import find_sites
+from selfhealing.harness.healing.sites import find_sites, layer_sites
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_fit import fit_text
 from selfhealing.harness.healing.text_settings import TextHealing
@@ -40,7 +36,10 @@ from selfhealing.harness.registry import Spec, describe
 from selfhealing.harness.texts import reads_text
 from selfhealing.harness.threats import BoundsField, members, threat_settings, unaimed
 
-_FEWEST_HELD_OUT = 3
+_DEEP_LAYERS = 8
+"""With this many layers before the head, there are enough activations between linear controls."""
+_SCALE_SAMPLES = 256
+"""A controller that is then trained needs only the states' rough scale, which this many give."""
 
 
 class _Bounded(Options):
@@ -57,6 +56,7 @@ def heal(
     preset: str | None = None,
     threat: Spec | None = None,
     trainer: Spec | None = None,
+    minutes: float | None = None,
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = UNIT,
     max_drop: float = 0.02,
@@ -73,7 +73,8 @@ def heal(
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
             (texts, labels). Without labels, the model's own predictions stand in for them.
             A path or a data set's name stands for its training part.
-        sites: `"input"` and submodules' names. The default is the input and top-level blocks.
+        sites: `"input"` and submodules' names. The default is the input and top-level blocks,
+            less those that don't pay for themselves; with a threat, a deep model's every layer.
         embedding: The model of states that is fitted at each site. The default is `pca`;
             `residual` with a threat; `tucker` on texts.
         controller: The rule that steers states towards their embedding. The default is
@@ -83,6 +84,8 @@ def heal(
             fit against through the closed loop. Without one, the embeddings see clean data only.
         trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
             the default trainer's.
+        minutes: The time budget for fitting against the threat, by the clock. Without one, the
+            trainer runs its epochs, and the same seed gives the same controller.
         smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
             it, whose robustness `evaluate` and its own `certify` can prove.
         bounds: The range of valid input values. It matters with a threat or smoothing.
@@ -92,7 +95,7 @@ def heal(
         tokenizer: A language model's tokenizer. The default is the one published with it.
         tune: For texts, choose the ranks and gains on held-out training data.
         checkpoint: A folder in which fitting saves its state, so that the same call resumes.
-        seed: Decides which samples are held out.
+        seed: Decides which samples are held out, and all that is random in fitting.
     """
     given = {
         "sites": [sites] if isinstance(sites, str) else sites,
@@ -101,7 +104,7 @@ def heal(
         "preset": preset,
         "max_drop": max_drop,
     }
-    aim = {"threat": threat, "trainer": trainer, "smoothing": smoothing}
+    aim = {"threat": threat, "trainer": trainer, "minutes": minutes, "smoothing": smoothing}
     if tokenizer is not None or reads_text(model):
         own = {key: value for key, value in aim.items() if value is not None}
         for_texts = parse(TextHealing, {**given, **own, "tune": tune})
@@ -121,21 +124,27 @@ def heal(
 def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, seed: int) -> Healed:
     """`heal`, from settings that are already checked."""
     stream = partial(batches, data, model, how.batch_size)
-    with frozen(model, seed):
+    with frozen(model, seed), without_autocast(placement(model)[0]):
         passing = stream()
         first = next(passing)
         for threat in map(unaimed, members(how.threat)):
             if isinstance(threat, Threat):
                 threat.around(first[0], bounds)  # which refuses what doesn't apply, before any work
         with seeded(seed):
-            sites = find_sites(model, first[0], how.sites)
-        device, dtype = placement(model)
-        system = System(
-            sites,
-            lambda x: bind(model, sites, [x.to(dtype or x.dtype, copy=True)], {}),
-            stream,
+            sites, how = _for_model(model, first[0], how)
+        gathered, dtype = (
             cache(lambda: training_data(data, stream(), model, bounds)),
+            placement(model)[1],
         )
+
+        def system_at(chosen: Sequence[Site]) -> System:
+            return System(
+                chosen,
+                lambda x: bind(model, chosen, [x.to(dtype or x.dtype, copy=True)], {}),
+                stream,
+                gathered,
+            )
+
         recipe = Recipe(
             describe("embedding", how.embedding),
             describe("controller", how.controller),
@@ -145,64 +154,37 @@ def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, se
             bounds=bounds,
             smoothing=how.smoothing.model_dump() if how.smoothing else None,
         )
-        healed = _on_clean_states(model, system, chain([first], passing), how, recipe)
-        healed.law.to(device)
+        clean: Iterable[Batch] = chain([first], passing)
+        if how.threat and (_at_every_layer(how) or (how.minutes and how.embedding.sized)):
+            few = gathered().train.split(_SCALE_SAMPLES, seed)[0]
+            clean = batches(few, model, min(how.batch_size, batch_size_for(first[0])))
+        healed = CleanFit(model, system_at, sites, how, recipe).fit(clean)
+        recipe = healed.recipe
         if how.threat is not None and how.trainer is not None:
-            fit_to_threat(healed, system.data(), how.threat, how.trainer)
+            report = fit_to_threat(healed, gathered(), how.threat, how.trainer)
+            recipe = replace(recipe, tuning={**recipe.tuning, **report})
         law = healed.law.requires_grad_(False)
-        return (Smoothed if how.smoothing else Healed)(model, sites, law, healed.recipe)
+        return (Smoothed if how.smoothing else Healed)(model, healed.sites, law, recipe)
 
 
-def _on_clean_states(
-    model: nn.Module, system: System, stream: Iterable[Batch], how: Healing, recipe: Recipe
-) -> Healed:
-    fitting = Fitting.start(system.sites, how.embedding, how.controller)
-    make_law = how.controller.prepare(system)
-
-    def healed(share: float, recipe: Recipe) -> Healed:
-        projections = fitting.projections(share)
-        if isinstance(how.embedding, Learnable):
-            how.embedding.learn(system, projections)
-        return Healed(model, system.sites, make_law(projections), recipe)
-
-    stream = track(stream, "Fitting embeddings")
-    if how.embedding.sized:
-        _absorb(system, fitting, (inputs for inputs, _ in stream))
-        return healed(1.0, recipe)
-    held = Holdout()
-    if not _absorb(system, fitting, held.rest(stream)) or len(held) < _FEWEST_HELD_OUT:
-        raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
-    loss = _accuracy_loss(model, held, how.batch_size)
-    tuning = smallest_share(lambda share: loss(healed(share, recipe)), how.max_drop)
-    return healed(tuning["share"], replace(recipe, tuning=tuning))
+def _for_model(model: nn.Module, example: Tensor, how: Healing) -> tuple[list[Site], Healing]:
+    """The sites, and the settings with all that they leave to the model filled in."""
+    sites = find_sites(model, example, how.sites)
+    if how.threat is None:
+        return sites, how
+    layers = layer_sites(model, example)
+    deep = len(layers) >= _DEEP_LAYERS
+    layers = layers if layers and how.sites is None else sites
+    # Smoothing's noise is best removed at the input, by a network.
+    small = deep and how.sites is None and how.smoothing is None
+    outline = Outline(sum(each.numel() for each in model.parameters()), layers, small)
+    if isinstance(how.embedding, Adapts):
+        how = how.model_copy(update={"embedding": how.embedding.for_model(outline)})
+    if isinstance(how.trainer, Adapts):
+        outline = replace(outline, deep=deep and _at_every_layer(how))
+        how = how.model_copy(update={"trainer": how.trainer.for_model(outline)})
+    return layers if _at_every_layer(how) else sites, how
 
 
-def _absorb(system: System, fitting: Fitting, stream: Iterable[Tensor]) -> int:
-    """Show the clean states to their fits, and count the samples."""
-    count = 0
-    for inputs in stream:
-        fitting.watch(system.rollout(inputs))
-        count += len(inputs)
-    return count
-
-
-def _accuracy_loss(model: nn.Module, held: Holdout, size: int) -> Callable[[Healed], Tensor]:
-    plain = Scorer.probe(model, next(held.batches(size))[0])
-
-    given = [labels for _, labels in held.batches(size) if labels is not None]
-
-    def scores(classifier: Scorer) -> Tensor:
-        return torch.cat([classifier(inputs) for inputs, _ in held.batches(size)])
-
-    before = scores(plain)
-    labels = class_labels(torch.cat(given)) if given else before.argmax(1)
-    check_labels(labels, plain.classes)
-
-    def right(found: Tensor) -> Tensor:
-        return (
-            found.argmax(1) == labels
-            if labels.ndim == 1
-            else (((found > 0) == labels) | (labels == IGNORED)).all(1)
-        ).int()
-
-    return lambda healed: right(before) - right(scores(replace(plain, model=healed)))
+def _at_every_layer(how: Healing) -> bool:
+    return bool(getattr(how.embedding, "at_every_layer", False))

@@ -12,6 +12,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.state import in_eval_mode
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.traced import TraceableCache
 
 _SHOWN = {"config", "device", "dtype", "name_or_path", "main_input_name", "get_input_embeddings"}
 """What transformers' pipelines ask a model for. None of it runs the model without control."""
@@ -45,7 +46,7 @@ class Healed(nn.Module):
     def __init__(self, model: nn.Module, sites: Sequence[Site], law: Law, recipe: Recipe) -> None:
         super().__init__()
         self.model, self.sites, self.law, self.recipe = model, tuple(sites), law.eval(), recipe
-        self.training = False
+        self.training, self.traceable = False, TraceableCache()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name) if name in _SHOWN else super().__getattr__(name)
@@ -56,6 +57,16 @@ class Healed(nn.Module):
 
     def controlled(self, *args: Any, **kwargs: Any) -> Any:
         """One pass of the model under control."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self._hooked_pass(*args, **kwargs)
+        if self.law.iterative:  # a solver's steps depend on the input, so it stays eager
+            return torch.compiler.disable(self._hooked_pass)(*args, **kwargs)
+        from selfhealing.harness.healing.compiling import refresh
+
+        refresh(self)
+        return self.traceable.module(*args, **kwargs)
+
+    def _hooked_pass(self, *args: Any, **kwargs: Any) -> Any:
         with in_eval_mode(self.model):
             return self.law(bind(self.model, self.sites, args, kwargs))
 

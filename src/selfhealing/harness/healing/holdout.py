@@ -1,19 +1,27 @@
 """Choosing an embedding's size on training samples that it wasn't fitted on."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from math import sqrt
+from math import ceil, inf, log
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from selfhealing.harness.batches import Batch
 
-_SHARE, _MOST, _MOST_BYTES = 0.2, 2000, 2**27
+_HELD_SHARE = 0.2
+_MOST_HELD = 2000
+"""With this many, the bound is within about a point of the loss that was seen."""
+_MOST_BYTES, _LEAST_ROOM = 2**27, 256
+"""Large inputs are held up to 128 MiB, but never too few for the default `max_drop`."""
 _SHARES = [0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.985]
 _SHARES += [0.99, 0.993, 0.995, 0.997, 0.998, 0.999, 0.9995, 0.9999, 0.99999, 1.0]
-_ONE_SIDED_99 = 2.326
+"""The shares of the spectrum to try. They crowd towards 1, where the rank grows fastest."""
+_RISK_SPOILED, _RISK_MENDED = 0.009, 0.001
+"""The bound's 1% chance of being wrong. Most goes to the spoiled samples, which decide it."""
 
 
 class Holdout:
@@ -29,15 +37,15 @@ class Holdout:
     def rest(self, stream: Iterable[Batch]) -> Iterator[Tensor]:
         """Yield the inputs that are not held out."""
         for inputs, labels in stream:
-            room = max(16, min(_MOST, _MOST_BYTES // inputs[0].nbytes))
+            room = max(_LEAST_ROOM, min(_MOST_HELD, _MOST_BYTES // inputs[0].nbytes))
             keys = torch.rand(len(inputs))
-            for row in (keys < _SHARE).nonzero()[:, 0].tolist():
+            for row in (keys < _HELD_SHARE).nonzero()[:, 0].tolist():
                 label = None if labels is None else labels[row].clone()
                 self._held.append((float(keys[row]), inputs[row].clone(), label))
             self._held.sort(key=lambda entry: entry[0])
             released = [entry[1][None] for entry in self._held[room:]]
             del self._held[room:]
-            if len(rest := torch.cat([inputs[(keys >= _SHARE).to(inputs.device)], *released])):
+            if len(rest := torch.cat([inputs[(keys >= _HELD_SHARE).to(inputs.device)], *released])):
                 yield rest
 
     def __len__(self) -> int:
@@ -50,15 +58,40 @@ class Holdout:
             yield torch.stack([entry[1] for entry in part]), torch.stack(labels) if labels else None
 
 
-def affordable(lost: Tensor, allowed: float) -> bool:
-    """Whether healing costs at most `allowed` in accuracy.
+def loss_bound(lost: Tensor) -> float:
+    """The one-sided 99% bound on the accuracy that healing costs, valid for any number of samples.
 
     `lost` is, per held-out sample, 1 where healing spoils it, -1 where it mends it, else 0. The
-    one-sided 99% bound on its mean must be within `allowed`. That leaves room for new data, on
-    which the model is less sure than on what it was trained on.
+    bound is Clopper and Pearson's upper one for the first rate less their lower for the second.
     """
-    error = float(lost.double().std(correction=0)) / sqrt(len(lost))
-    return float(lost.double().mean()) + _ONE_SIDED_99 * error <= allowed
+    n, spoiled, mended = len(lost), int((lost > 0).sum()), int((lost < 0).sum())
+    most = stats.beta.isf(_RISK_SPOILED, spoiled + 1, n - spoiled) if spoiled < n else 1.0
+    least = stats.beta.ppf(_RISK_MENDED, mended, n - mended + 1) if mended else 0.0
+    return float(most - least)
+
+
+def affordable(lost: Tensor, allowed: float) -> bool:
+    """Whether healing costs at most `allowed` in accuracy."""
+    return loss_bound(lost) <= allowed
+
+
+def fewest_held(allowed: float) -> float:
+    """How many held-out samples it takes to bound the loss by `allowed`, if none is spoiled."""
+    return ceil(log(_RISK_SPOILED) / log(1 - allowed)) if allowed else inf
+
+
+def warn_of_too_few(held: int, allowed: float) -> bool:
+    """Say so, and return True, if `held` samples can't show any rank to be safe."""
+    if held >= (needed := fewest_held(allowed)):
+        return False
+    more = f"about {needed / _HELD_SHARE:,.0f} samples, " if allowed else ""
+    warnings.warn(
+        f"too few samples: {held} held-out ones can't show that a rank costs at most "
+        f"{allowed:.1%} of accuracy, so every dimension is kept and the controller does nothing. "
+        f"Give {more}a larger max_drop, the embedding's rank, or a threat.",
+        stacklevel=1,
+    )
+    return True
 
 
 def smallest_share(
@@ -68,8 +101,12 @@ def smallest_share(
     low, high, loss = bisect_left(_SHARES, least), len(_SHARES) - 1, cache(loss)
     while low < high:
         middle = (low + high) // 2
-        if affordable(loss(_SHARES[middle]), allowed):
+        lost = loss(_SHARES[middle])
+        if warn_of_too_few(len(lost), allowed):
+            break
+        if affordable(lost, allowed):
             high = middle
         else:
             low = middle + 1
-    return {"share": _SHARES[high], "drop": float(loss(_SHARES[high]).double().mean())}
+    lost = loss(_SHARES[high])
+    return {"share": _SHARES[high], "drop": int(lost.sum()) / len(lost)}

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing.api.data import Samples, Splits, Trainer, class_labels
 from selfhealing.api.errors import InputError
+from selfhealing.api.probabilities import AsLogits, gives_probabilities
 from selfhealing.api.region import clipped
+from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, Corruption, edges
 from selfhealing.harness.batches import Batch, check_labels
 from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.threats import within
+
+_CHECKED_AT_ONCE = 256
+"""Inputs are read from disk to be checked against the bounds, and large ones must fit."""
 
 
 def training_data(data: Any, stream: Iterable[Batch], model: nn.Module, bounds: Bounds) -> Splits:
@@ -31,17 +36,32 @@ def training_data(data: Any, stream: Iterable[Batch], model: nn.Module, bounds: 
     return Splits(data, data, (), bounds)
 
 
-def fit_to_threat(healed: Healed, data: Splits, threat: Any, trainer: Trainer) -> None:
-    """Train the law's weights. The model's own are frozen by the caller, and stay as they are."""
+def fit_to_threat(healed: Healed, data: Splits, threat: Any, trainer: Trainer) -> dict[str, float]:
+    """Train the law's weights, and return what the trainer reports of that, if anything.
+
+    The model's own weights are frozen by the caller, and stay as they are.
+    """
     if not any(weight.requires_grad for weight in healed.law.parameters()):
         raise InputError("nothing can learn from the threat: use the learned controller")
-    for inputs, _ in data.train.batches(1024):
+    for inputs, _ in data.train.batches(_CHECKED_AT_ONCE):
         within(inputs, data.bounds)
-    if isinstance(threat, Corruption):
+    if isinstance(threat, Corruption) and not getattr(trainer, "threats", ()):
         source = _Corrupted(data.train, threat, data.bounds)
         data = replace(data, train=Samples.of(source, data.train.labels[data.train.ids]))
+    trainable: nn.Module = _Trainable(healed)
+    if gives_probabilities(healed.model, data.train.take(slice(4))[0].to(*placement(healed))):
+        trainable = AsLogits(trainable)
     with torch.enable_grad():
-        trainer.train(_Trainable(healed), data)
+        if isinstance(trainer, _Reports):
+            return trainer.fit(trainable, data)
+        trainer.train(trainable, data)
+    return {}
+
+
+@runtime_checkable
+class _Reports(Protocol):
+    def fit(self, model: nn.Module, data: Splits) -> dict[str, float]:
+        """As `train`, and returns figures on how that went."""
 
 
 class _Trainable(nn.Module):
@@ -50,10 +70,11 @@ class _Trainable(nn.Module):
     def __init__(self, healed: Healed) -> None:
         super().__init__()
         self.law, self._run = healed.law, healed.controlled
+        self._dtype = placement(healed.model)[1]
 
     def forward(self, inputs: Tensor) -> Any:
         with own_random_stream(inputs.device):
-            return self._run(inputs.clone())
+            return self._run(inputs.to(self._dtype or inputs.dtype, copy=True))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
 """Running an unmodified model with its sites steered, through temporary forward hooks."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from inspect import signature
 from itertools import pairwise
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,7 +12,8 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Rollout, Site, Steer, masked, real_positions
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import main_tensor
+from selfhealing.api.scores import main_tensor, placement
+from selfhealing.harness.healing.hooks import Wired, hooked
 
 INPUT = "input"
 
@@ -35,20 +34,6 @@ def with_main_tensor(output: Any, tensor: Tensor) -> Any:
     return changed
 
 
-@contextmanager
-def hooked(hooks: Mapping[nn.Module, Callable[[Any, Any], Any]]) -> Iterator[None]:
-    """Call `hook(args, output)` after each module, for this thread and this block only."""
-    thread = get_ident()
-
-    def call(module: nn.Module, args: Any, output: Any) -> Any:
-        return hooks[module](args, output) if get_ident() == thread else None
-
-    with ExitStack() as stack:
-        for module in hooks:
-            stack.callback(module.register_forward_hook(call).remove)
-        yield
-
-
 def bind(
     model: nn.Module, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Rollout:
@@ -58,24 +43,31 @@ def bind(
 
 
 def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> Tensor | None:
-    """The attention mask, if it marks any padding."""
+    """The attention mask, if it marks any padding. A traced graph must be ready for some."""
+    model = model.model if isinstance(model, Wired) else model
     mask = kwargs.get("attention_mask")
     if mask is None and len(args) > 1:
         mask = dict(zip(signature(model.forward).parameters, args, strict=False)).get(
             "attention_mask"
         )
-    return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return None
+    return mask.bool() if torch.compiler.is_compiling() or not mask.all() else None
 
 
 def _stages(model: nn.Module, sites: Sequence[Site]) -> list[Callable[[Tensor], Tensor]] | None:
-    names = [INPUT, *model._modules]
-    if type(model).forward is not nn.Sequential.forward or any(s.name not in names for s in sites):
+    if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
+        return None
+    # With repeats: a chain may use one activation several times.
+    inside = (name for name, _ in model.named_modules(remove_duplicate=False))
+    names = [INPUT, *(name for name in inside if name and "." not in name)]
+    if any(site.name not in names for site in sites):
         return None
 
     def stage(start: Site, end: Site, state: Tensor) -> Tensor:
         shape = (len(state), *start.grid, start.features)
         values = state.reshape(shape).movedim((0, -1), (start.batch_axis, start.feature_axis))
-        values = values.clone(memory_format=torch.contiguous_format)
+        values = values.to(placement(model)[1], memory_format=torch.contiguous_format, copy=True)
         for name in names[names.index(start.name) + 1 : names.index(end.name) + 1]:
             values = model.get_submodule(name)(values)
         return end.state(values)
@@ -94,6 +86,7 @@ def _run_steered(
 
     def steered(index: int, _args: Any, output: Any) -> Any:
         site, tensor = sites[index], main_tensor(output)
+        acted[index] = True
         if tensor is None:
             raise InputError(f"the site {site.name!r} was given no tensor")
         state = site.state(tensor)
@@ -107,6 +100,7 @@ def _run_steered(
             changed = torch.where(real_positions(state)[..., None], changed, state)
         return with_main_tensor(output, site.tensor(changed, tensor))
 
+    acted = [False] * len(sites)
     mask = _token_mask(args, kwargs, model) if sites[0].tokens else None
     if sites[0].name == INPUT:
         if args:
@@ -120,9 +114,17 @@ def _run_steered(
     else:  # a solver runs the model many times, and the model may work in place
         args = [each.clone() if isinstance(each, Tensor) else each for each in args]
     hooks = {
-        model.get_submodule(site.name): partial(steered, index)
-        for index, site in enumerate(sites)
-        if site.name != INPUT
+        site.name: partial(steered, index) for index, site in enumerate(sites) if site.name != INPUT
     }
-    with hooked(hooks), masked(mask):
-        return model(*args, **kwargs)
+    with masked(mask):
+        if isinstance(model, Wired):
+            output = model(hooks, args, kwargs)
+        else:
+            with hooked({model.get_submodule(name): hook for name, hook in hooks.items()}):
+                output = model(*args, **kwargs)
+    if not all(acted):
+        raise InputError(
+            f"the site {sites[acted.index(False)].name!r} didn't act, because the model ran "
+            "without calling that module: heal the plain model, and compile the healed one"
+        )
+    return output

@@ -15,7 +15,13 @@ from selfhealing.harness.healing.smoothed import Smoothing
 from selfhealing.harness.registry import describe, installed
 from selfhealing.harness.threats import ThreatField, members, parse_threat, unaimed
 
-_ADVERSARIAL = {"name": "pgd-at", "steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
+_DEFAULT_TRAINER = "guarded-at"
+_PGD_AT = {"steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
+"""A controller starts from a trained model, so `pgd-at` needs less here than from scratch."""
+_CORRUPTION_EPOCHS = 3
+"""A corruption doesn't fight back, so it is learned in half the epochs of an attack."""
+_MOST_TIMED_EPOCHS = 200
+"""On small data, more would only overfit, so fitting then ends before its time budget does."""
 
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -62,6 +68,8 @@ class Loop(Options):
 class _Aim(Options):
     threat: ThreatField | None = None
     smoothing: Smoothing | None = None
+    minutes: Number | None = Field(default=None, gt=0)
+    """The time budget for fitting against the threat."""
 
 
 class Healing(Loop, _Aim):
@@ -84,12 +92,16 @@ class Healing(Loop, _Aim):
         if "threat" not in settings:
             if "trainer" in settings:
                 raise ValueError("a trainer needs a threat to fit against")
+            if aim.minutes is not None:
+                raise ValueError("minutes is the time for fitting against a threat: give one")
             return {"embedding": "pca", "controller": "riccati", **settings}
-        trainer = _trainer(settings.get("trainer", {}), parse_threat(settings["threat"]))
+        asked = settings.get("trainer", {})
+        trainer = _trainer(asked, parse_threat(settings["threat"]), aim.smoothing is not None)
+        trainer = _timed(trainer, asked, aim.minutes)
         return {"embedding": "residual", "controller": "learned", **settings, "trainer": trainer}
 
 
-def _trainer(given: Any, threat: Any) -> Any:
+def _trainer(given: Any, threat: Any, smoothing: bool) -> Any:
     """The trainer's table, with the threat in it if it has an attack of its own.
 
     A target is dropped: fitting against every wrong class covers it.
@@ -97,11 +109,13 @@ def _trainer(given: Any, threat: Any) -> Any:
     table = {"name": given} if isinstance(given, str) else given
     if not isinstance(table, Mapping):
         return table
+    name = str(table.get("name", "erm" if smoothing else _DEFAULT_TRAINER))
     if isinstance(threat, Corruption):
-        return {"name": "erm", "epochs": 3, **table}
-    name = str(table.get("name", _ADVERSARIAL["name"]))
-    options = getattr(installed().find("trainer", name).load(), "model_fields", {})
-    own = dict(_ADVERSARIAL) if name == _ADVERSARIAL["name"] else {}
+        # The default trainer corrupts for itself. Any other is handed corrupted data.
+        inside = {"threats": (threat,)} if name == _DEFAULT_TRAINER else {}
+        return {"name": name, "epochs": _CORRUPTION_EPOCHS, **inside, **table}
+    options = _options(name)
+    own: dict[str, Any] = {"name": name, **(_PGD_AT if name == "pgd-at" else {})}
     if type(threat) is Ball and "eps" in options:
         own |= threat.model_dump()
     elif "threats" in options:
@@ -109,3 +123,23 @@ def _trainer(given: Any, threat: Any) -> Any:
     elif "eps" in options:
         raise ValueError(f"the trainer {name} takes only a norm and eps as the threat")
     return {**own, **table}
+
+
+def _timed(trainer: Any, given: Any, minutes: Any) -> Any:
+    """The trainer's table with the time budget, which then decides how many epochs there are."""
+    if minutes is None:
+        return trainer
+    if not isinstance(trainer, Mapping):
+        raise ValueError("minutes: give the trainer as a name or a mapping, or set its own minutes")
+    if "minutes" not in _options(trainer["name"]):
+        raise ValueError(f"minutes: the trainer {trainer['name']} takes no time budget")
+    epochs = given.get("epochs") if isinstance(given, Mapping) else None
+    return {
+        **trainer,
+        "epochs": _MOST_TIMED_EPOCHS if epochs is None else epochs,
+        "minutes": minutes,
+    }
+
+
+def _options(trainer: str) -> Mapping[str, Any]:
+    return getattr(installed().find("trainer", trainer).load(), "model_fields", {})

@@ -11,17 +11,21 @@ from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
 from selfhealing.harness.classifier import run_checked
-from selfhealing.harness.healing.loop import INPUT, hooked
+from selfhealing.harness.healing.hooks import hooked
+from selfhealing.harness.healing.loop import INPUT
 
 _Shapes = dict[str, list[torch.Size | None]]
-_PASSIVE = (nn.Flatten, nn.Unflatten, nn.Identity, nn.modules.dropout._DropoutNd)
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_PASSIVE = (nn.Flatten, nn.Unflatten, nn.Identity, *_DROPOUTS)
 _PROBES = (2, 3)
+"""Two batch sizes. The axis that differs between their passes is the one that counts samples."""
+_BODY_SHARE = 0.8
+"""A child with this share of the weights is the network's body, and its blocks are the sites."""
 
 
 def find_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -> list[Site]:
     """The named sites, or else the input and the top-level blocks, in the order they run."""
-    few, more = (_watch(model, example[:1].repeat_interleave(n, 0)) for n in _PROBES)
-    usable = {name: _site(model, name, few[name], more.get(name, [])) for name in few}
+    usable = _usable(model, example)
     if names is None:
         names = [INPUT, *_default_names(model, usable)]
     names = [names] if isinstance(names, str) else list(names)
@@ -35,6 +39,33 @@ def find_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -
         if isinstance(site, str):
             raise InputError(f"the site {name!r} {site}")
     return [site for name, site in usable.items() if name in names and isinstance(site, Site)]
+
+
+def layer_sites(model: nn.Module, example: Tensor) -> list[Site]:
+    """A site after each layer before the head, or after the normalisation that follows it.
+
+    That puts control just before each activation, where it can still change what fires.
+    """
+    usable = _usable(model, example)
+    mixing = [name for name in usable if name != INPUT and _is_layer(model.get_submodule(name))]
+    holders = {name[:end] for name in mixing for end, each in enumerate(name) if each == "."}
+    found: list[Site] = []
+    after_layer = False
+    for name, site in usable.items():
+        if isinstance(site, Site) and name in mixing and name not in holders:
+            found.append(site)
+        elif isinstance(site, Site) and after_layer and name not in holders:
+            normalises = bool(model.get_submodule(name).state_dict())
+            if normalises and site.size == found[-1].size and site.features == found[-1].features:
+                found[-1] = site
+        after_layer = bool(found) and found[-1].name == name and name in mixing
+    return found[:-1]
+
+
+def _usable(model: nn.Module, example: Tensor) -> dict[str, Site | str]:
+    """Each module that runs, in the order that they finish: its site, or why it has none."""
+    few, more = (_watch(model, example[:1].repeat_interleave(n, 0)) for n in _PROBES)
+    return {name: _site(model, name, few[name], more.get(name, [])) for name in few}
 
 
 def _watch(model: nn.Module, inputs: Tensor) -> _Shapes:
@@ -112,7 +143,7 @@ def _units(
         path, inner = prefix + name, list(child.modules())
         lists = any(isinstance(each, nn.ModuleList) for each in child.children())
         # A lone residual block has no container in it, and stays whole.
-        body = _weights(child) > 0.8 * _weights(holder) and any(
+        body = _weights(child) > _BODY_SHARE * _weights(holder) and any(
             isinstance(each, nn.Sequential | nn.ModuleList) and sum(map(_is_layer, each)) > 1
             for each in inner
         )

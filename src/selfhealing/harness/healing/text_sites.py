@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.scores import main_tensor, placement
-from selfhealing.harness.healing.loop import hooked
+from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.sites import hookable
 
 _PROBE = 7

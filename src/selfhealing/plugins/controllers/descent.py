@@ -10,9 +10,14 @@ import torch
 from torch import Tensor
 
 _MEMORY = 8
+"""Steps that L-BFGS remembers: all those of a solve at the default number of iterations."""
+_FIRST_SCALE = 0.2
+"""The first step, before any curvature is known. It is short, since later layers amplify it."""
+_LEAST_RETREAT, _MOST_RETREAT = 0.02, 0.5
+"""A refused step at least halves, and one wild cost can't shrink it to nothing."""
 
 
-class Descent:
+class RowDescent:
     """Each row's best point so far. Its cost never rises."""
 
     def __init__(
@@ -43,13 +48,13 @@ class Descent:
         """The share of a refused step at which a parabola through its cost is lowest."""
         slope = _dot(self.gradient, refused - self.point)
         share = -slope / (2 * ((self.tried_cost - self.cost)[:, None] - slope))
-        return share.nan_to_num(0.0).clamp(0.02, 0.5)
+        return share.nan_to_num(0.0).clamp(_LEAST_RETREAT, _MOST_RETREAT)
 
 
-def quasi_newton(descent: Descent, iterations: int) -> None:
+def quasi_newton(descent: RowDescent, iterations: int) -> None:
     """L-BFGS with one evaluation per iteration. A refused step still teaches the curvature."""
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_MEMORY)
-    scale = torch.full_like(descent.cost, 0.2)[:, None]
+    scale = torch.full_like(descent.cost, _FIRST_SCALE)[:, None]
     trust = torch.ones_like(scale)
     for _ in range(iterations):
         if descent.converged.all():

@@ -75,6 +75,8 @@ class _LearnedGains(Law):
 
     def steer(self, index: int, state: Tensor) -> Tensor:
         nearest: Tensor = self.projections[index](state)
+        if getattr(self.projections[index], "own_gain", False):
+            return nearest
         return state.to(nearest.dtype).lerp(nearest, self.gains[index].to(nearest.dtype))
 
 

@@ -13,9 +13,13 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Law, Site, System
 from selfhealing.api.errors import InputError
+from selfhealing.api.precision import exact, rounded
 from selfhealing.plugins.controllers.gains import Regularised
 
 MOST_VALUES = 4096
+"""A gain matrix of this order takes 64 MiB, and as many backward passes to find."""
+_ROUNDING = 30
+"""Eigenvalues within this many rounding errors of zero are noise, not directions to control."""
 
 
 class Feedback(Law):
@@ -28,7 +32,7 @@ class Feedback(Law):
 
     def steer(self, index: int, state: Tensor) -> Tensor:
         gain, centre = self.get_buffer(f"gain{index}"), self.get_buffer(f"centre{index}")
-        if state.shape[1:].numel() != len(centre):
+        if state.shape[1] * state.shape[2] != len(centre):
             raise InputError("lqr works only on inputs of the size that it was fitted on")
         return state - ((state.flatten(1) - centre) @ gain).reshape(state.shape)
 
@@ -67,11 +71,10 @@ class LQR(Regularised):
         for t in reversed(range(len(sites))):
             centre = projections[t](means[t][None])
             values, vectors = torch.linalg.eigh(_off_subspace(projections[t], centre) + ahead)
-            # Rounding leaves eigenvalues near zero, which a small c would turn into full gains.
-            noise = 30 * torch.finfo(centre.dtype).eps * values.max().clamp(min=1)
+            noise = _ROUNDING * torch.finfo(centre.dtype).eps * values.max().clamp(min=1)
             gains = torch.where(values > noise, values / (values + self.c), 0)
             gain = (vectors * gains) @ vectors.T
-            tensors |= {f"gain{t}": gain.to(centre.dtype), f"centre{t}": centre.flatten()}
+            tensors |= {f"gain{t}": rounded(gain, centre), f"centre{t}": centre.flatten()}
             if t:
                 ahead = self.c * jacobians[t - 1].T @ gain @ jacobians[t - 1]
         return Feedback(projections, tensors)
@@ -83,19 +86,19 @@ def _off_subspace(projection: nn.Module, centre: Tensor) -> Tensor:
     with torch.enable_grad():
         copies = centre.repeat(len(identity), 1, 1).requires_grad_()
         (kept,) = torch.autograd.grad(projection(copies).flatten(1), copies, identity)
-    return identity.double() - kept.flatten(1).double()
+    return exact(identity) - exact(kept.flatten(1))
 
 
 def _survey(system: System, count: int) -> tuple[list[Tensor], Tensor]:
     """The mean state at each site, and a uniform sample of `count` inputs."""
     totals = [torch.zeros(()) for _ in system.sites]
-    types: dict[int, torch.dtype] = {}
+    like: dict[int, Tensor] = {}
     sample: list[Tensor] = []
     seen, keys = 0, torch.zeros(0)
 
     def add(index: int, state: Tensor) -> Tensor:
-        totals[index] = totals[index] + state.sum(0, dtype=torch.float64)
-        types[index] = state.dtype
+        totals[index] = totals[index] + exact(state).sum(0)
+        like[index] = state.new_zeros(())
         return state
 
     for inputs, _ in system.batches():
@@ -103,7 +106,7 @@ def _survey(system: System, count: int) -> tuple[list[Tensor], Tensor]:
         seen += len(inputs)
         keys, rows = torch.cat([keys, torch.rand(len(inputs))]).topk(min(count, seen))
         sample = [torch.cat([*sample, inputs])[rows]]
-    return [(total / seen).to(types[t]) for t, total in enumerate(totals)], sample[0]
+    return [rounded(total / seen, like[t]) for t, total in enumerate(totals)], sample[0]
 
 
 def _mean_jacobians(system: System, inputs: Tensor) -> list[Tensor]:
@@ -125,6 +128,6 @@ def _mean_jacobians(system: System, inputs: Tensor) -> list[Tensor]:
     with torch.enable_grad():
         system.rollout(inputs)(cut)
         return [
-            torch.stack([row(value, start) for value in end.mean(0).flatten()]).double()
+            exact(torch.stack([row(value, start) for value in end.mean(0).flatten()]))
             for start, end in zip(leaving, arriving[1:], strict=False)
         ]

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from selfhealing.api.control import Law, Rollout, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
+from selfhealing.api.precision import exact, rounded, without_autocast
 from selfhealing.plugins.controllers.gains import Regularised
 
 
@@ -71,7 +72,7 @@ class PID(Regularised):
             alpha = self.c / (weight + ahead + self.c) if weight else 1.0
             steps.append(_Step(subspaces, self, ahead, 1 - alpha))
             ahead = (weight + ahead) * alpha
-        return _Loop(projections, steps[::-1])
+        return _PIDLaw(projections, steps[::-1])
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,10 @@ class _Term:
     @classmethod
     def of(cls, which: int, gain: float, mean: Tensor, basis: Tensor) -> "_Term":
         size, rank = basis.shape
-        basis, kept = basis.double(), 2 * rank <= size
+        basis, kept = exact(basis), 2 * rank <= size
         if not kept:
             basis = torch.linalg.qr(basis, mode="complete").Q[:, rank:]
-        return cls(which, gain, mean.double().reshape(-1, size), basis, kept)
+        return cls(which, gain, exact(mean).reshape(-1, size), basis, kept)
 
 
 class _Step(nn.Module):
@@ -124,7 +125,7 @@ class _Step(nn.Module):
         pull = sum((share * term.mean for term, share in kept), 0 * terms[0].mean)
         offset = torch.cat([term.mean @ term.basis for term in terms], 1)
         for name, each in {"down": down, "up": -up, "pull": pull, "offset": offset}.items():
-            self.register_buffer(name, each.to(subspaces[0].basis), persistent=False)
+            self.register_buffer(name, rounded(each, subspaces[0].basis), persistent=False)
 
     def forward(self, state: Tensor, total: Tensor | None, previous: Tensor | None) -> Tensor:
         def signal(values: Tensor, which: int) -> Tensor:
@@ -147,7 +148,7 @@ def _idle(term: _Term) -> _Term:
     return _Term(0, 1.0, term.mean, term.basis[:, :0], kept=False)
 
 
-class _Loop(Law):
+class _PIDLaw(Law):
     def __init__(self, projections: Sequence[nn.Module], steps: Sequence[_Step]) -> None:
         super().__init__(projections)
         self._steps, self.steps = tuple(steps), nn.ModuleList(steps)
@@ -161,8 +162,8 @@ class _Loop(Law):
             step = self._steps[index]
             if step.first:
                 past[:] = None, None
-            with torch.autocast(state.device.type, enabled=False):
-                rows = state.to(step.down.dtype).reshape(len(state), -1, len(step.down))
+            with without_autocast(state.device):
+                rows = state.to(step.down.dtype).reshape(state.shape[0], -1, len(step.down))
                 steered: Tensor = step(rows, *past).reshape(state.shape)
                 if across := getattr(self.projections[index], "across", None):
                     steered = steered.lerp(across(steered), step.gain)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Law, Rollout, System, real_positions
 from selfhealing.api.options import Number
-from selfhealing.plugins.controllers.descent import Descent, quasi_newton
+from selfhealing.plugins.controllers.descent import RowDescent, quasi_newton
 from selfhealing.plugins.controllers.gains import Gains, Regularised
 
 
@@ -58,6 +58,8 @@ class Pontryagin(Gains):
     """The controls are solved for without a graph. Gradients pass through them as they would
     through the greedy ones, which the solution stays close to."""
 
+    iterative = True
+
     def __init__(self, projections: Sequence[nn.Module], options: PMP) -> None:
         super().__init__(projections, [1 / (1 + options.c)] * len(projections))
         self.options = options
@@ -80,9 +82,9 @@ class Pontryagin(Gains):
 
         return rollout(apply)
 
-    def _solve(self, problem: "Problem") -> Descent:
+    def _solve(self, problem: "Problem") -> RowDescent:
         options = self.options
-        descent = Descent(problem.cost_and_gradient, problem.start, options.tolerance)
+        descent = RowDescent(problem.cost_and_gradient, problem.start, options.tolerance)
         if options.solver == "lbfgs":
             quasi_newton(descent, options.iterations)
             return descent

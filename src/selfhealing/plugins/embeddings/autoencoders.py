@@ -52,7 +52,7 @@ class Autoencoder(Networks):
     def learn(self, system: System, projections: Sequence[nn.Module]) -> None:
         if self.input_from is not None:
             self._reuse(system.sites[0], projections[0])
-        loop = _Loop(system, projections)
+        loop = _Projected(system, projections)
         if any(weight.requires_grad for weight in loop.parameters()):
             trainer = _Equation34(
                 epochs=self.epochs,
@@ -142,7 +142,7 @@ class _SegNet(nn.Module):
         return images
 
 
-class _Loop(nn.Module):
+class _Projected(nn.Module):
     """The model with each state projected. Returns its output and the summed errors."""
 
     def __init__(self, system: System, projections: Sequence[nn.Module]) -> None:

@@ -1,13 +1,20 @@
 """What embeddings made of networks share: standardised states, and rebuilding from a file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Site
+from selfhealing.api.control import Fit, Site
 from selfhealing.api.options import Plugin
+from selfhealing.api.precision import at_least_single, exact, rounded
 from selfhealing.plugins.embeddings.spectrum import check_positions
+
+_LEAST_VARIANCE = 0.25
+"""Of the features' mean variance. One that is dead on clean data may wake under attack, and must
+not blow up then."""
+_LEAST_STD = 1e-6
+"""For a site at which every feature is constant."""
 
 
 class StateNetwork(nn.Module):
@@ -26,7 +33,7 @@ class StateNetwork(nn.Module):
         values = (state - self.mean) / self.std
         if len(self.site.grid) == 2:
             check_positions(state, self.site)
-            images = values.reshape(len(state), *self.site.grid, -1).permute(0, 3, 1, 2)
+            images = values.reshape(state.shape[0], *self.site.grid, -1).permute(0, 3, 1, 2)
             values = self.body(images).permute(0, 2, 3, 1).reshape(state.shape)
         else:
             values = self.body(values)
@@ -47,8 +54,12 @@ class Networks(Plugin):
         """A fresh network from standardised states to standardised states."""
         raise NotImplementedError
 
-    def start(self, site: Site) -> "_Scale":
-        return _Scale(self, site)
+    def start(self, site: Site) -> Fit:
+        def network(mean: Tensor, variance: Tensor, like: Tensor) -> nn.Module:
+            scales = rounded(mean, like), rounded(floored_std(variance), like)
+            return StateNetwork(site, self.body(site), *scales)
+
+        return ScaleFit(network)
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
         with torch.device("meta"):  # which draws no random numbers
@@ -57,21 +68,26 @@ class Networks(Plugin):
         return network
 
 
-class _Scale:
-    """Each feature's mean and standard deviation."""
+class ScaleFit:
+    """Each feature's mean and variance.
 
-    def __init__(self, options: Networks, site: Site) -> None:
-        self._options, self._site = options, site
-        self._count, self._sums = 0, torch.zeros(())
+    `make` builds the projection from those, in float64, and a tensor of its own type and device.
+    """
+
+    def __init__(self, make: Callable[[Tensor, Tensor, Tensor], nn.Module]) -> None:
+        self._make, self._count, self._sums = make, 0, torch.zeros(())
 
     def update(self, state: Tensor) -> None:
-        rows, self._like = state.flatten(0, 1).double(), state.new_zeros(())
+        rows = exact(state.flatten(0, 1))
+        self._like = state.new_zeros((), dtype=at_least_single(state.dtype))
         self._count += len(rows)
         self._sums = self._sums + torch.stack([rows.sum(0), rows.square().sum(0)])
 
     def projection(self, share: float) -> nn.Module:
         mean, square = self._sums / self._count
         variance = (square - mean.square()).clamp(min=0)
-        # A feature that is dead on clean data may wake under attack, and must not blow up then.
-        std = variance.maximum(0.25 * variance.mean()).sqrt().clamp(min=1e-6)
-        return StateNetwork(self._site, self._options.body(self._site), mean, std).to(self._like)
+        return self._make(mean, variance, self._like).to(self._like)
+
+
+def floored_std(variance: Tensor) -> Tensor:
+    return variance.maximum(_LEAST_VARIANCE * variance.mean()).sqrt().clamp(min=_LEAST_STD)

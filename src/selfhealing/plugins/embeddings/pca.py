@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
+from selfhealing.api.precision import rounded
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
     Moments,
@@ -17,6 +18,7 @@ from selfhealing.plugins.embeddings.spectrum import (
 )
 
 _MOST_WHOLE = 4096
+"""The eigenvectors of a larger state would take minutes to find."""
 
 
 class PCA(Linear):
@@ -28,13 +30,13 @@ class PCA(Linear):
     """Fit each sample's whole state, or the features at each position. `auto` takes the whole
     state up to 4,096 values, except for tokens, whose number may change."""
 
-    def start(self, site: Site) -> "_Fit":
+    def start(self, site: Site) -> "_PCAFit":
         whole = self._whole(site)
         if whole and site.tokens:
             raise InputError('texts differ in length, so pca takes over = "features" on them')
         advice = 'use over = "features", or the tucker embedding' if whole else "leave it out"
         check_dimensions(site.size if whole else site.features, site.name, advice)
-        return _Fit(self, site, whole)
+        return _PCAFit(self, site, whole)
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
         return Subspace(site, tensors["mean"], tensors["basis"])
@@ -62,25 +64,31 @@ class Subspace(nn.Module):
         offset = self.mean - self.basis @ (self.mean @ self.basis)
         return (project_last(rows, self.basis) + offset).reshape(state.shape)
 
+    @property
+    def idle(self) -> bool:
+        """Whether it keeps every direction, and so changes no state."""
+        return self.basis.shape[1] == len(self.basis)
+
     def extra_repr(self) -> str:
         return f"{self.site.name}: rank {self.basis.shape[1]} of {len(self.basis)}"
 
 
-class _Fit:
+class _PCAFit:
     def __init__(self, options: PCA, site: Site, whole: bool) -> None:
         self._options, self._site, self._whole = options, site, whole
         self._moments = Moments(lambda rows: [rows.T], options.centred)
 
     def update(self, state: Tensor) -> None:
-        self._dtype = state.dtype
+        self._like = state.new_zeros(())
         self._moments.update(_rows(state, self._site, self._whole).flatten(0, 1))
 
     def projection(self, share: float) -> nn.Module:
         basis = self._moments.basis(0, self._options.rank, self._options.variance or share)
-        return Subspace(self._site, self._moments.mean, basis.contiguous()).to(self._dtype)
+        tensors = (rounded(each, self._like) for each in (self._moments.mean, basis.contiguous()))
+        return Subspace(self._site, *tensors)
 
 
 def _rows(state: Tensor, site: Site, whole: bool) -> Tensor:
     if whole:
         check_positions(state, site)
-    return state.reshape(len(state), 1, site.size) if whole else state
+    return state.reshape(state.shape[0], 1, site.size) if whole else state

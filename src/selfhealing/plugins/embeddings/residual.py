@@ -1,23 +1,63 @@
 """A correction x + f(x) that starts as the identity, to be fitted against a threat."""
 
+from collections.abc import Mapping
+from typing import Literal
+
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing.api.control import Site
-from selfhealing.plugins.embeddings.networks import Networks
+from selfhealing.api.control import Fit, Outline, Site
+from selfhealing.api.options import Number
+from selfhealing.api.precision import rounded
+from selfhealing.plugins.embeddings.affine import AffineFeedback, rank_within
+from selfhealing.plugins.embeddings.networks import Networks, ScaleFit
+from selfhealing.plugins.embeddings.spectrum import Moments
 
 _MOST_DENSE = 2048
+"""A dense network on a larger state would have more than a million weights."""
 
 
 class Residual(Networks):
-    """A dense network on small states, and a convolutional one on larger grids."""
+    """Linear feedback after every layer of a deep model, or networks at a few sites."""
 
+    form: Literal["auto", "affine", "network"] = "auto"
+    """`affine` is a linear map of the features at each position. `network` is dense on small
+    states, and convolutional on larger grids. `auto` is `affine` on a deep model whose sites
+    `heal` chooses, unless `channels` or `hidden` is changed."""
+    size: Number = Field(default=0.1, gt=0)
+    """The most weights that the affine maps take in all, as a share of the model's."""
+    rank: PositiveInt | None = None
+    """The rank of the affine maps. The default is the highest that `size` allows."""
+    subspace: Number | None = Field(default=None, gt=0, le=1)
+    """Start the affine maps as projections on this share of the clean states' variance."""
     channels: PositiveInt = 32
     """Hidden channels of the convolutions."""
     hidden: PositiveInt = 256
     """Hidden units of the dense networks, which serve states of up to 2,048 values."""
+
+    @property
+    def at_every_layer(self) -> bool:
+        return self.form == "affine"
+
+    def for_model(self, outline: Outline) -> "Residual":
+        untouched = (self.channels, self.hidden) == (Residual().channels, Residual().hidden)
+        asked = self.rank is not None or self.subspace is not None
+        if self.form == "network" or (
+            self.form == "auto" and not asked and not (outline.deep and untouched)
+        ):
+            return self.model_copy(update={"form": "network"})
+        rank = self.rank or rank_within(outline.sites, self.size * outline.weights)
+        return self.model_copy(update={"form": "affine", "rank": rank})
+
+    def start(self, site: Site) -> Fit:
+        return _AffineFit(self, site) if self.form == "affine" else super().start(site)
+
+    def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
+        if self.form == "affine":
+            return AffineFeedback.restored(site, tensors)
+        return super().restore(site, tensors)
 
     def body(self, site: Site) -> nn.Module:
         if len(site.grid) != 2:
@@ -27,6 +67,24 @@ class Residual(Networks):
             flat = nn.Flatten(), *_dense(site.size, self.hidden), nn.Unflatten(1, shape)
             return _Corrected([site.features, 1, 1], nn.Sequential(*flat))
         return _Corrected([site.features, 1, 1], _Patches(site.features, self.channels))
+
+
+class _AffineFit(ScaleFit):
+    def __init__(self, options: Residual, site: Site) -> None:
+        super().__init__(self._feedback)
+        self._options, self._site = options, site
+        self._moments = Moments(lambda rows: [rows.T], centred=True)
+
+    def update(self, state: Tensor) -> None:
+        super().update(state)
+        if self._options.subspace:
+            self._moments.update(state.flatten(0, 1))
+
+    def _feedback(self, mean: Tensor, variance: Tensor, like: Tensor) -> nn.Module:
+        mean, variance = rounded(mean, like), rounded(variance, like)
+        share, rank = self._options.subspace, self._options.rank or self._site.features
+        basis = rounded(self._moments.basis(0, None, share).contiguous(), mean) if share else None
+        return AffineFeedback(self._site, rank, mean, variance, basis).randomised()
 
 
 class _Corrected(nn.Module):

@@ -14,6 +14,10 @@ from selfhealing.api.options import Number, Plugin
 
 MOST_DIMENSIONS = 8192
 """A float64 Gram matrix of this order takes 512 MiB."""
+_PIECE_VALUES = 2**21
+"""Values summed at a time, so that their float64 copy stays small beside the model's states."""
+_MOST_FOLDED = 512
+"""Up to this order, a wide basis is quicker to apply as the one matrix VVᵀ."""
 
 
 def check_dimensions(count: int, site: str, advice: str) -> None:
@@ -53,7 +57,7 @@ class Linear(Plugin):
 
 
 class Moments:
-    """The mean of a stream and Gram matrices about it, in float64.
+    """The mean of a stream and Gram matrices about it, in float64 on the CPU.
 
     `unfold` maps samples to the matrices G = AAᵀ is taken of. Sums are kept about the first
     batch's mean, which avoids cancellation when the mean is far from zero.
@@ -66,10 +70,10 @@ class Moments:
         self._origin = self._total = torch.zeros(())
 
     def update(self, samples: Tensor) -> None:
+        samples = samples.cpu()
         if not self._count:
             self._origin = samples.mean(0, dtype=torch.float64) * self._centred
-        # In pieces, so that the float64 copy stays small beside the model's own states.
-        for piece in samples.split(max(1, 2**21 // samples[0].numel())):
+        for piece in samples.split(max(1, _PIECE_VALUES // samples[0].numel())):
             shifted = piece.double() - self._origin
             matrices = self._unfold(shifted)
             self._grams = self._grams or [m.new_zeros(len(m), len(m)) for m in matrices]
@@ -115,10 +119,10 @@ def project_last(values: Tensor, basis: Tensor) -> Tensor:
     size, rank = basis.shape
     if rank == size:
         return values
-    factors = [basis @ basis.T] if 2 * rank > size and size <= 512 else [basis, basis.T]
+    factors = [basis @ basis.T] if 2 * rank > size and size <= _MOST_FOLDED else [basis, basis.T]
     for factor in factors:
         if values.stride(1) == 1 and values.shape[1] > 1:
-            values = torch.bmm(factor.T.expand(len(values), -1, -1), values.mT).mT
+            values = torch.bmm(factor.T.expand(values.shape[0], -1, -1), values.mT).mT
         else:
             values = values @ factor
     return values

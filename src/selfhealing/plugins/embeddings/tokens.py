@@ -16,9 +16,9 @@ class TokenGram:
         self._counts = torch.zeros(longest, dtype=torch.float64)
 
     def update(self, state: Tensor) -> None:
-        values = state[:, : len(self._gram)].double()
+        values = state[:, : len(self._gram)].cpu().double()
         length = values.shape[1]
-        self._gram[:length, :length] += (values @ values.mT).sum(0).cpu()
+        self._gram[:length, :length] += (values @ values.mT).sum(0)
         self._counts[:length] += len(state)
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
@@ -37,6 +37,10 @@ class TokenSubspace(Subspace):
     def __init__(self, site: Site, mean: Tensor, basis: Tensor, tokens: Tensor) -> None:
         super().__init__(site, mean, basis)
         self.register_buffer("tokens", tokens.contiguous())
+
+    @property
+    def idle(self) -> bool:
+        return super().idle and self.tokens.shape[1] == len(self.tokens)
 
     def across(self, state: Tensor) -> Tensor:
         real, known = real_positions(state), len(self.tokens)

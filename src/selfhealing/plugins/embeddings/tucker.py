@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
+from selfhealing.api.precision import rounded
 from selfhealing.plugins.embeddings.pca import Subspace
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
@@ -24,6 +25,7 @@ from selfhealing.plugins.embeddings.spectrum import (
 from selfhealing.plugins.embeddings.tokens import TokenGram, TokenSubspace
 
 _MOST_JOINT_POSITIONS = 1024
+"""A basis over more positions at once would cost more than the layer that it follows."""
 _Rank = Annotated[int, Field(ge=0)]
 
 
@@ -37,12 +39,12 @@ class Tucker(Linear):
     modes: Literal["auto", "features", "all"] = "auto"
     """`auto` is all modes, except on texts, where the token mode must be asked for."""
 
-    def start(self, site: Site) -> "_Fit | _FeatureFit":
+    def start(self, site: Site) -> "_ModesFit | _FeatureFit":
         if site.causal and self.modes == "all":
             raise InputError("the token mode mixes later tokens in, which a decoder must not see")
         apart = site.tokens or self.modes == "features"
         check_dimensions(site.features if apart else max(_modes(site)), site.name, "leave it out")
-        return _FeatureFit(self, site) if apart else _Fit(self, site)
+        return _FeatureFit(self, site) if apart else _ModesFit(self, site)
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
         if "basis" in tensors:
@@ -77,6 +79,11 @@ class ModeSubspaces(nn.Module):
         """That of the features."""
         return self.bases[-1]
 
+    @property
+    def idle(self) -> bool:
+        """Whether it keeps every direction of every mode, and so changes no state."""
+        return all(basis.shape[1] == len(basis) for basis in self.bases)
+
     def across(self, state: Tensor) -> Tensor:
         """The projection in the position modes alone."""
         return self._projected(state, self.bases[:-1])
@@ -96,13 +103,13 @@ class ModeSubspaces(nn.Module):
         return f"{self.site.name}: ranks {ranks} of {tuple(self.mean.shape)}"
 
 
-class _Fit:
+class _ModesFit:
     def __init__(self, options: Tucker, site: Site) -> None:
         self._options, self._site = options, site
         self._moments = Moments(_unfoldings, options.centred)
 
     def update(self, state: Tensor) -> None:
-        self._dtype = state.dtype
+        self._like = state.new_zeros(())
         self._moments.update(_by_mode(state, self._site))
 
     def projection(self, share: float) -> nn.Module:
@@ -111,7 +118,8 @@ class _Fit:
             self._moments.basis(mode, *self._options.size(mode == last, share))
             for mode in range(last + 1)
         ]
-        return ModeSubspaces(self._site, self._moments.mean, bases).to(self._dtype)
+        mean, *bases = (rounded(each, self._like) for each in (self._moments.mean, *bases))
+        return ModeSubspaces(self._site, mean, bases)
 
 
 class _FeatureFit:
@@ -123,7 +131,7 @@ class _FeatureFit:
         self._tokens = TokenGram(site.positions) if options.modes == "all" else None
 
     def update(self, state: Tensor) -> None:
-        self._dtype = state.dtype
+        self._like = state.new_zeros(())
         self._moments.update(state.flatten(0, 1))
         if self._tokens is not None:
             self._tokens.update(state)
@@ -134,7 +142,8 @@ class _FeatureFit:
         if self._tokens is not None:
             values, vectors = self._tokens.spectrum()
             tensors["tokens"] = leading(values, vectors, *self._options.size(False, share))
-        return self._options.restore(self._site, tensors).to(self._dtype)
+        tensors = {name: rounded(each, self._like) for name, each in tensors.items()}
+        return self._options.restore(self._site, tensors)
 
 
 def _unfoldings(samples: Tensor) -> list[Tensor]:
@@ -149,4 +158,4 @@ def _modes(site: Site) -> tuple[int, ...]:
 
 def _by_mode(state: Tensor, site: Site) -> Tensor:
     check_positions(state, site)
-    return state.reshape(len(state), *_modes(site))
+    return state.reshape(state.shape[0], *_modes(site))

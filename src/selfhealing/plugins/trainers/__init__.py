@@ -14,6 +14,12 @@ def register_trainers() -> Iterator[Ref]:
         "pgd-at", f"{__name__}.adversarial:PGDTraining", "Training on PGD examples", example=_BALL
     )
     yield Ref(
+        "guarded-at",
+        f"{__name__}.guarded:GuardedTraining",
+        "Short adversarial fine-tuning that recovers from collapse",
+        example=_BALL,
+    )
+    yield Ref(
         "trades",
         f"{__name__}.adversarial:TRADES",
         "Cross-entropy plus a worst-case KL term",

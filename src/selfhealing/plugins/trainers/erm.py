@@ -1,6 +1,7 @@
 """Empirical risk minimisation. Trainers that differ only in their loss build on it."""
 
 from math import ceil
+from time import monotonic
 from typing import Any, Literal
 
 import torch
@@ -15,12 +16,22 @@ from selfhealing.api.options import Number, Plugin
 from selfhealing.api.scores import class_scores, placement, task_loss
 from selfhealing.plugins.trainers.loop import TrainingLoop, channels_last, first_outputs
 
+_RATES = {"adamw": 0.003, "sgd": 0.1}
+"""The usual peak rates of a one-cycle schedule."""
+_FEWEST_STEPS = 4
+"""The schedule divides by the length of each of its phases, so it needs a few steps."""
+_SHIFT_SHARE = 8
+"""Images shift by up to one part in this many: the 4 pixels in 32 that are usual on CIFAR."""
+
 
 class ERM(Plugin):
     """Minibatch descent on cross-entropy, with a one-cycle learning rate."""
 
     epochs: PositiveInt = 10
     """Passes over the training data."""
+    minutes: Number | None = Field(default=None, gt=0)
+    """A time budget. The schedule is fitted to it, unless the epochs end sooner. The result then
+    depends on the machine's speed, so the seed alone no longer repeats it."""
     batch_size: int = Field(default=128, ge=2)
     """Samples per step."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
@@ -37,30 +48,62 @@ class ERM(Plugin):
         return task_loss(class_scores(model(x)), y)
 
     def train(self, model: nn.Module, data: Splits) -> None:
+        self.check_data(data)
+        with channels_last(model, data.train):
+            OneCycleLoop(self, model, data).run()
+
+    def check_data(self, data: Splits) -> None:
         if self.augment and len(data.shape) != 3:
             raise InputError(f"augment needs (channels, height, width) images, not {data.shape}")
-        with channels_last(model, data.train):
-            _OneCycleLoop(self, model, self._optimiser(model), data).run()
 
-    def _optimiser(self, model: nn.Module) -> torch.optim.Optimizer:
+    def optimiser_of(self, model: nn.Module) -> torch.optim.Optimizer:
         weights, decay = list(model.parameters()), self.weight_decay
         if self.optimiser == "sgd":
-            rate = self.learning_rate or 0.1
+            rate = self.learning_rate or _RATES["sgd"]
             return torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=decay, nesterov=True)
         return torch.optim.AdamW(
-            weights, self.learning_rate or 0.003, weight_decay=decay, fused=True
+            weights, self.learning_rate or _RATES["adamw"], weight_decay=decay, fused=True
         )
 
 
-class _OneCycleLoop(TrainingLoop):
-    def __init__(
-        self, trainer: ERM, model: nn.Module, optimiser: torch.optim.Optimizer, data: Splits
-    ) -> None:
-        super().__init__(model, optimiser, trainer.epochs)
+class OneCycleLoop(TrainingLoop):
+    """Shuffled batches, under a rate that rises and falls once over the epochs or the minutes."""
+
+    def __init__(self, trainer: ERM, model: nn.Module, data: Splits) -> None:
+        super().__init__(model, trainer.optimiser_of(model), trainer.epochs)
         self.trainer, self.data, self.placement = trainer, data, placement(model)
         self.steps = trainer.epochs * ceil(len(data.train) / trainer.batch_size)
-        # The schedule divides by the length of each of its phases, so it needs a few steps.
-        self.schedule = OneCycleLR(optimiser, optimiser.defaults["lr"], max(self.steps, 4))
+        self.schedule = self.new_schedule(max(self.steps, _FEWEST_STEPS))
+        self.taken = 0
+        """The steps so far, in all epochs."""
+        self.started = monotonic()
+
+    def new_schedule(self, steps: int) -> OneCycleLR:
+        return OneCycleLR(self.optimiser, self.optimiser.defaults["lr"], steps)
+
+    @property
+    def seconds(self) -> float:
+        """The time spent so far, with that of the runs that this one resumes."""
+        return monotonic() - self.started
+
+    @property
+    def time_share(self) -> float:
+        return self.seconds / (60 * self.trainer.minutes) if self.trainer.minutes else 0.0
+
+    @property
+    def done(self) -> float:
+        return min(1.0, max(self.taken / self.steps, self.time_share))
+
+    def cut_short(self) -> bool:
+        return self.time_share >= 1
+
+    def continues(self) -> bool:
+        return super().continues() and not (self.taken and self.cut_short())
+
+    def planned_steps(self) -> int:
+        share = min(1.0, self.time_share)
+        planned = super().planned_steps()
+        return min(planned, round(self.taken / share)) if share else planned
 
     def draw_batches(self) -> list[Tensor]:
         batches = torch.randperm(len(self.data.train)).split(self.trainer.batch_size)
@@ -70,28 +113,42 @@ class _OneCycleLoop(TrainingLoop):
         x, y = self.data.train.take(rows)
         x, y = x.to(*self.placement), y.to(self.placement[0])
         x = _shifted_and_mirrored(x) if self.trainer.augment else x
-        loss = self.trainer.loss(self.model, x, y, self.data, self.schedule.last_epoch / self.steps)
+        loss = self.batch_loss(x, y)
         self.optimiser.zero_grad()
         loss.backward()
-        self.optimiser.step()
+        self.update()
+        self.taken += 1
+        # The clock may be ahead of the steps, and the schedule then skips to where it is.
+        reached = max(self.taken, int(self.time_share * self.steps))
+        self.schedule.last_epoch = min(reached, self.schedule.total_steps - 1) - 1
         self.schedule.step()
         return loss
+
+    def batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.trainer.loss(self.model, x, y, self.data, self.done)
+
+    def update(self) -> None:
+        """Change the weights by their gradients."""
+        self.optimiser.step()
 
     def identity(self) -> tuple[Any, Any]:
         samples = self.data.train
         return (self.trainer, samples, self.data.bounds), first_outputs(self.model, samples)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "schedule": self.schedule.state_dict()}
+        own = {"schedule": self.schedule.state_dict(), "progress": [self.taken, self.seconds]}
+        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.schedule.load_state_dict(state["schedule"])
+        self.taken, seconds = state["progress"]
+        self.started = monotonic() - seconds
 
 
 def _shifted_and_mirrored(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
-    pad = max(1, min(height, width) // 8)
+    pad = max(1, min(height, width) // _SHIFT_SHARE)
     rows = torch.randint(2 * pad + 1, (count, 1)) + torch.arange(height)
     columns = torch.randint(2 * pad + 1, (count, 1)) + torch.arange(width)
     columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import ceil
 from time import monotonic
 from typing import Any
 
@@ -56,6 +57,14 @@ class TrainingLoop:
         """Whether to begin another epoch."""
         return self.epoch < self.epochs
 
+    def cut_short(self) -> bool:
+        """Whether to stop in the middle of an epoch."""
+        return False
+
+    def planned_steps(self) -> int:
+        """The steps that the whole of training is expected to take."""
+        return max(self.epochs, self.epoch + 1) * len(self.batches)
+
     def state_dict(self) -> dict[str, Any]:
         """All that changes during training."""
         return {"model": self.model.state_dict(), "optimiser": self.optimiser.state_dict()}
@@ -79,8 +88,8 @@ class TrainingLoop:
                 before = self.epoch * len(self.batches)
                 if activity.total is None:
                     activity.resumed_at = before + self.steps_done
-                activity.total = max(self.epochs, self.epoch + 1) * len(self.batches)
                 for done in self._steps(checkpoint):
+                    activity.total = self.planned_steps()
                     reached(before + done)
                 self._check(self.loss_sum)
                 self.finish_epoch()
@@ -100,6 +109,8 @@ class TrainingLoop:
                 self._save(checkpoint)
                 saved = monotonic()
             yield self.steps_done
+            if self.cut_short():
+                return
 
     def _check(self, loss: Tensor) -> None:
         if not loss.isfinite():
@@ -107,7 +118,8 @@ class TrainingLoop:
 
     def _detail(self) -> str:
         loss = f", loss {float(self.loss_sum) / self.steps_done:.4g}" if self.steps_done else ""
-        return f"epoch {self.epoch + 1} of {max(self.epochs, self.epoch + 1)}{loss}"
+        planned = ceil(self.planned_steps() / len(self.batches)) if self.batches else self.epochs
+        return f"epoch {self.epoch + 1} of {max(planned, self.epoch + 1)}{loss}"
 
     def _save(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is not None:

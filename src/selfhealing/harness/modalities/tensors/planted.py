@@ -19,7 +19,7 @@ from selfhealing.api.modality import Evidence
 from selfhealing.api.threat import Region
 from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
-from selfhealing.harness.healing.loop import hooked
+from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.modalities.tensors.suite import Suite
 
 _SAMPLES, _INNER, _EDGE, _GUESSES = 20, 512, 16, 200

@@ -1,0 +1,146 @@
+"""The published ResNet-20 on CIFAR-10 (JPEG): controllers beside fine-tuning of all its weights.
+
+The last 1,000 of the shuffled training images are never fitted on. `--tune` judges on those, by a
+short PGD; without it, the judge is the default suite on test images. Time is the process's CPU
+time, so that two fits get equal work on a shared machine.
+"""
+
+import json
+import time
+from unittest import mock
+
+import safetensors.torch
+import torch
+
+import selfhealing as sh
+from benchmarks.measure import autoattack_survivors, parser, row
+from benchmarks.subjects import Published
+from selfhealing.api.data import Samples, Splits
+from selfhealing.api.state import seeded
+from selfhealing.harness.registry import build
+from selfhealing.harness.storage import Record
+from selfhealing.plugins.trainers import erm
+from selfhealing.plugins.trainers.held_out import checked
+
+VALIDATION = 1000
+FITS = {
+    "healed": {},
+    "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
+    "projection-alone": {"embedding": {"name": "pca", "variance": 0.99, "over": "features"}},
+    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 1}},
+}
+ALL_WEIGHTS = {"name": "guarded-at", "learning_rate": 0.003, "epochs": 200}
+
+
+def resnet():
+    return Published("resnet20/resnet20-12fca82f.th", "linf", 0, 0).load()[0]
+
+
+def pictures(cifar, folder):
+    """Training and test images, shuffled once and kept as bytes, so that decoding isn't timed."""
+    path = folder / "cifar10-jpeg.safetensors"
+    if not path.exists():
+        data, tensors = build("dataset", {"name": "images", "path": cifar}).load(), {}
+        for name, part in (("train", data.train), ("test", data.test)):
+            order = torch.randperm(len(part), generator=torch.Generator().manual_seed(1))
+            batches = list(part.part(order).batches(1000))
+            tensors[name] = torch.cat([(x * 255).round().byte() for x, _ in batches])
+            tensors[f"{name}-labels"] = torch.cat([y for _, y in batches])
+        Record(tensors).write(path)
+    saved = safetensors.torch.load_file(path)
+    return (Samples.of(saved[name], saved[f"{name}-labels"]) for name in ("train", "test"))
+
+
+def fit(name, model, train, threat, minutes, trainer):
+    if name == "none":
+        return model, {}
+    if name == "all-weights":
+        options = {**ALL_WEIGHTS, **threat, "minutes": minutes, **trainer}
+        with seeded(0):
+            return model, build("trainer", options).fit(model, Splits(train, train, ()))
+    aim = {} if "preset" in FITS[name] else {"threat": threat, "minutes": minutes}
+    healed = sh.heal(model, train, **aim, **FITS[name], trainer=trainer or None)
+    return healed, dict(healed.recipe.tuning)
+
+
+def kept(name, path, make):
+    """What `make` fits, from `path` if an earlier call has left it there."""
+    model = resnet()
+    if path and path.exists():
+        if name in FITS:
+            return sh.load(path, model)
+        model.load_state_dict(safetensors.torch.load_file(path))
+        return model
+    start = time.process_time()
+    with mock.patch.object(erm, "monotonic", time.process_time):
+        model, report = make(model)
+    row(name, f"fitted in {time.process_time() - start:.0f} CPU s", report)
+    if path and name in FITS:
+        sh.save(model, path)
+    elif path:
+        Record(model.state_dict()).write(path)
+    return model
+
+
+def overhead(healed, inputs, pairs):
+    """The median ratio of CPU times, over alternating passes."""
+
+    def timed(model):
+        start = time.process_time()
+        model(inputs)
+        return time.process_time() - start
+
+    with torch.no_grad():
+        return torch.tensor([timed(healed) / timed(healed.model) for _ in range(pairs)]).median()
+
+
+def main():
+    options = parser(__doc__)
+    options.add_argument("--eps", type=float, default=2, help="in 255ths")
+    options.add_argument("--minutes", type=float, default=10)
+    options.add_argument("--fit-samples", type=int)
+    options.add_argument("--trainer", type=json.loads, default={}, help="options, as JSON")
+    options.add_argument("--tune", action="store_true")
+    options.add_argument("--effort", default="standard")
+    options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
+    given = options.parse_args()
+    train, test = pictures(given.cifar, given.models)
+    train, validation = train.part(slice(-VALIDATION)), train.part(slice(-VALIDATION, None))
+    train, threat = train.part(slice(given.fit_samples)), {"norm": "linf", "eps": given.eps / 255}
+    for name in given.names:
+        path = given.models / f"resnet20-{name}-{given.eps:g}-{given.minutes:g}.safetensors"
+        model = kept(
+            name,
+            None if given.tune or name == "none" else path,
+            lambda model, name=name: fit(name, model, train, threat, given.minutes, given.trainer),
+        )
+        if not given.samples:
+            continue
+        x, y = (validation if given.tune else test).take(slice(given.samples))
+        if given.tune:
+            row(name, given.trainer, *short_pgd(model, x, y, threat))
+            continue
+        start = time.process_time()
+        result = sh.evaluate(model, (x, y), **threat, effort=given.effort)
+        took = f"judged in {time.process_time() - start:.0f} CPU s"
+        row(name, result.clean, result.oblivious or "", result.robust, took, *result.diagnostics)
+        if name in FITS:
+            weights = sum(each.numel() for each in model.law.parameters())
+            pairs = 3 if model.law.iterative else 30
+            slower = (overhead(model, x[:size], pairs) for size in (64, 1))
+            row("", f"{weights:,} weights", "{:.2f}× at batch 64, {:.2f}× at 1".format(*slower))
+        if count := given.confirm:
+            theirs = autoattack_survivors(model, x[:count], y[:count], **threat)
+            ours = torch.tensor(result.samples["robust"].to_numpy()[:count])
+            row("", f"of {count}: ours {ours.sum()}, AutoAttack {theirs.sum()}")
+            row("", f"both {(ours & theirs).sum()}")
+
+
+def short_pgd(model, x, y, threat):
+    attack = build("trainer", {"name": "guarded-at", "steps": 1, **threat})
+    found = checked(model, zip(x.split(32), y.split(32), strict=True), attack, (0, 1))
+    return f"clean {found.clean:.1%}", f"PGD-4 {found.attacked:.1%}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Where each floating type is used. Apple's MPS has no float64, so that stays on the CPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def exact(values: Tensor) -> Tensor:
+    """`values` as float64 on the CPU, for long sums and decompositions."""
+    return values.cpu().double()
+
+
+def rounded(values: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `exact`: the type changes first, so that no float64 reaches the device."""
+    return values.to(like.dtype).to(like.device)
+
+
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    """The type for weights that are trained, and for small perturbations: 16 bits lose both."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Suspend the caller's autocast. Without one it adds nothing, so that graphs stay plain."""
+    known = torch.amp.autocast_mode.is_autocast_available(device.type)
+    if known and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()

@@ -1,0 +1,159 @@
+"""Linear feedback on the features at each position: x + K(x − μ) + b, with K and b learned.
+
+The dissertation's projection is the case K = −Q and b = 0. Here K starts at 0, and is a diagonal
+plus a matrix of low rank, unless a full matrix would take no more weights.
+
+While it trains, the result is normalised by each batch's statistics back to the clean states' mean
+and variance, as the frozen model's own normalisation can no longer be. Afterwards the running
+statistics are folded into K and b, so a sample's output never depends on its batch mates.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.control import Site
+from selfhealing.api.precision import without_autocast
+from selfhealing.plugins.embeddings.networks import floored_std
+
+_MOST_FOLDED = 128
+"""Up to this many features, one product with a full matrix is quicker than two thin ones."""
+_FLOOR = 0.04
+"""Of the least standardising variance. It is added to each batch's, which may be zero."""
+_MOST_RANK = 64
+"""More would only slow a large model down."""
+
+
+def weight_count(features: int, rank: int) -> int:
+    return features * (2 + min(features, 2 * rank + 1))
+
+
+def rank_within(sites: Sequence[Site], weights: float) -> int:
+    """The highest rank at which all the sites together take at most `weights`, or else 1."""
+    fitting = (
+        rank
+        for rank in range(1, _MOST_RANK + 1)
+        if sum(1 + weight_count(site.features, rank) for site in sites) <= weights
+    )
+    return max(fitting, default=1)
+
+
+class AffineFeedback(nn.Module):
+    """Its weights act on standardised features, so that one learning rate suits every site."""
+
+    own_gain = True
+    """K scales itself, so a controller need not spend a pass over the state on a gain."""
+    mean: Tensor
+    std: Tensor
+    variance: Tensor
+    basis: Tensor | None
+    """If given, K starts as −Q: the projection on the clean states' subspace."""
+    matrix: Tensor | None
+    scale: Tensor
+    offset: Tensor
+    running_mean: Tensor
+    running_variance: Tensor
+
+    def __init__(
+        self, site: Site, rank: int, mean: Tensor, variance: Tensor, basis: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.site, size = site, site.features
+        self.thin = 2 * rank + 1 < size
+        for name, each in {"mean": mean, "variance": variance, "basis": basis}.items():
+            self.register_buffer(name, each)
+        self.register_buffer("std", floored_std(variance), persistent=False)
+        self.register_buffer("running_mean", mean.clone())
+        self.register_buffer("running_variance", variance.clone())
+        self._floor = _FLOOR * float(self.std.min()) ** 2
+        self.stretch = nn.Parameter(mean.new_zeros(size))
+        self.shift = nn.Parameter(mean.new_zeros(size))
+        if self.thin:
+            self.diagonal = nn.Parameter(mean.new_zeros(size))
+            self.down = nn.Parameter(mean.new_zeros(rank, size))
+            self.up = nn.Parameter(mean.new_zeros(size, rank))
+        else:
+            self.full = nn.Parameter(mean.new_zeros(size, size))
+        self.register_load_state_dict_post_hook(_refold)  # type: ignore[no-untyped-call]
+        self.eval()
+
+    def randomised(self) -> "AffineFeedback":
+        """One factor must start away from zero, or neither would get a gradient."""
+        if self.thin:
+            with torch.no_grad():
+                self.down.copy_(torch.randn(self.down.shape) / self.site.features**0.5)
+        return self
+
+    @classmethod
+    def restored(cls, site: Site, tensors: Mapping[str, Tensor]) -> "AffineFeedback":
+        rank = len(tensors["down"]) if "down" in tensors else site.features
+        feedback = cls(site, rank, tensors["mean"], tensors["variance"], tensors.get("basis"))
+        feedback.load_state_dict(tensors)
+        return feedback
+
+    def train(self, mode: bool = True) -> "AffineFeedback":
+        if not mode:
+            _refold(self)
+        return super().train(mode)
+
+    def folded(self, normalised: bool = True) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The map as scale·(matrix·x) + offset. A wide site has no matrix, and uses its factors."""
+        scale, offset = torch.ones_like(self.mean), torch.zeros_like(self.mean)
+        if normalised:
+            scale = self._spread() * (self.running_variance + self._floor).rsqrt()
+            offset = self._centre() - scale * self.running_mean
+        if self.thin and self.basis is None and self.site.features > _MOST_FOLDED:
+            return None, scale, offset
+        with without_autocast(self.mean.device):
+            change = self.diagonal.diag().addmm(self.up, self.down) if self.thin else self.full
+            basis = self.basis
+            start = torch.ones_like(self.mean).diag() if basis is None else basis @ basis.T
+            matrix = start.addcmul(change, self.std[:, None] / self.std)
+            offset = offset + scale * (self.mean - matrix @ self.mean)
+            return scale[:, None] * matrix, scale, offset
+
+    def forward(self, state: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(state.device.type):
+            state = state.to(self.mean.dtype)
+        if not self.shift.requires_grad:
+            return self._mapped(state, self.matrix, self.scale, self.offset)
+        if not self.training:
+            return self._mapped(state, *self.folded())
+        mapped = self._mapped(state, *self.folded(normalised=False))
+        statistics = self.running_mean, self.running_variance, self._spread(), self._centre()
+        rows = mapped.mT if mapped.stride(2) != 1 else mapped.flatten(0, 1)
+        rows = functional.batch_norm(rows, *statistics, training=True, eps=self._floor)
+        return rows.mT if rows.ndim == 3 else rows.view(mapped.shape)
+
+    def _mapped(
+        self, state: Tensor, matrix: Tensor | None, scale: Tensor, offset: Tensor
+    ) -> Tensor:
+        if matrix is None:
+            centred = state - self.mean
+            code = functional.linear(centred, self.down / self.std)
+            change = functional.linear(code, self.up * (scale * self.std)[:, None], offset)
+            return change.addcmul(state, scale).addcmul(centred, scale * self.diagonal)
+        if self.site.feature_axis == 1 and self.site.grid and state.stride(2) != 1:
+            # The model's own layout has the positions last, and this needs no copy of it.
+            each = matrix.expand(state.shape[0], -1, -1)
+            return torch.bmm(each, state.mT).add_(offset[:, None]).mT
+        return functional.linear(state, matrix, offset)
+
+    def _centre(self) -> Tensor:
+        return self.mean.addcmul(self.std, self.shift)
+
+    def _spread(self) -> Tensor:
+        return (self.variance + self._floor).sqrt() * (1 + self.stretch)
+
+    def extra_repr(self) -> str:
+        rank = f"rank {len(self.down)}" if self.thin else "full rank"
+        return f"{self.site.name}: {rank}, {sum(w.numel() for w in self.parameters()):,} weights"
+
+
+def _refold(feedback: AffineFeedback, _keys: object = None) -> None:
+    """Fold once for all passes, whenever the weights may have changed."""
+    with torch.inference_mode(False), torch.no_grad():
+        for name, each in zip(("matrix", "scale", "offset"), feedback.folded(), strict=True):
+            feedback.register_buffer(name, each, persistent=False)

@@ -1,0 +1,263 @@
+"""Short adversarial fine-tuning of a trained model, which is watched on held-out samples.
+
+It starts from single-step examples (Wong et al., 2020). Two things go wrong with those: the model
+may collapse to one answer, or learn to defeat that one step and no other. Each is met by going
+back to the best weights so far, with gentler settings or a longer attack.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import OneCycleLR
+
+from selfhealing.api.control import Outline
+from selfhealing.api.data import Splits
+from selfhealing.api.options import Number
+from selfhealing.api.scores import placement, task_loss
+from selfhealing.api.state import in_eval_mode, seeded
+from selfhealing.plugins.trainers.adversarial import PGDTraining
+from selfhealing.plugins.trainers.erm import OneCycleLoop
+from selfhealing.plugins.trainers.held_out import EXTRA_STEPS, Check, checked
+from selfhealing.plugins.trainers.loop import channels_last, first_outputs
+from selfhealing.plugins.trainers.tempered import Tempered
+
+_SHALLOW = {"steps": 2, "learning_rate": 0.003, "bfloat16": False}
+"""A shallow model's passes are cheap, and too small to gain from bfloat16."""
+_DEEP = {"steps": 1, "learning_rate": 0.012, "bfloat16": True}
+"""Chosen on held-out CIFAR-10 training images, through a ResNet-20."""
+_WARM_UP = 0.1
+"""The share of training over which the rate rises. Fine-tuning needs little."""
+_GRADIENT_NORM = 1.0
+"""Gradients are clipped to this: the first attacked batches give ones many times larger."""
+_HELD_SHARE, _FEWEST_HELD = 0.1, 8
+"""Data too small to spare this many is checked on the training samples themselves."""
+_CHECKS = 8
+"""So a failure costs at most an eighth of the training."""
+_WORK_PER_CHECK = 6
+"""Short runs have fewer checks, so that training does this many times their work."""
+_FIRST_CHECK_SHARE = 0.01
+"""Of a time budget. It limits the held-out samples, where the model is slow."""
+_COLLAPSED = 1 / 3
+"""A model has collapsed when less than this share of its lead over a constant answer is left."""
+_OVERFITTED = 0.1
+"""Training's attack is too weak when a longer one costs this much more accuracy."""
+_MOST_STEPS, _MOST_CLEAN, _MORE_CLEAN = 8, 0.7, 0.2
+"""Limits to the remedies, past which a step would cost too much, or hardly attack at all."""
+
+
+class GuardedTraining(PGDTraining):
+    """PGD training that recovers from collapse and from overfitting, and keeps its best weights."""
+
+    epochs: PositiveInt = 6
+    """Passes over the training data."""
+    batch_size: int = Field(default=32, ge=2)
+    """Samples per step."""
+    steps: PositiveInt | None = None  # type: ignore[assignment]
+    """The attack's steps at first. The default is 1, or 2 where `heal` finds a shallow model."""
+    learning_rate: Number | None = Field(default=None, gt=0)
+    """The peak rate. The default is 0.003, or 0.012 where `heal` finds a deep model."""
+    clean_share: Number = Field(default=0.1, ge=0, lt=1)
+    """The share of each batch that is left unattacked at first."""
+    held_out: PositiveInt = 256
+    """The most samples to hold out for the checks. It never takes more than a tenth."""
+    temperature: Number | None = Field(default=None, gt=0)
+    """What the scores are divided by in the loss. The default follows the model's confidence."""
+    bfloat16: bool | None = None
+    """Train in bfloat16 where the hardware has it and its rounding is small beside the attack.
+    The default is to, except where `heal` finds a shallow model."""
+
+    def for_model(self, outline: Outline) -> "GuardedTraining":
+        return self._filled(_DEEP if outline.deep else _SHALLOW)
+
+    def train(self, model: nn.Module, data: Splits) -> None:
+        self.fit(model, data)
+
+    def fit(self, model: nn.Module, data: Splits) -> dict[str, float]:
+        """Train, and return the held-out accuracies of the weights kept, and the recoveries."""
+        self.check_data(data)
+        with channels_last(model, data.train):
+            loop = _GuardedLoop(self._filled({"steps": 1, "bfloat16": True}), model, data)
+            loop.run()
+            return loop.finish()
+
+    def _filled(self, defaults: dict[str, Any]) -> "GuardedTraining":
+        return self.model_copy(
+            update={key: value for key, value in defaults.items() if getattr(self, key) is None}
+        )
+
+
+class _GuardedLoop(OneCycleLoop):
+    def __init__(self, trainer: GuardedTraining, model: nn.Module, data: Splits) -> None:
+        count = min(trainer.held_out, int(_HELD_SHARE * len(data.train)))
+        held, rest = data.train.split(count, int(torch.randint(2**31, ())))
+        held, rest = (held, rest) if count >= _FEWEST_HELD else (data.train, data.train)
+        self.held = held.part(torch.randperm(len(held)))
+        super().__init__(trainer, model, replace(data, train=rest))
+        self.options = self.present = trainer
+        """As they were given, and as the recoveries have changed them."""
+        self.view = self._tempered(model)
+        self.first: Check | None = None
+        self.recoveries, self.rewound, self.checked_at, self.check_seconds = 0, 0.0, 0.0, 0.0
+
+    def new_schedule(self, steps: int) -> OneCycleLR:
+        rate, warm_up = self.optimiser.defaults["lr"], max(_WARM_UP, 2 / steps)
+        return OneCycleLR(self.optimiser, rate, steps, pct_start=warm_up, anneal_strategy="linear")
+
+    @property
+    def time_share(self) -> float:
+        """The last check is part of the time budget."""
+        minutes = self.options.minutes
+        return (self.seconds + self.check_seconds) / (60 * minutes) if minutes else 0.0
+
+    def step(self, rows: Tensor) -> Tensor:
+        if self.first is None:
+            self._first_check()
+        loss = super().step(rows)
+        if not loss.isfinite() or self._check_is_due():
+            self._respond(self._measure(), broken=not loss.isfinite())
+        return loss.nan_to_num(0.0, 0.0, 0.0)
+
+    def batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.present.loss(self.view, x, y, self.data, self.done - self.rewound)
+
+    def update(self) -> None:
+        if nn.utils.clip_grad_norm_(self.model.parameters(), _GRADIENT_NORM).isfinite():
+            self.optimiser.step()
+
+    def finish(self) -> dict[str, float]:
+        if self.first is None:
+            self._first_check()
+        if not self._collapsed(last := self._measure()):
+            self._keep_if_best(last)
+        self.model.load_state_dict(self.best_weights, strict=False)
+        if not self.best_at:
+            warnings.warn(
+                "training never did better than its start on held-out samples, so the weights are "
+                "unchanged: give it more time or data, or a smaller budget",
+                stacklevel=1,
+            )
+        return {
+            "held_out": self.best.samples,
+            "clean": self.best.clean,
+            "attacked": self.best.attacked,
+            "recoveries": self.recoveries,
+            "attack_steps": self.present.steps or 1,
+            "samples_seen": self.taken * self.options.batch_size,
+        }
+
+    def _tempered(self, model: nn.Module) -> Tempered:
+        x, y = next(self._held_batches())
+        with in_eval_mode(model), seeded(0):
+            view = Tempered.of(model, x, self.options.temperature)
+            if self.options.bfloat16:
+                loss = partial(task_loss, labels=y, per_sample=True)
+                view.try_bfloat16(x, self.options.worst(view, x, self.data, 1.0, loss))
+        return view
+
+    def _held_batches(self, seconds: float | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """If `seconds` pass first, the samples that are left stay out of every check."""
+        start, size = self.seconds, self.options.batch_size
+        for rows in torch.arange(len(self.held)).tensor_split(max(1, len(self.held) // size)):
+            x, y = self.held.take(rows)
+            yield x.to(*placement(self.model)), y.to(self.placement[0])
+            if seconds is not None and self.seconds - start > seconds:
+                self.held = self.held.part(slice(int(rows[-1]) + 1))
+                return
+
+    def _measure(self, seconds: float | None = None) -> Check:
+        start = self.seconds
+        found = checked(self.view, self._held_batches(seconds), self.present, self.data.bounds)
+        self.checked_at, self.check_seconds = self.done, self.seconds - start
+        return found
+
+    def _first_check(self) -> None:
+        minutes = self.options.minutes
+        self.first = self._measure(minutes and 60 * minutes * _FIRST_CHECK_SHARE)
+        self.record = self.first.score
+        self._keep(self.first, at=0.0)
+
+    def _check_is_due(self) -> bool:
+        steps = self.present.steps or 1
+        work = self.planned_steps() * self.options.batch_size * (steps + 1)
+        gap = max(1 / _CHECKS, _WORK_PER_CHECK * len(self.held) * (steps + EXTRA_STEPS) / work)
+        return self.checked_at + gap <= self.done < 1 - gap / 2
+
+    def _collapsed(self, found: Check) -> bool:
+        """Whether the model has collapsed. One that began near chance has no lead to lose."""
+        assert self.first is not None
+        lead = self.first.clean - found.chance
+        return lead > found.error and found.clean - found.chance < _COLLAPSED * lead
+
+    def _respond(self, found: Check, broken: bool) -> None:
+        now = self.present
+        if broken or self._collapsed(found):
+            clean = max(now.clean_share, min(_MOST_CLEAN, now.clean_share + _MORE_CLEAN))
+            self.present = now.model_copy(update={"clean_share": clean})
+            for group in self.optimiser.param_groups:
+                group["max_lr"], group["initial_lr"] = group["max_lr"] / 2, group["initial_lr"] / 2
+                group["lr"] /= 2
+            self._go_back()
+            return
+        self._keep_if_best(found)
+        # While the budget still grows, the model has not yet been trained on the check's attack.
+        grown, steps = self.done - self.rewound > now.ramp, now.steps or 1
+        if grown and found.least_gap > _OVERFITTED and steps < _MOST_STEPS:
+            self.present = now.model_copy(update={"steps": min(_MOST_STEPS, 2 * steps)})
+            if self.best is not found:
+                self._go_back()
+
+    def _keep_if_best(self, found: Check) -> None:
+        """Within the checks' error, the later weights win: they have seen more data."""
+        if found.score >= self.record - found.error:
+            self.record = max(self.record, found.score)
+            self._keep(found, self.done - self.rewound)
+
+    def _keep(self, found: Check, at: float) -> None:
+        self.best, self.best_at = found, at
+        self.best_weights = copy.deepcopy(self.model.state_dict())
+
+    def _go_back(self) -> None:
+        """To the best weights, and to the attacker's budget as it was then."""
+        self.model.load_state_dict(self.best_weights, strict=False)
+        self.optimiser.state.clear()
+        self.recoveries, self.rewound = self.recoveries + 1, self.done - self.best_at
+
+    def identity(self) -> tuple[Any, Any]:
+        work = (self.options, self.data.train, self.held, self.data.bounds)
+        return work, first_outputs(self.model, self.held)
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self.first is not None
+        guard = {
+            "checks": [astuple(self.first), astuple(self.best)],
+            "remedies": {"steps": self.present.steps, "clean_share": self.present.clean_share},
+            **{name: getattr(self, name) for name in _SAVED},
+        }
+        return {**super().state_dict(), "guard": guard}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        guard = state["guard"]
+        self.first, self.best = (Check(*each) for each in guard["checks"])
+        self.held = self.held.part(slice(self.best.samples))
+        self.present = self.options.model_copy(update=guard["remedies"])
+        for name in _SAVED:
+            setattr(self, name, guard[name])
+
+
+_SAVED = (
+    "best_weights",
+    "best_at",
+    "record",
+    "recoveries",
+    "rewound",
+    "checked_at",
+    "check_seconds",
+)

@@ -1,0 +1,79 @@
+"""What `heal` chooses from clean data alone, and what it says when that comes to nothing."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+
+import selfhealing as sh
+from selfhealing.harness.healing.holdout import loss_bound
+
+
+@pytest.mark.parametrize("n", [10, 40, 300])
+@pytest.mark.parametrize(("spoiled", "mended"), [(0.03, 0), (0.1, 0.05), (0.3, 0.25)])
+def test_case_39_the_bound_holds_99_times_in_100_at_any_size(n, spoiled, mended):
+    """Summed exactly, over every outcome that isn't all but impossible."""
+    counts = np.array([(a, b, n - a - b) for a in range(n + 1) for b in range(n + 1 - a)])
+    chances = stats.multinomial.pmf(counts, n, [spoiled, mended, 1 - spoiled - mended])
+    missed = 0.0
+    for row, chance in zip(counts[chances > 1e-5], chances[chances > 1e-5], strict=True):
+        lost = torch.tensor([1, -1, 0]).repeat_interleave(torch.tensor(row))
+        missed += chance * (loss_bound(lost) < spoiled - mended)
+    assert missed <= 0.01
+
+
+@pytest.mark.parametrize("count", [50, 200])
+def test_case_39_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits):
+    x = digits.test.take()[0]
+    for seed in range(3):
+        with pytest.warns(UserWarning, match="too few samples.*about 1,170 samples"):
+            healed = sh.heal(mlp, digits.train.split(count, seed)[0], seed=seed)
+        torch.testing.assert_close(healed(x), mlp(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("sites", [None, ["input"]])
+def test_case_40_a_controller_that_does_nothing_says_so(sites):
+    x = torch.rand(2000, 4)  # every direction matters to this model
+    model = nn.Sequential(nn.Linear(4, 6))
+    model[0].bias.data = -model[0].weight.data.sum(1) / 2
+    with pytest.warns(UserWarning, match="the controller does nothing"):
+        healed = sh.heal(model, x, sites=sites)
+    torch.testing.assert_close(healed(x), model(x))
+
+
+def test_only_the_site_that_helps_is_kept():
+    """Clean inputs lie in a plane, and the model leans hard on directions across it."""
+    plane = torch.linalg.qr(torch.randn(20, 20)).Q
+    x = torch.randn(3000, 2) @ plane[:2]
+    model = nn.Sequential(nn.Linear(20, 2, bias=False), nn.Linear(2, 2), nn.Linear(2, 3))
+    model[0].weight.data = plane[:2] + 5 * plane[2:4]
+    model[1].bias.data.zero_(), model[2].bias.data.zero_()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        healed = sh.heal(model, x)
+    assert healed.describe() == ["input: rank 2 of 20"]
+    assert len(sh.heal(model, x, sites=["input", "0", "1"]).sites) == 3
+
+
+def test_case_38_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_path):
+    x, model = digits.test.take(slice(20))[0], copy.deepcopy(mlp)
+    healed = sh.heal(mlp, digits.train, sites=["layer1"], embedding={"name": "pca", "rank": 3})
+    sh.save(healed, tmp_path / "controller")
+    model.compile(backend="eager")
+    with torch.no_grad():
+        plain = model(x)
+        assert not plain.allclose(healed(x), atol=0.1)
+        torch.testing.assert_close(sh.load(tmp_path / "controller", model)(x), healed(x))
+        assert model(x).equal(plain)
+
+
+def test_case_38_a_site_that_is_skipped_is_an_error(mlp, digits):
+    model = copy.deepcopy(mlp)
+    healed = sh.heal(model, digits.train, sites=["layer1"], embedding={"name": "pca", "rank": 3})
+    model.forward = mlp.forward
+    with pytest.raises(sh.InputError, match="the site 'layer1' didn't act"):
+        healed(digits.test.take(slice(2))[0])
