@@ -11,6 +11,7 @@ from selfhealing.api.hooks import Ref, hookimpl
 
 if TYPE_CHECKING:
     from selfhealing.harness.evaluation.evaluate import evaluate
+    from selfhealing.harness.healing.export import export
     from selfhealing.harness.healing.files import load, save
     from selfhealing.harness.healing.fit import heal
     from selfhealing.harness.navigation.grid import NavigationEnv
@@ -35,6 +36,7 @@ __all__ = [
     "RetentionEnv",
     "audit",
     "evaluate",
+    "export",
     "heal",
     "hookimpl",
     "load",
@@ -52,6 +54,7 @@ _LAZY = {
     "RetentionEnv": "retention.environment",
     "audit": "requirements.audit",
     "evaluate": "evaluation.evaluate",
+    "export": "healing.export",
     "heal": "healing.fit",
     "load": "healing.files",
     "load_models": "saved_models",

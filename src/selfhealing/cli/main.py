@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 from selfhealing.api.errors import AttackError, InputError
-from selfhealing.cli import audit, check, evaluate, experiments, new, plugins, report, run, verify
+from selfhealing.cli import (
+    audit,
+    check,
+    evaluate,
+    experiments,
+    export,
+    new,
+    plugins,
+    report,
+    run,
+    verify,
+)
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -19,6 +30,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("evaluate")(evaluate.evaluate)
+app.command("export")(export.export)
 app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)
 app.command("show")(experiments.show)

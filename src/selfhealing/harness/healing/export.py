@@ -1,0 +1,210 @@
+"""`export`: a healed model as one file that runs without this package, at any batch size."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.hooks import extra
+from selfhealing.api.precision import without_autocast
+from selfhealing.api.scores import placement, score_tensor
+from selfhealing.harness.batches import batches
+from selfhealing.harness.classifier import run_checked
+from selfhealing.harness.guard import frozen, without_tf32
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.traced import Traceable
+from selfhealing.harness.storage import write_atomically
+
+_INPUT, _OUTPUT = "input", "scores"
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
+"""Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
+_TOLERANCE, _ROUNDINGS = 1e-3, 16
+"""The file's scores may differ by this share of the largest, or by as many rounding errors."""
+
+_Inputs = dict[str, Tensor]
+_Runner = Callable[[_Inputs], Tensor]
+
+
+def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
+    """Write the model and its controller as one graph, which returns the class scores.
+
+    The file is run before it is written, and must agree with `healed` at other batch sizes.
+
+    Args:
+        healed: What `heal` or `load` returned.
+        path: A name that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
+        example: A batch of inputs of any size; for a language model, its tokenizer's output.
+    """
+    file = Path(path).expanduser()
+    check_format(file)
+    _check_exportable(healed)
+    with frozen(healed, 0), without_autocast(placement(healed)[0]):
+        inputs = _inputs(healed, example)
+        try:
+            with _quiet():
+                program = _traced(healed, _resized(inputs, _TRACED_BATCH))
+                content, run = _FORMATS[file.suffix.lower()](program, list(inputs))
+            with without_tf32():
+                for size in _CHECKED_BATCHES:
+                    _check_agrees(healed, batch := _resized(inputs, size), run(batch))
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # the exporters' and the runtime's errors share no base
+            raise InputError(f"{_named(healed)} can't be exported: {brief(error)}") from error
+    write_atomically(file, content)
+
+
+def check_format(file: Path) -> None:
+    if file.suffix.lower() not in _FORMATS:
+        raise InputError(f"{file.name} must end in {' or '.join(_FORMATS)}")
+    if file.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnxscript", "onnxruntime"))):
+        raise InputError(f"ONNX files need more packages: {extra('export')}")
+
+
+def _check_exportable(healed: Healed) -> None:
+    if not isinstance(healed, Healed):
+        raise InputError(f"export takes what heal returned, not {type(healed).__name__}")
+    if isinstance(healed, Smoothed):
+        raise InputError("smoothing can't be exported: it draws noise until each vote is clear")
+    if healed.law.iterative:
+        raise InputError(
+            f"the controller {healed.recipe.controller['name']} can't be exported, since it runs "
+            "a solver for each input: use a closed-form one, or fit against a threat"
+        )
+
+
+def _named(healed: Healed) -> str:
+    return f"this model under the controller {healed.recipe.controller['name']}"
+
+
+def _inputs(healed: Healed, example: Any) -> _Inputs:
+    device, dtype = placement(healed)
+    if not healed.sites[0].tokens:
+        first = next(batches(example, healed, max(_CHECKED_BATCHES)))[0]
+        run_checked(healed, first)
+        return {_INPUT: first.to(dtype or first.dtype)}
+    if not isinstance(example, Mapping) or "input_ids" not in example:
+        raise InputError("a language model takes tokenizer(texts, padding=True) as the example")
+    try:
+        given = (key for key in _TEXT_INPUTS if key in example)
+        found = {key: torch.atleast_2d(torch.as_tensor(example[key])) for key in given}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the example's texts need padding=True: {brief(error)}") from None
+    found.setdefault("attention_mask", torch.ones_like(found["input_ids"]))
+    return {key: found[key].to(device) for key in _TEXT_INPUTS if key in found}
+
+
+def _resized(inputs: _Inputs, size: int) -> _Inputs:
+    return {key: each[torch.arange(size) % len(each)] for key, each in inputs.items()}
+
+
+def _call(inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Inputs]:
+    return ((inputs[_INPUT],), {}) if _INPUT in inputs else ((), inputs)
+
+
+class _Scores(nn.Module):
+    """A plain tensor, since a library's own output type would need that library to be loaded."""
+
+    def __init__(self, healed: Healed) -> None:
+        super().__init__()
+        self.healed = Traceable(healed.model, healed.sites, healed.law)
+        self.training = self.healed.training = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return score_tensor(self.healed(inputs))
+
+
+class _TextScores(_Scores):
+    """The exporter needs each argument by name."""
+
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return score_tensor(
+            self.healed(input_ids=input_ids, attention_mask=attention_mask, **types)
+        )
+
+
+def _traced(healed: Healed, inputs: _Inputs) -> ExportedProgram:
+    def trace(strict: bool) -> ExportedProgram:
+        module, axes = (_TextScores, (0, 1)) if healed.sites[0].tokens else (_Scores, (0,))
+        shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for _ in inputs)
+        return torch.export.export(
+            module(healed), *_call(inputs), dynamic_shapes=shapes, strict=strict
+        )
+
+    try:
+        return trace(strict=False)
+    except Exception:  # the strict tracer follows less Python, but keeps `len(x)` a free size
+        return trace(strict=True)
+
+
+def _as_pt2(program: ExportedProgram, _names: list[str]) -> tuple[bytes, _Runner]:
+    torch.export.save(program, content := io.BytesIO())
+    module = program.module()
+
+    def run(inputs: _Inputs) -> Tensor:
+        args, kwargs = _call(inputs)
+        scores: Tensor = module(*args, **kwargs)
+        return scores
+
+    return content.getvalue(), run
+
+
+def _as_onnx(program: ExportedProgram, names: list[str]) -> tuple[bytes, _Runner]:
+    import onnxruntime
+
+    converted = torch.onnx.export(
+        program, (), dynamo=True, input_names=names, output_names=[_OUTPUT], verbose=False
+    )
+    assert converted is not None
+    content = converted.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def run(inputs: _Inputs) -> Tensor:
+        feed = {each.name: inputs[each.name].cpu().numpy() for each in session.get_inputs()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return content, run
+
+
+_FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
+
+
+def _check_agrees(healed: Healed, inputs: _Inputs, found: Tensor) -> None:
+    args, kwargs = _call(inputs)
+    expected = score_tensor(healed(*args, **kwargs)).cpu()
+    share = max(_TOLERANCE, _ROUNDINGS * torch.finfo(expected.dtype).eps)
+    alike = found.numel() == expected.numel()
+    gap = float((found.cpu().flatten() - expected.flatten()).abs().max()) if alike else torch.inf
+    if not gap <= share * max(1.0, float(expected.abs().max())):
+        raise InputError(
+            f"{_named(healed)} can't be exported: the graph's scores are off by {gap:.3g} at "
+            f"batch size {len(expected)}, as they are for a random model or one that calls NumPy"
+        )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters log and print pages about their own workings. Their errors still arrive."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
