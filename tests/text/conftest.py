@@ -19,12 +19,25 @@ LETTERS = "abcdefghijklmnopqrstuvwxyz"
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *LETTERS, *(f"##{each}" for each in LETTERS)]
 VOCABULARY += [*FILLERS, *KINDS["negative"], *KINDS["positive"]]
 BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIDES = ("encoder", "decoder")
 SIZES = {
     "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32},
     "bert": {**BERT, "intermediate_size": 32},
     "roberta": {**BERT, "intermediate_size": 32, "type_vocab_size": 2},
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 2, "eos_token_id": 3},
     "opt": {**BERT, "ffn_dim": 32, "word_embed_proj_dim": 16},
+    "bart": {
+        **{f"{side}_{key}": 2 for side in SIDES for key in ("layers", "attention_heads")},
+        **{f"{side}_ffn_dim": 32 for side in SIDES},
+        "d_model": 16,
+        "eos_token_id": 3,
+        "decoder_start_token_id": 3,
+        "init_std": 0.3,
+    },
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    | {"eos_token_id": 3, "decoder_start_token_id": 0},
+    "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 32, "d_head": 8}
+    | {"initializer_range": 0.3},
 }
 
 
@@ -49,7 +62,7 @@ def tiny():
             vocab_size=len(VOCABULARY),
             pad_token_id=0,
             id2label=dict(enumerate(names)),
-            max_position_embeddings=130,
+            **({} if kind == "xlnet" else {"max_position_embeddings": 130}),
             **SIZES[kind],
         )
         return transformers.AutoModelForSequenceClassification.from_config(config).eval()

@@ -1,9 +1,12 @@
 import json
+import sys
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
 import selfhealing as sh
+from selfhealing.datasets.texts.own import HubTexts
 from selfhealing.harness.registry import build
 
 TEXTS = ['"Quite" good, I say; yes', "NA", "007", "", "café\nau lait"]
@@ -60,3 +63,50 @@ def test_an_unclear_file_is_refused_with_the_cause(name, content, cause, tmp_pat
     (tmp_path / name).write_text(content)
     with pytest.raises(sh.InputError, match=cause):
         read(tmp_path / name)
+
+
+def test_case_46_a_hub_sets_held_out_split_is_used_or_asked_for(monkeypatch):
+    def split(*texts):
+        frame = pd.DataFrame({"text": texts, "label": ["a", "b"]})
+        return SimpleNamespace(features={}, to_pandas=lambda: frame)
+
+    splits = {"train": split("t1", "t2"), "validation_matched": split("m1", "m2")}
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=lambda *_: splits))
+    assert HubTexts(id="mnli").texts().test.texts == [("m1",), ("m2",)]
+    splits["validation_mismatched"] = split("x1", "x2")
+    with pytest.raises(sh.InputError, match="validation_matched, validation_mismatched as `test`"):
+        HubTexts(id="mnli").texts()
+    assert HubTexts(id="mnli", test="validation_mismatched").texts().test.texts[0] == ("x1",)
+
+
+@pytest.mark.parametrize("folder", ["sst2/SST-2", "SST-2", "sst2"])
+def test_case_47_glues_archive_is_found_wherever_it_was_unpacked(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
+    (tmp_path / folder).mkdir(parents=True)
+    for part in ("train", "dev"):
+        (tmp_path / folder / f"{part}.tsv").write_text(f"sentence\tlabel\n{part} \t1\nbad \t0\n")
+    assert build("dataset", "sst2").texts().test.texts == [("dev",), ("bad",)]
+
+
+@pytest.mark.parametrize("closing", ['12" pizza', 'pizza of 12"'])
+@pytest.mark.parametrize("row", ["{text},{label}", "{label};{text}", "{text},{label},note"])
+def test_case_48_a_stray_quote_never_swallows_rows(row, closing, tmp_path):
+    texts = ["text", "fine", '"Best ever', "dull", "good", closing, "poor"]
+    labels = ["label", *["pos", "neg"] * 3]
+    lines = [row.format(text=text, label=label) for text, label in zip(texts, labels, strict=True)]
+    (tmp_path / "a.csv").write_text("\n".join(lines) + "\n")
+    with pytest.raises(sh.InputError, match="a quote on line 3"):
+        read(tmp_path / "a.csv", text="text")
+
+
+def test_case_49_a_closing_mark_makes_no_class_and_a_null_is_no_text(tmp_path):
+    labels = ["positive", "positive.", "Negative!", "'negative'"]
+    rows = [{"text": "a", "label": label} for label in labels]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert read(path)[1] == ["positive", "positive", "negative", "negative"]
+    rows[2]["text"] = None
+    path.write_text("\n".join(map(json.dumps, rows)))
+    pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    for each in (path, tmp_path / "a.parquet"):
+        with pytest.raises(sh.InputError, match="null text, starting with rows 3"):
+            read(each)

@@ -1,16 +1,18 @@
 """A transformers classifier with its tokenizer, as a function of texts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing.api.criterion import Criterion
-from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.errors import InputError
+from selfhealing.api.prompt import Prompt
+from selfhealing.api.scores import class_scores, has_bfloat16, placement
 
 Text = tuple[str, ...]
 """One text, or a pair such as a premise and a hypothesis."""
@@ -18,12 +20,32 @@ Tokens = Mapping[str, Sequence[int]]
 """One text's `input_ids` and the like, without padding."""
 
 _MOST_CACHED = 200_000
+_SMALLEST_ROUGH = 10**6
+"""A model with fewer weights than this gains nothing from bfloat16."""
 
 
 @dataclass(frozen=True)
 class Reader:
     model: nn.Module
     tokenizer: Any
+    """A tokenizer, or a `Prompt` around one."""
+    opaque: ClassVar[bool] = False
+    """Whether scores are all that it gives: no tokens, and no gradient."""
+
+    @property
+    def plain_tokenizer(self) -> Any:
+        return self.tokenizer.tokenizer if isinstance(self.tokenizer, Prompt) else self.tokenizer
+
+    @property
+    def respells(self) -> bool:
+        """Whether a defence changes the tokens before the model reads them."""
+        return hasattr(self.model, "respelled")
+
+    @property
+    def gains_by_bfloat16(self) -> bool:
+        device, dtype = placement(self.model)
+        large = sum(weight.numel() for weight in self.model.parameters()) > _SMALLEST_ROUGH
+        return large and dtype == torch.float32 and has_bfloat16(device)
 
     @property
     def config(self) -> Any:
@@ -38,7 +60,7 @@ class Reader:
     @property
     def longest(self) -> int:
         """Texts are cut at this many tokens."""
-        own: int = self.tokenizer.model_max_length
+        own: int = self.plain_tokenizer.model_max_length
         room = getattr(self.config, "max_position_embeddings", 0)
         room = room if room > 2 else 514
         return own if own <= room else room - 2  # RoBERTa's positions start at 2
@@ -48,6 +70,8 @@ class Reader:
         return self.tokenizer(*columns, truncation=True, max_length=self.longest, **options)
 
     def encode(self, texts: Sequence[Text]) -> list[Tokens]:
+        if isinstance(self.tokenizer, Prompt):
+            return [{"input_ids": self.tokenizer.filled(text, self.longest)[0]} for text in texts]
         rows: list[Tokens] = []
         for start in range(0, len(texts), 256):
             found = self.tokenized(texts[start : start + 256], return_attention_mask=False)
@@ -58,18 +82,45 @@ class Reader:
         blank = {"input_ids": [self.tokenizer.eos_token_id or 0]}
         return [r if r["input_ids"] else {key: blank.get(key, [0]) for key in r} for r in rows]
 
+    def spans(self, text: Text) -> list[tuple[int, int]] | None:
+        """Each token's place in the last part of `text`, or (0, 0). Only a fast tokenizer knows."""
+        if self.opaque or not self.plain_tokenizer.is_fast:
+            return None
+        if isinstance(self.tokenizer, Prompt):
+            return self.tokenizer.filled(text, self.longest)[1]
+        found = self.tokenized([text], return_offsets_mapping=True)
+        places = zip(found["offset_mapping"][0], found.sequence_ids(0), strict=True)
+        return [span if part == len(text) - 1 else (0, 0) for span, part in places]
+
+    def seen(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """The ids that reach the model after any defence, and each one's position in `ids`."""
+        respelled = getattr(self.model, "respelled", None)
+        return respelled(ids) if respelled else (ids, range(len(ids)))
+
+    def readings(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        """The ids that reach the model for each word, in the middle of a text."""
+        options = {"return_attention_mask": False, "return_token_type_ids": False}
+        spaced = [f" {word}" for word in words]
+        found = self.plain_tokenizer(spaced, add_special_tokens=False, **options)["input_ids"]
+        speller = getattr(self.model, "speller", None)
+        return [tuple(speller(ids)[0] if speller else ids) for ids in found]
+
+    def votes(self, readings: Sequence[Sequence[int]]) -> Tensor | None:
+        """What a defence adds to the class scores for each of `readings`, past any gradient."""
+        tally = getattr(self.model, "tally", None)
+        return None if tally is None or (found := tally(readings)) is None else found.cpu()
+
+    @property
+    def pads_left(self) -> bool:
+        """The tokenizer's side. Without one, that of a model that reads its last position."""
+        last = getattr(self.config, "summary_type", None) == "last"
+        return getattr(self.plain_tokenizer, "padding_side", "left" if last else "") == "left"
+
     def collate(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
-        """A batch, padded on the right to its own longest text."""
-        length = max(len(row["input_ids"]) for row in rows)
-        fill = {"input_ids": getattr(self.config, "pad_token_id", None) or 0}
+        """A batch, padded to its own longest text on the tokenizer's side."""
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
-        return {
-            key: torch.tensor(
-                [[*row[key], *[fill.get(key, 0)] * (length - len(row[key]))] for row in rows],
-                device=placement(self.model)[0],
-            )
-            for key in rows[0]
-        }
+        pad = getattr(self.config, "pad_token_id", None) or 0
+        return padded_batch(rows, pad, self.pads_left, placement(self.model)[0])
 
     def batches(self, rows: Sequence[Tokens], padded: bool = True) -> Iterator[list[int]]:
         """Positions in `rows`, grouped by like length; without `padded`, by equal length."""
@@ -77,6 +128,8 @@ class Reader:
         room = 1024 if placement(self.model)[0].type == "cpu" else 8192
         if getattr(self.config, "pad_token_id", 0) is None:  # it can't find its last token
             room = 1
+        # Padding on the left moves the tokens of a model that counts positions from the start.
+        padded = padded and not self.pads_left
         order = sorted(range(len(rows)), key=lengths.__getitem__)
         for _, group in groupby(order, lambda row: padded or lengths[row]):
             batch: list[int] = []
@@ -100,8 +153,25 @@ class Reader:
 
     @contextmanager
     def shifted(self, shift: Tensor) -> Iterator[None]:
-        """Add `shift`, of shape (batch, tokens, features), to the token embeddings."""
-        with self.embeddings.register_forward_hook(lambda _module, _args, found: found + shift):
+        """Add `shift`, of shape (batch, tokens, features), to the token embeddings of one pass.
+
+        Of an encoder and a decoder that share their embeddings, it is the encoder's.
+        """
+        waiting, weight = [shift], self.embeddings.weight
+        tokens_first = getattr(self.config, "model_type", "") == "xlnet"
+
+        def add(_module: nn.Module, _args: Any, found: Tensor) -> Tensor:
+            if not waiting:
+                return found
+            own = waiting.pop().transpose(0, 1) if tokens_first else waiting.pop()
+            # Some models pad further, to a multiple of their attention window.
+            return found + nn.functional.pad(own, (0, 0, 0, found.shape[1] - own.shape[1]))
+
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                shared = isinstance(module, nn.Embedding) and module.weight is weight
+                if shared or module is self.embeddings:
+                    stack.enter_context(module.register_forward_hook(add))
             yield
 
     @property
@@ -110,12 +180,37 @@ class Reader:
 
     def no_shift(self, rows: Sequence[Tokens]) -> Tensor:
         weight: Tensor = self.embeddings.weight
-        return weight.new_zeros(len(rows), max(len(r["input_ids"]) for r in rows), weight.shape[1])
+        longest = max(len(self.seen(row["input_ids"])[0]) for row in rows)
+        return weight.new_zeros(len(rows), longest, weight.shape[1])
+
+
+def padded_batch(
+    rows: Sequence[Tokens], pad: int, left: bool, device: torch.device
+) -> dict[str, Tensor]:
+    """`rows` as tensors. The ids are padded with `pad`, and all else with 0."""
+    length = max(len(row["input_ids"]) for row in rows)
+
+    def filled(key: str, values: Sequence[int]) -> list[int]:
+        fill = [pad if key == "input_ids" else 0] * (length - len(values))
+        return [*fill, *values] if left else [*values, *fill]
+
+    return {
+        key: torch.tensor([filled(key, row[key]) for row in rows], device=device) for key in rows[0]
+    }
+
+
+def probe_ids(model: nn.Module, length: int) -> Tensor:
+    """A batch of one made-up text. BART and T5 classify at an end token, so theirs has one."""
+    ids = 4 + torch.arange(length, device=placement(model)[0])[None] % 3
+    config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):
+        ids[0, -1] = getattr(config, "eos_token_id", None) or 0
+    return ids
 
 
 @dataclass
 class TextTarget:
-    """The model under attack: batched, padded per batch, and cached by token."""
+    """The model under attack: batched, padded per batch, and cached by the tokens that it sees."""
 
     reader: Reader
     slack: float | None = None
@@ -123,13 +218,24 @@ class TextTarget:
     forward: int = 0
     backward: int = 0
     criterion: Criterion = field(default_factory=Criterion)
+    reached: set[Text] = field(default_factory=set)
+    """Where an attack notes the texts that it had edits for, even if it proposes them unchanged."""
+    repeats: int = 0
+    """Queries of an opaque model whose scores were exactly those of another text."""
+    _answers: set[tuple[float, ...]] = field(default_factory=set)
     _cache: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def rough(cls, reader: Reader) -> "TextTarget":
+        """In bfloat16 wherever that is faster, for training, where no verdict rests on a score."""
+        return cls(reader, slack=0 if reader.gains_by_bfloat16 else None)
 
     def scores(self, texts: Sequence[Text]) -> Tensor:
         if len(self._cache) > _MOST_CACHED:
             self._cache.clear()
+            self._answers.clear()
         rows = self.reader.encode(texts)
-        keys = [tuple(row["input_ids"]) for row in rows]
+        keys = [tuple(self.reader.seen(row["input_ids"])[0]) for row in rows]
         if new := {k: row for k, row in zip(keys, rows, strict=True) if k not in self._cache}:
             self._cache.update(zip(new, self._computed(list(new.values())), strict=True))
         return torch.stack([self._cache[key] for key in keys])
@@ -139,7 +245,12 @@ class TextTarget:
         return self.criterion.margin(self.scores(texts), labels)
 
     def gradients(self, texts: Sequence[Text], labels: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each text's position, and its margin's gradient as (tokens, embedding features)."""
+        """Each text's position, and its margin's gradient as (tokens, embedding features).
+
+        Where a defence replaced a word, its first token gets the gradient of what replaced it.
+        """
+        if self.reader.opaque:
+            raise InputError("this attack needs gradients, and a function gives only scores")
         rows = self.reader.encode(texts)
         for group in self.reader.batches(rows):
             batch = [rows[row] for row in group]
@@ -150,7 +261,10 @@ class TextTarget:
                 slopes = torch.autograd.grad(loss, shift)[0] if loss.requires_grad else 0 * shift
             self.forward, self.backward = self.forward + len(group), self.backward + len(group)
             for row, slope in zip(group, slopes.detach().float().nan_to_num().cpu(), strict=True):
-                yield row, slope[: len(rows[row]["input_ids"])]
+                ids = rows[row]["input_ids"]
+                places = torch.tensor(self.reader.seen(ids)[1])
+                own = slope[-len(places) :] if self.reader.pads_left else slope[: len(places)]
+                yield row, slope.new_zeros(len(ids), slope.shape[1]).index_add(0, places, own)
 
     def precision(self) -> torch.autocast:
         device = placement(self.reader.model)[0].type
@@ -160,6 +274,10 @@ class TextTarget:
         with self.precision():
             scores = self.reader.scores(rows)
         self.forward += len(rows)
+        if self.reader.opaque:
+            known = len(self._answers)
+            self._answers.update(map(tuple, scores.tolist()))
+            self.repeats += len(rows) - (len(self._answers) - known)
         if self.slack is not None:
             close = (scores.topk(2, dim=1).values.diff().abs() < self.slack).nonzero()[:, 0]
             if len(close):

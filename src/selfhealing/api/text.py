@@ -1,33 +1,19 @@
-"""Labelled texts, the limit on changing them, and the protocols of plugins that work on text."""
+"""Labelled texts, and the protocols of plugins that work on text."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
+from selfhealing.api.encoding import folded
 from selfhealing.api.reader import Reader, Text, TextTarget
 
-WORD = re.compile(r"\w+(?:['’-]\w+)*")
 
-
-def within_share(original: Text, changed: Text, share: float) -> bool:
-    """Whether at most `share` of the words, or else one, were replaced, added or removed.
-
-    Words are what stands between spaces. In a pair, both texts' words count.
-    """
-    edits = sum(
-        Levenshtein.distance(before.split(), after.split())
-        for before, after in zip(original, changed, strict=True)
-    )
-    return share >= 1 or edits <= most_edits(original, share)
-
-
-def most_edits(text: Text, share: float) -> int:
-    return max(1, int(share * sum(len(part.split()) for part in text) + 1e-9))
+def label_name(cell: object) -> str:
+    """One spelling for labels that differ in case, spaces, quotes or a closing mark."""
+    return folded(folded(cell).strip("\"'“”‘’").rstrip(" .,;:!。") or cell)
 
 
 @dataclass(frozen=True)

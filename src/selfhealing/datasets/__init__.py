@@ -20,6 +20,7 @@ def register_datasets() -> Iterator[Ref]:
         ("snli", "texts.public:SNLI", "Pairs of picture captions, for inference"),
         ("mnli", "texts.public:MNLI", "Pairs of sentences from many genres, for inference"),
         ("anli", "texts.public:ANLI", "Three rounds of pairs written to fool models"),
+        ("nli-samples", "texts.public:NLISamples", "1,000 pairs each from SNLI and MNLI"),
         ("texts", "texts.own:OwnTexts", "Your CSV, TSV, Excel, Parquet or JSONL file of texts"),
     ):
         yield Ref(name, f"{__name__}.{target}", summary, heavy=name != "digits")

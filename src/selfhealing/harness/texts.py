@@ -14,7 +14,8 @@ from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
 from selfhealing.api.reader import Reader, Text, Tokens
-from selfhealing.api.text import Texts
+from selfhealing.api.text import Texts, label_name
+from selfhealing.api.text_function import FunctionReader, TextFunction
 from selfhealing.harness.batches import check_labels
 from selfhealing.harness.labels import columns_by_name
 
@@ -22,11 +23,26 @@ _FORMS = "(texts, labels), where each text is a string or a pair of strings"
 
 
 def reads_text(model: object) -> bool:
-    return getattr(model, "main_input_name", None) == "input_ids"
+    return isinstance(model, TextFunction) or getattr(model, "main_input_name", "") == "input_ids"
+
+
+def as_module(model: Any, data: Any) -> Any:
+    """A function from strings to scores as a module. Anything else is returned as it is."""
+    if isinstance(model, nn.Module) or not callable(model):
+        return model
+    try:
+        example = _split(data)[0][0]
+    except InputError:
+        return model
+    return TextFunction(model, example)
 
 
 def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
     """`model` with `tokenizer`, or else with the one that was published beside it."""
+    if isinstance(model, TextFunction):
+        return FunctionReader(model, tokenizer or getattr(model.function, "tokenizer", None))
+    plain = getattr(model, "model", model)  # under a controller
+    tokenizer = getattr(model, "prompt", getattr(plain, "prompt", tokenizer))
     if tokenizer is not None:
         return Reader(model, tokenizer)
     if not (name := getattr(model, "name_or_path", "")):
@@ -48,6 +64,13 @@ def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor 
     """The texts, and their labels as numbers of the model's classes `names`."""
     if isinstance(data, Texts):
         return list(data.texts), data.labels
+    texts, labels = _split(data)
+    return texts, _labels(labels, len(texts), names)
+
+
+def _split(data: Any) -> tuple[list[Text], Any]:
+    if isinstance(data, Texts):
+        return list(data.texts), data.labels
     if isinstance(data, DataLoader):
         data = data.dataset
     if isinstance(data, Dataset):
@@ -59,7 +82,7 @@ def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor 
     texts = [_text(each, row) for row, each in enumerate(getattr(given, "values", given))]
     if len({len(text) for text in texts}) != 1:
         raise InputError("the data mixes single texts and pairs" if texts else "the data is empty")
-    return texts, _labels(labels, len(texts), names)
+    return texts, labels
 
 
 def token_rows(data: Any, model: nn.Module, tokenizer: Any) -> tuple[list[Tokens], Tensor | None]:
@@ -116,9 +139,9 @@ def _labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
     if len(values) != count:
         raise InputError(f"there are {count} texts but {len(values)} labels")
     if any(isinstance(each, str) for each in values):
-        classes = sorted(set(map(str, values)))
-        columns = dict(zip(classes, columns_by_name(classes, names, False), strict=True))
-        values = [columns[str(each)] for each in values]
+        classes = sorted(set(map(label_name, values)))
+        found = columns_by_name(classes, list(map(label_name, names)), False)
+        values = [found[classes.index(label_name(each))] for each in values]
     labels = class_labels(torch.tensor(values))
     if labels.ndim != 1:
         raise InputError("each text takes one label")

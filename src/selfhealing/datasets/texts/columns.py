@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from selfhealing.api.encoding import MISSING, column_key, find_column, folded
+from selfhealing.api.encoding import MISSING, column_key, find_column
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Text
-from selfhealing.api.text import Texts, TextSplits
+from selfhealing.api.text import Texts, TextSplits, label_name
 from selfhealing.datasets.own import USUAL_TEST_SHARE
 
 MOST_CHARACTERS, MOST_CLASSES = 1_000_000, 1000
@@ -42,11 +42,17 @@ def labelled(frame: pd.DataFrame, text: Sequence[str] | None, label: str | None)
     columns = [find_column(name, frame.columns) for name in text or _text_columns(frame, column)]
     if frame.empty:
         raise InputError("it has no rows")
-    names = frame[column].astype(object).where(frame[column].notna(), "").map(folded)
+    names = frame[column].astype(object).where(frame[column].notna(), "").map(label_name)
     if len(blank := frame.index[names.isin(MISSING)]):
         rows = ", ".join(map(str, blank[:5]))
         raise InputError(f"{len(blank)} rows have no {column}, starting with rows {rows}")
-    cells = frame[columns].astype(object).where(frame[columns].notna(), "")
+    cells = frame[columns].astype(object)
+    for name in columns:
+        if len(null := cells.index[cells[name].isna()]):
+            rows = ", ".join(map(str, null[:5]))
+            raise InputError(f"{len(null)} rows have a null {name}, starting with rows {rows}")
+        if len(odd := cells.index[~cells[name].map(pd.api.types.is_scalar)]):
+            raise InputError(f"the {name} of row {odd[0]} is a list or an object, not a text")
     texts = [tuple(str(cell).strip() for cell in row) for row in cells.itertuples(index=False)]
     if max(len(part) for each in texts for part in each) > MOST_CHARACTERS:
         raise InputError(f"a text is over {MOST_CHARACTERS:,} characters long, which is the limit")

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from selfhealing.api.encoding import find_column
 from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.datasets.frames import read_frame, within_limits
 from selfhealing.datasets.texts.columns import LABELS
@@ -20,10 +22,14 @@ def read_texts(
     quoting = _quoting(path, encoding)
     for name in [label] if label else LABELS:
         try:
-            return read_frame(path, [name], encoding, sheet, quoting)
+            frame = read_frame(path, [name], encoding, sheet, quoting)
         except UnknownNameError as error:
             if label or error.what != "column":
                 raise
+            continue
+        if "separator" in frame.attrs and quoting == csv.QUOTE_MINIMAL:
+            _check_quotes(path, encoding, frame, find_column(name, frame.columns))
+        return frame
     raise InputError("no column is called label: give it a header, and name the column as `label`")
 
 
@@ -48,6 +54,29 @@ def read_lines(path: Path, encoding: str = "utf-8-sig", keys: Sequence[str] = ()
     if not rows:
         raise InputError("it is empty")
     return pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+
+
+def _check_quotes(path: Path, encoding: str, frame: pd.DataFrame, label: str) -> None:
+    """Refuse a cell that a stray quote opened, and that swallowed the rows up to the next quote.
+
+    Either text follows its closing quote, or its first line break comes where a row's would.
+    """
+    separator = re.escape(frame.attrs["separator"])
+    labels = "|".join(re.escape(each) for each in {*frame[label].str.strip()} if "\n" not in each)
+    place, after = (at := list(frame.columns).index(label)), len(frame.columns) - 1 - at
+    cell = rf"[^\n{separator}]*"
+    ending = rf"{separator} *(?:{labels}) *(?:{separator}{cell}){{{after}}}\n"
+    beginning = rf"\n(?:{cell}{separator}){{{place}}} *(?:{labels}) *{separator}"
+    row_break = re.compile(f"{ending}|{beginning}", re.IGNORECASE)
+    content = path.read_text(encoding)
+    for found in re.finditer(rf'(?:^|{separator}) *"((?:[^"]+|"")*)"?( *)', content, re.MULTILINE):
+        closed = re.match(rf"{separator}|\n|$", content[found.end() : found.end() + 1])
+        if "\n" in found[1] and (not closed or row_break.search(found[1])):
+            line = 1 + content.count("\n", 0, found.start(1))
+            raise InputError(
+                f"a quote on line {line} opens a cell that runs over the next rows: put that "
+                'whole text in quotes, and double each " in it'
+            )
 
 
 def _quoting(path: Path, encoding: str) -> int:

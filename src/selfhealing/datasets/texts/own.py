@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from selfhealing.api.encoding import folded
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin, UserPath
-from selfhealing.api.text import TextSplits
+from selfhealing.api.text import TextSplits, label_name
 from selfhealing.datasets.texts.columns import Labelled, labelled, task
 from selfhealing.datasets.texts.files import read_texts
+
+_HELD_OUT: tuple[str, ...] = ("validation", "valid", "val", "dev", "test")
 
 
 class _Columns(Plugin):
@@ -59,7 +60,7 @@ class HubTexts(_Columns):
     """Its configuration, such as `sst2` of `nyu-mll/glue`."""
     train: str = "train"
     test: str | None = None
-    """The split to test on. The default is `validation`, or else `test`."""
+    """The split to test on. The default is the publisher's held-out one, if that is clear."""
 
     def texts(self) -> TextSplits:
         import datasets
@@ -68,18 +69,30 @@ class HubTexts(_Columns):
             splits = datasets.load_dataset(self.id, self.config)
         except Exception as error:  # its errors have no common base
             raise InputError(f"cannot load the data set {self.id!r}: {brief(error)}") from None
-        test = self.test or next((name for name in ("validation", "test") if name in splits), None)
+        test = self.test or self._held_out(list(splits))
         for name in filter(None, (self.train, test)):
             if name not in splits:
                 raise unknown("split", name, splits)
         named = getattr(splits[self.train].features.get(self.label or "label"), "names", ())
-        classes = [folded(name) for name in named]
+        classes = [label_name(name) for name in named]
         held = None if test is None else self._read(splits[test], classes)
         return task(self._read(splits[self.train], classes), held, classes, self.test_share)
+
+    def _held_out(self, names: list[str]) -> str | None:
+        """The publisher's held-out split. Only data with no other is divided here."""
+        others = [name for name in names if name != self.train]
+        usual = [name for name in _HELD_OUT if name in others]
+        likely = usual or [name for name in others if name.startswith(("val", "dev", "test"))]
+        if usual or len(likely) == 1:
+            return likely[0]
+        if others and self.test_share is None:
+            raise InputError(f"which split is held out? Name one of {', '.join(others)} as `test`")
+        return None
 
     def _read(self, split: Any, classes: list[str]) -> Labelled:
         frame, label = split.to_pandas(), self.label or "label"
         if classes:
-            frame = frame[frame[label] >= 0]
+            if (frame := frame[frame[label] >= 0]).empty:
+                raise InputError("a split has no labels: name another as `test` or `train`")
             frame = frame.assign(**{label: frame[label].map(classes.__getitem__)})
         return labelled(frame, self.text, self.label)

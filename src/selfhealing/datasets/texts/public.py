@@ -6,16 +6,25 @@ from typing import Literal
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.text import TextSplits
-from selfhealing.datasets.download import unpacked
+from selfhealing.datasets.download import data_folder, unpacked
 from selfhealing.datasets.texts.columns import Labelled, labelled, task
 from selfhealing.datasets.texts.files import read_lines, read_texts
 
 _NLI = ("entailment", "neutral", "contradiction")
+_Sample = Literal["snli-test", "mnli-matched", "mnli-mismatched"]
 
 
 class _Folder(Plugin):
     path: UserPath | None = None
     """The unpacked folder. The default is the publisher's name for it, in the data folder."""
+
+    def folder(self, name: str, packed: str, home: str) -> Path:
+        """The set's folder, or the one inside it that the publisher's archive names `packed`."""
+        beside = self.path is None and not (data_folder() / name).is_dir()
+        if beside and (data_folder() / packed).is_dir():
+            return data_folder() / packed
+        outer = unpacked(self.path, name, home)
+        return outer / packed if (outer / packed).is_dir() else outer
 
 
 class SST2(_Folder):
@@ -25,15 +34,12 @@ class SST2(_Folder):
     """The part to test on. GLUE's copy has no labels in `test`."""
 
     def texts(self) -> TextSplits:
-        folder = unpacked(self.path, "sst2", "https://dl.fbaipublicfiles.com/glue/data/SST-2.zip")
+        folder = self.folder("sst2", "SST-2", "https://dl.fbaipublicfiles.com/glue/data/SST-2.zip")
         train, test = (self._read(folder / f"{name}.tsv") for name in ("train", self.split))
         return task(train, test, ("negative", "positive"))
 
     def _read(self, path: Path) -> Labelled:
-        try:
-            found = labelled(read_texts(path, "label"), None, "label")
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        found = _table(path)
         names = {"0": "negative", "1": "positive"}
         return Labelled(found.texts, [names.get(name, name) for name in found.names])
 
@@ -44,7 +50,7 @@ class SNLI(_Folder):
     split: Literal["dev", "test"] = "test"
 
     def texts(self) -> TextSplits:
-        folder = unpacked(self.path, "snli_1.0", "https://nlp.stanford.edu/projects/snli/")
+        folder = self.folder("snli_1.0", "snli_1.0", "https://nlp.stanford.edu/projects/snli/")
         return _inference(*(folder / f"snli_1.0_{name}.jsonl" for name in ("train", self.split)))
 
 
@@ -54,7 +60,9 @@ class MNLI(_Folder):
     split: Literal["matched", "mismatched"] = "matched"
 
     def texts(self) -> TextSplits:
-        folder = unpacked(self.path, "multinli_1.0", "https://cims.nyu.edu/~sbowman/multinli/")
+        folder = self.folder(
+            "multinli_1.0", "multinli_1.0", "https://cims.nyu.edu/~sbowman/multinli/"
+        )
         names = ("train", f"dev_{self.split}")
         return _inference(*(folder / f"multinli_1.0_{name}.jsonl" for name in names))
 
@@ -66,8 +74,29 @@ class ANLI(_Folder):
     split: Literal["dev", "test"] = "test"
 
     def texts(self) -> TextSplits:
-        folder = unpacked(self.path, "anli_v1.0", "https://github.com/facebookresearch/anli")
+        folder = self.folder("anli_v1.0", "anli_v1.0", "https://github.com/facebookresearch/anli")
         return _inference(*(folder / f"R{self.round}/{n}.jsonl" for n in ("train", self.split)))
+
+
+class NLISamples(_Folder):
+    """TextFooler's samples of 1,000 pairs (Jin et al., 2020), as TSV files with a header."""
+
+    train: _Sample = "mnli-mismatched"
+    test: _Sample = "mnli-matched"
+
+    def texts(self) -> TextSplits:
+        if self.train == self.test:
+            raise InputError("fit on one file and test on another")
+        folder = self.folder("nli", "nli", "https://github.com/jind11/TextFooler")
+        train, test = (_table(folder / f"{name}.tsv") for name in (self.train, self.test))
+        return task(train, test, _NLI)
+
+
+def _table(path: Path) -> Labelled:
+    try:
+        return labelled(read_texts(path, "label"), None, "label")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _inference(train: Path, test: Path) -> TextSplits:

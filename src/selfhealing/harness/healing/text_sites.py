@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, brief, unknown
-from selfhealing.api.scores import main_tensor, placement
+from selfhealing.api.reader import probe_ids
+from selfhealing.api.scores import main_tensor
 from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.sites import hookable
 
@@ -18,9 +19,9 @@ _PROBE = 7
 
 def text_sites(model: nn.Module, names: Sequence[str] | None, longest: int) -> list[Site]:
     """The named sites, or else the embeddings and every block, in the order that they run."""
-    ids = 4 + torch.arange(_PROBE, device=placement(model)[0])[None] % 3
+    ids = probe_ids(model, _PROBE)
     seen, given = _watch(model, ids)
-    changed, _ = _watch(model, torch.cat([ids[:, :-1], ids[:, -2:-1]], 1))
+    changed, _ = _watch(model, torch.cat([ids[:, :-2], ids[:, -3:-2], ids[:, -1:]], 1))
     names = list(_default_names(model, seen, given) if names is None else names)
     if not names:
         raise InputError("no transformer blocks were found: name their modules as sites")
@@ -30,7 +31,7 @@ def text_sites(model: nn.Module, names: Sequence[str] | None, longest: int) -> l
         if len(seen[name]) != 1 or seen[name][0].shape[:-1] not in ((1, _PROBE), (_PROBE, 1)):
             raise InputError(f"the site {name!r} must give one state per token, once per pass")
     names = [name for name in seen if name in names]
-    before, after = (each[names[-1]][0].flatten(0, 1)[:-1] for each in (seen, changed))
+    before, after = (each[names[-1]][0].flatten(0, 1)[:-2] for each in (seen, changed))
     causal = torch.equal(before, after) and not isinstance(
         model.get_submodule(names[-1]), nn.Embedding
     )
@@ -65,6 +66,9 @@ def _default_names(
     lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList)}
     if not lists:
         return []
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        # The decoder's tokens are shifted, so the attention mask doesn't mark their padding.
+        lists = {name: m for name, m in lists.items() if "decoder" not in name.split(".")} or lists
     stack = max(lists, key=lambda name: sum(each.numel() for each in lists[name].parameters()))
     blocks = [f"{stack}.{index}" for index in range(len(lists[stack]))]
     order = list(seen)

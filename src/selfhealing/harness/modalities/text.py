@@ -1,7 +1,7 @@
 """Texts and pairs of texts, as a language model reads them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,8 +15,8 @@ from selfhealing.api.errors import AttackError, InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality
 from selfhealing.api.options import Options, parse
 from selfhealing.api.reader import Reader, Text, TextTarget
-from selfhealing.api.scores import has_bfloat16, placement
-from selfhealing.api.text import Rewriter, TextSource, within_share
+from selfhealing.api.text import Rewriter, TextSource
+from selfhealing.api.words import within_share
 from selfhealing.harness.evaluation.judge import guarded
 from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.guard import frozen
@@ -26,8 +26,9 @@ from selfhealing.harness.texts import labelled_texts, reader_of, reads_text
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
 _ORDER_CHECKED, _PROBED = 200, 16
-_SMALLEST_ROUGH = 10**6
-"""A model with fewer weights than this gains nothing from bfloat16."""
+_UNTOUCHED, _MOST_NAMED = "untouched: ", 3
+_MOST_UNTOUCHED = 0.05
+"""If more than this share of the texts survive unattacked, `robust` isn't trusted."""
 _SLACK = 8
 """Scores within this many times bfloat16's error of each other are computed again in full."""
 _RANDOM = Finding(
@@ -94,7 +95,7 @@ class TextModality(Modality):
         return self.model_copy(update={"tokenizer": reader_of(model, self.tokenizer).tokenizer})
 
     def read(self, data: Any, model: nn.Module) -> Samples:
-        reader = Reader(model, self.tokenizer)
+        reader = reader_of(model, self.tokenizer)
         texts, labels = labelled_texts(data, reader.names)
         if labels is None:
             raise InputError("evaluate needs labels: give (texts, labels)")
@@ -114,10 +115,10 @@ class TextModality(Modality):
         texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
         with frozen(model, 0):
             predictions = self.scorer(model, texts)(texts).argmax(1)
-        check_order(predictions, labels, Reader(model, None).names)
+        check_order(predictions, labels, reader_of(model, self.tokenizer).names)
 
     def scorer(self, model: nn.Module, inputs: Any) -> Callable[[Sequence[Text]], Tensor]:
-        reader = Reader(model, self.tokenizer)
+        reader = reader_of(model, self.tokenizer)
         return lambda texts: reader.scores(reader.encode(texts))
 
     def validate_proposals(
@@ -133,17 +134,23 @@ class TextModality(Modality):
         return proposals
 
     def search(self, model: nn.Module, threat: TextThreat, judge: Judging, seed: int) -> Evidence:
-        target = TextTarget(Reader(model, self.tokenizer), criterion=judge.criterion)
+        target = TextTarget(reader_of(model, self.tokenizer), criterion=judge.criterion)
         if threat.attacks and not judge.random:
             target.slack = _slack(target.reader, judge.inputs[:_PROBED])
         for attack in threat.attacks:
             if len(rows := judge.alive):
                 texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
-                rewrite = partial(attack.rewrite, target, texts, judge.labels[rows])
-                judge.submit(name, rows, guarded(name, rewrite))
+                found = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
+                judge.submit(name, rows, found)
+                target.reached |= {a for a, b in zip(texts, found, strict=True) if a != b}
         judge.counter.forward += target.forward
         judge.counter.backward += target.backward
-        return Evidence([_RANDOM] if judge.random else [], Counter(survivors=len(judge.alive)))
+        alive = judge.alive.tolist() if threat.attacks else []
+        untouched = [row for row in alive if judge.inputs[row] not in target.reached]
+        counts = Counter(_UNTOUCHED + judge.inputs[row][-1][:30] for row in untouched)
+        counts.update(survivors=len(alive), queries=target.forward, repeats=target.repeats)
+        flags = torch.isin(torch.arange(len(judge.inputs)), torch.tensor(untouched).long())
+        return Evidence([_RANDOM] if judge.random else [], counts, {"untouched": flags})
 
     def restore(self, stored: list[Any]) -> list[Text]:
         return [tuple(text) for text in stored]
@@ -166,14 +173,36 @@ class TextModality(Modality):
             for each in threat.attacks
         ]
         sentence = f"The {counts['survivors']} texts that survived met {' and '.join(limits)}."
-        return sentence if limits and counts["survivors"] else "", []
+        if not (limits and counts["survivors"]):
+            return "", []
+        return sentence, [*_untouched(counts, samples), *_unseen(counts)]
+
+
+def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
+    texts = {k.removeprefix(_UNTOUCHED): n for k, n in counts.items() if k.startswith(_UNTOUCHED)}
+    if count := sum(texts.values()):
+        named = ", ".join(map(repr, list(texts)[:_MOST_NAMED]))
+        yield Finding(
+            "untouched-texts",
+            f"No attack had an edit for {count} of the {samples} texts, such as {named}. They "
+            "count as robust untested, and the column `untouched` marks them.",
+            trusted=count <= _MOST_UNTOUCHED * samples,
+        )
+
+
+def _unseen(counts: Counter[str]) -> Iterator[Finding]:
+    if (share := counts["repeats"] / max(1, counts["queries"])) > 0.5:
+        yield Finding(
+            "wasted-queries",
+            f"{share:.0%} of the queries only repeated an earlier score, as behind a spell checker "
+            "that the attack can't see. Check with more queries, or with single-slip.",
+            trusted=False,
+        )
 
 
 def _slack(reader: Reader, texts: Sequence[Text]) -> float | None:
     """How close two scores may be for bfloat16 to order them, or None if it isn't to be used."""
-    device, dtype = placement(reader.model)
-    large = sum(weight.numel() for weight in reader.model.parameters()) > _SMALLEST_ROUGH
-    if not (large and dtype == torch.float32 and has_bfloat16(device)):
+    if not reader.gains_by_bfloat16:
         return None
     scores = reader.scores(rows := reader.encode(texts))
     with TextTarget(reader, slack=0).precision():

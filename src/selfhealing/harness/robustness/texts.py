@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Samples
 from selfhealing.api.state import seeded
-from selfhealing.api.text import Rewriter, Texts, TextSplits
+from selfhealing.api.text import Rewriter, Texts, TextSplits, label_name
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.healed import Healed
@@ -78,7 +78,7 @@ class TextSubject(Subject):
         return found
 
     def _matched(self, data: TextSplits) -> TextSplits:
-        columns = columns_by_name(data.classes, self.classes, data.ordered)
+        columns = columns_by_name(data.classes, list(map(label_name, self.classes)), data.ordered)
         return data.relabelled(columns, self.classes)
 
     def _subset(self, texts: Texts, count: int | None) -> Texts:

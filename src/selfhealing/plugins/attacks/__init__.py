@@ -11,7 +11,7 @@ _THROUGH_TEXTATTACK = (
     ("textfooler", "recipes:TextFooler", "the TextFooler recipe"),
     ("deepwordbug", "recipes:DeepWordBug", "the DeepWordBug recipe"),
     ("pwws", "recipes:PWWS", "the PWWS recipe"),
-    ("textattack", "recipes:Recipe", "any TextAttack recipe, by name"),
+    ("textattack", "recipes:AnyRecipe", "any TextAttack recipe, by name"),
     ("char-swaps", "variants:CharSwaps", "greedy changes of single characters"),
     ("wordnet-saliency", "variants:WordNetSaliency", "synonyms, by weighted saliency"),
     ("wordnet-minilm", "variants:WordNetMiniLM", "synonyms that keep the sentence's encoding"),
@@ -42,6 +42,7 @@ def register_attacks() -> Iterator[Ref]:
         target, summary = f"{__name__}.foreign:{target}", f"Any attack of {name}"
         yield Ref(name, target, summary, (name,), f"pip install {name}", {"attack": example})
     yield Ref("edits", f"{__name__}.text.edits:Edits", "Texts: typing slips and word forms")
+    yield Ref("single-slip", f"{__name__}.text.single:SingleSlip", "Texts: every single slip")
     for name, target, summary in _THROUGH_TEXTATTACK:
         needs = ("textattack",), extra("textattack")
         yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs, heavy=True)

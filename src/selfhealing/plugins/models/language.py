@@ -4,12 +4,22 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
+from selfhealing.api.prompt import Prompt
 from selfhealing.api.reader import Reader
 from selfhealing.plugins.models.huggingface import HubName, OnHub
+from selfhealing.plugins.models.label_words import LabelWords
+
+_OR_WORDS = " or, for a causal language model, `labels` and a `template`"
 
 
 class LanguageModel(OnHub):
@@ -18,26 +28,43 @@ class LanguageModel(OnHub):
     adapter: HubName | None = None
     """A peft adapter's name or folder. It is merged into the weights."""
     labels: tuple[str, ...] | None = None
-    """The name of each of its outputs, if its own are LABEL_0 and so on."""
+    """The name of each of its outputs, if its own are LABEL_0 and so on. With a template
+    and a causal language model: the word that it answers with for each class."""
+    template: str | None = None
+    """Fixed text around `{text}`, or around `{premise}` and `{hypothesis}`."""
+    chat: bool = False
+    """Whether to put the template into the model's own chat format, as the user's turn."""
+
+    def load(self) -> nn.Module:
+        """The trained model, which carries its template if it has one."""
+        return self.reader(self.labels or ("0", "1"), training=False).model
 
     def reader(self, classes: Sequence[str], training: bool) -> Reader:
+        source: dict[str, Any] = {"revision": self.revision, "trust_remote_code": False}
         try:
+            if self.template is not None and self._is_causal(source):
+                return self._prompted(self.template, classes, source)
             network, missing = self._network()
             if missing:
                 numbered = all(name.isdecimal() for name in classes)
                 names = [str(n) for n in range(1 + max(map(int, classes)))] if numbered else classes
                 network, _ = self._network(id2label=dict(enumerate(self.labels or names)))
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.id, revision=self.revision, trust_remote_code=False
-            )
+            tokenizer = AutoTokenizer.from_pretrained(self.id, **source)
             if self.adapter is not None:
                 network = self._adapted(network)
+        except InputError:
+            raise
         except (OSError, ValueError, ImportError, RuntimeError, TypeError) as error:
             raise InputError(f"cannot load the model {self.id!r}: {brief(error)}") from None
         if missing and not training and self.adapter is None:
-            raise InputError(f'{self.id} has no trained {missing[0]}: add trainer = "lora"')
+            raise InputError(
+                f'{self.id} has no trained {missing[0]}: add trainer = "lora"' + _OR_WORDS
+            )
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"{self.id} has no tokenizer: save it into the same folder")
+        return self._labelled(network, tokenizer)
+
+    def _labelled(self, network: Any, tokenizer: Any) -> Reader:
         config = network.config
         if self.labels is not None:
             if len(self.labels) != config.num_labels:
@@ -48,7 +75,23 @@ class LanguageModel(OnHub):
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.eos_token_id
         config.use_cache = False
+        if self.template is not None:
+            network.prompt = tokenizer = Prompt(tokenizer, self.template)
         return Reader(network, tokenizer)
+
+    def _is_causal(self, source: dict[str, Any]) -> bool:
+        kinds = AutoConfig.from_pretrained(self.id, **source).architectures or ()
+        return any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
+
+    def _prompted(self, template: str, classes: Sequence[str], source: dict[str, Any]) -> Reader:
+        network = AutoModelForCausalLM.from_pretrained(self.id, **source)
+        tokenizer = AutoTokenizer.from_pretrained(self.id, **source)
+        if self.adapter is not None:
+            network = self._adapted(network)
+        if self.chat:
+            template = _as_chat(tokenizer, template)
+        model = LabelWords(network.float(), tokenizer, template, self.labels or classes)
+        return Reader(model.eval(), model.prompt)
 
     def _network(self, **options: Any) -> tuple[Any, list[str]]:
         network, loading = AutoModelForSequenceClassification.from_pretrained(
@@ -66,3 +109,12 @@ class LanguageModel(OnHub):
         from peft import PeftModel
 
         return PeftModel.from_pretrained(network, str(self.adapter)).merge_and_unload()
+
+
+def _as_chat(tokenizer: Any, template: str) -> str:
+    """`template` as the user's turn, with the assistant's turn begun."""
+    if not tokenizer.chat_template:
+        raise InputError("this model has no chat format: remove `chat`")
+    turns = [{"role": "user", "content": "\0"}]
+    whole = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    return str(whole).replace("{", "{{").replace("}", "}}").replace("\0", template)

@@ -1,24 +1,27 @@
 """A greedy search over small edits, for all texts at once. It needs no download.
 
-One gradient ranks each text's words. Then, in rounds, every unbroken text tries a few edits of its
-next word, and all of a round's candidates go through the model together.
+One gradient ranks each text's words, and each word's edits. Then, in rounds, every unbroken text
+tries a few edits of its next word. An edit that the model's defence undoes costs no query.
 """
 
-from collections.abc import Generator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import islice
+from math import inf
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.reader import Text, TextTarget
-from selfhealing.api.text import WORD, most_edits
-from selfhealing.plugins.attacks.text.spellings import NEGATIONS, families, slips, stem
+from selfhealing.api.reader import Reader, Text, TextTarget
+from selfhealing.api.words import most_edits, within_share
+from selfhealing.plugins.attacks.text.candidates import Candidates, Outlook, Span, edited, in_turns
+from selfhealing.plugins.attacks.text.rounds import Search, in_rounds
 
-_Span = tuple[int, int]
-_Search = Generator[list[Text], list[float], Text]
-_LONGEST_WORD = 40
+_Step = Generator[list[Text], list[float], None]
+_FIRST_TRIES = 3
+"""Words get few tries at first, since most texts fall to those, and then twice as many."""
+_HASTY = 4
+"""With no more queries than this, reading every slip would take longer than the queries."""
 
 
 class Edits(Plugin):
@@ -34,93 +37,123 @@ class Edits(Plugin):
     def check(self) -> None:
         """It needs nothing."""
 
+    def spellings(self, reader: Reader, texts: Sequence[Text]) -> Callable[[str], list[str]]:
+        """The function from a word to all its edits, which a defence is fitted against."""
+        return Candidates(reader, texts, self.characters).spellings
+
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
-        forms = families(target.reader.tokenizer.get_vocab())
-        searches = {
-            row: self._search(texts[row], _ranked(target, texts[row], slope), forms)
-            for row, slope in target.gradients(texts, labels)
-        }
-        found, answers = list(texts), dict.fromkeys(searches)
-        while answers:
-            asked = {}
-            for row, margins in answers.items():
-                try:
-                    asked[row] = searches[row].send(margins)  # type: ignore[arg-type]
-                except StopIteration as finished:
-                    found[row] = finished.value
-            answers = _answered(target, asked, labels)  # type: ignore[assignment]
-        return found
+        every = None if self.queries > _HASTY else False
+        candidates = Candidates(target.reader, texts, self.characters, every=every)
 
-    def _search(self, text: Text, spans: list[_Span], forms: Mapping[str, list[str]]) -> _Search:
-        """Yields candidates, and is sent their margins. Returns the worst text for the model."""
-        most, left = most_edits(text, self.words), self.queries - 1
-        # Words get few tries at first, since most texts fall to those, and then twice as many.
-        tries = max(1, min(3, left // (2 * most)))
-        waiting = {
-            span: self._edits(text[-1][slice(*span)], forms) for span in spans[: 3 * most + 2]
-        }
-        edits: dict[_Span, str] = {}
-        gains: dict[_Span, float] = {}
-        best = None
-        while left and any(waiting.values()):
-            for span in sorted(waiting, key=lambda each: each not in edits):
-                words, waiting[span] = waiting[span][: min(tries, left)], waiting[span][tries:]
-                kept = dict(edits)
-                if span not in edits and len(edits) == most:
-                    del kept[min(edits, key=gains.__getitem__)]
-                if not words:
-                    continue
-                margins = yield [_edited(text, {**kept, span: word}) for word in words]
-                left, (reached, word) = left - len(words), max(zip(margins, words, strict=True))
-                if best is None or reached > best:
-                    rise = torch.inf if best is None else reached - best
-                    replaced = sum(
-                        gains[each] for each in edits if each not in kept or each == span
-                    )
-                    edits, gains[span], best = {**kept, span: word}, rise + replaced, reached
-                if reached > 0:
-                    return _edited(text, edits)
+        def search(outlook: Outlook) -> Search:
+            if self.queries > 1 and any(map(candidates.exist, map(outlook.word, outlook.slopes))):
+                target.reached.add(outlook.text)
+            return _Greedy(self, candidates, outlook).run()
+
+        return in_rounds(target, texts, labels, search)
+
+
+class _Greedy:
+    """The search on one text."""
+
+    def __init__(self, limits: Edits, candidates: Candidates, outlook: Outlook) -> None:
+        self.candidates, self.outlook, self.text = candidates, outlook, outlook.text
+        self.spans, self.share = list(outlook.slopes), limits.words
+        self.most = most_edits(self.text, limits.words)
+        self.left = limits.queries - (not candidates.reader.opaque)
+        self.edits: dict[Span, str] = {}
+        self.gains: dict[Span, float] = {}
+        """What each of `edits` added to `margin`."""
+        self.margin = self.record = -inf
+        self.worst, self.corrected = self.text, False
+        self.margins: dict[Text, float] = {}
+
+    @property
+    def going(self) -> bool:
+        return self.left > 0 and self.record <= 0
+
+    def run(self) -> Search:
+        if self.candidates.reader.opaque:
+            yield from self._sound_out()
+        elif self.candidates.reader.votes([()]) is not None:
+            yield from self._outvote()
+        if self.going:
+            first = {span: edits[0] for span, edits in islice(self._words(), self.most)}
+            yield from self._ask([first] if first else [])
+        count: int | None = 3 * self.most + 2
+        while self.going:  # the likeliest words, then all again for as long as that gains
+            before = self.margin
+            yield from self._sweep(dict(islice(self._words(), count)))
+            if count is None and self.margin == before:
+                break
+            count = None
+        return self.worst
+
+    def _words(self) -> Iterator[tuple[Span, list[str]]]:
+        for span in self.spans:
+            if edits := self.candidates.ordered(self.outlook, span, self.corrected):
+                yield span, edits
+
+    def _outvote(self) -> _Step:
+        """Try the edits that cost a defence most votes, and rank words by that too."""
+        best: dict[Span, tuple[float, str]] = {}
+        for span in self.spans:
+            if edits := list(self.candidates.distinct(self.outlook.word(span))):
+                gains = self.candidates.vote_gains(self.outlook, span)
+                assert gains is not None
+                best[span] = max(zip(gains.tolist(), edits, strict=True))
+        ranked = sorted(best, key=best.__getitem__, reverse=True)
+        self.spans = in_turns(ranked, self.spans)
+        yield from self._ask([{span: best[span][1] for span in ranked[: self.most]}])
+
+    def _sound_out(self) -> _Step:
+        """With scores alone: rank words by a slip in each, and see whether slips are undone."""
+        if self.left < 8:
+            return
+        probes = {span: edits[0] for span, edits in islice(self._words(), self.left // 4)}
+        yield from self._ask([{}, *({span: edit} for span, edit in probes.items())])
+        clean, margin = self.margins[self.text], self._margin
+        undone = [span for span, edit in probes.items() if margin({span: edit}) == clean]
+        self.corrected = len(undone) > len(probes) / 2
+        if self.corrected:  # leaving a word out shows its weight, though that is no allowed edit
+            shorter = [edited(self.text, {span: ""}) for span in probes]
+            weights = dict(zip(probes, (yield shorter), strict=True))
+            self.left -= len(shorter)
+        else:
+            weights = {span: margin({span: edit}) for span, edit in probes.items()}
+        self.spans = in_turns([*sorted(weights, key=lambda span: -weights[span]), *self.spans])
+
+    def _sweep(self, waiting: dict[Span, list[str]]) -> _Step:
+        tries = max(1, min(_FIRST_TRIES, self.left // (2 * self.most)))
+        while self.going and any(waiting.values()):
+            for span in sorted(waiting, key=lambda each: each not in self.edits):
+                words, waiting[span] = waiting[span][:tries], waiting[span][tries:]
+                if words and self.going:
+                    yield from self._try(span, words)
             tries *= 2
-        return _edited(text, edits)
 
-    def _edits(self, word: str, forms: Mapping[str, list[str]]) -> list[str]:
-        typed, others = slips(word) if self.characters else [], forms.get(stem(word), [])
-        mixed = [each for trio in zip_longest(typed[::2], typed[1::2], others) for each in trio]
-        return [e for e in mixed if e and e.lower() != word.lower() and not NEGATIONS.fullmatch(e)]
+    def _try(self, span: Span, words: list[str]) -> _Step:
+        """Keep the best of `words` if it gains. At the limit, it replaces the weakest edit."""
+        kept = dict(self.edits)
+        if span not in kept and len(kept) == self.most:
+            del kept[min(kept, key=self.gains.__getitem__)]
+        options = [{**kept, span: word} for word in words]
+        yield from self._ask(options)
+        best = max(options, key=self._margin)
+        if (reached := self._margin(best)) > self.margin:
+            replaced = sum(self.gains[s] for s in self.edits if s not in kept or s == span)
+            self.gains[span] = reached - self.margin + replaced
+            self.edits, self.margin = best, reached
 
+    def _margin(self, edits: dict[Span, str]) -> float:
+        return self.margins.get(edited(self.text, edits), -inf)
 
-def _answered(
-    target: TextTarget, asked: dict[int, list[Text]], labels: Tensor
-) -> dict[int, list[float]]:
-    if not asked:
-        return {}
-    rows = [row for row, texts in asked.items() for _ in texts]
-    margins = target.margins([text for texts in asked.values() for text in texts], labels[rows])
-    parts = margins.nan_to_num(torch.inf).split([len(texts) for texts in asked.values()])
-    return {row: part.tolist() for row, part in zip(asked, parts, strict=True)}
-
-
-def _ranked(target: TextTarget, text: Text, slope: Tensor) -> list[_Span]:
-    """The spans of the last text's words, by the size of their tokens' gradient."""
-    spans = [
-        found.span()
-        for found in WORD.finditer(text[-1])
-        if len(found[0]) <= _LONGEST_WORD
-        and not found[0].isdigit()
-        and not NEGATIONS.fullmatch(found[0])
-    ]
-    if not spans or not target.reader.tokenizer.is_fast:  # only a fast one knows tokens' places
-        return sorted(spans, key=lambda span: span[0] - span[1])
-    found = target.reader.tokenized([text], return_offsets_mapping=True)
-    own = torch.tensor([part == len(text) - 1 for part in found.sequence_ids(0)])
-    (first, last), sizes = torch.tensor(found["offset_mapping"][0]).T, slope.norm(dim=1) * own
-    spans = [span for span in spans if span[0] < (last * own).max()]
-    weights = {span: float(sizes[(first < span[1]) & (last > span[0])].norm()) for span in spans}
-    return sorted(spans, key=weights.__getitem__, reverse=True)
-
-
-def _edited(text: Text, edits: Mapping[_Span, str]) -> Text:
-    changed = text[-1]
-    for (start, end), word in sorted(edits.items(), reverse=True):
-        changed = changed[:start] + word + changed[end:]
-    return (*text[:-1], changed)
+    def _ask(self, options: list[dict[Span, str]]) -> _Step:
+        texts = dict.fromkeys(edited(self.text, each) for each in options)
+        new = [t for t in texts if t not in self.margins and within_share(self.text, t, self.share)]
+        if new := new[: self.left]:
+            self.left -= len(new)
+            for text, margin in zip(new, (yield new), strict=True):
+                self.margins[text] = margin
+                if margin > self.record:
+                    self.worst, self.record = text, margin

@@ -17,10 +17,11 @@ from pydantic import Field, PositiveInt
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
-from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.criterion import Targeted
+from selfhealing.api.errors import AttackError, InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.reader import Text, TextTarget
-from selfhealing.api.text import WORD
+from selfhealing.api.words import WORD
 
 _PROBE = "the acting in this wonderful little film is remarkably good and the story moves quickly"
 _MODULES = {
@@ -43,9 +44,17 @@ def load_textattack() -> None:
             corpus.stopwords.words("english")
         except LookupError:
             stand_in = SimpleNamespace(words=lambda _language: ENGLISH_STOP_WORDS)
-            stack.enter_context(patch.dict(vars(corpus), stopwords=stand_in))
+            stack.enter_context(patch.object(corpus, "stopwords", stand_in))
         import_module("textattack")
-    logging.getLogger("textattack.shared.utils.install").setLevel(logging.ERROR)
+    import_module("textattack.shared").logger.setLevel(logging.ERROR)
+
+
+def _set(holder: object, **values: object) -> None:
+    """A recipe builds its own goal, so limits go in afterwards. None may be silently ignored."""
+    for name, value in values.items():
+        if not hasattr(holder, name):
+            raise AttackError(f"this release of TextAttack has no {name}: install 0.3.11")
+        setattr(holder, name, value)
 
 
 class ThroughTextAttack(Plugin):
@@ -87,24 +96,29 @@ class ThroughTextAttack(Plugin):
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
         load_textattack()
-        from selfhealing.plugins.attacks.text.wrapper import WithinShare, Wrapper, as_text
+        from selfhealing.plugins.attacks.text.wrapper import WithinShare, Witness, Wrapper, as_text
 
-        attack = self._built(Wrapper(target))
+        attack = self._built(wrapper := Wrapper(target))
+        targeted = isinstance(target.criterion, Targeted)
+        attack.constraints.append(Witness(target))
         attack.constraints.insert(0, WithinShare(self.words))
-        attack.goal_function.query_budget = self.queries or torch.inf
-        attack.goal_function.batch_size = 256
+        _set(attack.goal_function, query_budget=self.queries or torch.inf, batch_size=256)
         found = list(texts)
         for row, (text, label) in enumerate(zip(texts, labels.tolist(), strict=True)):
             # Its searches fail on a text with no word, or with no query left after the first.
             if self.queries != 1 and WORD.search(text[-1]):
                 names = ("premise", "hypothesis") if len(text) == 2 else ("text",)
+                if targeted:  # the label is the target, and TextAttack wants the present class
+                    wrapper.aim, label = label, 0
                 result = attack.attack(OrderedDict(zip(names, text, strict=True)), label)
                 found[row] = as_text(result.perturbed_result.attacked_text.tokenizer_input)
         return found
 
     def _built(self, wrapper: Any) -> Any:
+        from textattack.goal_functions import UntargetedClassification
+
         attack = self.build(wrapper)
-        if type(attack.goal_function).__name__ != "UntargetedClassification":
+        if not isinstance(attack.goal_function, UntargetedClassification):
             raise InputError("this recipe's goal isn't a wrong class, so it measures no robustness")
         return attack
 
@@ -116,7 +130,7 @@ class ThroughTextAttack(Plugin):
         attack.get_transformations(text := AttackedText(_PROBE), original_text=text)
 
 
-class Recipe(ThroughTextAttack):
+class AnyRecipe(ThroughTextAttack):
     """Any recipe, by TextAttack's own name for it."""
 
     recipe: str
@@ -131,7 +145,7 @@ class Recipe(ThroughTextAttack):
 
 class _Named(ThroughTextAttack):
     def build(self, wrapper: Any) -> Any:
-        return Recipe(recipe=type(self).__name__.lower()).build(wrapper)
+        return AnyRecipe(recipe=type(self).__name__.lower()).build(wrapper)
 
 
 _TAGGER = ("averaged_perceptron_tagger_eng", "universal_tagset")

@@ -12,7 +12,7 @@ from textattack.models.wrappers import ModelWrapper
 from torch import Tensor
 
 from selfhealing.api.reader import Text, TextTarget
-from selfhealing.api.text import within_share
+from selfhealing.api.words import within_share
 
 
 def as_text(given: str | Sequence[str]) -> Text:
@@ -24,15 +24,22 @@ class Wrapper(ModelWrapper):  # type: ignore[misc]
 
     def __init__(self, target: TextTarget) -> None:
         self.target, self.max_length = target, target.reader.longest
-        self.model, self.tokenizer = target.reader.model, target.reader.tokenizer
+        self.model, self.tokenizer = target.reader.model, target.reader.plain_tokenizer
+        self.aim: int | None = None
+        """With a target class, there are two classes: the best of the others, and that one."""
 
     def __call__(self, texts: Sequence[str | Sequence[str]]) -> Tensor:
         # In double precision, a confident model's probabilities still tell candidates apart.
-        return self.target.scores([as_text(text) for text in texts]).double().softmax(1)
+        scores = self.target.scores([as_text(text) for text in texts]).double()
+        if self.aim is not None:
+            others = scores.index_fill(1, torch.tensor(self.aim), -torch.inf).amax(1)
+            scores = torch.stack([others, scores[:, self.aim]], 1)
+        return scores.softmax(1)
 
     def get_grad(self, text: str | Sequence[str]) -> dict[str, Any]:
         texts = [as_text(text)]
-        ((_, slope),) = self.target.gradients(texts, self.target.scores(texts).argmax(1))
+        label = int(self.target.scores(texts).argmax()) if self.aim is None else self.aim
+        ((_, slope),) = self.target.gradients(texts, torch.tensor([label]))
         ids = torch.tensor([self.target.reader.encode(texts)[0]["input_ids"]])
         return {"ids": ids, "gradient": slope.numpy()}
 
@@ -49,3 +56,15 @@ class WithinShare(Constraint):  # type: ignore[misc]
     def _check_constraint(self, changed: Any, original: Any) -> bool:
         before, after = (as_text(each.tokenizer_input) for each in (original, changed))
         return within_share(before, after, self.share)
+
+
+class Witness(Constraint):  # type: ignore[misc]
+    """As the last constraint, it notes each text for which some edit passed all the others."""
+
+    def __init__(self, target: TextTarget) -> None:
+        super().__init__(compare_against_original=True)
+        self.target = target
+
+    def _check_constraint(self, changed: Any, original: Any) -> bool:
+        self.target.reached.add(as_text(original.tokenizer_input))
+        return True

@@ -1,0 +1,58 @@
+"""A causal language model as a classifier, by the word that it would write next."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.prompt import Prompt
+
+
+class LabelWords(nn.Module):
+    """A class's score is the logit of its word's first token, at the end of the prompt."""
+
+    main_input_name = "input_ids"
+    label_ids: Tensor
+
+    def __init__(self, network: Any, tokenizer: Any, template: str, labels: Sequence[str]) -> None:
+        super().__init__()
+        template = template.rstrip(" ")  # a tokenizer joins that space to the label word
+        self.network, self.prompt = network, Prompt(tokenizer, template, closed=False)
+        self.config = deepcopy(network.config)
+        self.config.id2label = dict(enumerate(labels))
+        self.config.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+        ids = [_first_token(tokenizer, template, word) for word in labels]
+        if len(labels) < 2:
+            raise InputError("`labels` needs a word for each of two or more classes")
+        for word, own in zip(labels, ids, strict=True):
+            if own == tokenizer.unk_token_id or ids.count(own) > 1:
+                raise InputError(f"the label {word!r} starts with no token of its own: use another")
+        self.register_buffer("label_ids", torch.tensor(ids))
+
+    def get_input_embeddings(self) -> Any:
+        return self.network.get_input_embeddings()
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Any:
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        last = mask.cumsum(1).argmax(1)
+
+        def keep_last(_module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            """Scoring the whole vocabulary at every position would take most of the memory."""
+            return args[0][torch.arange(len(last), device=last.device), last][:, None]
+
+        with self.network.get_output_embeddings().register_forward_pre_hook(keep_last):
+            logits = self.network(input_ids=input_ids, attention_mask=mask, use_cache=False).logits
+        return SequenceClassifierOutput(logits=logits[:, 0, self.label_ids])
+
+
+def _first_token(tokenizer: Any, template: str, word: str) -> int:
+    """The token with which `word` starts, as it would follow the template."""
+    lead = "a\n" if template.endswith("\n") else "a "
+    before, after = tokenizer([lead.rstrip(" "), lead + word], add_special_tokens=False).input_ids
+    if len(after) <= len(before):
+        raise InputError("a label word is empty")
+    return int(after[len(before)])
