@@ -13,11 +13,14 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Tokens
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.text import Texts
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import smallest_share
 from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.text_healed import served
+from selfhealing.harness.healing.text_learning import fitted_to_attacks
 from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.healing.text_sites import text_sites
 from selfhealing.harness.healing.text_tuning import tuned
@@ -29,6 +32,8 @@ from selfhealing.harness.texts import labelled_texts, reader_of, token_rows
 LEAST_SHARE = 0.99
 """Unless it tunes, `heal` keeps at least this share. Thin complements make control cheap."""
 _HELD_SHARE, _MOST_HELD = 0.2, 1000
+_SCALED = 128
+"""Texts whose states set the scale of a learned correction."""
 
 
 @dataclass(frozen=True)
@@ -53,48 +58,84 @@ def fit_text(
     if isinstance(how.embedding, Learnable):
         _unsupported()
     with frozen(model, seed):
-        everything, reader = _Data(*token_rows(data, model, tokenizer)), Reader(model, None)
-        sites = text_sites(model, how.sites, max(len(r["input_ids"]) for r in everything.rows))
-        system = System(sites, _unsupported, _unsupported, _unsupported)
-        embedding, share = _opened(how.embedding)
-        order = torch.randperm(len(everything.rows)).tolist()
-        choosing = how.tune is not None or not how.embedding.sized
-        count = min(_MOST_HELD, max(3, int(_HELD_SHARE * len(order)))) * choosing
-        if len(order) <= count:
-            raise InputError("too few texts to choose ranks: give more, or the embedding's rank")
-        rest = everything.take(order[count:])
-        how.controller.prepare(system)  # which refuses early what can't run on texts
-        derives = type(how.controller).__name__ if isinstance(how.controller, Derives) else ""
-        fitting = Fitting.start(sites, embedding, how.controller)
-        if latest is None:
-            _absorb(reader, fitting, rest)
-        else:
-            key = digest(model, [s.name for s in sites], embedding, derives, vars(rest))
-            if key not in latest:
-                latest.clear()
-                latest[key] = _absorb(reader, fitting, rest)
-            fitting = latest[key]
+        if how.threat is not None:
+            return served(_against_threat(reader_of(model, tokenizer), data, how), {})
+        return served(_on_clean_states(model, data, tokenizer, how, latest), {})
 
-        def healed(share: float, controller: Controller = how.controller) -> Healed:
-            law = controller.prepare(system)(fitting.projections(share))
-            made = describe("embedding", how.embedding), describe("controller", controller)
-            recipe = Recipe(*made, weights, None)
-            return Healed(model, sites, law.to(placement(model)[0]).requires_grad_(False), recipe)
 
-        weights = weights_digest(model)
-        if not choosing:
-            return healed(share)
-        loss = _accuracy_loss(reader, everything.take(order[:count]))
-        if how.tune is None:
-            tuning = smallest_share(lambda each: loss(healed(each)), how.max_drop, LEAST_SHARE)
-            best = healed(tuning["share"])
-        else:
-            texts, labels = labelled_texts(data, reader.names)
-            chosen = order[: min(count, how.tune.samples)]
-            held = [texts[row] for row in chosen], None if labels is None else labels[chosen]
-            best, tuning = tuned(reader_of(model, tokenizer), *held, how, share, healed, loss)
-        best.recipe = replace(best.recipe, tuning=tuning)
-        return best
+def _against_threat(reader: Reader, data: Any, how: TextHealing) -> Healed:
+    model = reader.model
+    texts, labels = labelled_texts(data, reader.names)
+    rows = reader.encode(texts)
+    everything = Texts.of(texts, reader.scores(rows).argmax(1) if labels is None else labels)
+    sites = text_sites(model, how.sites, max(len(row["input_ids"]) for row in rows))
+    make_law = how.controller.prepare(System(sites, _unsupported, _unsupported, _unsupported))
+    if len(rows) <= (count := _held_out(len(rows))):
+        raise InputError("too few texts to fit against a threat: give more")
+    held, rest = everything.split(count, int(torch.randint(2**31, ())))
+    some = rest.split(_SCALED, 0)[0]
+    fitting = Fitting.start(sites, how.embedding, how.controller)
+    _absorb(reader, fitting, _Data(reader.encode(some.texts), some.labels))
+    law = make_law(fitting.projections(1.0)).to(placement(model)[0])
+    made = describe("embedding", how.embedding), describe("controller", how.controller)
+    threat = {"attacks": [describe("attack", each) for each in how.threat or ()]}
+    healed = Healed(model, sites, law, Recipe(*made, weights_digest(model), None, threat=threat))
+    return fitted_to_attacks(healed, reader, rest, held, how)
+
+
+def _held_out(count: int) -> int:
+    return min(_MOST_HELD, max(3, int(_HELD_SHARE * count)))
+
+
+def _on_clean_states(
+    model: nn.Module,
+    data: Any,
+    tokenizer: Any,
+    how: TextHealing,
+    latest: MutableMapping[str, Fitting] | None,
+) -> Healed:
+    everything, reader = _Data(*token_rows(data, model, tokenizer)), Reader(model, tokenizer)
+    sites = text_sites(model, how.sites, max(len(r["input_ids"]) for r in everything.rows))
+    system = System(sites, _unsupported, _unsupported, _unsupported)
+    embedding, share = _opened(how.embedding)
+    order = torch.randperm(len(everything.rows)).tolist()
+    choosing = how.tune is not None or not how.embedding.sized
+    count = _held_out(len(order)) * choosing
+    if len(order) <= count:
+        raise InputError("too few texts to choose ranks: give more, or the embedding's rank")
+    rest = everything.take(order[count:])
+    how.controller.prepare(system)  # which refuses early what can't run on texts
+    derives = type(how.controller).__name__ if isinstance(how.controller, Derives) else ""
+    fitting = Fitting.start(sites, embedding, how.controller)
+    if latest is None:
+        _absorb(reader, fitting, rest)
+    else:
+        key = digest(model, [s.name for s in sites], embedding, derives, vars(rest))
+        if key not in latest:
+            latest.clear()
+            latest[key] = _absorb(reader, fitting, rest)
+        fitting = latest[key]
+
+    def healed(share: float, controller: Controller = how.controller) -> Healed:
+        law = controller.prepare(system)(fitting.projections(share))
+        made = describe("embedding", how.embedding), describe("controller", controller)
+        recipe = Recipe(*made, weights, None)
+        return Healed(model, sites, law.to(placement(model)[0]).requires_grad_(False), recipe)
+
+    weights = weights_digest(model)
+    if not choosing:
+        return healed(share)
+    loss = _accuracy_loss(reader, everything.take(order[:count]))
+    if how.tune is None:
+        tuning = smallest_share(lambda each: loss(healed(each)), how.max_drop, LEAST_SHARE)
+        best = healed(tuning["share"])
+    else:
+        texts, labels = labelled_texts(data, reader.names)
+        chosen = order[: min(count, how.tune.samples)]
+        held = [texts[row] for row in chosen], None if labels is None else labels[chosen]
+        best, tuning = tuned(reader_of(model, tokenizer), *held, how, share, healed, loss)
+    best.recipe = replace(best.recipe, tuning=tuning)
+    return best
 
 
 def _unsupported(*_: object) -> NoReturn:

@@ -10,16 +10,12 @@ from peft import LoraConfig, get_peft_model
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.reader import Reader, TextTarget, Tokens
-from selfhealing.api.scores import placement, task_loss
+from selfhealing.api.scores import task_loss
 from selfhealing.api.text import Rewriter, Texts
-from selfhealing.plugins.trainers.loop import TrainingLoop
-
-_SORTED_BATCHES = 20
-"""Texts are sorted by length within this many batches: enough to spare most of the padding."""
-_WARM_UP = 0.1
-"""The share of training over which the learning rate rises, as is usual for transformers."""
+from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
 
 class LoRA(Plugin):
@@ -32,6 +28,8 @@ class LoRA(Plugin):
     rank: PositiveInt = 8
 
     def fine_tune(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
+        if hasattr(reader.model, "label_ids"):
+            raise InputError("a model that answers in label words has no head to fine-tune")
         names = [name for name, _ in reader.model.named_children()]
         heads = [n for n in names if n != getattr(reader.model, "base_model_prefix", "")]
         heads = [n for n in heads if any(True for _ in reader.model.get_submodule(n).parameters())]
@@ -44,7 +42,7 @@ class LoRA(Plugin):
         )
         adapted: Any = get_peft_model(cast(Any, reader.model), settings)
         try:
-            _FineTuningLoop(self, replace(reader, model=adapted), data, attack).run()
+            _LoRALoop(self, replace(reader, model=adapted), data, attack).run()
         finally:
             adapted.merge_and_unload().eval().zero_grad()
 
@@ -56,62 +54,21 @@ class LoRA(Plugin):
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
         """Accumulate one batch's gradient, and return its loss."""
-        loss = task_loss(reader.forward(rows), labels)
+        with TextTarget.rough(reader).precision():
+            loss = task_loss(reader.forward(rows), labels)
         loss.backward()
         return loss.detach()
 
 
-class _FineTuningLoop(TrainingLoop):
-    label = "Fine-tuning"
-
+class _LoRALoop(FineTuningLoop):
     def __init__(
         self, trainer: LoRA, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]
     ) -> None:
-        self.weights = {k: v for k, v in reader.model.named_parameters() if v.requires_grad}
-        super().__init__(reader.model, torch.optim.AdamW(self.weights.values()), trainer.epochs)
-        self.trainer, self.reader, self.data, self.attack = trainer, reader, data, attack
-        self.examples, self.tokens = data, list[Tokens]()
+        super().__init__(trainer, reader, data, trainer.epochs)
+        self.options, self.attack = trainer, attack
 
-    def draw_batches(self) -> list[Tensor]:
-        """Shuffled, but of like length."""
-        self.model.eval()
-        self._use(self.trainer.examples(self.reader, self.data, self.attack, self.epoch))
-        size, batches = self.trainer.batch_size, list[Tensor]()
-        lengths = torch.tensor([len(each["input_ids"]) for each in self.tokens])
-        for pool in torch.randperm(len(lengths)).split(_SORTED_BATCHES * size):
-            alike = pool[lengths[pool].argsort(stable=True)].split(size)
-            batches += [alike[at] for at in torch.randperm(len(alike))]
-        return batches
-
-    def step(self, rows: Tensor) -> Tensor:
-        share = min(self.done / _WARM_UP, (1 - self.done) / (1 - _WARM_UP))
-        self.optimiser.param_groups[0]["lr"] = self.trainer.learning_rate * share
-        self.optimiser.zero_grad()
-        labels = self.examples.labels[rows].to(placement(self.model)[0])
-        loss = self.trainer.backward(self.reader, [self.tokens[n] for n in rows.tolist()], labels)
-        torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
-        self.optimiser.step()
-        return loss
-
-    def identity(self) -> tuple[Any, Any]:
-        return (self.trainer, self.data, self.reader.encode(self.data.texts[:64])), None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Without the frozen weights, which are most of the model."""
-        attacked = self.examples is not self.data
-        return {
-            **super().state_dict(),
-            "model": {**self.weights, **dict(self.model.named_buffers())},
-            "examples": [self.examples.texts, self.examples.labels] if attacked else None,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        texts, labels = state["examples"] or (self.data.texts, self.data.labels)
-        self._use(Texts.of([tuple(text) for text in texts], labels))
-
-    def _use(self, examples: Texts) -> None:
-        self.examples, self.tokens = examples, self.reader.encode(examples.texts)
+    def draw_examples(self) -> Texts:
+        return self.options.examples(self.reader, self.data, self.attack, self.epoch)
 
 
 class AttackTraining(LoRA):
@@ -133,7 +90,8 @@ class AttackTraining(LoRA):
         if epoch < min(self.clean_epochs, self.epochs - 1):
             return data
         chosen = data.take(torch.randperm(len(data))[: ceil(self.share * len(data))])
-        found = attacker.rewrite(TextTarget(reader), chosen.texts, chosen.labels)
+        target = TextTarget.rough(reader)
+        found = attacker.rewrite(target, chosen.texts, chosen.labels)
         return Texts.of([*data.texts, *found], torch.cat([data.labels, chosen.labels]))
 
 
