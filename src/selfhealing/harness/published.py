@@ -31,13 +31,15 @@ def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Mod
             `"timm/resnet18.a1_in1k"`.
         options: The keys of a model's table: `mean` and `std`; `scores`, the position or name of
             the class scores among several outputs; `probabilities`; `labels`, the name of each
-            output; and, with a name, `weights` and `arguments`.
+            output; and, with a name, `weights` and `arguments`. A language model takes a
+            `template`.
     """
     if isinstance(model, nn.Module):
         return parse(Conventions, options).applied(model)
     if not isinstance(model, str | PathLike):
         raise InputError(f"the model must be a module or a name, not {type(model).__name__}")
-    plugin = build("model", model_table({"name": fspath(model), **options}))
+    on_text = {"name": "huggingface-text", "id": fspath(model)} if "template" in options else {}
+    plugin = build("model", model_table({"name": fspath(model), **on_text, **options}))
     if not hasattr(plugin, "load"):
         raise InputError(f"{model} takes its shape from the data: name it in an experiment file")
     with seeded(0):

@@ -22,7 +22,7 @@ from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.published import read_for
 from selfhealing.harness.registry import Spec, installed
-from selfhealing.harness.texts import reads_text
+from selfhealing.harness.texts import as_module, reads_text
 from selfhealing.harness.threats import aimed, parse_threat
 
 _HINTS = ("bounds", "batch_size")
@@ -30,7 +30,7 @@ _HINTS = ("bounds", "batch_size")
 
 
 def evaluate(
-    model: nn.Module,
+    model: nn.Module | Callable[..., Any],
     data: Any,
     *,
     norm: str = "linf",
@@ -52,7 +52,8 @@ def evaluate(
     """Attack `model` on `data`, and report what survives.
 
     Args:
-        model: Any module that returns class scores. It is left as it was found.
+        model: Any module that returns class scores. It is left as it was found. On texts, also
+            any function from a list of strings to their scores.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
             (texts, labels). A path or a data set's name stands for its test part. If it has no
             parts, all of it is used or, for a healed model, the fifth that `heal` left out.
@@ -82,7 +83,7 @@ def evaluate(
     given, bounds = for_frame(next(iter(threats), None), bounds, data)
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
     options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
-    model = runnable(model)
+    model = runnable(as_module(model, data))
     plain = model.model if isinstance(model, Healed) else model
     config = getattr(model, "config", None)
     with frozen(model, seed):

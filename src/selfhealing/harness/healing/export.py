@@ -23,6 +23,7 @@ from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.guard import frozen, without_tf32
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.text_healed import Respelled
 from selfhealing.harness.healing.traced import Traceable
 from selfhealing.harness.storage import write_atomically
 
@@ -78,6 +79,8 @@ def _check_exportable(healed: Healed) -> None:
         raise InputError(f"export takes what heal returned, not {type(healed).__name__}")
     if isinstance(healed, Smoothed):
         raise InputError("smoothing can't be exported: it draws noise until each vote is clear")
+    if isinstance(healed, Respelled):
+        raise InputError("this controller mends words, which no graph can do: use save and load")
     if healed.law.iterative:
         raise InputError(
             f"the controller {healed.recipe.controller['name']} can't be exported, since it runs "

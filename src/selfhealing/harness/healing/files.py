@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.prepared import runnable
+from selfhealing.api.reader import probe_ids
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.guard import frozen
@@ -20,6 +21,7 @@ from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.text_healed import served, speller_tensors
 from selfhealing.harness.identity import weights_digest
 from selfhealing.harness.registry import build, installed
 from selfhealing.harness.storage import Record, under
@@ -67,6 +69,7 @@ def to_record(healed: Healed) -> Record:
         "sites": [asdict(site) for site in healed.sites],
     }
     tensors = {f"law.{name}": each for name, each in healed.law.state_dict().items()}
+    tensors |= speller_tensors(healed)
     return Record(
         {**tensors, "behaviour": behaviour(healed.model, healed.recipe.input_shape)}, notes
     )
@@ -78,9 +81,8 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)
     law = restored_law(record, sites, embedding, controller).to(placement(model)[0])
-    return (Smoothed if recipe.smoothing else Healed)(
-        model, sites, law.requires_grad_(False), recipe
-    )
+    kind = Smoothed if recipe.smoothing else Healed
+    return served(kind(model, sites, law.requires_grad_(False), recipe), record.tensors)
 
 
 def restored_law(
@@ -102,7 +104,7 @@ def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
     """
     device, dtype = placement(model)
     if input_shape is None:
-        ids = 4 + torch.arange(8, device=device)[None] % 3
+        ids = probe_ids(model, 8)
         run = partial(model, input_ids=ids, attention_mask=torch.ones_like(ids))
     else:
         shape = torch.Size([2, *input_shape])

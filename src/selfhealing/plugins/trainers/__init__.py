@@ -31,6 +31,11 @@ def register_trainers() -> Iterator[Ref]:
         ("freelb", "FreeLB", "LoRA, against perturbed token embeddings"),
     ):
         yield Ref(name, f"{__name__}.language:{target}", summary, ("peft",), extra("text"))
+    yield Ref(
+        "attack-rounds",
+        f"{__name__}.text_control:AttackRounds",
+        "Texts: trains a controller on attacks against it",
+    )
     for name, target, summary in (
         ("log-sum-exp", "LogSumExp", "A soft maximum of the loss over random perturbations"),
         ("lp", "Lp", "The Lp norm of the loss over random perturbations"),
