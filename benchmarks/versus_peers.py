@@ -14,7 +14,7 @@ from selfhealing.harness.modalities.tensors import views
 
 SUBJECTS = [FAST_FGSM, *(each for each in REPORTED if isinstance(each, Published))]
 PIXELS = {"mnist": 5, "cifar": 2, "resne": 1}
-RESTARTS, STEPS = 5, 50
+RESTARTS, STEPS, EFFORTS = 5, 50, ("quick", "standard")
 
 
 class FMN(foolbox.attacks.L0FMNAttack):
@@ -87,9 +87,12 @@ def targeted(name, model, x, y, eps):
 
 
 def ours(name, threat, model, data, **options):
-    with counted(model) as cost:
-        result = sh.evaluate(model, data, **options)
-    row(name, threat, "selfhealing", f"{100 * result.robust.value:.1f}", f"{cost.cpu:.1f}")
+    """On the ResNet, L0's random search goes on breaking samples for a very long time."""
+    for effort in ["quick"] if name.startswith("resnet") and "norm" in options else EFFORTS:
+        with counted(model) as cost:
+            result = sh.evaluate(model, data, effort=effort, **options)
+        cells = f"{100 * result.robust.value:.1f}", f"{cost.cpu:.1f}"
+        row(name, threat, f"selfhealing, {effort}" + ", untrusted" * (not result.trusted), *cells)
 
 
 if __name__ == "__main__":

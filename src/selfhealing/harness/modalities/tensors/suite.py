@@ -36,7 +36,7 @@ _GAIN_QUANTILE = 0.95
 """That gain is nearly the largest. A sample that gained more goes by its own."""
 _PATIENCE = {"quick": 0, "standard": 0, "thorough": 2}
 """How many more rounds may break nothing before a kind stops. A gradient that has broken more
-samples than luck explains gets two more."""
+samples than luck explains gets two more, unless the effort is quick."""
 _BLACK_BOX_SHARE = 0.04
 """If scores alone break this share of what gradients left, all survivors get long searches."""
 _MOST_ROUNDS = 30
@@ -145,7 +145,9 @@ class Suite:
                 yield Contender(view.name, trials.SUBSTITUTE, run)
         yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
         scores = next((view for view in survey.views if view.name == "logits"), exact).target
-        yield Contender("square", trials.RANDOM, partial(trials.searched, scores), everyone=True)
+        yield Contender(
+            "square", trials.RANDOM, partial(trials.searched, scores, self.effort), everyone=True
+        )
         yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
 
     def _pursue(self, contender: Contender) -> None:
@@ -178,7 +180,7 @@ class Suite:
         proven = contender.kind not in (trials.RANDOM, trials.ESTIMATED) and (
             self.counts[contender.kind] > luck(len(self.region))
         )
-        if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn):
+        if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn) * (self.effort != "quick"):
             return closing
         if stubborn or (blind and contender.kind != trials.ESTIMATED) or (fell and not measured):
             return alive

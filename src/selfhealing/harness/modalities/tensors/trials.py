@@ -27,7 +27,7 @@ _WARM_AREA = 0.03
 """The share of the input that a random search's patches first cover, when it has a good start."""
 _QUERIES = (40, 250, 500)
 """In each round of a random search from the best points. The last figure repeats."""
-_BLIND_QUERIES = (1500, 5000)
+_BLIND_QUERIES = {"quick": (200,), "standard": (1500, 5000), "thorough": (5000,)}
 """Where gradients fail, every other round starts from nothing, with this many queries."""
 _GROUPS = (32, 96, 256)
 """In each round, the groups of values whose slopes are estimated apart."""
@@ -110,11 +110,11 @@ def estimated(target: Target, batch: Survivors) -> Tensor:
     return best
 
 
-def searched(target: Target, batch: Survivors) -> Tensor:
+def searched(target: Target, effort: str, batch: Survivors) -> Tensor:
     """Random search from the worst inputs so far or, where gradients fail, from nothing too."""
     cold = batch.blind and batch.round % 2
-    ladder, rung = (_BLIND_QUERIES, batch.round // 2) if cold else (_QUERIES, batch.round)
-    queries = ladder[min(rung, len(ladder) - 1)] // target.draws
+    ladder, rung = (_BLIND_QUERIES[effort], batch.round // 2) if cold else (_QUERIES, batch.round)
+    queries = min(ladder[min(rung, len(ladder) - 1)], _BLIND_QUERIES[effort][-1]) // target.draws
     search = build("attack", {"name": "square", "queries": queries})
     if cold:
         found: Tensor = search.propose(target, batch.region, batch.labels)
