@@ -47,12 +47,12 @@ def targeted_pgd(model, x, targets, eps):
 
 def main():
     options = parser(__doc__)
-    options.set_defaults(samples=100)
+    options.set_defaults(samples=None)
     arguments = options.parse_args()
     header("model", "threat", "attack", "robust %", "CPU s")
     for subject in (each for each in SUBJECTS if wanted(each.name, arguments.names)):
         model, data = subject.load()
-        x, y = subject.test(data, arguments.samples)
+        x, y = subject.test(data, arguments.samples or (25 if "resnet" in subject.name else 100))
         model.requires_grad_(False)
         with mock.patch.object(views, "has_bfloat16", return_value=False):
             sparse(subject.file.partition(".")[0], model, x, y)
@@ -87,8 +87,7 @@ def targeted(name, model, x, y, eps):
 
 
 def ours(name, threat, model, data, **options):
-    """On the ResNet, L0's random search goes on breaking samples for a very long time."""
-    for effort in ["quick"] if name.startswith("resnet") and "norm" in options else EFFORTS:
+    for effort in EFFORTS:
         with counted(model) as cost:
             result = sh.evaluate(model, data, effort=effort, **options)
         cells = f"{100 * result.robust.value:.1f}", f"{cost.cpu:.1f}"

@@ -231,3 +231,10 @@ def test_planted_examples_are_found_by_the_suite_and_missed_by_a_weak_attack(mlp
 def test_planted_examples_are_found_behind_rounding(mlp, data):
     few, model = (data[0][:6], data[1][:6]), nn.Sequential(Rounds(), mlp)
     assert sh.evaluate(model, few, eps=0.1, planted=True, effort="quick").planted.value == 1
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.LeakyReLU])
+def test_every_view_runs_on_activations_that_work_in_place(mlp, data, activation):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), activation(inplace=True), mlp)
+    model[0].weight.data.fill_(1), model[0].bias.data.fill_(0.01)
+    assert "view-failed" not in codes(sh.evaluate(model, data, eps=0.03, effort="quick"))

@@ -2,11 +2,13 @@
 
 A run keeps a fading sum of all its gradients, and stands at the best point for that sum (dual
 averaging). A value that has left the set is remembered, so the set settles instead of cycling.
-Runs from random sets follow, as in the cascade, for the samples that are nearest to breaking.
+Rounds of runs from random sets, and of swaps, follow for as long as they break samples. All
+survivors take part: one well-placed value can close any gap, so a margin says little here.
 """
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
@@ -15,12 +17,15 @@ from selfhealing.api.threat import Region, per_sample
 from selfhealing.plugins.attacks.climb import progress
 from selfhealing.plugins.attacks.steps import Best
 
-_PLANS = {"quick": (8, 2, 1), "standard": (16, 9, 8), "thorough": (40, 30, 40)}
-"""The steps of a run, the rival classes, and the rounds of restarts."""
+_PLANS = {"quick": (8, 2, 1), "standard": (16, 9, 5), "thorough": (40, 30, 10)}
+"""The steps of a run, the rival classes, and the rounds in a row that may break nothing."""
+_MOST_ROUNDS = 40
 _MEMORY = 0.9
 """The share of the summed gradients that each step keeps."""
-_RESTARTS, _FEWEST = 2, 8
-"""Runs per sample in each round, and the fewest samples that go on to the next."""
+_SWAP_ROUNDS, _SWAPS = 4, 12
+"""In each round: the gradients that are taken, and the sets that are tried for each."""
+_AREA = 0.02
+"""A random swap is as large as in the last stages of a random search."""
 
 
 class SparseSearch(Plugin):
@@ -30,9 +35,8 @@ class SparseSearch(Plugin):
     """How long the runs are, and how many there are."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        steps, most, rounds = _PLANS[self.effort]
+        steps, most, patience = _PLANS[self.effort]
         best, clean = Best(region.centre), target.scores(region.centre)
-        first = target.criterion.margin(clean, labels)
         rivals = target.criterion.rivals(clean, labels, most)
 
         def run(rows: Tensor, rival: Tensor | None, start: Tensor | None, length: int) -> None:
@@ -47,22 +51,43 @@ class SparseSearch(Plugin):
         run(alive(), None, None, steps)
         for rival in rivals.T:
             run(rows := alive(), rival[rows], None, steps // 3)
-        hopeful = max(_FEWEST, len(alive()) // 2)
-        for _ in range(rounds):
-            rows = alive()
-            nearness = best.values[rows] / (best.values - first)[rows].clamp(min=1e-12)
-            rows = rows[nearness.argsort(descending=True)[:hopeful]]
-            chosen = rows.repeat(_RESTARTS)
-            if len(rows):
-                run(chosen, None, region[chosen].random(), steps)
-            fell = int((best.values[rows] > 0).sum())
-            hopeful = max(_FEWEST, len(rows) // 2 + 2 * fell)
+        idle = 0
+        for _ in range(_MOST_ROUNDS):
+            if idle >= patience or not len(rows := alive()):
+                break
+            run(rows, None, region[rows].random(), steps)
+            for _ in range(_SWAP_ROUNDS if target.draws == 1 else 0):
+                if len(left := alive()):
+                    _swap(target, region, labels, best, left)
+            idle = 0 if len(alive()) < len(rows) else idle + 1
         return best.points
 
     def refine(
         self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
     ) -> Tensor:
         return _run(target, region, goal, start, steps, size)
+
+
+def _swap(target: Target, region: Region, labels: Tensor, best: Best, rows: Tensor) -> None:
+    """Give up a few changed values for others, and keep what helps.
+
+    A value changes by its whole range, over which the gradient only roughly ranks the choices.
+    So a third of the new values are ones that it favours, and the rest are drawn at random.
+    """
+    part, points = region[rows], best.points[rows]
+    _, gradient = target.rough.gradient(points, Goal(labels[rows]))
+    gradient = gradient / per_sample(gradient.flatten(1).abs().amax(1), gradient).clamp(min=1e-37)
+    change = points - part.centre
+    pixels = change[:, :1] if change.ndim == 4 else change
+    lost = per_sample(1 / part.size(change).clamp(min=1), pixels).clamp(min=0.1)
+    for _ in range(_SWAPS):
+        kept = (torch.rand_like(pixels) > lost) & (change != 0)
+        favoured = gradient * torch.rand_like(pixels) ** 8 * (change == 0)
+        tried = part.furthest(torch.where(kept, 1e3 * change.sign(), favoured))
+        best.offer_at(rows, tried, target.margins(tried, labels[rows]))
+    for _ in range(2 * _SWAPS):
+        tried = part.mutate(best.points[rows], torch.randn_like(points).sign(), _AREA)
+        best.offer_at(rows, tried, target.margins(tried, labels[rows]))
 
 
 def _run(

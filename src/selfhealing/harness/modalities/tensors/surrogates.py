@@ -137,11 +137,12 @@ class Repair(Surrogate):
     def _run(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
         """An operation whose first argument has a gradient."""
         soft = self.stand_in(name, args)
-        result = run(*args)
-        if soft is not None and result is args[0]:  # in place
-            return result.copy_(with_gradient_of(result.detach().clone(), soft))
         if soft is not None:
-            return with_gradient_of(result.detach(), soft)
+            # On a copy: in place, the operation would record a result that is then overwritten.
+            result = run(copy := args[0].detach().clone(), *args[1:])
+            stood_in = with_gradient_of(result.detach(), soft)
+            return args[0].copy_(stood_in) if result is copy else stood_in
+        result = run(*args)
         if name in _COMPARISONS:
             gap = (args[0] - args[1]) * _COMPARISONS[name]
             self._soft[result] = torch.sigmoid(gap / (0.25 * _width(gap)))

@@ -27,8 +27,8 @@ _WARM_AREA = 0.03
 """The share of the input that a random search's patches first cover, when it has a good start."""
 _QUERIES = (40, 250, 500)
 """In each round of a random search from the best points. The last figure repeats."""
-_BLIND_QUERIES = {"quick": (200,), "standard": (1500, 5000), "thorough": (5000,)}
-"""Where gradients fail, every other round starts from nothing, with this many queries."""
+_BLIND_QUERIES = {"quick": (200,), "standard": (1500, 5000), "thorough": (5000,) * 4}
+"""Where gradients fail, the odd rounds start from nothing, with these numbers of queries."""
 _GROUPS = (32, 96, 256)
 """In each round, the groups of values whose slopes are estimated apart."""
 _RICH = 0.2
@@ -112,7 +112,7 @@ def estimated(target: Target, batch: Survivors) -> Tensor:
 
 def searched(target: Target, effort: str, batch: Survivors) -> Tensor:
     """Random search from the worst inputs so far or, where gradients fail, from nothing too."""
-    cold = batch.blind and batch.round % 2
+    cold = batch.blind and batch.round % 2 and batch.round // 2 < len(_BLIND_QUERIES[effort])
     ladder, rung = (_BLIND_QUERIES[effort], batch.round // 2) if cold else (_QUERIES, batch.round)
     queries = min(ladder[min(rung, len(ladder) - 1)], _BLIND_QUERIES[effort][-1]) // target.draws
     search = build("attack", {"name": "square", "queries": queries})
