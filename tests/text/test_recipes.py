@@ -68,6 +68,8 @@ def stand_ins(tmp_path, monkeypatch):
     nltk_data(tmp_path / "nltk")
     textattack_cache(tmp_path / "textattack")
     monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk")])
+    listed = nltk.corpus.WordListCorpusReader(str(tmp_path / "nltk/corpora/stopwords"), ["english"])
+    monkeypatch.setitem(vars(nltk.corpus), "stopwords", listed)
     monkeypatch.setattr(utils.install, "TEXTATTACK_CACHE_DIR", str(tmp_path / "textattack"))
     monkeypatch.setattr(flair.models.SequenceTagger, "load", lambda _: SimpleNamespace(predict=tag))
     monkeypatch.setattr(recipes, "_checked", set())

@@ -75,7 +75,7 @@ def _check_quotes(path: Path, encoding: str, frame: pd.DataFrame, label: str) ->
             line = 1 + content.count("\n", 0, found.start(1))
             raise InputError(
                 f"a quote on line {line} opens a cell that runs over the next rows: put that "
-                'whole text in quotes, and double each " in it'
+                'whole text in quotes and double each " in it, or save the file as JSON Lines'
             )
 
 

@@ -3,14 +3,15 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any, ClassVar
-from unittest.mock import patch
+from unittest.mock import mock_open, patch
 
 import torch
 from pydantic import Field, PositiveInt
@@ -44,7 +45,7 @@ def load_textattack() -> None:
             corpus.stopwords.words("english")
         except LookupError:
             stand_in = SimpleNamespace(words=lambda _language: ENGLISH_STOP_WORDS)
-            stack.enter_context(patch.object(corpus, "stopwords", stand_in))
+            stack.enter_context(patch.dict(vars(corpus), stopwords=stand_in))
         import_module("textattack")
     import_module("textattack.shared").logger.setLevel(logging.ERROR)
 
@@ -140,7 +141,17 @@ class AnyRecipe(ThroughTextAttack):
 
         if self.recipe not in ATTACK_RECIPE_NAMES:
             raise unknown("recipe", self.recipe, ATTACK_RECIPE_NAMES)
-        return resolve_name(ATTACK_RECIPE_NAMES[self.recipe]).build(wrapper)
+        with _without_homoglyph_table() if self.recipe == "textbugger" else nullcontext():
+            return resolve_name(ATTACK_RECIPE_NAMES[self.recipe]).build(wrapper)
+
+
+def _without_homoglyph_table() -> AbstractContextManager[object]:
+    """TextAttack 0.3.11 reads a file that its wheel lacks. Only another recipe uses the content."""
+    from textattack.transformations import WordSwapHomoglyphSwap
+
+    if version("textattack") != "0.3.11":
+        return nullcontext()
+    return patch(f"{WordSwapHomoglyphSwap.__module__}.open", mock_open(), create=True)
 
 
 class _Named(ThroughTextAttack):
