@@ -27,7 +27,7 @@ FITS = {
     "healed": {},
     "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
     "projection-alone": {"embedding": {"name": "pca", "variance": 0.99, "over": "features"}},
-    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 1}},
+    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 3}},
 }
 ALL_WEIGHTS = {"name": "guarded-at", "learning_rate": 0.003, "epochs": 200}
 
@@ -102,6 +102,7 @@ def main():
     options.add_argument("--trainer", type=json.loads, default={}, help="options, as JSON")
     options.add_argument("--tune", action="store_true")
     options.add_argument("--effort", default="standard")
+    options.add_argument("--attacks", type=json.loads, help="a JSON list, in place of the suite")
     options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
     given = options.parse_args()
     train, test = pictures(given.cifar, given.models)
@@ -121,12 +122,12 @@ def main():
             row(name, given.trainer, *short_pgd(model, x, y, threat))
             continue
         start = time.process_time()
-        result = sh.evaluate(model, (x, y), **threat, effort=given.effort)
+        result = sh.evaluate(model, (x, y), **threat, effort=given.effort, attacks=given.attacks)
         took = f"judged in {time.process_time() - start:.0f} CPU s"
         row(name, result.clean, result.oblivious or "", result.robust, took, *result.diagnostics)
         if name in FITS:
             weights = sum(each.numel() for each in model.law.parameters())
-            pairs = 3 if model.law.iterative else 30
+            pairs = 1 if model.law.iterative else 30
             slower = (overhead(model, x[:size], pairs) for size in (64, 1))
             row("", f"{weights:,} weights", "{:.2f}× at batch 64, {:.2f}× at 1".format(*slower))
         if count := given.confirm:
