@@ -20,6 +20,7 @@ plugins:
 nav:
   - Start: index.md
   - Your own model: own-model.md
+  - Healing: healing.md
   - Published models: published-models.md
   - Threats and numbers: threats.md
   - Attacks and diagnostics: attacks.md
@@ -34,6 +35,7 @@ nav:
       - Retention: theory-retention.md
       - Requirements: theory-requirements.md
   - Results: results.md
+  - Results for healing: results-healing.md
   - Results for retention: results-retention.md
   - Results for requirements: results-requirements.md
   - Benchmarks: benchmarks.md
