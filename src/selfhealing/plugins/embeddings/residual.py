@@ -116,6 +116,6 @@ class _Patches(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        hidden = self.down(images).relu_()
-        hidden = hidden + self.mix(hidden).relu_()
+        hidden = self.down(images).relu()
+        hidden = hidden + self.mix(hidden).relu()
         return functional.pixel_shuffle(self.up(hidden), 2)[..., 1 : height + 1, 1 : width + 1]
