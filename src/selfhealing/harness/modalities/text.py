@@ -169,7 +169,7 @@ class TextModality(Modality):
     ) -> tuple[str, list[Finding]]:
         limits = [
             f"{_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
-            f"{each.words:.0%} of the words)"
+            + (f"{each.words:.0%} of the words)" if each.words else "one word)")
             for each in threat.attacks
         ]
         sentence = f"The {counts['survivors']} texts that survived met {' and '.join(limits)}."
