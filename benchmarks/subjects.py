@@ -175,6 +175,8 @@ def _hard(data, activation, eps, epochs, steps=1, norm="linf"):
     return Subject(data, model, "pgd-at", norm, eps, epochs, 1, steps, samples=300)
 
 
+SMALL = Subject("fashion-mnist", SMALL_CNN, "trades", "linf", 0.1, epochs=1, seed=1)
+"""For measuring how time and memory grow."""
 FAST_FGSM = Published("mnist-fast-fgsm.pth", "linf", 0.3, 1000)
 TUNING = [
     FAST_FGSM,

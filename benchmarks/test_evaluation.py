@@ -7,7 +7,7 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
-from benchmarks.subjects import MODELS, REPORTED, TUNING
+from benchmarks.subjects import MODELS, REPORTED, SMALL
 from selfhealing.api.attack import Target
 from selfhealing.api.threat import Ball
 from selfhealing.plugins.attacks.pgd import PGD
@@ -16,7 +16,7 @@ STEPS, EPS = 20, 0.1
 
 
 def evaluate(count):
-    model, data = TUNING[0].load(MODELS, None)
+    model, data = SMALL.load(MODELS, None)
     start = time.process_time()
     sh.evaluate(model, data.test.split(count, 0)[0], eps=EPS)
     return time.process_time() - start
@@ -24,7 +24,7 @@ def evaluate(count):
 
 def growth(label):
     """Time per sample and peak memory on 10,000 samples, each over that on 1,000."""
-    TUNING[0].load(MODELS, None)
+    SMALL.load(MODELS, None)
     (few, low), (many, high) = (in_own_process(evaluate, count) for count in (1000, 10_000))
     print(f"\n{label}, 1,000 samples: {few:.1f} ms each, peak {low:.0f} MiB")
     print(f"{label}, 10,000 samples: {many / 10:.1f} ms each, peak {high:.0f} MiB")
