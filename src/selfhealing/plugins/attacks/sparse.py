@@ -15,10 +15,12 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region, per_sample
 from selfhealing.plugins.attacks.climb import progress
+from selfhealing.plugins.attacks.square import Square
 from selfhealing.plugins.attacks.steps import Best
 
-_PLANS = {"quick": (8, 2, 1), "standard": (16, 9, 5), "thorough": (40, 30, 10)}
-"""The steps of a run, the rival classes, and the rounds in a row that may break nothing."""
+_PLANS = {"quick": (8, 2, 1, 0), "standard": (16, 9, 3, 2500), "thorough": (40, 30, 10, 10_000)}
+"""The steps of a run, the rival classes, the rounds in a row that may break nothing, and the
+queries of a last random search from nothing, which reaches sets that no gradient points to."""
 _MOST_ROUNDS = 40
 _MEMORY = 0.9
 """The share of the summed gradients that each step keeps."""
@@ -35,7 +37,7 @@ class SparseSearch(Plugin):
     """How long the runs are, and how many there are."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        steps, most, patience = _PLANS[self.effort]
+        steps, most, patience, queries = _PLANS[self.effort]
         best, clean = Best(region.centre), target.scores(region.centre)
         rivals = target.criterion.rivals(clean, labels, most)
 
@@ -60,6 +62,10 @@ class SparseSearch(Plugin):
                 if len(left := alive()):
                     _swap(target, region, labels, best, left)
             idle = 0 if len(alive()) < len(rows) else idle + 1
+        if queries and len(rows := alive()):
+            search = Square(queries=max(1, queries // target.draws))
+            points = search.propose(target, region[rows], labels[rows])
+            best.offer_at(rows, points, target.margins(points, labels[rows]))
         return best.points
 
     def refine(
