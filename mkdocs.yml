@@ -36,6 +36,7 @@ nav:
       - Requirements: theory-requirements.md
   - Results: results.md
   - Results for healing: results-healing.md
+  - Results for texts: results-text.md
   - Results for retention: results-retention.md
   - Results for requirements: results-requirements.md
   - Benchmarks: benchmarks.md

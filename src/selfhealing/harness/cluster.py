@@ -119,7 +119,9 @@ def _local(workers: int, device: str) -> Any:
 
     gpus = cycle(_gpus(device))
 
-    class OneGPUEach(LocalCluster):
+    base: Any = LocalCluster
+
+    class OneGPUEach(base):  # type: ignore[misc]
         def new_worker_spec(self) -> Any:
             specs = super().new_worker_spec()
             for name, gpu in zip(specs, gpus, strict=False):
