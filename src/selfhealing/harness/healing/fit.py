@@ -90,7 +90,8 @@ def heal(
             it, whose robustness `evaluate` and its own `certify` can prove.
         bounds: The range of valid input values. It matters with a threat or smoothing.
         max_drop: Where the embedding's options leave its rank open, the most clean accuracy
-            (0 to 1) that the choice may cost, judged on held-out training data.
+            (0 to 1) that the choice may cost, judged on held-out training data. On texts with a
+            threat, it is the most that the defence may lose on held-out texts, as measured.
         batch_size: Samples per pass, unless `data` is a DataLoader.
         tokenizer: A language model's tokenizer. The default is the one published with it.
         tune: For texts, choose the ranks and gains on held-out training data.
