@@ -17,6 +17,10 @@ class UnknownNameError(InputError):
         """The kind of thing that was named, such as "column"."""
 
 
+class NotInstalledError(InputError):
+    """A package or a download is missing. The message says how to get it."""
+
+
 class AttackError(RuntimeError):
     """An attack crashed or broke the rules, so the evaluation has no result."""
 

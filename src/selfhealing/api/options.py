@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.errors import InputError, NotInstalledError, unknown
 
 _base_folder: ContextVar[Path] = ContextVar("base_folder", default=Path())
 
@@ -98,4 +98,6 @@ def parse(schema: type[_Parsed], given: Mapping[str, Any], where: str = "") -> _
         elif fault["type"] != "value_error":
             cause = f"{cause[0].lower()}{cause[1:]}, not {repr(fault['input'])[:60]}"
         key = ".".join(str(part) for part in fault["loc"])
-        raise InputError(": ".join(part for part in (where, key, cause) if part)) from None
+        missing = isinstance(fault.get("ctx", {}).get("error"), NotInstalledError)
+        kind = NotInstalledError if missing else InputError
+        raise kind(": ".join(part for part in (where, key, cause) if part)) from None

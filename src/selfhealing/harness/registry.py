@@ -14,7 +14,7 @@ from typing import Any
 import pluggy
 from pydantic import BaseModel
 
-from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.errors import InputError, NotInstalledError, brief, unknown
 from selfhealing.api.hooks import HOOKS, PROJECT, Ref, Specifications
 from selfhealing.api.options import parse
 
@@ -39,7 +39,7 @@ class Entry:
         """Import the plugin's class."""
         what = f"the {self.kind} {self.ref.name!r}"
         if self.missing:
-            raise InputError(f"{what} needs {', '.join(self.ref.needs)}: {self.ref.install}")
+            raise NotInstalledError(f"{what} needs {', '.join(self.ref.needs)}: {self.ref.install}")
         target = self.ref.target
         try:
             return resolve_name(target) if isinstance(target, str) else target

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from selfhealing.api.errors import AttackError, InputError, brief
+from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
 from selfhealing.api.state import seeded
 from selfhealing.harness.registry import build, installed, plugin_kind
 from selfhealing.testing import attacks, control, learning, retention, statements
@@ -46,6 +46,8 @@ def problems(kind: str, plugin: Any, /, **options: Any) -> list[str]:
             return list(_CHECKS[kind](made))
     except Unchecked:
         raise
+    except NotInstalledError as error:
+        raise Unchecked(str(error)) from None
     except (InputError, AttackError) as error:
         return [str(error)]
     except Exception as error:  # a plugin can fail in any way

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.built import Built
 from selfhealing.api.data import Listed, Samples
-from selfhealing.api.errors import AttackError, InputError
+from selfhealing.api.errors import AttackError, InputError, NotInstalledError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality
 from selfhealing.api.options import Options, parse
 from selfhealing.api.reader import Reader, Text, TextTarget
@@ -63,7 +63,7 @@ class TextThreat(Options):
             try:
                 attack.check()
             except InputError as error:
-                raise InputError(f"{_name(attack)}: {error}") from None
+                raise NotInstalledError(f"{_name(attack)}: {error}") from None
         return self
 
     @property

@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -100,7 +101,8 @@ def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) 
         model = deepcopy(first.model).to(first.device)
         torch.set_rng_state(first.random)
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports for a second or two
-        with checkpointing(first.checkpoints):
+        # A worker shares no folder, but keeps checkpoints too, so that its cost counts the same.
+        with TemporaryDirectory() as own, checkpointing(first.checkpoints or own):
             start = time.process_time()
             with model.register_forward_pre_hook(count):
                 assess = fitted(trainer, model, task, experiment.requirements, experiment)
