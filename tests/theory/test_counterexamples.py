@@ -11,7 +11,7 @@ from selfhealing.theory.control.linear import squared_bound
 from selfhealing.theory.control.manifolds import Manifold
 from selfhealing.theory.control.networks import Network
 from selfhealing.theory.control.nonlinear import _total, damped, remainder_bound
-from selfhealing.theory.control.optimum import Problem, minimiser
+from selfhealing.theory.control.optimum import ControlProblem, minimiser
 from selfhealing.theory.control.pid import Step
 from selfhealing.theory.control.shipped import ControlledNetwork
 
@@ -59,7 +59,7 @@ def test_the_condition_at_the_last_horizon_is_not_enough():
 
 
 def test_three_orthogonal_bases_shrink_a_clean_state_to_a_third():
-    problem = Problem(I3[None], AXES[None], 1.0, I3[0])
+    problem = ControlProblem(I3[None], AXES[None], 1.0, I3[0])
     (control,), state = problem.feedback(problem.riccati()[1])
     assert np.linalg.eigvalsh(off(np.eye(4)[:3, :, None]).sum(0)) == pytest.approx([2, 2, 2, 3])
     assert state == pytest.approx(I3[0] / 3)

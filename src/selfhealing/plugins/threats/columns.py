@@ -115,7 +115,11 @@ class _Row(WeightedRegion):
         return self._categories(super().uniform(), torch.rand_like(self.centre))
 
     def mutate(self, points: Tensor, patch: Tensor, area: float) -> Tensor:
-        preference = points + 1.3 * torch.rand_like(points)
+        """On average, one categorical column is drawn afresh."""
+        preference = points.clone()
+        for group in self.groups:
+            redrawn = torch.rand_like(points[:, :1]) < 1 / len(self.groups)
+            preference[:, group] += 1e3 * redrawn * torch.rand_like(points[:, group])
         return self._categories(super().mutate(points, patch, area), preference)
 
     def _categories(self, points: Tensor, preference: Tensor) -> Tensor:
