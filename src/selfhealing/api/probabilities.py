@@ -1,15 +1,15 @@
 """Telling a model that returns probabilities from one that returns logits."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from selfhealing.api.errors import InputError
+from selfhealing.api.intercept import Intercept
 from selfhealing.api.prepared import Preparation, Prepared
 from selfhealing.api.scores import score_tensor
 from selfhealing.api.state import in_eval_mode, seeded
@@ -65,7 +65,7 @@ def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
     return _from_0_to_1(seen) and (saturates or narrow or _script_ends_squashed(module))
 
 
-class _Squashing(TorchFunctionMode):
+class _Squashing(Intercept):
     """Keeps what the last sigmoid or softmax over the batch returned."""
 
     def __init__(self, samples: int) -> None:
@@ -73,15 +73,8 @@ class _Squashing(TorchFunctionMode):
         self._samples = samples
         self.last: Tensor | None = None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").partition(".")[0]
+    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        result = run(*args)
         if name in _SQUASHING and result.shape[:1] == (self._samples,):
             self.last = result.reshape(self._samples, -1)
         return result

@@ -1,12 +1,11 @@
 """A user's module as a plain function from inputs to class scores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.probabilities import gives_probabilities
@@ -24,27 +23,6 @@ def run_checked(model: nn.Module, inputs: Tensor) -> Any:
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         shape = tuple(inputs.shape)
         raise InputError(f"the model fails on inputs of shape {shape}: {brief(error)}") from error
-
-
-class Intercept(TorchFunctionMode):
-    """Routes every torch operation inside the block through `handle`."""
-
-    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-        """Return the result of the operation `name`, which `run(*args)` computes."""
-        raise NotImplementedError
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "__get__":  # a property, such as `data`
-            name = getattr(getattr(func, "__self__", None), "__name__", name)
-        name = name.partition(".")[0]  # an ATen overload, such as `relu.default`
-        return self.handle(name, lambda *given: func(*given, **(kwargs or {})), args)
 
 
 @dataclass(frozen=True)

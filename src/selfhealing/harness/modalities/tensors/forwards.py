@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from selfhealing.api.attack import Forward
+from selfhealing.api.intercept import Intercept
 from selfhealing.api.scores import class_scores, score_tensor
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Intercept, Scorer
+from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.sites import hookable
 from selfhealing.harness.modalities.tensors.head import Tail

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Forward
-from selfhealing.harness.classifier import Intercept
+from selfhealing.api.intercept import Intercept
 from selfhealing.harness.modalities.tensors.surrogates import WEIGHTED
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu"}
