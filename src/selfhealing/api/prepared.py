@@ -38,6 +38,21 @@ class Normalisation(Options):
         return self
 
 
+class Normalise(nn.Module):
+    """(x − mean)/std. Being part of the model, it leaves budgets in the data's own units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs - self.mean) / self.std
+
+
 class Conventions(Normalisation):
     """What a model's weights don't say about its inputs and outputs."""
 

@@ -90,3 +90,15 @@ def test_a_format_1_controller_gives_the_scores_that_it_did(name):
     known = safetensors.torch.load_file(FORMAT_1 / "scores.safetensors")
     healed = sh.load(FORMAT_1 / f"robustness/controllers/{name}.safetensors", model)
     torch.testing.assert_close(healed(known["inputs"]), known[name], atol=1e-4, rtol=1e-4)
+
+
+def test_a_format_1_controller_of_a_hub_model_gives_the_scores_that_it_did(tmp_path):
+    folder = FORMAT_1 / "hub"
+    model, known = sh.pretrained(folder), safetensors.torch.load_file(folder / "scores.safetensors")
+    healed = sh.load(folder / "controller.safetensors", model)
+    torch.testing.assert_close(healed(known["inputs"]), known["scores"], atol=1e-5, rtol=1e-4)
+    sh.save(healed, tmp_path / "again")
+    assert sh.load(tmp_path / "again", model)(known["inputs"]).equal(healed(known["inputs"]))
+    model.classifier[1].bias.data[0] += 1e-4
+    with pytest.raises(sh.InputError, match="the weights differ"):
+        sh.load(folder / "controller.safetensors", model)

@@ -20,6 +20,7 @@ from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.healing.migrations import as_first_released
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_healed import served, speller_tensors
 from selfhealing.harness.identity import weights_digest
@@ -51,7 +52,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         recipe = Recipe(**record.notes["recipe"])
         other = f"{path} was fitted to a different model"
         if weights_digest(model) != recipe.weights:
-            raise InputError(f"{other}: the weights differ")
+            model = _migrated(model, record, recipe, f"{other}: the weights differ")
         modules = {INPUT, *dict(model.named_modules())}
         if absent := [
             site["name"] for site in record.notes["sites"] if site["name"] not in modules
@@ -60,6 +61,17 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         if not _alike(record.tensors["behaviour"], behaviour(model, recipe.input_shape)):
             raise InputError(f"{other}: the weights are the same, but the outputs differ")
         return from_record(record, model)
+
+
+def _migrated(model: nn.Module, record: Record, recipe: Recipe, refusal: str) -> nn.Module:
+    """`model` as an earlier release arranged it, if the controller was fitted to that."""
+    shape, saved = recipe.input_shape, record.tensors["behaviour"][0]
+    old = None
+    if shape is not None and len(shape) == 3:
+        old = as_first_released(model, saved, partial(_probed, shape))
+    if old is None or weights_digest(old) != recipe.weights:
+        raise InputError(refusal)
+    return old
 
 
 def to_record(healed: Healed) -> Record:
@@ -98,23 +110,24 @@ def restored_law(
 
 
 def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
-    """Two passes over a fixed input, which tell apart models that share their weights.
+    """Two passes over a fixed input, which tell apart models that share their weights."""
+    with frozen(model, 0):
+        flat = [_probed(input_shape, model).flatten()[:4096] for _ in range(2)]
+    return torch.stack(flat).float().nan_to_num().cpu()
 
-    The input comes from a formula, since a generator's stream may change between releases.
-    """
+
+def _probed(input_shape: Sequence[int] | None, model: nn.Module) -> Tensor:
+    """The input comes from a formula, since a generator's stream may change between releases."""
     device, dtype = placement(model)
     if input_shape is None:
         ids = probe_ids(model, 8)
-        run = partial(model, input_ids=ids, attention_mask=torch.ones_like(ids))
+        output = main_tensor(model(input_ids=ids, attention_mask=torch.ones_like(ids)))
     else:
         shape = torch.Size([2, *input_shape])
         steps = torch.arange(shape.numel(), dtype=torch.float64)
         probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
-        run = partial(run_checked, model, probe)
-    with frozen(model, 0):
-        outputs = [main_tensor(run()) for _ in range(2)]
-    flat = [torch.zeros(0) if each is None else each.flatten()[:4096] for each in outputs]
-    return torch.stack(flat).float().nan_to_num().cpu()
+        output = main_tensor(run_checked(model, probe))
+    return torch.zeros(0) if output is None else output
 
 
 def _alike(saved: Tensor, found: Tensor) -> bool:

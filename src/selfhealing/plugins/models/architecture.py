@@ -8,25 +8,10 @@ from torch import Tensor, nn
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
-from selfhealing.api.prepared import Normalisation, along_channels
+from selfhealing.api.prepared import Normalisation, Normalise, along_channels
 from selfhealing.plugins.models.weights import load_weights
 
 _FITTED_ON = 1000
-
-
-class Normalise(nn.Module):
-    """(x − mean)/std. Being part of the model, it leaves budgets in the data's own units."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Tensor, std: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("mean", mean)
-        self.register_buffer("std", std)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return (inputs - self.mean) / self.std
 
 
 class Architecture(Normalisation, Plugin):

@@ -1,0 +1,78 @@
+"""Controllers that release 0.1.0 fitted to a Hugging Face image classifier.
+
+That release resized pictures inside the model, and put the data's classes first among its outputs.
+Such a controller's sites and scores refer to that arrangement, so it is rebuilt around the network.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.prepared import Normalise, Prepared
+from selfhealing.api.scores import placement
+
+
+class ResizingClassifier(nn.Module):
+    columns: Tensor
+    """The network's class numbers, in the order of the scores."""
+
+    def __init__(self, network: Any, processor: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.side, device = _side(processor), placement(network)[0]
+        given = processor if processor.get("do_normalize", True) else {}
+        mean, std = (
+            torch.tensor(given.get(key, plain), device=device).reshape(-1, 1, 1)
+            for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
+        )
+        self.normalise, self.network = Normalise(mean, std), network
+        self.register_buffer("columns", torch.arange(network.config.num_labels, device=device))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if self.side is not None and pixels.shape[-2:] != self.side:
+            pixels = functional.interpolate(pixels, self.side, mode="bilinear", antialias=True)
+        logits: Tensor = self.network(pixel_values=self.normalise(pixels)).logits
+        return logits[:, self.columns]
+
+
+def as_first_released(
+    model: nn.Module, saved: Tensor, probed: Callable[[nn.Module], Tensor]
+) -> nn.Module | None:
+    """The model that gave the scores `saved` on a probe, if that may have been `model`'s network.
+
+    The order of its classes wasn't stored, and is read from those scores. The caller must check the
+    digest of the weights, which covers that order.
+    """
+    network: Any = model.unprepared if isinstance(model, Prepared) else model
+    if getattr(network, "main_input_name", None) != "pixel_values":
+        return None
+    from transformers.utils.hub import cached_file
+
+    try:
+        revision = getattr(network.config, "_commit_hash", None)
+        file = cached_file(network.name_or_path, "preprocessor_config.json", revision=revision)
+        old = ResizingClassifier(network, json.loads(Path(str(file)).read_bytes()))
+    except (OSError, ValueError):
+        return None
+    scores = probed(old).float().cpu()
+    rows = max(1, len(saved) // scores.shape[1])  # only the first scores are stored
+    stored = saved[: rows * scores.shape[1]].reshape(rows, -1)
+    if rows > len(scores):
+        return None
+    first = torch.cdist(stored.T, scores[:rows].T, p=1).argmin(1).tolist()
+    old.columns = old.columns.new_tensor([*first, *sorted({*old.columns.tolist()} - {*first})])
+    return old
+
+
+def _side(processor: Mapping[str, Any]) -> tuple[int, int] | None:
+    size = processor.get("crop_size" if processor.get("do_center_crop") else "size")
+    if not size or not processor.get("do_resize", True):
+        return None
+    if isinstance(size, int):
+        return size, size
+    edge = size.get("shortest_edge")
+    return size.get("height", edge), size.get("width", edge)
