@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 import selfhealing as sh
 from selfhealing.api.reader import Reader
+from selfhealing.harness.healing import holdout
 
 TUCKER = {"name": "tucker", "rank": 9}
 PID = {"name": "pid", "ki": 0.5, "c": 0.1}
@@ -135,3 +136,13 @@ def test_the_default_keeps_accuracy_and_tuning_keeps_to_max_drop(trained, tokeni
 def test_bad_input_is_refused(trained, tokenizer, reviews, change, cause):
     with pytest.raises(sh.InputError, match=cause):
         sh.heal(trained, **{"data": reviews, "tokenizer": tokenizer, **change})
+
+
+def test_case_40_a_controller_that_keeps_every_dimension_says_so(
+    trained, tokenizer, reviews, monkeypatch
+):
+    monkeypatch.setattr(holdout, "affordable", lambda *_: False)
+    with pytest.warns(UserWarning, match="every dimension is kept.*does nothing"):
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.1)
+    batch = tokenizer(reviews[0][:8], padding=True, return_tensors="pt")
+    torch.testing.assert_close(healed(**batch).logits, trained(**batch).logits)

@@ -1,6 +1,5 @@
 """Fitting embeddings to clean states, and choosing their ranks and sites on held-out samples."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -15,7 +14,13 @@ from selfhealing.api.scores import placement
 from selfhealing.harness.batches import Batch
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
-from selfhealing.harness.healing.holdout import Holdout, smallest_share, warn_of_too_few
+from selfhealing.harness.healing.holdout import (
+    Holdout,
+    smallest_share,
+    warn_if_idle,
+    warn_of_nothing,
+    warn_of_too_few,
+)
 from selfhealing.harness.healing.settings import Healing
 from selfhealing.harness.healing.trial import HeldOutTrial
 
@@ -61,9 +66,9 @@ class CleanFit:
             return self._idle() if choosing else self._healed(self._every, 1.0, share=1.0, drop=0)
         healed = self._paying(trial) if choosing else self._smallest(self._every, trial)
         if healed is None:
-            _warn_of_nothing("no site pays for itself on held-out samples")
-        elif all(getattr(each, "idle", False) for each in healed.law.projections):
-            _warn_of_nothing(f"every dimension is kept, as fewer cost over {how.max_drop:.1%}")
+            warn_of_nothing("no site pays for itself on held-out samples")
+        else:
+            warn_if_idle(healed.law, how.max_drop)
         return healed or self._idle()
 
     def _paying(self, trial: HeldOutTrial) -> Healed | None:
@@ -125,11 +130,3 @@ def _gains(difference: Tensor, price: float) -> bool:
 
 def _stored(module: nn.Module | None) -> int:
     return sum(each.numel() for each in module.state_dict().values()) if module else 0
-
-
-def _warn_of_nothing(cause: str) -> None:
-    warnings.warn(
-        f"{cause}, so the controller does nothing: give a threat to fit against, or choose the "
-        "sites and the embedding's rank yourself",
-        stacklevel=1,
-    )

@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from selfhealing.api.control import Law
 from selfhealing.harness.batches import Batch
 
 _HELD_SHARE = 0.2
@@ -92,6 +93,19 @@ def warn_of_too_few(held: int, allowed: float) -> bool:
         stacklevel=1,
     )
     return True
+
+
+def warn_if_idle(law: Law, allowed: float) -> None:
+    if all(getattr(each, "idle", False) for each in law.projections):
+        warn_of_nothing(f"every dimension is kept, as fewer cost over {allowed:.1%}")
+
+
+def warn_of_nothing(cause: str) -> None:
+    warnings.warn(
+        f"{cause}, so the controller does nothing: give a threat to fit against, or choose the "
+        "sites and the embedding's rank yourself",
+        stacklevel=1,
+    )
 
 
 def smallest_share(

@@ -17,7 +17,7 @@ from selfhealing.api.text import Texts
 from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
-from selfhealing.harness.healing.holdout import smallest_share
+from selfhealing.harness.healing.holdout import fewest_held, smallest_share, warn_if_idle
 from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.healing.text_healed import served
 from selfhealing.harness.healing.text_learning import fitted_to_attacks
@@ -134,6 +134,8 @@ def _on_clean_states(
         chosen = order[: min(count, how.tune.samples)]
         held = [texts[row] for row in chosen], None if labels is None else labels[chosen]
         best, tuning = tuned(reader_of(model, tokenizer), *held, how, share, healed, loss)
+    if count >= fewest_held(how.max_drop):  # with fewer, that has been named as the cause
+        warn_if_idle(best.law, how.max_drop)
     best.recipe = replace(best.recipe, tuning=tuning)
     return best
 
