@@ -1,6 +1,6 @@
 """Fitting a text controller against attacks: its lexicon, then its weights, then its votes."""
 
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -51,6 +51,12 @@ def fitted_to_attacks(
     healed.law.requires_grad_(False)
     scores, trained = _within_drop(closed, healed, untrained, before, how.max_drop)
     votes, tally = _votes(closed, healed.speller, data, scores, before, how)
+    if not (trained or votes is not None or healed.speller.lexicon.mend):
+        warnings.warn(
+            f"every control cost over {how.max_drop:.1%} of the accuracy on held-out texts, so the "
+            "controller does nothing: give more texts, or a larger max_drop",
+            stacklevel=1,
+        )
     tuning = {"drop": before.drop((scores + tally).argmax(1)), "trained": trained}
     healed.recipe = replace(healed.recipe, tuning=tuning)
     return Respelled(healed, healed.speller, votes)
@@ -96,14 +102,17 @@ def _votes(
     closed: Reader, speller: Speller, data: Texts, scores: Tensor, held: _HeldOut, how: TextHealing
 ) -> tuple[Tensor | None, Tensor]:
     """The scaled votes, if they help, and their sums on the held-out texts."""
-    attack: Any = next((each for each in how.threat or () if hasattr(each, "spellings")), None)
-    attack = attack or build("attack", "edits")
-    spellings: Callable[[str], list[str]] = attack.spellings(closed, data.texts)
-    lexicon = speller.lexicon
+    attacks: list[Any] = [each for each in how.threat or () if hasattr(each, "spellings")]
+    attacks = attacks or [build("attack", "edits")]
+    sources = [attack.spellings(closed, data.texts) for attack in attacks]
+    lexicon, share = speller.lexicon, max(attack.words for attack in attacks)
+
+    def spellings(word: str) -> list[str]:
+        return [each for source in sources for each in source(word)]
 
     def ballots(texts: Texts) -> Ballots:
         rows = (closed.seen(row["input_ids"])[0] for row in closed.encode(texts.texts))
-        budgets = [most_edits(text, attack.words) for text in texts.texts]
+        budgets = [most_edits(text, share) for text in texts.texts]
         return Ballots.of(lexicon, map(speller.pieces.words, rows), texts.labels, budgets)
 
     fitting, checking = ballots(data.split(_MOST_VOTERS, 0)[0]), ballots(held.texts)

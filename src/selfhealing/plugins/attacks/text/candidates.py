@@ -47,9 +47,10 @@ class Candidates:
         typed: bool = True,
         forms: bool = True,
         every: bool | None = None,
+        swaps: Callable[[str], Sequence[str]] = lambda _word: (),
     ) -> None:
         """Whether to look at `every` slip. By default it does if a defence may undo most."""
-        self.reader, self.typed = reader, typed
+        self.reader, self.typed, self.swaps = reader, typed, swaps
         self.every = reader.opaque or reader.respells if every is None else every
         tokens = reader.tokenizer.get_vocab() if reader.tokenizer is not None else ()
         own = {word.lower() for text in texts for word in WORD.findall(" ".join(text))}
@@ -70,7 +71,7 @@ class Candidates:
     def spellings(self, word: str) -> list[str]:
         """Every edit of `word`, however the model reads it."""
         typed = slips(word, self.alphabet) if self.typed else []
-        edits = self._allowed(word, [*typed, *self.forms.get(stem(word), [])])
+        edits = self._allowed(word, [*typed, *self._whole_words(word)])
         return [] if NEGATIONS.fullmatch(word) else edits
 
     def distinct(self, word: str) -> Mapping[str, tuple[int, ...]]:
@@ -78,7 +79,7 @@ class Candidates:
         if word not in self._distinct:
             typed = slips(word, self.alphabet) if self.typed else []
             real = [each for each in typed if each.lower() in self.known]
-            forms = self.forms.get(stem(word), [])
+            forms = self._whole_words(word)
             some = typed if self.every else typed[:_SAMPLED]
             found = self._read(word, in_turns(some[::2], some[1::2], forms, real))
             if len(found) < len(some) / 2 and not (self.every or self.reader.respells):
@@ -119,6 +120,9 @@ class Candidates:
             return in_turns(by(estimates + gains), by(gains), by(estimates))
         best = by(estimates)
         return in_turns(best[::2], edits, best[1::2])
+
+    def _whole_words(self, word: str) -> list[str]:
+        return in_turns(self.forms.get(stem(word), []), self.swaps(word))
 
     def _likeness(self, edit: str) -> tuple[bool, float]:
         counts = [log(0.1 + self._triples[each]) for each in _triples(edit.lower())]

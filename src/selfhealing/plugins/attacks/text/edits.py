@@ -39,11 +39,17 @@ class Edits(Plugin):
 
     def spellings(self, reader: Reader, texts: Sequence[Text]) -> Callable[[str], list[str]]:
         """The function from a word to all its edits, which a defence is fitted against."""
-        return Candidates(reader, texts, self.characters).spellings
+        return Candidates(reader, texts, self.characters, swaps=self.swaps).spellings
+
+    def swaps(self, word: str) -> Sequence[str]:
+        """The words that may replace `word`, beside its own other forms."""
+        return ()
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
         every = None if self.queries > _HASTY else False
-        candidates = Candidates(target.reader, texts, self.characters, every=every)
+        candidates = Candidates(
+            target.reader, texts, self.characters, every=every, swaps=self.swaps
+        )
 
         def search(outlook: Outlook) -> Search:
             if self.queries > 1 and any(map(candidates.exist, map(outlook.word, outlook.slopes))):

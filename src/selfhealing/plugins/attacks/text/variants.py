@@ -3,15 +3,14 @@
 None needs NLTK's data or TensorFlow. All take scikit-learn's stop words.
 """
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, UserPath
+from selfhealing.api.options import Number
 from selfhealing.plugins.attacks.text.recipes import ThroughTextAttack
+from selfhealing.plugins.attacks.text.wordnet import UsesWordNet
 
 
 def _attack(wrapper: Any, transformation: Any, ranking: str, *constraints: Any) -> Any:
@@ -47,20 +46,13 @@ class CharSwaps(ThroughTextAttack):
         )
 
 
-class WordNetSaliency(ThroughTextAttack):
+class WordNetSaliency(ThroughTextAttack, UsesWordNet):
     """PWWS (Ren et al., 2019), but for its stop words and its copy of WordNet."""
-
-    wordnet: UserPath = Path("/usr/share/wordnet")
-    """A folder of WordNet 3's database files."""
 
     def synonyms(self) -> Any:
         from selfhealing.plugins.attacks.text.parts import Synonyms
 
-        if not (self.wordnet / "data.noun").is_file():
-            raise InputError(
-                f"{self.wordnet} holds no WordNet: apt install wordnet-base, or set `wordnet`"
-            )
-        return Synonyms(self.wordnet)
+        return Synonyms(self.database().synonyms)
 
     def build(self, wrapper: Any) -> Any:
         return _attack(wrapper, self.synonyms(), "weighted-saliency")
