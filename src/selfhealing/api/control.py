@@ -135,6 +135,16 @@ class Rollout:
         return self.run(steer)
 
 
+@dataclass(frozen=True)
+class Affine:
+    """The controlled state `matrix` @ x + `offset`, for the features x at each position."""
+
+    matrix: Tensor
+    offset: Tensor
+    then: Callable[[Tensor], Tensor] | None = None
+    """What follows while the law trains. It takes a tensor with the features on axis 1."""
+
+
 class Law(nn.Module):
     """A fitted controller. A closed-form one defines `steer`; an iterative one, `forward`."""
 
@@ -148,6 +158,10 @@ class Law(nn.Module):
     def steer(self, index: int, state: Tensor) -> Tensor:
         """The controlled state at the site `index`."""
         raise NotImplementedError
+
+    def affine(self, index: int) -> Affine | None:
+        """`steer` as a matrix, if it is one. It can then be merged into the layer before it."""
+        return None
 
     def forward(self, rollout: Rollout) -> Any:
         """The output of the model's last rollout, which must be the controlled one."""

@@ -12,6 +12,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.state import in_eval_mode
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.merging import find_merges, merged_pass
 from selfhealing.harness.healing.traced import TraceableCache
 
 _SHOWN = {"config", "device", "dtype", "name_or_path", "main_input_name", "get_input_embeddings"}
@@ -47,6 +48,7 @@ class Healed(nn.Module):
         super().__init__()
         self.model, self.sites, self.law, self.recipe = model, tuple(sites), law.eval(), recipe
         self.training, self.traceable = False, TraceableCache()
+        self.merges = find_merges(model, self.sites, self.law, recipe.input_shape)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name) if name in _SHOWN else super().__getattr__(name)
@@ -68,6 +70,8 @@ class Healed(nn.Module):
 
     def _hooked_pass(self, *args: Any, **kwargs: Any) -> Any:
         with in_eval_mode(self.model):
+            if self.merges:
+                return merged_pass(self.model, self.sites, self.law, self.merges, args, kwargs)
             return self.law(bind(self.model, self.sites, args, kwargs))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

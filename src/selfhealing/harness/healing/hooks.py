@@ -28,7 +28,7 @@ def hooked(hooks: Mapping[nn.Module, Hook]) -> Iterator[None]:
 
     with ExitStack() as stack:
         if hooks:
-            stack.enter_context(_EAGER)
+            stack.enter_context(EAGER)
         for module in hooks:
             stack.callback(module.register_forward_hook(call).remove)
         yield
@@ -59,7 +59,7 @@ class _Eager:
                 self._stance.close()
 
 
-_EAGER = _Eager()
+EAGER = _Eager()
 
 
 class Wired(nn.Module):

@@ -123,8 +123,12 @@ def _run_steered(
             with hooked({model.get_submodule(name): hook for name, hook in hooks.items()}):
                 output = model(*args, **kwargs)
     if not all(acted):
-        raise InputError(
-            f"the site {sites[acted.index(False)].name!r} didn't act, because the model ran "
-            "without calling that module: heal the plain model, and compile the healed one"
-        )
+        raise did_not_act(sites[acted.index(False)])
     return output
+
+
+def did_not_act(site: Site) -> InputError:
+    return InputError(
+        f"the site {site.name!r} didn't act, because the model ran without calling that module: "
+        "heal the plain model, and compile the healed one"
+    )

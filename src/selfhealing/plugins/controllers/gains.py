@@ -1,12 +1,13 @@
 """Controllers that remove a fixed share of each state's distance from its embedding."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing.api.control import Law, System
+from selfhealing.api.control import Affine, Law, System
 from selfhealing.api.options import Number, Plugin
 
 
@@ -78,6 +79,10 @@ class _LearnedGains(Law):
         if getattr(self.projections[index], "own_gain", False):
             return nearest
         return state.to(nearest.dtype).lerp(nearest, self.gains[index].to(nearest.dtype))
+
+    def affine(self, index: int) -> Affine | None:
+        projection: Any = self.projections[index]
+        return projection.affine() if getattr(projection, "own_gain", False) else None
 
 
 class Learned(Plugin):

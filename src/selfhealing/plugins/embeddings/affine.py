@@ -8,13 +8,13 @@ and variance, as the frozen model's own normalisation can no longer be. Afterwar
 statistics are folded into K and b, so a sample's output never depends on its batch mates.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing.api.control import Site
+from selfhealing.api.control import Affine, Site
 from selfhealing.api.precision import without_autocast
 from selfhealing.plugins.embeddings.networks import floored_std
 
@@ -114,18 +114,31 @@ class AffineFeedback(nn.Module):
             offset = offset + scale * (self.mean - matrix @ self.mean)
             return scale[:, None] * matrix, scale, offset
 
+    def affine(self) -> Affine | None:
+        matrix, _, offset = self._present()
+        return None if matrix is None else Affine(matrix, offset, self._then())
+
     def forward(self, state: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(state.device.type):
             state = state.to(self.mean.dtype)
-        if not self.shift.requires_grad:
-            return self._mapped(state, self.matrix, self.scale, self.offset)
-        if not self.training:
-            return self._mapped(state, *self.folded())
-        mapped = self._mapped(state, *self.folded(normalised=False))
+        mapped = self._mapped(state, *self._present())
+        if (then := self._then()) is None:
+            return mapped
+        if mapped.stride(2) != 1:
+            return then(mapped.mT).mT
+        return then(mapped.flatten(0, 1)).view(mapped.shape)
+
+    def _present(self) -> tuple[Tensor | None, Tensor, Tensor]:
+        if self.shift.requires_grad:
+            return self.folded(normalised=not self.training)
+        return self.matrix, self.scale, self.offset
+
+    def _then(self) -> Callable[[Tensor], Tensor] | None:
+        return self._normalised if self.training and self.shift.requires_grad else None
+
+    def _normalised(self, values: Tensor) -> Tensor:
         statistics = self.running_mean, self.running_variance, self._spread(), self._centre()
-        rows = mapped.mT if mapped.stride(2) != 1 else mapped.flatten(0, 1)
-        rows = functional.batch_norm(rows, *statistics, training=True, eps=self._floor)
-        return rows.mT if rows.ndim == 3 else rows.view(mapped.shape)
+        return functional.batch_norm(values, *statistics, training=True, eps=self._floor)
 
     def _mapped(
         self, state: Tensor, matrix: Tensor | None, scale: Tensor, offset: Tensor
