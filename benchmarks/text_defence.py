@@ -2,7 +2,8 @@
 
     python -m benchmarks.text_defence CONTROLLER STEP...
 
-The step `fit` writes CONTROLLER, and the others read it. Times are the process's CPU time.
+The steps `fit` and `fit-both` write CONTROLLER, and the others read it.
+Times are the process's CPU time.
 """
 
 import sys
@@ -17,16 +18,17 @@ from selfhealing.harness.registry import build
 from selfhealing.harness.robustness.text_measures import overhead
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+THREATS = {"fit": "edits", "fit-both": ["edits", "synonyms"]}
 ATTACKS = {
     "edits": (100, "edits"),
-    "edits-500": (30, {"name": "edits", "queries": 500}),
+    "edits-500": (50, {"name": "edits", "queries": 500}),
     "char-swaps": (50, {"name": "char-swaps", "words": 0.2, "queries": 100}),
-    "wordnet-saliency": (30, {"name": "wordnet-saliency", "words": 0.2, "queries": 200}),
+    "synonyms": (100, "synonyms"),
     "single-slip": (30, "single-slip"),
 }
 """The number of validation sentences for each. The smaller sets are part of the larger."""
 LORA_AT = {"name": "lora-at", "epochs": 1, "share": 1.0, "attack": {"name": "edits", "queries": 2}}
-LORA_TEXTS = 2000
+LORA_TEXTS = 2400
 """Each is trained on as it is and once attacked, which costs about what `fit` does."""
 
 
@@ -47,14 +49,14 @@ def clean(reader, texts):
 def run(step, file, data):
     reader = build("model", {"name": "huggingface-text", "id": NAME}).reader(data.classes, False)
     start = time.process_time()
-    if step == "fit":
-        sh.save(sh.heal(reader.model, data.train, threat="edits", max_drop=0.03), file)
+    if step in THREATS:
+        sh.save(sh.heal(reader.model, data.train, threat=THREATS[step]), file)
     elif step == "lora-at":
         with seeded(0):
             texts = data.train.split(LORA_TEXTS, 0)[0]
             build("trainer", LORA_AT).fine_tune(reader, texts, partial(build, "attack"))
         print(f"lora-at trained in {time.process_time() - start:.0f} s")
-        show(step, reader.model, data.test.split(50, 0)[0], "edits")
+        show(step, reader.model, data.test.split(100, 0)[0], "edits")
     elif step == "clean":
         healed = sh.load(file, reader.model)
         both = (clean(type(reader)(m, reader.tokenizer), data.test) for m in (reader.model, healed))
