@@ -30,7 +30,7 @@ from selfhealing.plugins.trainers.tempered import Tempered
 
 _SHALLOW = {"steps": 2, "learning_rate": 0.003, "bfloat16": False}
 """A shallow model's passes are cheap, and too small to gain from bfloat16."""
-_DEEP = {"steps": 1, "learning_rate": 0.012, "bfloat16": True}
+_DEEP = {"steps": 1, "learning_rate": 0.006, "bfloat16": True}
 """Chosen on held-out CIFAR-10 training images, through a ResNet-20."""
 _WARM_UP = 0.1
 """The share of training over which the rate rises. Fine-tuning needs little."""
@@ -62,7 +62,7 @@ class GuardedTraining(PGDTraining):
     steps: PositiveInt | None = None  # type: ignore[assignment]
     """The attack's steps at first. The default is 1, or 2 where `heal` finds a shallow model."""
     learning_rate: Number | None = Field(default=None, gt=0)
-    """The peak rate. The default is 0.003, or 0.012 where `heal` finds a deep model."""
+    """The peak rate. The default is 0.003, or 0.006 where `heal` finds a deep model."""
     clean_share: Number = Field(default=0.1, ge=0, lt=1)
     """The share of each batch that is left unattacked at first."""
     held_out: PositiveInt = 256
