@@ -79,3 +79,19 @@ def test_the_real_wordnet_gives_synonyms_and_no_opposite():
     found = wordnet.SynonymSwaps().swaps("happy")
     assert "glad" in found
     assert "unhappy" not in found
+
+
+def test_the_votes_are_fitted_against_every_attack_of_the_threat(
+    folder, trained, tokenizer, reviews
+):
+    """This WordNet lets "great" become "awful", so only a fit that ignores it trusts "great"."""
+
+    def lead(threat):
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, threat=threat)
+        great, superb = (
+            float(healed.tally([tokenizer(word)["input_ids"]]).diff())
+            for word in ("great", "superb")
+        )
+        return great / superb
+
+    assert lead(["edits", {"name": "synonyms", "wordnet": folder}]) < 0.5 < lead("edits")

@@ -53,7 +53,10 @@ def find_merges(
 
     hooks = {module: partial(note, name) for name, module in modules.items()}
     with frozen(model, 0), torch.no_grad(), hooked(hooks), _Uses() as uses:
-        model(torch.full((2, *shape), 0.5, device=device, dtype=dtype))
+        try:
+            model(torch.full((2, *shape), 0.5, device=device, dtype=dtype))
+        except Exception:  # it may refuse made-up inputs in any way, and hooks serve as well
+            return {}
     makers = {id(output): name for name, (_, output) in calls.items()}
 
     def merge(site: Site) -> Merge | None:

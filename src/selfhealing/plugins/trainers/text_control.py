@@ -27,7 +27,7 @@ class AttackRounds(Plugin):
     """The attack's name or table, or a list of those that take turns. `heal` gives its threat."""
     queries: PositiveInt | None = None
     """Each attack's queries per text, unless its own table gives them. The default is 2 for
-    `edits`, whose first try changes all the words that it may, and 50 for any other."""
+    `edits` and `synonyms`, whose first try changes all the words that it may, and else 50."""
     samples: PositiveInt | None = None
     """The texts to attack in all. The default is one pass over at most 2,048 or, with `minutes`,
     as many as there is time for."""
