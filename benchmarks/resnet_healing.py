@@ -27,7 +27,7 @@ FITS = {
     "healed": {},
     "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
     "projection-alone": {"embedding": {"name": "pca", "variance": 0.99, "over": "features"}},
-    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 3}},
+    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 2, "bottleneck": 0.5}},
 }
 ALL_WEIGHTS = {"name": "guarded-at", "learning_rate": 0.003, "epochs": 200}
 

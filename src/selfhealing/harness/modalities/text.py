@@ -172,7 +172,8 @@ class TextModality(Modality):
             + (f"{each.words:.0%} of the words)" if each.words else "one word)")
             for each in threat.attacks
         ]
-        sentence = f"The {counts['survivors']} texts that survived met {' and '.join(limits)}."
+        texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
+        sentence = f"The {texts} that survived met {' and '.join(limits)}."
         if not (limits and counts["survivors"]):
             return "", []
         return sentence, [*_untouched(counts, samples), *_unseen(counts)]
