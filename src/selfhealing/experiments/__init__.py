@@ -12,7 +12,8 @@ from selfhealing.api.hooks import Ref, hookimpl
 def register_experiments() -> Iterator[Ref]:
     for path in sorted(Path(__file__).parent.glob("*.toml")):
         description = tomli.loads(path.read_text("utf-8"))["description"]
-        yield Ref(path.stem, str(path), description, heavy=path.stem.startswith("table-4"))
+        downloads = path.stem.startswith(("table-4", "nli"))  # their attacks' resources
+        yield Ref(path.stem, str(path), description, heavy=downloads)
 
 
 @hookimpl

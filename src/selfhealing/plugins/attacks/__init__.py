@@ -43,8 +43,14 @@ def register_attacks() -> Iterator[Ref]:
         yield Ref(name, target, summary, (name,), f"pip install {name}", {"attack": example})
     yield Ref("edits", f"{__name__}.text.edits:Edits", "Texts: typing slips and word forms")
     yield Ref("single-slip", f"{__name__}.text.single:SingleSlip", "Texts: every single slip")
-    synonyms = f"{__name__}.text.wordnet:SynonymSwaps"
-    yield Ref("synonyms", synonyms, "Texts: WordNet's synonyms", ("lemminflect",), extra("text"))
+    yield Ref(
+        "synonyms",
+        f"{__name__}.text.wordnet:SynonymSwaps",
+        "Texts: WordNet's synonyms",
+        needs=("lemminflect",),
+        install=extra("text"),
+        heavy=True,
+    )
     for name, target, summary in _THROUGH_TEXTATTACK:
         needs = ("textattack",), extra("textattack")
         yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs, heavy=True)
