@@ -23,6 +23,9 @@ _SHARES += [0.99, 0.993, 0.995, 0.997, 0.998, 0.999, 0.9995, 0.9999, 0.99999, 1.
 """The shares of the spectrum to try. They crowd towards 1, where the rank grows fastest."""
 _RISK_SPOILED, _RISK_MENDED = 0.009, 0.001
 """The bound's 1% chance of being wrong. Most goes to the spoiled samples, which decide it."""
+_FOR_CLEAN_FITS = (
+    "give a threat to fit against, or choose the sites and the embedding's rank yourself"
+)
 
 
 class Holdout:
@@ -100,12 +103,8 @@ def warn_if_idle(law: Law, allowed: float) -> None:
         warn_of_nothing(f"every dimension is kept, as fewer cost over {allowed:.1%}")
 
 
-def warn_of_nothing(cause: str) -> None:
-    warnings.warn(
-        f"{cause}, so the controller does nothing: give a threat to fit against, or choose the "
-        "sites and the embedding's rank yourself",
-        stacklevel=1,
-    )
+def warn_of_nothing(cause: str, remedy: str = _FOR_CLEAN_FITS) -> None:
+    warnings.warn(f"{cause}, so the controller does nothing: {remedy}", stacklevel=1)
 
 
 def smallest_share(

@@ -1,6 +1,5 @@
 """Fitting a text controller against attacks: its lexicon, then its weights, then its votes."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -12,6 +11,7 @@ from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.api.text import Rewriter, Texts
 from selfhealing.api.words import most_edits
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.holdout import warn_of_nothing
 from selfhealing.harness.healing.text_healed import Respelled
 from selfhealing.harness.healing.text_lexicon import Lexicon, word_weights
 from selfhealing.harness.healing.text_settings import TextHealing
@@ -52,10 +52,9 @@ def fitted_to_attacks(
     scores, trained = _within_drop(closed, healed, untrained, before, how.max_drop)
     votes, tally = _votes(closed, healed.speller, data, scores, before, how)
     if not (trained or votes is not None or healed.speller.lexicon.mend):
-        warnings.warn(
-            f"every control cost over {how.max_drop:.1%} of the accuracy on held-out texts, so the "
-            "controller does nothing: give more texts, or a larger max_drop",
-            stacklevel=1,
+        warn_of_nothing(
+            f"every control cost over {how.max_drop:.1%} of the accuracy on held-out texts",
+            "give more texts, or a larger max_drop",
         )
     tuning = {"drop": before.drop((scores + tally).argmax(1)), "trained": trained}
     healed.recipe = replace(healed.recipe, tuning=tuning)
