@@ -52,7 +52,10 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         recipe = Recipe(**record.notes["recipe"])
         other = f"{path} was fitted to a different model"
         if weights_digest(model) != recipe.weights:
-            model = _migrated(model, record, recipe, f"{other}: the weights differ")
+            saved, probed = record.tensors["behaviour"][0], partial(_probed, recipe.input_shape)
+            if (old := as_first_released(model, recipe, saved, probed)) is None:
+                raise InputError(f"{other}: the weights differ")
+            model = old
         modules = {INPUT, *dict(model.named_modules())}
         if absent := [
             site["name"] for site in record.notes["sites"] if site["name"] not in modules
@@ -61,17 +64,6 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
         if not _alike(record.tensors["behaviour"], behaviour(model, recipe.input_shape)):
             raise InputError(f"{other}: the weights are the same, but the outputs differ")
         return from_record(record, model)
-
-
-def _migrated(model: nn.Module, record: Record, recipe: Recipe, refusal: str) -> nn.Module:
-    """`model` as an earlier release arranged it, if the controller was fitted to that."""
-    shape, saved = recipe.input_shape, record.tensors["behaviour"][0]
-    old = None
-    if shape is not None and len(shape) == 3:
-        old = as_first_released(model, saved, partial(_probed, shape))
-    if old is None or weights_digest(old) != recipe.weights:
-        raise InputError(refusal)
-    return old
 
 
 def to_record(healed: Healed) -> Record:

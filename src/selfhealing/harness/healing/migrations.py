@@ -15,6 +15,8 @@ from torch.nn import functional
 
 from selfhealing.api.prepared import Normalise, Prepared
 from selfhealing.api.scores import placement
+from selfhealing.harness.healing.healed import Recipe
+from selfhealing.harness.identity import weights_digest
 
 
 class ResizingClassifier(nn.Module):
@@ -40,15 +42,16 @@ class ResizingClassifier(nn.Module):
 
 
 def as_first_released(
-    model: nn.Module, saved: Tensor, probed: Callable[[nn.Module], Tensor]
+    model: nn.Module, recipe: Recipe, saved: Tensor, probed: Callable[[nn.Module], Tensor]
 ) -> nn.Module | None:
-    """The model that gave the scores `saved` on a probe, if that may have been `model`'s network.
+    """The model that `recipe` was made for, if that was `model`'s network in this arrangement.
 
-    The order of its classes wasn't stored, and is read from those scores. The caller must check the
-    digest of the weights, which covers that order.
+    The order of its classes wasn't stored, and is read from its scores `saved` on a probe. The
+    digest of the weights covers that order, and so confirms it.
     """
     network: Any = model.unprepared if isinstance(model, Prepared) else model
-    if getattr(network, "main_input_name", None) != "pixel_values":
+    on_images = len(recipe.input_shape or ()) == 3
+    if not on_images or getattr(network, "main_input_name", None) != "pixel_values":
         return None
     from transformers.utils.hub import cached_file
 
@@ -60,12 +63,12 @@ def as_first_released(
         return None
     scores = probed(old).float().cpu()
     rows = max(1, len(saved) // scores.shape[1])  # only the first scores are stored
-    stored = saved[: rows * scores.shape[1]].reshape(rows, -1)
     if rows > len(scores):
         return None
+    stored = saved[: rows * scores.shape[1]].reshape(rows, -1)
     first = torch.cdist(stored.T, scores[:rows].T, p=1).argmin(1).tolist()
     old.columns = old.columns.new_tensor([*first, *sorted({*old.columns.tolist()} - {*first})])
-    return old
+    return old if weights_digest(old) == recipe.weights else None
 
 
 def _side(processor: Mapping[str, Any]) -> tuple[int, int] | None:
