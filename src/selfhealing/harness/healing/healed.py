@@ -60,15 +60,15 @@ class Healed(nn.Module):
     def controlled(self, *args: Any, **kwargs: Any) -> Any:
         """One pass of the model under control."""
         if not torch.compiler.is_dynamo_compiling():
-            return self._hooked_pass(*args, **kwargs)
+            return self._eager_pass(*args, **kwargs)
         if self.law.iterative:  # a solver's steps depend on the input, so it stays eager
-            return torch.compiler.disable(self._hooked_pass)(*args, **kwargs)
+            return torch.compiler.disable(self._eager_pass)(*args, **kwargs)
         from selfhealing.harness.healing.compiling import refresh
 
         refresh(self)
         return self.traceable.module(*args, **kwargs)
 
-    def _hooked_pass(self, *args: Any, **kwargs: Any) -> Any:
+    def _eager_pass(self, *args: Any, **kwargs: Any) -> Any:
         with in_eval_mode(self.model):
             if self.merges:
                 return merged_pass(self.model, self.sites, self.law, self.merges, args, kwargs)

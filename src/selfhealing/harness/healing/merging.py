@@ -52,7 +52,7 @@ def find_merges(
         calls[name] = args[0] if args else None, output
 
     hooks = {module: partial(note, name) for name, module in modules.items()}
-    with frozen(model, 0), torch.no_grad(), hooked(hooks), _Uses() as uses:
+    with frozen(model, 0), hooked(hooks), _Uses() as uses:
         try:
             model(torch.full((2, *shape), 0.5, device=device, dtype=dtype))
         except Exception:  # it may refuse made-up inputs in any way, and hooks serve as well
@@ -165,7 +165,10 @@ class _Merging(Intercept):
 
 
 class _Uses(TorchFunctionMode):
-    """Counts the operations that read or change each tensor's values."""
+    """Counts the operations that read or change each tensor's values.
+
+    A tensor may be passed by keyword, which an `Intercept` wouldn't show.
+    """
 
     def __init__(self) -> None:
         super().__init__()
