@@ -101,7 +101,6 @@ def main():
     options.add_argument("--fit-samples", type=int)
     options.add_argument("--trainer", type=json.loads, default={}, help="options, as JSON")
     options.add_argument("--tune", action="store_true")
-    options.add_argument("--short", action="store_true", help="the short PGD, on test images")
     options.add_argument("--effort", default="standard")
     options.add_argument("--attacks", type=json.loads, help="a JSON list, in place of the suite")
     options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
@@ -119,7 +118,7 @@ def main():
         if not given.samples:
             continue
         x, y = (validation if given.tune else test).take(slice(given.samples))
-        if given.tune or given.short:
+        if given.tune:
             row(name, given.trainer, *short_pgd(model, x, y, threat))
             continue
         start = time.process_time()
@@ -141,11 +140,7 @@ def main():
 def short_pgd(model, x, y, threat):
     attack = build("trainer", {"name": "guarded-at", "steps": 1, **threat})
     found = checked(model, zip(x.split(32), y.split(32), strict=True), attack, (0, 1))
-    cells = [f"clean {found.clean:.1%}", f"PGD-4 {found.attacked:.1%}"]
-    if hasattr(model, "law") and model.law.iterative:  # the dissertation's protocol
-        moved = sh.evaluate(model.model, (x, y), **threat, attacks=["pgd"]).adversarial
-        cells.append(f"oblivious {(model(moved).argmax(1) == y).float().mean():.1%}")
-    return cells
+    return f"clean {found.clean:.1%}", f"PGD-4 {found.attacked:.1%}"
 
 
 if __name__ == "__main__":

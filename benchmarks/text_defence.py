@@ -2,8 +2,7 @@
 
     python -m benchmarks.text_defence CONTROLLER STEP...
 
-The steps `fit` and `fit-both` write CONTROLLER, and the others read it.
-Times are the process's CPU time.
+The step `fit` writes CONTROLLER, and the others read it. Times are the process's CPU time.
 """
 
 import sys
@@ -18,7 +17,6 @@ from selfhealing.harness.registry import build
 from selfhealing.harness.robustness.text_measures import overhead
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-THREATS = {"fit": "edits", "fit-both": ["edits", "synonyms"]}
 ATTACKS = {
     "edits": (100, "edits"),
     "edits-500": (50, {"name": "edits", "queries": 500}),
@@ -49,8 +47,8 @@ def clean(reader, texts):
 def run(step, file, data):
     reader = build("model", {"name": "huggingface-text", "id": NAME}).reader(data.classes, False)
     start = time.process_time()
-    if step in THREATS:
-        sh.save(sh.heal(reader.model, data.train, threat=THREATS[step]), file)
+    if step == "fit":
+        sh.save(sh.heal(reader.model, data.train, threat="edits"), file)
     elif step == "lora-at":
         with seeded(0):
             texts = data.train.split(LORA_TEXTS, 0)[0]
