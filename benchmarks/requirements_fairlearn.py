@@ -24,7 +24,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import selfhealing as sh
-from selfhealing.harness.registry import build
+from selfhealing._registry.lookup import build
 
 CASES = [
     ("compas", "race", 0.05, True),

@@ -11,7 +11,7 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
-from selfhealing.harness.registry import build
+from selfhealing._registry.lookup import build
 
 
 def fit(rows):

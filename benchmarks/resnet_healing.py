@@ -15,10 +15,10 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, parser, row
 from benchmarks.subjects import Published
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import build
-from selfhealing.harness.storage import Record
+from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.trainers import erm
 from selfhealing.plugins.trainers.held_out import checked
 

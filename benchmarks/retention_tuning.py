@@ -8,9 +8,9 @@ The users and episodes are another draw than the experiment's own, and no test r
 import sys
 from pathlib import Path
 
+from selfhealing._registry.lookup import describe
 from selfhealing.api.retention import density_loss
-from selfhealing.harness.registry import describe
-from selfhealing.harness.retention.study import trials
+from selfhealing.harness.kinds.retention.study import trials
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
 

@@ -6,9 +6,9 @@ import transformers
 
 import selfhealing as sh
 from benchmarks.measure import parser, row
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import build
-from selfhealing.harness.training import train_once
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
+from selfhealing.harness.training.cache import train_once
 
 THREAT = {"norm": "linf", "eps": 0.1}
 SIZES = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 2}

@@ -16,11 +16,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import build
-from selfhealing.harness.storage import Record
-from selfhealing.harness.training import cache_folder
+from selfhealing.harness.core.storage import Record
+from selfhealing.harness.training.cache import cache_folder
 
 MODELS = cache_folder() / "benchmark-models"
 CNN = {"name": "cnn"}

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from selfhealing.harness.cluster import connected
 from selfhealing.harness.runs.runner import read_experiment, run_experiment
+from selfhealing.harness.workers.cluster import connected
 
 EXPERIMENT = """
 data = "fashion-mnist"

@@ -6,7 +6,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import in_own_process
 from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.robustness.measures import overhead
+from selfhealing.harness.kinds.robustness.measures import overhead
 from selfhealing.plugins.models.resnets import PreActResNet
 
 

@@ -7,9 +7,9 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
+from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader
-from selfhealing.harness.registry import build
-from selfhealing.harness.robustness.text_measures import overhead
+from selfhealing.harness.kinds.robustness.text_measures import overhead
 from selfhealing.plugins.attacks.text.recipes import DeepWordBug, load_textattack
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -12,9 +12,9 @@ from functools import partial
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import build
-from selfhealing.harness.robustness.text_measures import overhead
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
+from selfhealing.harness.kinds.robustness.text_measures import overhead
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ATTACKS = {

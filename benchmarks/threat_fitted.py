@@ -11,11 +11,11 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, header, parser, row, wanted
 from benchmarks.subjects import CNN, Subject
-from selfhealing.harness.registry import build
-from selfhealing.harness.robustness.figures import three_numbers
-from selfhealing.harness.robustness.measures import overhead
-from selfhealing.harness.storage import Record
-from selfhealing.harness.training import prepared_model
+from selfhealing._registry.lookup import build
+from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.robustness.figures import three_numbers
+from selfhealing.harness.kinds.robustness.measures import overhead
+from selfhealing.harness.training.cache import prepared_model
 
 BASE = Subject("fashion-mnist", CNN, "erm", "linf", 0.1, epochs=4)
 THREAT = {"norm": "linf", "eps": 0.1}

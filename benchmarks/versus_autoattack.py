@@ -11,8 +11,8 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
 from benchmarks.subjects import REPORTED, TUNING
+from selfhealing.harness.core.storage import Record
 from selfhealing.harness.modalities.tensors import views
-from selfhealing.harness.storage import Record
 
 
 def main():

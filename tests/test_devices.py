@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 import selfhealing as sh
-from selfhealing.harness.guard import without_tf32
+from selfhealing.harness.core.guard import without_tf32
 
 
 class NoFloat64(TorchFunctionMode):

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import selfhealing as sh
-from selfhealing.harness.registry import installed
+from selfhealing._registry.lookup import installed
 from selfhealing.harness.runs.runner import read_experiment
 
 ROOT = Path(__file__).parents[1]

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing.harness.identity import digest, weights_digest
-from selfhealing.harness.training import train_once
+from selfhealing.harness.core.identity import digest, weights_digest
+from selfhealing.harness.training.cache import train_once
 
 CODE = """
 import functools
@@ -91,7 +91,7 @@ def test_case_18_what_cannot_be_identified_matches_nothing():
 
 def test_another_process_finds_the_same_identity(identity_of, tmp_path):
     script = f"names = {{'__name__': 'notebook'}}\nexec({CODE!r}, names)\n"
-    script += "from selfhealing.harness.identity import digest\nprint(digest(names['Net']()))"
+    script += "from selfhealing.harness.core.identity import digest\nprint(digest(names['Net']()))"
     here = identity_of()
     there = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
     assert there.stdout.strip() == here, there.stderr

@@ -1,7 +1,7 @@
 import pytest
 
 from selfhealing import InputError
-from selfhealing.harness.labels import output_columns
+from selfhealing.harness.inputs.labels import output_columns
 
 IMAGENET = output_columns(["n01440764"], None, 1000, training=False)[1]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
-from selfhealing.harness.stats import Comparison, Share
+from selfhealing.harness.core.stats import Comparison, Share
 
 
 @pytest.mark.parametrize(("k", "n"), [(0, 1), (0, 50), (7, 20), (499, 500), (500, 500)])

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from selfhealing._registry.lookup import installed
 from selfhealing.api.control import Law
 from selfhealing.api.retention import Plan
-from selfhealing.harness.registry import installed
 from selfhealing.plugins.attacks.pgd import PGD
 from selfhealing.plugins.controllers.gains import Greedy
 from selfhealing.plugins.embeddings.pca import PCA

@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from selfhealing._torch.state import seeded
 from selfhealing.api.reader import Reader
-from selfhealing.api.state import seeded
 
 KINDS = {
     "negative": ["awful", "boring", "dreadful"],

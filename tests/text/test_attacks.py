@@ -8,7 +8,7 @@ import torch
 
 import selfhealing as sh
 from selfhealing.api.reader import Reader, TextTarget
-from selfhealing.harness.labels import check_order
+from selfhealing.harness.inputs.labels import check_order
 from selfhealing.plugins.attacks.text.edits import Edits
 from selfhealing.plugins.attacks.text.recipes import load_textattack
 

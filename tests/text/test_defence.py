@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import selfhealing as sh
 from selfhealing.api.reader import Reader, TextTarget
+from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.text_healed import Respelled
 from selfhealing.harness.healing.text_lexicon import Lexicon
 from selfhealing.harness.healing.text_speller import Pieces, Speller
 from selfhealing.harness.healing.text_votes import Ballots
-from selfhealing.harness.identity import weights_digest
 from selfhealing.plugins.attacks.text.edits import Edits
 
 

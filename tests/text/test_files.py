@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import selfhealing as sh
+from selfhealing._registry.lookup import build
 from selfhealing.datasets.texts.own import HubTexts
-from selfhealing.harness.registry import build
 
 TEXTS = ['"Quite" good, I say; yes', "NA", "007", "", "café\nau lait"]
 LABELS = ["pos", "neg", "pos", "neg", "pos"]

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import selfhealing as sh
-from selfhealing.api.prompt import Prompt
+from selfhealing._language.prompt import Prompt
+from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.api.words import within_share
-from selfhealing.harness.registry import build
 
 
 def keyword(word):

@@ -9,10 +9,10 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader
 from selfhealing.api.text import Texts
-from selfhealing.harness import stats
-from selfhealing.harness.registry import build
+from selfhealing.harness.core import stats
 from selfhealing.harness.runs.source import locate
 from selfhealing.plugins.attacks.text import wordnet
 

@@ -5,8 +5,8 @@ import pytest
 from scipy.optimize import minimize
 from scipy.stats import beta
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.claim import Illustrated, equal
-from selfhealing.harness.registry import build
 from selfhealing.theory.control.draws import norm
 from selfhealing.theory.control.manifolds import curved
 from selfhealing.theory.control.margin import allowance, expectation

@@ -4,8 +4,8 @@ from functools import cache
 
 import pytest
 
+from selfhealing._registry.lookup import installed
 from selfhealing.cli.verify import EXAMPLES
-from selfhealing.harness.registry import installed
 from selfhealing.theory.runner import verify
 
 pytestmark = pytest.mark.parametrize("name", installed().entries["claim"])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from selfhealing._registry.lookup import Entry, installed
 from selfhealing.api.claim import Check, Misprint, at_most, equal
 from selfhealing.api.hooks import Ref
-from selfhealing.harness.registry import Entry, installed
 from selfhealing.theory.runner import verify
 from selfhealing.theory.search import search
 from selfhealing.theory.summary import as_json

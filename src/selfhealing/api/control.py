@@ -182,7 +182,7 @@ class System:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSummary:
     """What `heal` knows about a model before it fits against a threat."""
 
     weights: int
@@ -196,7 +196,7 @@ class Outline:
 class Adapts(Protocol):
     """An embedding or a trainer with options that follow the model, unless they are given."""
 
-    def for_model(self, outline: Outline) -> Any:
+    def for_model(self, outline: ModelSummary) -> Any:
         """A copy with those options filled in.
 
         An embedding whose `at_every_layer` is then True is fitted at the outline's sites.
@@ -211,7 +211,7 @@ class Learnable(Protocol):
 
 
 @runtime_checkable
-class Derives(Protocol):
+class SignalController(Protocol):
     """A controller that also needs embeddings of signals that it derives from the states.
 
     Their projections follow the sites' own, in the same order as `signal_sites` and `signals`.

@@ -8,8 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.memory import release_freed_memory
 from selfhealing.api.errors import InputError
-from selfhealing.api.memory import release_freed_memory
 
 IGNORED = -100
 """In a multi-label row: the class counts as neither present nor absent."""

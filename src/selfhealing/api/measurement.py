@@ -8,9 +8,9 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import in_eval_mode, seeded
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Constraint, Contrast, Part, Requirement, Task
-from selfhealing.api.state import in_eval_mode, seeded
 
 _SECTIONS = 10
 """A statistic of whole batches is also measured on this many parts, whose spread is its error."""

@@ -5,19 +5,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
-from typing import Annotated, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
-from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from selfhealing.api.built import Built
+from selfhealing._tables.encoding import Encoding
+from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.encoding import Encoding
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Options, parse
 from selfhealing.api.scores import class_scores, placement, task_loss
-from selfhealing.api.state import in_eval_mode
 from selfhealing.api.table import GroupedTable
 from selfhealing.api.threat import Bounds
 
@@ -233,30 +230,3 @@ class Requirement:
 class Constraint(Protocol):
     def requirement(self, task: Task) -> Requirement:
         """What this constraint demands on `task`. Raises `InputError` if it doesn't apply."""
-
-
-def _function(spec: Any) -> Any:
-    if isinstance(spec, Mapping) and "function" in spec:
-        return {"name": "function", **spec}
-    plain = callable(spec) and not isinstance(spec, Constraint | type)
-    return {"name": "function", "function": spec} if plain else spec
-
-
-def listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
-
-
-Constraints = Annotated[
-    tuple[Annotated[Constraint, Built("constraint"), BeforeValidator(_function)], ...],
-    BeforeValidator(listed),
-]
-"""An option that lists constraints: by name and options, or as plain functions."""
-
-
-class _Listed(Options):
-    requirements: Constraints
-
-
-def constraints_of(given: Any) -> tuple[Constraint, ...]:
-    """The constraints that a user's `requirements` stand for."""
-    return parse(_Listed, {"requirements": given}).requirements

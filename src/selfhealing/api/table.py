@@ -5,8 +5,8 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from selfhealing._tables.encoding import Encoding
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.encoding import Encoding
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from selfhealing.api.encoding import folded
+from selfhealing._tables.encoding import folded
 from selfhealing.api.reader import Reader, Text, TextTarget
 
 

@@ -66,7 +66,7 @@ def audit(
 
     from selfhealing.api.options import parse
     from selfhealing.datasets.tables.predictions import PredictionFile
-    from selfhealing.harness.requirements.audit import audit as audited
+    from selfhealing.harness.kinds.requirements.audit import audit as audited
 
     columns = {"prediction": prediction, "label": label or None, "previous": previous}
     reading = {"empty_groups": empty_groups, "decimal": decimal, "sheet": sheet}

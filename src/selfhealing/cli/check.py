@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from selfhealing._progress.display import track
+from selfhealing._registry.lookup import Entry, installed
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import relative_to
-from selfhealing.api.progress import track
 from selfhealing.cli.display import print_table, progress
-from selfhealing.harness.registry import Entry, installed
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.runs.source import overridden
 

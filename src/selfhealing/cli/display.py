@@ -8,7 +8,7 @@ from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.text import Text
 
-from selfhealing.api.progress import Activity, Display, shown_by
+from selfhealing._progress.display import Activity, Display, shown_by
 from selfhealing.harness.report.parts import Table
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from selfhealing._registry.lookup import installed
 from selfhealing.cli.display import print_table
-from selfhealing.harness.registry import installed
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.runs.source import locate, read_text
 

@@ -21,7 +21,7 @@ def export(
 ) -> None:
     """Write a run's healed model as one file that runs without this package."""
     from selfhealing.harness.healing import export as exporting
-    from selfhealing.harness.robustness.shipping import healed_of_run
+    from selfhealing.harness.kinds.robustness.shipping import healed_of_run
 
     exporting.check_format(file := out or folder / "healed.pt2")
     name, healed, example = healed_of_run(folder, defence, setting)

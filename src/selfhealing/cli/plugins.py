@@ -7,10 +7,10 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from selfhealing._registry.lookup import Entry, installed, plugin_kind
 from selfhealing.api.errors import InputError
 from selfhealing.api.hooks import HOOKS
 from selfhealing.cli.display import print_table
-from selfhealing.harness.registry import Entry, installed, plugin_kind
 from selfhealing.harness.report.parts import Table
 
 

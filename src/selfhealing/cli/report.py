@@ -24,10 +24,10 @@ def report(
     ] = Path("report.html"),
 ) -> None:
     """Write one page or table that compares runs."""
+    from selfhealing.harness.core.storage import write_atomically
     from selfhealing.harness.runs import export
     from selfhealing.harness.runs.folder import StoredRun
     from selfhealing.harness.runs.report import headline, write_report
-    from selfhealing.harness.storage import write_atomically
 
     runs, suffix = [StoredRun.open(folder) for folder in folders], out.suffix.lower()
     if suffix not in _OURS:

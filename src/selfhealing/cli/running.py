@@ -63,10 +63,10 @@ def execute(
 ) -> None:
     bounds = [Bound.parse(text) for text in require or []]
     try:
-        from selfhealing.harness.cluster import connected
         from selfhealing.harness.runs.kinds import kind_named
         from selfhealing.harness.runs.report import headline
         from selfhealing.harness.runs.runner import run_experiment
+        from selfhealing.harness.workers.cluster import connected
 
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
             checked = read()

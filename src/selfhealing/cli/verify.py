@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from selfhealing._progress.display import track
+from selfhealing._registry.lookup import installed
 from selfhealing.api.errors import InputError
-from selfhealing.api.progress import track
 from selfhealing.cli.display import print_table, progress
-from selfhealing.harness.registry import installed
 
 EXAMPLES = 100
 

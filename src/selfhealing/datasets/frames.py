@@ -14,7 +14,7 @@ import openpyxl
 import pandas as pd
 from pyarrow import ArrowException, parquet
 
-from selfhealing.api.encoding import column_key, find_column
+from selfhealing._tables.encoding import column_key, find_column
 from selfhealing.api.errors import InputError, brief, unknown
 
 MOST_BYTES = 2 * 2**30

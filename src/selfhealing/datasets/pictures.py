@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from selfhealing._models.prepared import Geometry
 from selfhealing.api.errors import InputError, brief
-from selfhealing.api.prepared import Geometry
 
 _SUFFIXES = {
     ".avif",

@@ -23,4 +23,4 @@ def register_kinds() -> Iterator[Ref]:
         ("retention", "Compares policies by the users that they keep over time"),
         ("requirements", "Trains a model to meet stated requirements"),
     ):
-        yield Ref(name, f"selfhealing.harness.{name}.kind:KIND", summary)
+        yield Ref(name, f"selfhealing.harness.kinds.{name}.kind:KIND", summary)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from selfhealing._registry.lookup import installed
 from selfhealing.api.errors import InputError
 from selfhealing.api.hooks import HOOKS
-from selfhealing.harness.registry import installed
 
 
 def write_package(kind: str, name: str, folder: Path | None) -> Path:

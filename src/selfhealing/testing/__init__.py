@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from selfhealing._registry.lookup import build, installed, plugin_kind
+from selfhealing._torch.state import seeded
 from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import build, installed, plugin_kind
 from selfhealing.testing import attacks, control, learning, retention, statements
 
 __all__ = ["Unchecked", "assert_conforms", "problems"]

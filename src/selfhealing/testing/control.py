@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.errors import brief
 from selfhealing.harness.healing.files import restored_law, to_record
 from selfhealing.harness.healing.fit import heal
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.registry import build
 from selfhealing.testing import toys
 
 _UNSAVED = (

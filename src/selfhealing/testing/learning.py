@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
 from selfhealing.api.requirements import Batch, Constraint, Part, Task
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.table import TableSource
 from selfhealing.api.text import Rewriter, TextModel, TextSource, TextTrainer
-from selfhealing.harness.registry import build
 from selfhealing.testing import toys
 
 

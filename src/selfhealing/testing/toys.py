@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import seeded
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader
-from selfhealing.api.state import seeded
 from selfhealing.api.text import Texts
 
 _WORDS = ("the", "story", "acting", "music", "seems", "wonderful", "terrible")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.claim import Illustrated, Plot
-from selfhealing.harness.registry import build
 from selfhealing.harness.report.page import write_page
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import panels, picture

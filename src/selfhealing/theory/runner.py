@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from selfhealing._registry.lookup import build, installed
 from selfhealing.api.claim import Check, Claim, ClaimComparison, Misprint
 from selfhealing.api.errors import brief
-from selfhealing.harness.registry import build, installed
 from selfhealing.theory.search import Counterexample, Search, search
 
 REFUTING = 2000

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.registry import installed
+from selfhealing._registry.lookup import installed
 
 THREAT = """
 import torch

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api.state import seeded
+from selfhealing._torch.state import seeded
 from selfhealing.harness.healing.loop import bind
 
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from selfhealing.harness import stats
+from selfhealing.harness.core import stats
 
 EXPERIMENT = """
 kind = "robustness"

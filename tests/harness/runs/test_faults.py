@@ -18,7 +18,7 @@ FORMAT_1 = Path(__file__).parents[2] / "stored/format-1"
 KILLER = """
 import os, random, shutil, signal, sys, time
 from pathlib import Path
-from selfhealing.harness import stats
+from selfhealing.harness.core import stats
 from selfhealing.harness.modalities.tensors.modality import Tensors
 from selfhealing.harness.runs import runner
 

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 
 import selfhealing as sh
-from selfhealing.harness import storage
+from selfhealing.harness.core import storage
 from selfhealing.harness.evaluation.shards import Shard
 
 

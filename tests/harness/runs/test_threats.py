@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.columns import on_table
-from selfhealing.harness.registry import build
-from selfhealing.harness.threats import parse_threat
+from selfhealing._registry.lookup import build
+from selfhealing.harness.inputs.table_threats import on_table
+from selfhealing.harness.inputs.threats import parse_threat
 
 
 def test_several_threats_get_a_union_row(project, run):

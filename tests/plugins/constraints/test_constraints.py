@@ -6,10 +6,10 @@ from sklearn.datasets import make_moons
 from torch import nn
 
 import selfhealing as sh
+from selfhealing._registry.lookup import build
 from selfhealing.api.data import Samples
 from selfhealing.api.measurement import measured
 from selfhealing.api.requirements import Part, Task
-from selfhealing.harness.registry import build
 from selfhealing.plugins.constraints.adversarial import DALE
 from selfhealing.plugins.constraints.invariance import metropolis_hastings
 from selfhealing.plugins.constraints.transformations import Transformed

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from selfhealing import InputError
+from selfhealing._registry.lookup import build
 from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.registry import build
 from selfhealing.plugins.models.weights import load_weights
 
 

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import selfhealing as sh
-from selfhealing.harness.published import read_for
-from selfhealing.harness.shorthands import model_table
+from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.shorthands import model_table
 
 transformers = pytest.importorskip("transformers")
 LABELS = {0: "dog", 1: "bird", 2: "fish", 3: "tabby, tabby cat"}

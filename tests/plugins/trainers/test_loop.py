@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api import progress
-from selfhealing.api.state import seeded
-from selfhealing.harness.checkpoints import checkpointing
-from selfhealing.harness.registry import build
-from selfhealing.harness.training import train_once
+from selfhealing._progress import display as progress
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
+from selfhealing.harness.training.cache import train_once
+from selfhealing.harness.training.checkpoints import checkpointing
 from selfhealing.plugins.trainers import loop
 from selfhealing.plugins.trainers.loop import TrainingLoop
 from selfhealing.testing import toys

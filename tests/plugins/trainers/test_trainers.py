@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import selfhealing as sh
-from selfhealing.harness.registry import build
-from selfhealing.harness.training import prepared_model
+from selfhealing._registry.lookup import build
+from selfhealing.harness.training.cache import prepared_model
 from selfhealing.plugins.trainers.erm import ERM, _shifted_and_mirrored
 
 

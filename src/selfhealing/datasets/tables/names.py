@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from selfhealing.api.encoding import categories_of, missing_in
+from selfhealing._tables.encoding import categories_of, missing_in
 from selfhealing.api.errors import InputError
 
 MOST_NAMES = 100

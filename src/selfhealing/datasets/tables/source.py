@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
+from selfhealing._tables.encoders import fitted_encoding
+from selfhealing._tables.encoding import JOINER, MISSING, find_column
 from selfhealing.api.data import Splits
-from selfhealing.api.encoders import fitted_encoding
-from selfhealing.api.encoding import JOINER, MISSING, find_column
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.table import GroupedTable, TableRows

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from selfhealing.api.encoding import find_column
+from selfhealing._tables.encoding import find_column
 from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.datasets.frames import read_frame, within_limits
-from selfhealing.datasets.texts.columns import LABELS
+from selfhealing.datasets.texts.labelled import LABELS
 
 
 def read_texts(

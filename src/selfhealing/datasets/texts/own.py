@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin, UserPath
 from selfhealing.api.text import TextSplits, label_name
-from selfhealing.datasets.texts.columns import Labelled, labelled, task
 from selfhealing.datasets.texts.files import read_texts
+from selfhealing.datasets.texts.labelled import Labelled, labelled, task
 
 _HELD_OUT: tuple[str, ...] = ("validation", "valid", "val", "dev", "test")
 

@@ -7,8 +7,8 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.text import TextSplits
 from selfhealing.datasets.download import data_folder, unpacked
-from selfhealing.datasets.texts.columns import Labelled, labelled, task
 from selfhealing.datasets.texts.files import read_lines, read_texts
+from selfhealing.datasets.texts.labelled import Labelled, labelled, task
 
 _NLI = ("entailment", "neutral", "contradiction")
 _Sample = Literal["snli-test", "mnli-matched", "mnli-mismatched"]

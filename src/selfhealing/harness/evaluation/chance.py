@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from selfhealing.api.modality import Finding
-from selfhealing.harness.labels import NEAR_CHANCE
+from selfhealing.harness.inputs.labels import NEAR_CHANCE
 
 _FEWEST = 10
 _CAUSES = (

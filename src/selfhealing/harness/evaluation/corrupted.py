@@ -13,9 +13,9 @@ from torch import Tensor
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.threat import CorruptedSet, Precomputed
-from selfhealing.harness.batches import check_labels
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.worst import worst_case
+from selfhealing.harness.inputs.batches import check_labels
 
 
 def check_sets(threat: Any, test: Samples, classes: int) -> None:

@@ -8,22 +8,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from selfhealing._models.prepared import preparation_of, runnable
+from selfhealing._registry.lookup import Spec, installed
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
-from selfhealing.api.prepared import preparation_of, runnable
 from selfhealing.api.threat import Bounds
-from selfhealing.harness.columns import UNIT, for_frame
+from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Effort, Evaluation
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Assessment, Candidate
-from selfhealing.harness.guard import frozen
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.published import read_for
-from selfhealing.harness.registry import Spec, installed
-from selfhealing.harness.texts import as_module, reads_text
-from selfhealing.harness.threats import aimed, parse_threat
+from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.table_threats import UNIT, for_frame
+from selfhealing.harness.inputs.texts import as_module, reads_text
+from selfhealing.harness.inputs.threats import aimed, parse_threat
 
 _HINTS = ("bounds", "batch_size")
 """Options that a modality without a use for them may ignore."""

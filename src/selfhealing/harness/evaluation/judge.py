@@ -9,7 +9,7 @@ from torch import Tensor
 from selfhealing.api.attack import Target
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import AttackError, InputError, brief
-from selfhealing.harness.guard import without_tf32
+from selfhealing.harness.core.guard import without_tf32
 
 _Found = TypeVar("_Found")
 RANDOM_DRAWS = 32

@@ -13,9 +13,9 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding
+from selfhealing.harness.core.stats import Comparison, Share
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
-from selfhealing.harness.stats import Comparison, Share
 
 CHANGE = "change in "
 """The start of the columns of `samples` that hold how a table's columns changed."""

@@ -6,14 +6,14 @@ import torch
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 
+from selfhealing._registry.fields import Built
 from selfhealing.api.attack import Attack
-from selfhealing.api.built import Built
 from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.threat import Bounds
-from selfhealing.harness.batches import batches
-from selfhealing.harness.threats import BoundsField, within
+from selfhealing.harness.inputs.batches import batches
+from selfhealing.harness.inputs.threats import BoundsField, within
 
 Effort = Literal["quick", "standard", "thorough"]
 

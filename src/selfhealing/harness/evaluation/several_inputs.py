@@ -19,7 +19,7 @@ from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, edges
 from selfhealing.harness.evaluation.settings import test_set
-from selfhealing.harness.threats import each_threat, threat_settings
+from selfhealing.harness.inputs.threats import each_threat, threat_settings
 
 _MOST_ROWS = 2**24
 """Larger row numbers don't fit in float32."""

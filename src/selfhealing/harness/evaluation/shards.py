@@ -10,11 +10,11 @@ from selfhealing.api.attack import Target
 from selfhealing.api.criterion import Criterion, MultiLabel, Targeted
 from selfhealing.api.data import Samples
 from selfhealing.api.modality import Evidence, Modality
+from selfhealing.harness.core.guard import frozen, repeatable_kernels, restored
+from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.judge import Judge, Judgement
 from selfhealing.harness.evaluation.stability import RANDOM, instability, stateful
-from selfhealing.harness.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.healing.smoothed import Smoothed
-from selfhealing.harness.storage import Record
 
 WORST = "adversarial"
 """The key of the worst inputs: in a record's tensors or, if they aren't tensors, in its notes."""

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Target
 from selfhealing.api.modality import Finding
 from selfhealing.api.scores import placement
-from selfhealing.api.state import seeded
 from selfhealing.harness.evaluation.judge import rows_of
 
 RANDOM = Finding(

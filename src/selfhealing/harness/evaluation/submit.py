@@ -10,22 +10,28 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from selfhealing._progress.display import track
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
-from selfhealing.api.progress import track
 from selfhealing.api.threat import Precomputed
-from selfhealing.harness.batches import check_labels
+from selfhealing.harness.core.guard import frozen, restored, shard_seed
+from selfhealing.harness.core.storage import Finished, Record, Store
 from selfhealing.harness.evaluation.chance import near_chance
 from selfhealing.harness.evaluation.corrupted import check_sets, mean_over_sets
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard, criterion_for
 from selfhealing.harness.evaluation.stability import RANDOM
 from selfhealing.harness.evaluation.worst import Scattered, worst_case
-from selfhealing.harness.guard import frozen, restored, shard_seed
-from selfhealing.harness.labels import columns_by_name
-from selfhealing.harness.storage import Finished, Record, Store
-from selfhealing.harness.threats import Aimed, members, threat_name, threat_settings, unaimed
+from selfhealing.harness.inputs.batches import check_labels
+from selfhealing.harness.inputs.labels import columns_by_name
+from selfhealing.harness.inputs.threats import (
+    WithTarget,
+    members,
+    threat_name,
+    threat_settings,
+    without_target,
+)
 
 _FIRST_COLUMNS = ("target", "prediction", "clean", "oblivious", "robust", "adversarial_prediction")
 _NAMED_COLUMNS = {
@@ -60,13 +66,13 @@ class Assessment:
         """Refuse, before any work, what doesn't go together."""
         with frozen(model, self.seed), restored(model):
             for member in members(self.threat):
-                if not isinstance(unaimed(member), Precomputed):
-                    self.modality.check(model, self.samples, unaimed(member))
+                if not isinstance(without_target(member), Precomputed):
+                    self.modality.check(model, self.samples, without_target(member))
             few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
             classes = self.modality.scorer(model, few)(few[:2]).shape[1]
         check_labels(self.samples.labels[self.samples.ids], classes)
         for member in members(self.threat):
-            if isinstance(unaimed(member), Precomputed):
+            if isinstance(without_target(member), Precomputed):
                 check_sets(self.threat, self.samples, classes)
             if (targets := self._targets(member)) is not None:
                 check_labels(targets, classes, "targets")
@@ -108,7 +114,7 @@ class Assessment:
             shard = Shard(
                 self.modality,
                 self.samples.part(rows),
-                unaimed(threat),
+                without_target(threat),
                 None if targets is None else targets[rows],
                 other.worst.part(rows) if other else None,
                 search,
@@ -154,7 +160,7 @@ class Assessment:
         return replace(defended, baseline=worst_case([defended.baseline, exposed], defended.threat))
 
     def _targets(self, threat: Any) -> Tensor | None:
-        if not isinstance(threat, Aimed):
+        if not isinstance(threat, WithTarget):
             return None
         labels, target = self.samples.labels[self.samples.ids], threat.target
         if labels.ndim == 2:
@@ -198,9 +204,9 @@ class Assessment:
                 )
             table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
             findings |= {each.code: each for each in near_chance(table)}
-        own = self.modality.columns(unaimed(threat), self.samples, worst)
+        own = self.modality.columns(without_target(threat), self.samples, worst)
         table = table.assign(**self._names(table), **own)
-        checked, concluded = self.modality.conclude(unaimed(threat), counts, len(labels))
+        checked, concluded = self.modality.conclude(without_target(threat), counts, len(labels))
         return Result(
             threat_settings(threat),
             table,

@@ -13,7 +13,7 @@ from torch import Tensor
 from selfhealing.api.data import Samples
 from selfhealing.harness.evaluation.judge import rows_of
 from selfhealing.harness.evaluation.result import EXTRAS, Result
-from selfhealing.harness.threats import threat_name
+from selfhealing.harness.inputs.threats import threat_name
 
 _OF_ONE_THREAT = ("target", "distance", "min_distance", "error_rate", "certified_radius", "planted")
 

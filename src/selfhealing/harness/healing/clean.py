@@ -7,11 +7,10 @@ from math import sqrt
 
 from torch import Tensor, nn
 
-from selfhealing.api.control import Derives, Law, Learnable, Site, System
+from selfhealing._progress.display import track
+from selfhealing.api.control import Law, Learnable, SignalController, Site, System
 from selfhealing.api.errors import InputError
-from selfhealing.api.progress import track
 from selfhealing.api.scores import placement
-from selfhealing.harness.batches import Batch
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import (
@@ -23,6 +22,7 @@ from selfhealing.harness.healing.holdout import (
 )
 from selfhealing.harness.healing.settings import Healing
 from selfhealing.harness.healing.trial import HeldOutTrial
+from selfhealing.harness.inputs.batches import Batch
 
 _FEWEST_HELD_OUT = 3
 _PRICE = 0.1
@@ -61,7 +61,11 @@ class CleanFit:
             raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
         trial = HeldOutTrial(self._model, held, how.batch_size)
         # A controller's own signals are fitted over all the sites, so none can be left out.
-        choosing = how.sites is None and not how.threat and not isinstance(how.controller, Derives)
+        choosing = (
+            how.sites is None
+            and not how.threat
+            and not isinstance(how.controller, SignalController)
+        )
         if warn_of_too_few(len(held), how.max_drop):
             return self._idle() if choosing else self._healed(self._every, 1.0, share=1.0, drop=0)
         healed = self._paying(trial) if choosing else self._smallest(self._every, trial)

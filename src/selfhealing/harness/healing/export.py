@@ -14,18 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from selfhealing._torch.precision import without_autocast
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
-from selfhealing.api.precision import without_autocast
 from selfhealing.api.scores import placement, score_tensor
-from selfhealing.harness.batches import batches
-from selfhealing.harness.classifier import run_checked
-from selfhealing.harness.guard import frozen, without_tf32
+from selfhealing.harness.core.guard import frozen, without_tf32
+from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_healed import Respelled
 from selfhealing.harness.healing.traced import Traceable
-from selfhealing.harness.storage import write_atomically
+from selfhealing.harness.inputs.batches import batches
+from selfhealing.harness.inputs.scorer import run_checked
 
 _INPUT, _OUTPUT = "input", "scores"
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.prepared import runnable
+from selfhealing._registry.lookup import build, installed
 from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
-from selfhealing.api.prepared import runnable
 from selfhealing.api.reader import probe_ids
 from selfhealing.api.scores import main_tensor, placement
-from selfhealing.harness.classifier import run_checked
-from selfhealing.harness.guard import frozen
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.core.storage import Record, under
 from selfhealing.harness.healing.fitting import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.loop import INPUT
 from selfhealing.harness.healing.migrations import as_first_released
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_healed import served, speller_tensors
-from selfhealing.harness.identity import weights_digest
-from selfhealing.harness.registry import build, installed
-from selfhealing.harness.storage import Record, under
+from selfhealing.harness.inputs.scorer import run_checked
 
 FORMAT = 1
 

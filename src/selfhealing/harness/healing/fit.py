@@ -9,18 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from selfhealing.api.control import Adapts, Outline, Site, System
+from selfhealing._models.prepared import runnable
+from selfhealing._registry.lookup import Spec, describe
+from selfhealing._torch.precision import without_autocast
+from selfhealing._torch.state import seeded
+from selfhealing.api.control import Adapts, ModelSummary, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, parse
-from selfhealing.api.precision import without_autocast
-from selfhealing.api.prepared import runnable
 from selfhealing.api.scores import placement
-from selfhealing.api.state import seeded
 from selfhealing.api.threat import Bounds, Threat
-from selfhealing.harness.batches import Batch, batch_size_for, batches
-from selfhealing.harness.checkpoints import checkpointing
-from selfhealing.harness.columns import UNIT, for_frame
-from selfhealing.harness.guard import frozen
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.clean import CleanFit
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.learning import fit_to_threat, training_data
@@ -30,11 +29,12 @@ from selfhealing.harness.healing.sites import find_sites, layer_sites
 from selfhealing.harness.healing.smoothed import Smoothed
 from selfhealing.harness.healing.text_fit import fit_text
 from selfhealing.harness.healing.text_settings import TextHealing
-from selfhealing.harness.identity import weights_digest
-from selfhealing.harness.published import read_for
-from selfhealing.harness.registry import Spec, describe
-from selfhealing.harness.texts import reads_text
-from selfhealing.harness.threats import BoundsField, members, threat_settings, unaimed
+from selfhealing.harness.inputs.batches import Batch, batch_size_for, batches
+from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.table_threats import UNIT, for_frame
+from selfhealing.harness.inputs.texts import reads_text
+from selfhealing.harness.inputs.threats import BoundsField, members, threat_settings, without_target
+from selfhealing.harness.training.checkpoints import checkpointing
 
 _DEEP_LAYERS = 8
 """With this many layers before the head, there are enough activations between linear controls."""
@@ -128,7 +128,7 @@ def fit_controller(model: nn.Module, data: Any, how: Healing, bounds: Bounds, se
     with frozen(model, seed), without_autocast(placement(model)[0]):
         passing = stream()
         first = next(passing)
-        for threat in map(unaimed, members(how.threat)):
+        for threat in map(without_target, members(how.threat)):
             if isinstance(threat, Threat):
                 threat.around(first[0], bounds)  # which refuses what doesn't apply, before any work
         with seeded(seed):
@@ -178,7 +178,7 @@ def _for_model(model: nn.Module, example: Tensor, how: Healing) -> tuple[list[Si
     layers = layers if layers and how.sites is None else sites
     # Smoothing's noise is best removed at the input, by a network.
     small = deep and how.sites is None and how.smoothing is None
-    outline = Outline(sum(each.numel() for each in model.parameters()), layers, small)
+    outline = ModelSummary(sum(each.numel() for each in model.parameters()), layers, small)
     if isinstance(how.embedding, Adapts):
         how = how.model_copy(update={"embedding": how.embedding.for_model(outline)})
     if isinstance(how.trainer, Adapts):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from selfhealing.api.control import Controller, Derives, Embedding, Fit, Rollout, Site
+from selfhealing.api.control import Controller, Embedding, Fit, Rollout, SignalController, Site
 from selfhealing.api.errors import InputError
 
 
 def fitted_sites(sites: Sequence[Site], controller: Controller) -> list[Site]:
     """The site of each projection: every site's own, then those of the controller's signals."""
-    further = controller.signal_sites(sites) if isinstance(controller, Derives) else []
+    further = controller.signal_sites(sites) if isinstance(controller, SignalController) else []
     return [*sites, *(sites[index] for index in further)]
 
 
@@ -27,7 +27,7 @@ class Fitting:
 
     def watch(self, rollout: Rollout) -> None:
         """Take in the clean states of one batch."""
-        if isinstance(self.controller, Derives):
+        if isinstance(self.controller, SignalController):
             self.absorb(self.states(rollout)[0])
         else:  # one state at a time, which takes less memory
             rollout(self._update)
@@ -44,7 +44,7 @@ class Fitting:
         return seen, rollout(note)
 
     def absorb(self, states: Sequence[Tensor]) -> None:
-        derives = self.controller if isinstance(self.controller, Derives) else None
+        derives = self.controller if isinstance(self.controller, SignalController) else None
         further = derives.signals(self.sites, states) if derives else []
         for index, state in enumerate([*states, *further]):
             self._update(index, state)

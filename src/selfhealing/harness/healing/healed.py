@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.control import Law, Site, Steer
 from selfhealing.api.scores import placement
-from selfhealing.api.state import in_eval_mode
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.loop import bind
 from selfhealing.harness.healing.merging import find_merges, merged_pass

@@ -11,7 +11,7 @@ from scipy import stats
 from torch import Tensor
 
 from selfhealing.api.control import Law
-from selfhealing.harness.batches import Batch
+from selfhealing.harness.inputs.batches import Batch
 
 _HELD_SHARE = 0.2
 _MOST_HELD = 2000

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfhealing.api.state import set_mode
+from selfhealing._torch.state import set_mode
 
 Hook = Callable[[Any, Any], Any]
 """Maps a module's arguments and output to the output that replaces it."""

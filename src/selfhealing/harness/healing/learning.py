@@ -7,17 +7,17 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.probabilities import AsLogits, gives_probabilities
 from selfhealing.api.data import Samples, Splits, Trainer, class_labels
 from selfhealing.api.errors import InputError
-from selfhealing.api.probabilities import AsLogits, gives_probabilities
 from selfhealing.api.region import clipped
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, Corruption, edges
-from selfhealing.harness.batches import Batch, check_labels
-from selfhealing.harness.classifier import Scorer
-from selfhealing.harness.guard import own_random_stream
+from selfhealing.harness.core.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.threats import within
+from selfhealing.harness.inputs.batches import Batch, check_labels
+from selfhealing.harness.inputs.scorer import Scorer
+from selfhealing.harness.inputs.threats import within
 
 _CHECKED_AT_ONCE = 256
 """Inputs are read from disk to be checked against the bounds, and large ones must fit."""

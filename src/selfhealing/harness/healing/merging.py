@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from selfhealing._torch.intercept import Intercept
+from selfhealing._torch.precision import without_autocast
 from selfhealing.api.control import Affine, Law, Site
-from selfhealing.api.intercept import Intercept
-from selfhealing.api.precision import without_autocast
 from selfhealing.api.scores import placement
-from selfhealing.harness.guard import frozen
+from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.healing.hooks import EAGER, hooked
 from selfhealing.harness.healing.loop import INPUT, bind, did_not_act
 from selfhealing.harness.healing.sites import hookable

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing.api.prepared import Normalise, Prepared
+from selfhealing._models.prepared import Normalise, Prepared
 from selfhealing.api.scores import placement
+from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.healed import Recipe
-from selfhealing.harness.identity import weights_digest
 
 
 class ResizingClassifier(nn.Module):

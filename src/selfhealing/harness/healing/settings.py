@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from selfhealing.api.built import Built
+from selfhealing._registry.fields import Built
+from selfhealing._registry.lookup import describe, installed
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.healing.smoothed import Smoothing
-from selfhealing.harness.registry import describe, installed
-from selfhealing.harness.threats import ThreatField, members, parse_threat, unaimed
+from selfhealing.harness.inputs.threats import ThreatField, members, parse_threat, without_target
 
 _DEFAULT_TRAINER = "guarded-at"
 _PGD_AT = {"steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
@@ -119,7 +119,7 @@ def _trainer(given: Any, threat: Any, smoothing: bool) -> Any:
     if type(threat) is Ball and "eps" in options:
         own |= threat.model_dump()
     elif "threats" in options:
-        own["threats"] = tuple(map(unaimed, members(threat)))
+        own["threats"] = tuple(map(without_target, members(threat)))
     elif "eps" in options:
         raise ValueError(f"the trainer {name} takes only a norm and eps as the threat")
     return {**own, **table}

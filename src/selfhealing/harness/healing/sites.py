@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
-from selfhealing.harness.classifier import run_checked
 from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.inputs.scorer import run_checked
 
 _Shapes = dict[str, list[torch.Size | None]]
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)

@@ -16,10 +16,10 @@ from torch.nn import functional
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import edges
-from selfhealing.harness.batches import batch_size_for
-from selfhealing.harness.classifier import Scorer
-from selfhealing.harness.guard import own_random_stream
+from selfhealing.harness.core.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.inputs.batches import batch_size_for
+from selfhealing.harness.inputs.scorer import Scorer
 
 ABSTAIN = -1
 _FIRST_VOTES, _CLEAR_LEAD = 32, 3.3

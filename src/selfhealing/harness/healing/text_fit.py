@@ -8,13 +8,15 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from selfhealing.api.control import Controller, Derives, Embedding, Learnable, System
+from selfhealing._progress.display import track
+from selfhealing._registry.lookup import describe
+from selfhealing.api.control import Controller, Embedding, Learnable, SignalController, System
 from selfhealing.api.errors import InputError
-from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Tokens
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.text import Texts
-from selfhealing.harness.guard import frozen
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.core.identity import digest, weights_digest
 from selfhealing.harness.healing.fitting import Fitting
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.holdout import fewest_held, smallest_share, warn_if_idle
@@ -24,10 +26,8 @@ from selfhealing.harness.healing.text_learning import fitted_to_attacks
 from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.healing.text_sites import text_sites
 from selfhealing.harness.healing.text_tuning import tuned
-from selfhealing.harness.identity import digest, weights_digest
-from selfhealing.harness.labels import check_order
-from selfhealing.harness.registry import describe
-from selfhealing.harness.texts import labelled_texts, reader_of, token_rows
+from selfhealing.harness.inputs.labels import check_order
+from selfhealing.harness.inputs.texts import labelled_texts, reader_of, token_rows
 
 LEAST_SHARE = 0.99
 """Unless it tunes, `heal` keeps at least this share. Thin complements make control cheap."""
@@ -105,7 +105,7 @@ def _on_clean_states(
         raise InputError("too few texts to choose ranks: give more, or the embedding's rank")
     rest = everything.take(order[count:])
     how.controller.prepare(system)  # which refuses early what can't run on texts
-    derives = type(how.controller).__name__ if isinstance(how.controller, Derives) else ""
+    derives = type(how.controller).__name__ if isinstance(how.controller, SignalController) else ""
     fitting = Fitting.start(sites, embedding, how.controller)
     if latest is None:
         _absorb(reader, fitting, rest)

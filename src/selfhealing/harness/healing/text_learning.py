@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.api.text import Rewriter, Texts
 from selfhealing.api.words import most_edits
@@ -17,7 +18,6 @@ from selfhealing.harness.healing.text_lexicon import Lexicon, word_weights
 from selfhealing.harness.healing.text_settings import TextHealing
 from selfhealing.harness.healing.text_speller import Pieces, Speller
 from selfhealing.harness.healing.text_votes import Ballots, best_scale, reach_of, robust_votes
-from selfhealing.harness.registry import build
 
 _STRICTNESS = ((100.0, True), (100.0, False), (inf, False))
 """A lexicon's `capture` and `drop`, from the most protective to the mildest."""

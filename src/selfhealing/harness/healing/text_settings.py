@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from selfhealing.api.built import Built
+from selfhealing._registry.fields import Built
 from selfhealing.api.options import Number, Options
 from selfhealing.api.text import Rewriter, TextTrainer
 from selfhealing.harness.healing.settings import Loop, with_preset

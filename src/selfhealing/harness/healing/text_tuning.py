@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from selfhealing._progress.display import track
 from selfhealing.api.control import Controller
-from selfhealing.api.progress import track
 from selfhealing.api.reader import Reader, Text, TextTarget
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.holdout import affordable

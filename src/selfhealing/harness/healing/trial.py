@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import IGNORED, class_labels
 from selfhealing.api.scores import task_loss
-from selfhealing.harness.batches import check_labels
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.healing.holdout import Holdout
+from selfhealing.harness.inputs.batches import check_labels
+from selfhealing.harness.inputs.scorer import Scorer
 
 _MOST_PERTURBED = 512
 """Enough to see a gain of a few points, which is the least that a site must bring."""

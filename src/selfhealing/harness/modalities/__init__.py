@@ -9,4 +9,5 @@ from selfhealing.api.hooks import Ref, extra, hookimpl
 def register_modalities() -> Iterator[Ref]:
     yield Ref("tensors", f"{__name__}.tensors.modality:Tensors", "Images, signals and table rows")
     summary = "Texts and pairs of texts"
-    yield Ref("texts", f"{__name__}.text:TextModality", summary, ("transformers",), extra("text"))
+    target = f"{__name__}.text.modality:TextModality"
+    yield Ref("texts", target, summary, ("transformers",), extra("text"))

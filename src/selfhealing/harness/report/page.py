@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.report.parts import Section, Table
-from selfhealing.harness.storage import write_atomically
 
 
 def table_html(table: Table) -> str:

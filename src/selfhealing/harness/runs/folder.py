@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from selfhealing.api.errors import InputError
-from selfhealing.harness.identity import package_digest
-from selfhealing.harness.storage import PARTIAL, Record, Store, Workers, write_atomically
+from selfhealing.harness.core.identity import package_digest
+from selfhealing.harness.core.storage import PARTIAL, Record, Store, Workers, write_atomically
 
 FORMAT = 1
 RESULTS = "results.json"

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from selfhealing._registry.lookup import installed
 from selfhealing.api.options import Options, UserPath
-from selfhealing.harness.registry import installed
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.runs.folder import Run, StoredRun
 

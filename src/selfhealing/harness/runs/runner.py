@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from selfhealing._registry.lookup import installed
+from selfhealing._torch.state import seeded
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
-from selfhealing.api.state import seeded
-from selfhealing.harness.registry import installed
+from selfhealing.harness.core.storage import Workers
 from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed
 from selfhealing.harness.runs.kinds import Experiment, kind_named
 from selfhealing.harness.runs.report import write_report
 from selfhealing.harness.runs.source import read_settings
-from selfhealing.harness.storage import Workers
 
 
 class _LocalPlugins(Options):

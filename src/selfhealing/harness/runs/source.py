@@ -6,8 +6,8 @@ from typing import Any
 
 import tomli
 
+from selfhealing._registry.lookup import installed
 from selfhealing.api.errors import InputError
-from selfhealing.harness.registry import installed
 
 MOST_BYTES = 2**20
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from selfhealing.api.measurement import Measurement, Reading
 from selfhealing.api.requirements import Part
-from selfhealing.harness.stats import Interval, Share
+from selfhealing.harness.core.stats import Interval, Share
 from selfhealing.harness.verdicts.decisions import Guarantee, HeldOutEvidence, decided
 from selfhealing.harness.verdicts.intervals import SumOfMeans, estimate_of
 from selfhealing.harness.verdicts.results import RequirementResult

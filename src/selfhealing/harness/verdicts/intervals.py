@@ -13,7 +13,7 @@ from scipy import special
 from torch import Tensor
 
 from selfhealing.api.measurement import Reading
-from selfhealing.harness.stats import Interval, Share
+from selfhealing.harness.core.stats import Interval, Share
 
 FEWEST_FOR_STUDENT = 30
 """With fewer values than this, a skewed loss breaks Student's bound, so none is given."""

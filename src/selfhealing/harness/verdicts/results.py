@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from selfhealing.api.errors import unknown
-from selfhealing.harness.stats import Interval, Share
+from selfhealing.harness.core.stats import Interval, Share
 from selfhealing.harness.verdicts.intervals import shown
 
 Status = Literal["met", "not met", "undecided", "relaxed", "looks infeasible"]

@@ -7,12 +7,12 @@ import torch
 from pydantic import Field, ImportString
 from torch import Tensor, nn
 
+from selfhealing._models.probabilities import gives_probabilities
+from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
-from selfhealing.api.probabilities import gives_probabilities
 from selfhealing.api.requirements import Batch, Requirement, Task
 from selfhealing.api.scores import class_scores, placement
-from selfhealing.api.state import in_eval_mode
 from selfhealing.plugins.constraints.decisions import OnDecisions, OnPositiveClass, predicted
 
 

@@ -11,9 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from selfhealing._torch.precision import exact, rounded
 from selfhealing.api.control import Law, Site, System
 from selfhealing.api.errors import InputError
-from selfhealing.api.precision import exact, rounded
 from selfhealing.plugins.controllers.gains import Regularised
 
 MOST_VALUES = 4096

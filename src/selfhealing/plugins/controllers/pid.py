@@ -21,10 +21,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from selfhealing._torch.precision import exact, rounded, without_autocast
 from selfhealing.api.control import Law, Rollout, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
-from selfhealing.api.precision import exact, rounded, without_autocast
 from selfhealing.plugins.controllers.gains import Regularised
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfhealing._torch.precision import without_autocast
 from selfhealing.api.control import Affine, Site
-from selfhealing.api.precision import without_autocast
 from selfhealing.plugins.embeddings.networks import floored_std
 
 _MOST_FOLDED = 128

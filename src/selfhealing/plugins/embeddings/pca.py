@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from selfhealing._torch.precision import rounded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
-from selfhealing.api.precision import rounded
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
     Moments,

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing.api.control import Fit, Outline, Site
+from selfhealing._torch.precision import rounded
+from selfhealing.api.control import Fit, ModelSummary, Site
 from selfhealing.api.options import Number
-from selfhealing.api.precision import rounded
 from selfhealing.plugins.embeddings.affine import AffineFeedback, rank_within
 from selfhealing.plugins.embeddings.networks import Networks, ScaleFit
 from selfhealing.plugins.embeddings.spectrum import Moments
@@ -41,7 +41,7 @@ class Residual(Networks):
     def at_every_layer(self) -> bool:
         return self.form == "affine"
 
-    def for_model(self, outline: Outline) -> "Residual":
+    def for_model(self, outline: ModelSummary) -> "Residual":
         untouched = (self.channels, self.hidden) == (Residual().channels, Residual().hidden)
         asked = self.rank is not None or self.subspace is not None
         if self.form == "network" or (

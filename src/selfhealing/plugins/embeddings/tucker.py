@@ -11,9 +11,9 @@ import tensorly
 from pydantic import Field
 from torch import Tensor, nn
 
+from selfhealing._torch.precision import rounded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
-from selfhealing.api.precision import rounded
 from selfhealing.plugins.embeddings.pca import Subspace
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,

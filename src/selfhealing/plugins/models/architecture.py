@@ -5,10 +5,10 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.prepared import Normalisation, Normalise, along_channels
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
-from selfhealing.api.prepared import Normalisation, Normalise, along_channels
 from selfhealing.plugins.models.weights import load_weights
 
 _FITTED_ON = 1000

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from selfhealing._language.prompt import Prompt
 from selfhealing.api.errors import InputError
-from selfhealing.api.prompt import Prompt
 
 
 class LabelWords(nn.Module):

@@ -12,9 +12,9 @@ from transformers import (
     AutoTokenizer,
 )
 
+from selfhealing._language.prompt import Prompt
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
-from selfhealing.api.prompt import Prompt
 from selfhealing.api.reader import Reader
 from selfhealing.plugins.models.huggingface import HubName, OnHub
 from selfhealing.plugins.models.label_words import LabelWords

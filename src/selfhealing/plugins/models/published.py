@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from selfhealing.api.built import Built
+from selfhealing._models.prepared import Conventions
+from selfhealing._registry.fields import Built
 from selfhealing.api.data import Model, Splits
 from selfhealing.api.options import Plugin, UserPath
-from selfhealing.api.prepared import Conventions
 from selfhealing.plugins.models.weights import load_weights
 
 

@@ -10,6 +10,6 @@ def register_threats() -> Iterator[Ref]:
     summary = "A square of any content, at any place"
     yield Ref("patch", f"{__name__}.patch:Patch", summary, example={"size": 2})
     summary = "Limits on a table's columns, by name"
-    yield Ref("columns", f"{__name__}.columns:Columns", summary, heavy=True)
+    yield Ref("columns", f"{__name__}.column_limits:Columns", summary, heavy=True)
     summary = "Corrupted copies of the test set, as in CIFAR-10-C"
     yield Ref("corrupted-sets", f"{__name__}.corrupted:CorruptedSets", summary, heavy=True)

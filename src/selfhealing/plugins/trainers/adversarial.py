@@ -8,10 +8,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores, task_loss
-from selfhealing.api.state import in_eval_mode
 from selfhealing.plugins.trainers.erm import ERM
 from selfhealing.plugins.trainers.inner import InnerAttack
 

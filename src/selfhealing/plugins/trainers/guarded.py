@@ -17,11 +17,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import OneCycleLR
 
-from selfhealing.api.control import Outline
+from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import placement, task_loss
-from selfhealing.api.state import in_eval_mode, seeded
 from selfhealing.plugins.trainers.adversarial import PGDTraining
 from selfhealing.plugins.trainers.erm import OneCycleLoop
 from selfhealing.plugins.trainers.held_out import EXTRA_STEPS, Check, checked
@@ -73,7 +73,7 @@ class GuardedTraining(PGDTraining):
     """Train in bfloat16 where the hardware has it and its rounding is small beside the attack.
     The default is to, except where `heal` finds a shallow model."""
 
-    def for_model(self, outline: Outline) -> "GuardedTraining":
+    def for_model(self, outline: ModelSummary) -> "GuardedTraining":
         return self._filled(_DEEP if outline.deep else _SHALLOW)
 
     def train(self, model: nn.Module, data: Splits) -> None:

@@ -8,9 +8,9 @@ from math import sqrt
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import in_eval_mode, seeded
 from selfhealing.api.data import IGNORED
 from selfhealing.api.scores import class_scores, task_loss
-from selfhealing.api.state import in_eval_mode, seeded
 from selfhealing.api.threat import Bounds
 from selfhealing.plugins.trainers.inner import InnerAttack
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from selfhealing.api.checkpoints import Checkpoint, active_checkpoints
+from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
+from selfhealing._progress.display import Activity, progress_of
+from selfhealing._torch.state import in_eval_mode, random_state, seeded, set_random_state
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.progress import Activity, progress_of
 from selfhealing.api.scores import main_tensor, placement
-from selfhealing.api.state import in_eval_mode, random_state, seeded, set_random_state
 
 SAVE_SECONDS = 240.0
 """The most time between checkpoints in a long epoch, so that a kill loses under five minutes."""

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfhealing._progress.display import shown_by
+from selfhealing._registry.lookup import Spec, build
 from selfhealing.api.control import Controller, Law, Rollout, Site, Steer, System
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.progress import shown_by
 from selfhealing.harness.healing.fit import heal
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.loop import bind
-from selfhealing.harness.registry import Spec, build
 from selfhealing.plugins.embeddings.pca import PCA
 from selfhealing.theory.control.draws import Array, off
 from selfhealing.theory.control.networks import Network

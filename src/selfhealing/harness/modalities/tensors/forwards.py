@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing._torch.intercept import Intercept
 from selfhealing.api.attack import Forward
-from selfhealing.api.intercept import Intercept
 from selfhealing.api.scores import class_scores, score_tensor
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.sites import hookable
+from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors.head import Tail
 from selfhealing.harness.modalities.tensors.surrogates import Surrogate, with_gradient_of
 

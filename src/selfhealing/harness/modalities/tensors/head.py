@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfhealing.api.intercept import Intercept
+from selfhealing._torch.intercept import Intercept
 from selfhealing.api.scores import class_scores
-from selfhealing.harness.classifier import Scorer
+from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors.surrogates import WEIGHTED
 
 

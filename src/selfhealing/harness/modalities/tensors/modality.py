@@ -9,6 +9,8 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded
 from selfhealing.api.attack import MinimumNorm, PassCounter
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
@@ -16,21 +18,19 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality
 from selfhealing.api.region import Region, clipped
 from selfhealing.api.scores import placement
-from selfhealing.api.state import seeded
 from selfhealing.api.threat import Corruption, Threat, edges
-from selfhealing.harness.batches import batch_size_for, batches
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.result import CHANGE
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
+from selfhealing.harness.inputs.batches import batch_size_for, batches
+from selfhealing.harness.inputs.scorer import Scorer
+from selfhealing.harness.inputs.threats import within
 from selfhealing.harness.modalities.tensors import findings
+from selfhealing.harness.modalities.tensors.default_suite import Suite
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
-from selfhealing.harness.modalities.tensors.suite import Suite
 from selfhealing.harness.modalities.tensors.views import survey
-from selfhealing.harness.registry import build
-from selfhealing.harness.threats import within
 
 
 class Tensors(Modality, Evaluation):

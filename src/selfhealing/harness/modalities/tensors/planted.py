@@ -17,10 +17,10 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.healing.hooks import hooked
-from selfhealing.harness.modalities.tensors.suite import Suite
+from selfhealing.harness.inputs.scorer import Scorer
+from selfhealing.harness.modalities.tensors.default_suite import Suite
 
 _SAMPLES, _INNER, _EDGE, _GUESSES = 20, 512, 16, 200
 _HARDNESS = 0.9

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Goal, PassCounter, Target
-from selfhealing.api.state import seeded
 from selfhealing.api.threat import Region
 
 

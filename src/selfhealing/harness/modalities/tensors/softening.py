@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfhealing._torch.intercept import Intercept
 from selfhealing.api.attack import Forward
-from selfhealing.api.intercept import Intercept
 from selfhealing.harness.modalities.tensors.surrogates import WEIGHTED
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu"}

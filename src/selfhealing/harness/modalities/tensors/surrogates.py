@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from selfhealing.api.intercept import Intercept
+from selfhealing._torch.intercept import Intercept
 
 WEIGHTED = {"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d", "convolution"}
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix"}

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.threat import Region
 from selfhealing.harness.modalities.tensors.estimates import Estimated
 from selfhealing.harness.modalities.tensors.softening import softened
-from selfhealing.harness.registry import build
 
 EXACT, SOFTENED, SUBSTITUTE = "exact gradients", "softened gradients", "substitute gradients"
 ESTIMATED, RANDOM = "gradients estimated from scores", "random search"

@@ -7,14 +7,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Target
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.scores import has_bfloat16
-from selfhealing.api.state import seeded
 from selfhealing.api.threat import Region
-from selfhealing.harness.classifier import Scorer
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors import forwards
 from selfhealing.harness.modalities.tensors.head import find_head
 from selfhealing.harness.modalities.tensors.probe import Health, dead_values, health

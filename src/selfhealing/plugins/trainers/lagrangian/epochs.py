@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfhealing._torch.state import seed_all, seeded
 from selfhealing.api.measurement import Margins, TrainingHistory, measured
 from selfhealing.api.requirements import Requirement, Task
-from selfhealing.api.state import seed_all, seeded
 from selfhealing.plugins.trainers.lagrangian.multipliers import PROXY_MARGIN, Multipliers
 from selfhealing.plugins.trainers.lagrangian.options import LagrangianOptions
 from selfhealing.plugins.trainers.lagrangian.steps import LagrangianStep

@@ -8,11 +8,12 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from selfhealing._registry.constraints import Constraints
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import Margins, TrainingHistory
 from selfhealing.api.options import Number
-from selfhealing.api.requirements import Constraint, Constraints, Requirement, Task
+from selfhealing.api.requirements import Constraint, Requirement, Task
 from selfhealing.plugins.trainers.lagrangian.epochs import LagrangianLoop
 from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
 from selfhealing.plugins.trainers.lagrangian.options import LagrangianOptions

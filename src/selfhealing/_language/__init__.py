@@ -1,0 +1,1 @@
+"""Prompts, and plain functions of strings as models."""

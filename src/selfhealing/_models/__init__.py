@@ -1,0 +1,1 @@
+"""Trained models with their published preprocessing and their kind of output."""

@@ -1,0 +1,1 @@
+"""What a long loop reports as it goes: its progress, and its checkpoints."""

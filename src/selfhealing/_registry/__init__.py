@@ -1,0 +1,1 @@
+"""The one plugin manager, and options whose values are other plugins."""

@@ -1,0 +1,1 @@
+"""Torch's modes, generators, precision and memory."""

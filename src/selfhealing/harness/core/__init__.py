@@ -1,0 +1,1 @@
+"""Storage, content hashes, statistics, and guards on the caller's state."""

@@ -1,0 +1,1 @@
+"""Users' models, data, labels and threats, read into checked values."""

@@ -1,0 +1,151 @@
+"""Matching a data set's labels to a model's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from selfhealing.api.errors import InputError
+from selfhealing.harness.core.stats import Comparison
+
+NEAR_CHANCE = 0.1
+"""Accuracy within this of guessing counts as chance."""
+_WORDNET_ID = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
+_IMAGENET_AGREEMENT = 0.9
+"""Publishers respell a few of ImageNet's names, so this share of them must be found in place."""
+
+
+def output_columns(
+    classes: Sequence[str], names: Sequence[str] | None, outputs: int, training: bool
+) -> tuple[list[int], tuple[str, ...]]:
+    """The model's output for each of `classes`, and a name for every output."""
+    if names is not None and not _nameless(names):
+        return columns_by_name(classes, names, False), tuple(map(_without_id, names))
+    ids = {_key(each) for each in classes}
+    if outputs == len(_imagenet()) and ids <= _imagenet().keys():
+        return output_columns(classes, list(_imagenet().values()), outputs, training)
+    columns = list(range(len(classes)))
+    if len(classes) < outputs and not training:
+        if not all(each.isdecimal() and int(each) < outputs for each in classes):
+            raise InputError(
+                f"the model has {outputs} outputs without names, and the data {len(classes)} "
+                "classes: name the outputs in order with the model's `labels`, or name each "
+                "class by its number"
+            )
+        columns = _distinct(classes, [int(each) for each in classes])
+    known = dict(zip(columns, classes, strict=True))
+    return columns, tuple(known.get(n, str(n)) for n in range(max(outputs, len(classes))))
+
+
+def columns_by_name(classes: Sequence[str], names: Sequence[str], ordered: bool) -> list[int]:
+    """The model's output for each of `classes`, by name, synonym, WordNet id or number.
+
+    `ordered` classes may go by position, if the model's outputs have no names.
+    """
+    index = _index(names)
+    found = [sorted(index.get(_key(each), ())) for each in classes]
+    numbers = [each.isdecimal() and int(each) < len(names) for each in classes]
+    if all(numbers) and not all(found):
+        return _distinct(classes, [int(each) for each in classes])
+    numbered = all(re.fullmatch(r"(label)?\d+", _plain(name)) for name in names)
+    if ordered and numbered and len(classes) == len(names) and not all(found):
+        return list(range(len(names)))
+    for name, columns in zip(classes, found, strict=True):
+        if len(columns) > 1:
+            ids = [f", {each}" for each in _imagenet()] if _is_imagenet(names) else None
+            listed = " or ".join(
+                f"{_without_id(names[n])!r} ({n}{ids[n] if ids else ''})" for n in columns
+            )
+            raise InputError(f"the label {name!r} could be {listed}: use its number or id instead")
+    for place, name in enumerate(classes):
+        if not found[place] and not (numbers[place] and _is_imagenet(names)):
+            raise InputError(
+                f"the label {name!r} is none of the model's ({', '.join(names[:12])[:200]}): "
+                "rename it, or name the model's outputs in order, with its `labels` option or "
+                "`config.id2label`"
+            )
+    return _distinct(classes, [f[0] if f else int(c) for f, c in zip(found, classes, strict=True)])
+
+
+def _distinct(classes: Sequence[str], columns: list[int]) -> list[int]:
+    first: dict[int, str] = {}
+    for name, column in zip(classes, columns, strict=True):
+        if first.setdefault(column, name) != name:
+            raise InputError(f"{first[column]!r} and {name!r} name the same output of the model")
+    return columns
+
+
+def _index(names: Sequence[str]) -> dict[str, set[int]]:
+    """The outputs that each name can mean."""
+    whole, synonyms = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+    for column, name in enumerate(names):
+        whole[_key(_without_id(name))].add(column)
+        for part in name.split(","):
+            synonyms[_key(part)].add(column)
+    if not _is_imagenet(names):
+        return {**synonyms, **whole}
+    # ImageNet's labels list synonyms, so a whole label has no better claim than part of one.
+    for column, (wordnet_id, name) in enumerate(_imagenet().items()):
+        for part in (wordnet_id, name, *name.split(",")):
+            synonyms[_key(part)].add(column)
+    return {**whole, **synonyms}
+
+
+def _is_imagenet(names: Sequence[str]) -> bool:
+    if len(names) != len(_imagenet()):
+        return False
+    agreeing = sum(
+        _key(name.split(",")[0]) in (wordnet_id, *map(_key, known.split(",")))
+        for name, (wordnet_id, known) in zip(names, _imagenet().items(), strict=True)
+    )
+    return agreeing >= _IMAGENET_AGREEMENT * len(names)
+
+
+@cache
+def _imagenet() -> dict[str, str]:
+    """The WordNet ids and names of ILSVRC 2012 (Russakovsky et al., 2015), in the usual order."""
+    lines = (
+        (files("selfhealing.harness.inputs") / "imagenet_classes.txt")
+        .read_text("utf-8")
+        .splitlines()
+    )
+    return dict(line.split(" ", 1) for line in lines)
+
+
+def _nameless(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(rf"(label)?{n}", _plain(name)) for n, name in enumerate(names))
+
+
+def _without_id(name: str) -> str:
+    return re.sub(r", n\d{8}$", "", name)
+
+
+def _key(name: str) -> str:
+    """A name that starts with a WordNet id, such as `n01440764-tench`, goes by that id."""
+    found = _WORDNET_ID.match(name.strip())
+    return _plain(found[0] if found else name)
+
+
+def check_order(predictions: Tensor, labels: Tensor, names: Sequence[str]) -> None:
+    """Refuse labels on which the model is at chance, if it is good on them in another order."""
+    count = len(names)
+    confusion = torch.bincount(labels * count + predictions, minlength=count**2).view(count, count)
+    order = torch.as_tensor(linear_sum_assignment(confusion.numpy(), maximize=True)[1])
+    before, after = predictions == labels, predictions == order[labels]
+    given, best = float(before.float().mean()), float(after.float().mean())
+    chance = float(confusion.sum(1).max()) / len(labels)
+    if given <= chance + NEAR_CHANCE < best and Comparison.of(before, after).p_value < 0.01:
+        moves = ", ".join(f"{a} → {b} ({names[b]})" for a, b in enumerate(order.tolist()) if a != b)
+        raise InputError(
+            f"accuracy is {given:.0%}, but {best:.0%} with the labels permuted as {moves}: "
+            "the data and the model number their classes differently, so give labels by name"
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())

@@ -1,0 +1,100 @@
+"""Trained models as their authors published them, and data in the form that they take."""
+
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from selfhealing._models.prepared import Conventions, Geometry, preparation_of
+from selfhealing._registry.lookup import build
+from selfhealing._torch.state import seeded, set_mode
+from selfhealing.api.data import Dataset, PictureRows, Rows, Samples, Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.scores import placement
+from selfhealing.harness.core.guard import frozen, restored
+from selfhealing.harness.inputs.labels import output_columns
+from selfhealing.harness.inputs.scorer import Scorer
+from selfhealing.harness.inputs.shorthands import data_table, model_table
+from selfhealing.harness.inputs.threats import within
+
+
+def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Module:
+    """A trained model that takes raw inputs, so that budgets are in the data's own units.
+
+    Args:
+        model: A module, which the result shares and whose submodules keep their names. Or a name
+            as in an experiment file: `"resnet.py:resnet20"`, `"microsoft/resnet-50"` or
+            `"timm/resnet18.a1_in1k"`.
+        options: The keys of a model's table: `mean` and `std`; `scores`, the position or name of
+            the class scores among several outputs; `probabilities`; `labels`, the name of each
+            output; and, with a name, `weights` and `arguments`. A language model takes a
+            `template`.
+    """
+    if isinstance(model, nn.Module):
+        return parse(Conventions, options).applied(model)
+    if not isinstance(model, str | PathLike):
+        raise InputError(f"the model must be a module or a name, not {type(model).__name__}")
+    on_text = {"name": "huggingface-text", "id": fspath(model)} if "template" in options else {}
+    plugin = build("model", model_table({"name": fspath(model), **on_text, **options}))
+    if not hasattr(plugin, "load"):
+        raise InputError(f"{model} takes its shape from the data: name it in an experiment file")
+    with seeded(0):
+        loaded: nn.Module = plugin.load()
+    set_mode(loaded, False)
+    return loaded
+
+
+def read_for(model: nn.Module, data: str | PathLike[str]) -> Splits:
+    """The data set of that name or at that path, in the form that `model` takes."""
+    source = build("dataset", data_table(fspath(data)), Dataset)
+    return matched(source.load(), model, training=False)
+
+
+def matched(data: Splits, model: nn.Module, training: bool) -> Splits:
+    """`data` with the model's own geometry and class numbers."""
+    how = preparation_of(model)
+    if geometry := how.geometry:
+        data = data.mapped(lambda s: replace(s, source=_resized(s, geometry, how.shape)))
+    if not isinstance(first := data.test.take(slice(1))[0], Tensor):
+        return data
+    with frozen(model, 0), restored(model):
+        outputs = Scorer.probe(model, first.to(placement(model)[0])).classes
+    if how.labels is not None and len(how.labels) != outputs:
+        raise InputError(f"the model has {outputs} outputs, but {len(how.labels)} labels")
+    columns, names = output_columns(data.classes, how.labels, outputs, training)
+    new = torch.tensor(columns)
+
+    def renumbered(samples: Samples) -> Samples:
+        old = samples.labels
+        return replace(samples, labels=new[old] if old.ndim == 1 else old[:, new.argsort()])
+
+    return replace(data.mapped(renumbered), classes=names)
+
+
+def _resized(samples: Samples, geometry: Geometry, shape: tuple[int, ...] | None) -> Rows:
+    """Arrays that already have the model's shape count as resized."""
+    if isinstance(samples.source, PictureRows):
+        return samples.source.with_geometry(geometry)
+    if not len(samples) or samples.take(slice(1))[0].shape[1:] == shape:
+        return samples.source
+    return _ResizedArrays(samples.source, geometry)
+
+
+@dataclass(frozen=True)
+class _ResizedArrays:
+    source: Rows
+    geometry: Geometry
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        pixels = self.source[rows]
+        pixels = pixels[:, None] if pixels.ndim == 3 else pixels
+        if pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
+            raise InputError(f"the model takes pictures, not shape {tuple(pixels.shape[1:])}")
+        if pixels.dtype != torch.uint8:
+            pixels = (255 * within(pixels, (0, 1))).round().to(torch.uint8)
+        pictures = (Image.fromarray(each.movedim(0, -1).squeeze(-1).numpy()) for each in pixels)
+        return torch.stack([self.geometry(each) for each in pictures])

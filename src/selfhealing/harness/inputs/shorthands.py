@@ -1,0 +1,58 @@
+"""The short ways to name a model or a data set in an experiment file."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from selfhealing._models.prepared import Conventions
+from selfhealing._registry.lookup import installed
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import user_path
+
+_READERS = dict.fromkeys((".npz", ".safetensors"), "arrays") | dict.fromkeys(
+    (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"), "texts"
+)
+
+
+def as_table(spec: Any) -> dict[str, Any]:
+    if not isinstance(spec, str | Mapping):
+        raise ValueError(f"give a name or a table, not {spec!r}")
+    return {"name": spec} if isinstance(spec, str) else dict(spec)
+
+
+def model_table(spec: Any) -> dict[str, Any]:
+    """`module:function` is a factory. A folder, or a name with a slash, is Hugging Face's."""
+    table = as_table(spec)
+    name = str(table.get("name"))
+    if installed().has("model", name):
+        fields = getattr(installed().find("model", name).load(), "model_fields", {})
+        outer = {
+            k: table.pop(k) for k in Conventions.model_fields if k in table and k not in fields
+        }
+        return {"name": "with-conventions", "model": table, **outer} if outer else table
+    if re.fullmatch(r".+:[\w.]+", name):
+        return {**table, "name": "factory", "factory": name}
+    path = user_path(PurePath(name))
+    if path.is_file():
+        raise InputError(
+            f"{name} is a file: name the function that builds the model, as in model.py:build, "
+            "and give a file of weights as `weights`"
+        )
+    if name.startswith("timm/") and not path.is_dir():
+        return {"pretrained": True, **table, "name": "timm", "id": name.removeprefix("timm/")}
+    on_hub = "/" in name or "\\" in name or path.is_dir()
+    return {**table, "name": "huggingface", "id": name} if on_hub else table
+
+
+def data_table(spec: Any) -> dict[str, Any]:
+    """A path alone stands for the reader that suits it."""
+    table = as_table(spec)
+    name = table.get("name")
+    if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:
+        path = PurePath(name)
+        if path.suffix or len(path.parts) > 1 or user_path(path).is_dir():
+            table = {"path": table.pop("name"), **table}
+    if "name" not in table and "path" in table:
+        table["name"] = _READERS.get(PurePath(str(table["path"])).suffix.lower(), "images")
+    return table

@@ -1,0 +1,149 @@
+"""Users' texts and token ids, in any of their accepted forms."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from selfhealing._language.text_function import FunctionReader, TextFunction
+from selfhealing.api.data import class_labels
+from selfhealing.api.errors import InputError, brief
+from selfhealing.api.hooks import extra
+from selfhealing.api.reader import Reader, Text, Tokens
+from selfhealing.api.text import Texts, label_name
+from selfhealing.harness.inputs.batches import check_labels
+from selfhealing.harness.inputs.labels import columns_by_name
+
+_FORMS = "(texts, labels), where each text is a string or a pair of strings"
+
+
+def reads_text(model: object) -> bool:
+    return isinstance(model, TextFunction) or getattr(model, "main_input_name", "") == "input_ids"
+
+
+def as_module(model: Any, data: Any) -> Any:
+    """A function from strings to scores as a module. Anything else is returned as it is."""
+    if isinstance(model, nn.Module) or not callable(model):
+        return model
+    try:
+        example = _split(data)[0][0]
+    except InputError:
+        return model
+    return TextFunction(model, example)
+
+
+def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
+    """`model` with `tokenizer`, or else with the one that was published beside it."""
+    if isinstance(model, TextFunction):
+        return FunctionReader(model, tokenizer or getattr(model.function, "tokenizer", None))
+    plain = getattr(model, "model", model)  # under a controller
+    tokenizer = getattr(model, "prompt", getattr(plain, "prompt", tokenizer))
+    if tokenizer is not None:
+        return Reader(model, tokenizer)
+    if not (name := getattr(model, "name_or_path", "")):
+        raise InputError("the model has no name by which to find its tokenizer: give tokenizer=")
+    if find_spec("transformers") is None:
+        raise InputError(f"texts need transformers: {extra('text')}")
+    from transformers import AutoTokenizer
+
+    try:
+        found = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{name} has no tokenizer ({brief(error)}): give tokenizer=") from None
+    if len(found) <= len(found.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer: give tokenizer=")
+    return Reader(model, found)
+
+
+def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor | None]:
+    """The texts, and their labels as numbers of the model's classes `names`."""
+    if isinstance(data, Texts):
+        return list(data.texts), data.labels
+    texts, labels = _split(data)
+    return texts, _labels(labels, len(texts), names)
+
+
+def _split(data: Any) -> tuple[list[Text], Any]:
+    if isinstance(data, Texts):
+        return list(data.texts), data.labels
+    if isinstance(data, DataLoader):
+        data = data.dataset
+    if isinstance(data, Dataset):
+        data = tuple(zip(*iter(DataLoader(data, batch_size=None)), strict=True))
+    paired = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
+    given, labels = data if paired else (data, None)
+    if isinstance(given, str | Mapping) or not hasattr(given, "__len__"):
+        raise InputError(f"data must be {_FORMS}, not {type(given).__name__}")
+    texts = [_text(each, row) for row, each in enumerate(getattr(given, "values", given))]
+    if len({len(text) for text in texts}) != 1:
+        raise InputError("the data mixes single texts and pairs" if texts else "the data is empty")
+    return texts, labels
+
+
+def token_rows(data: Any, model: nn.Module, tokenizer: Any) -> tuple[list[Tokens], Tensor | None]:
+    """Unpadded tokens and labels, from texts or from batches that are tokenized already."""
+    names = Reader(model, None).names
+    if not _tokenized(data):
+        texts, labels = labelled_texts(data, names)
+        return reader_of(model, tokenizer).encode(texts), labels
+    rows: list[Tokens] = []
+    given: list[Any] = []
+    batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
+    for batch in map(_fields, batches):
+        single = np.ndim(batch["input_ids"][0]) == 0
+        batch = {key: [each] for key, each in batch.items()} if single else batch
+        given += [_listed(each) for each in batch.get("labels", batch.get("label", []))]
+        for row, ids in enumerate(batch["input_ids"]):
+            real = (
+                _listed(batch["attention_mask"][row])
+                if "attention_mask" in batch
+                else [1] * len(ids)
+            )
+            keys = batch.keys() & {"input_ids", "token_type_ids"}
+            rows.append({k: list(compress(_listed(batch[k][row]), real)) for k in sorted(keys)})
+    return rows, _labels(given or None, len(rows), names)
+
+
+def _tokenized(data: Any) -> bool:
+    first = next(iter(data), None) if isinstance(data, DataLoader | Dataset) else data
+    first = first[0] if isinstance(first, tuple | list) and len(first) else first
+    return isinstance(first, Tensor) or (isinstance(first, Mapping) and "input_ids" in first)
+
+
+def _fields(batch: Any) -> dict[str, Any]:
+    first, *rest = batch if isinstance(batch, tuple | list) else [batch]
+    fields = dict(first) if isinstance(first, Mapping) else {"input_ids": first}
+    return fields | dict(zip(("attention_mask", "labels")[len(rest) < 2 :], rest, strict=False))
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def _text(given: Any, row: int) -> Text:
+    parts = tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
+    if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
+        raise InputError(f"data must be {_FORMS}, but text {row} is {repr(given)[:40]}")
+    return tuple(map(str, parts))
+
+
+def _labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
+    if given is None:
+        return None
+    values = [_listed(each) for each in given]
+    if len(values) != count:
+        raise InputError(f"there are {count} texts but {len(values)} labels")
+    if any(isinstance(each, str) for each in values):
+        classes = sorted(set(map(label_name, values)))
+        found = columns_by_name(classes, list(map(label_name, names)), False)
+        values = [found[classes.index(label_name(each))] for each in values]
+    labels = class_labels(torch.tensor(values))
+    if labels.ndim != 1:
+        raise InputError("each text takes one label")
+    check_labels(labels, len(names))
+    return labels

@@ -1,0 +1,175 @@
+"""Threats and bounds as users write them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
+from torch import Tensor
+
+from selfhealing._registry.lookup import build, describe, installed
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.options import parse
+from selfhealing.api.region import clipped
+from selfhealing.api.threat import Ball, Bounds, Limits, edges
+
+_KINDS = ("threat", "corruption")
+_RESIZING_ERROR = 1e-5
+"""How far outside the bounds, as a share of their range, a value is put down to rounding."""
+
+
+@dataclass(frozen=True)
+class Union:
+    """Threats that a sample must all survive."""
+
+    members: tuple[Any, ...]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"union": [threat_settings(each) for each in self.members]}
+
+
+@dataclass(frozen=True)
+class WithTarget:
+    """A threat whose attacker must reach a given class, or a given class for each sample."""
+
+    threat: Any
+    target: int | str | tuple[int, ...]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**threat_settings(self.threat), "target": self.target}
+
+
+def members(threat: Any) -> tuple[Any, ...]:
+    return threat.members if isinstance(threat, Union) else (threat,)
+
+
+def without_target(threat: Any) -> Any:
+    return threat.threat if isinstance(threat, WithTarget) else threat
+
+
+def aimed(threat: Any, target: Any) -> Any:
+    """`threat` with `target`, unless that is None or it has its own."""
+    if target is None or isinstance(threat, WithTarget):
+        return threat
+    if isinstance(threat, Union):
+        return Union(tuple(aimed(each, target) for each in threat.members))
+    given = target.tolist() if hasattr(target, "tolist") else target
+    several = isinstance(given, list | tuple)
+    classes = given if several else [given]
+    if isinstance(given, str):
+        return WithTarget(threat, given)
+    if not all(type(each) in (int, float) and each % 1 == 0 for each in classes):
+        raise InputError(f"target must be a class, or one for each sample, not {repr(target)[:40]}")
+    return WithTarget(threat, tuple(map(int, given)) if several else int(given))
+
+
+def each_threat(change: Callable[[Any], Any], threat: Any) -> Any:
+    """`threat` with `change` applied to it or to each of its members. Targets stay."""
+    if isinstance(threat, Union):
+        return Union(tuple(each_threat(change, each) for each in threat.members))
+    if isinstance(threat, WithTarget):
+        return WithTarget(change(threat.threat), threat.target)
+    return change(threat)
+
+
+def parse_threat(spec: Any) -> Any:
+    """A threat from a name, a table, a list of those, or an instance."""
+    if isinstance(spec, list | tuple):
+        listed = tuple(member for each in spec for member in members(parse_threat(each)))
+        if not listed:
+            raise InputError("a union of threats can't be empty")
+        return Union(listed) if listed[1:] else listed[0]
+    if not isinstance(spec, str | Mapping):
+        return spec
+    table = {"name": spec} if isinstance(spec, str) else dict(spec)
+    target = table.pop("target", None)
+    if table.keys() == {"union"}:
+        return aimed(parse_threat(table["union"]), target)
+    if isinstance(table.get("eps"), Mapping):
+        table.setdefault("name", "columns")
+    if "name" not in table:
+        return aimed(parse(Ball, table), target)
+    for kind in _KINDS:
+        if installed().has(kind, str(table["name"])):
+            return aimed(build(kind, table), target)
+    raise unknown("threat", table["name"], [n for k in _KINDS for n in installed().entries[k]])
+
+
+def threat_settings(threat: Any) -> dict[str, Any]:
+    """The threat as an experiment file has it."""
+    if type(threat) is Ball:
+        return threat.model_dump(mode="json")
+    own: dict[str, Any] | None = getattr(threat, "settings", None)
+    return own or describe("corruption" if hasattr(threat, "apply") else "threat", threat)
+
+
+def threat_name(settings: Mapping[str, Any]) -> str:
+    """For example "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
+    words = [_shown(value) for key, value in settings.items() if key not in ("target", "bounds")]
+    if "label" in settings:
+        words = [str(settings["label"])]
+    elif "union" in settings:
+        words = ["union of", " and ".join(map(threat_name, settings["union"]))]
+    if (target := settings.get("target")) is not None:
+        words.append("to set targets" if np.ndim(target) else f"to class {target}")
+    return " ".join(words)
+
+
+def _shown(value: Any) -> str:
+    """A number as it was most likely typed: in 255ths, if that is exact and a decimal isn't."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_shown(each)}" for key, each in value.items())
+    if isinstance(value, list | tuple):
+        flat = np.ravel(value).tolist()
+        return f"[{', '.join(map(_shown, flat))}]" if len(flat) < 5 else f"≤ {_shown(max(flat))}"
+    if not isinstance(value, float):
+        return str(value)
+    pixels = round(255 * value, 2)
+    exact = float(f"{value:.4g}") == value or abs(pixels / 255 - value) > 1e-7 * abs(value)
+    return f"{value:.4g}" if exact else f"{pixels:g}/255"
+
+
+def _ordered(bounds: Bounds) -> Bounds:
+    if bounds is None:
+        return None
+    low, high = map(np.asarray, bounds)
+    if (low > high).any() or (low == high).all():
+        raise ValueError(f"give (low, high) with low below high, not {str(bounds)[:60]}")
+    return bounds
+
+
+ThreatField = Annotated[Any, PlainValidator(parse_threat), PlainSerializer(threat_settings)]
+"""`{norm, eps}`, a threat or corruption by name, or a list of those."""
+
+BoundsField = Annotated[
+    tuple[Limits, Limits] | None,
+    BeforeValidator(lambda given: None if given is False or str(given) == "none" else given),
+    AfterValidator(_ordered),
+]
+"""`[low, high]`. TOML has no None, so there `"none"` or `false` stands for it."""
+
+
+def within(inputs: Tensor, bounds: Bounds) -> Tensor:
+    """`inputs` without their rounding errors. Ones outside `bounds` are refused, never clipped."""
+    if (limits := edges(bounds, inputs)) is None:
+        return inputs
+    low, high = (torch.as_tensor(each).to(inputs).expand(inputs.shape[1:]) for each in limits)
+    (least, most), slack = inputs.aminmax(dim=0), _RESIZING_ERROR * (high - low)
+    if (outside := (least < low - slack) | (most > high + slack)).any():
+        at = tuple(outside.nonzero()[0].tolist())
+        same = (low == low[at]) & (high == high[at])
+        raise InputError(
+            f"inputs{'' if same.all() else f' at {list(at)}'} run from {least[same].min():.3g} to "
+            f"{most[same].max():.3g}, outside the bounds {low[at]:g} to {high[at]:g}: "
+            "give bounds=(low, high) with eps in the same units, or, if the inputs are "
+            "normalised, pass raw ones and move the normalisation into the model"
+        )
+    if high.min() >= 255 and most.max() <= 1 + _RESIZING_ERROR:
+        raise InputError(
+            f"the bounds reach {high.max():g}, but inputs only {most.max():.3g}: use bounds=(0, 1)"
+        )
+    return clipped(inputs, limits)

@@ -1,0 +1,1 @@
+"""The built-in kinds of experiment, which are registered like any plugin."""

@@ -1,0 +1,74 @@
+"""The plots of an audit's page."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from selfhealing.harness.kinds.requirements.group_metrics import RATES
+from selfhealing.harness.report.parts import Picture
+from selfhealing.harness.report.plots import panels, picture
+from selfhealing.harness.verdicts.results import RequirementResult
+
+_MOST_LINES = 30
+"""More would not be legible. The tables have them all."""
+_INCHES_PER_LINE = 0.26
+_STYLES = {"met": ("C2", "o"), "undecided": ("C1", "s"), "not met": ("C3", "X")}
+
+
+def _label_lines(axes: Axes, names: Sequence[str]) -> None:
+    labels = [name if len(name) <= 64 else f"{name[:30]}…{name[-33:]}" for name in names]
+    axes.set_yticks(range(len(names)), labels)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def metrics(intervals: pd.DataFrame, rows: "pd.Series[int]") -> Picture:
+    names, by_metric = (
+        list(rows.nlargest(_MOST_LINES).index),
+        intervals.groupby("metric", sort=False),
+    )
+    figure, plots = panels(len(by_metric))
+    height = (1 + _INCHES_PER_LINE * len(names)) * -(-len(plots) // 2)
+    figure.set_figheight(max(height, 2))
+    for at, (axes, (metric, found)) in enumerate(zip(plots, by_metric, strict=True)):
+        own = found.dropna(subset="group").set_index("group").loc[names]
+        axes.hlines(range(len(names)), own["low"], own["high"])
+        axes.plot(own["value"], range(len(names)), "o")
+        axes.axvline(found["value"].iloc[0], color="0.3", linestyle=":")
+        axes.set_title(str(metric), fontsize="medium")
+        _label_lines(axes, [""] * len(names) if at % 2 else names)
+        axes.locator_params(axis="x", nbins=5)
+        if metric in RATES:
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+    which = f"The {len(names)} largest groups" if len(names) < len(rows) else "Each group"
+    return picture(figure, f"{which}, with 95% intervals. The dotted line is everyone's value.")
+
+
+def constraints(results: Sequence[RequirementResult]) -> list[Picture]:
+    """The worst first: by status, and then by the distance from the level."""
+    known = [(each, each.held_out) for each in results if each.held_out is not None]
+    if not known:
+        return []
+    known.sort(
+        key=lambda pair: (-list(_STYLES).index(pair[0].status), pair[0].level - pair[1].value)
+    )
+    del known[_MOST_LINES:]
+    figure, (axes,) = panels()
+    figure.set_size_inches(9.8, 1.3 + _INCHES_PER_LINE * len(known))
+    for status, (colour, marker) in _STYLES.items():
+        lines = [
+            (at, *(end - each.level for end in (found.low, found.value, found.high)))
+            for at, (each, found) in enumerate(known)
+            if each.status == status
+        ]
+        if lines:
+            places, lows, values, highs = zip(*lines, strict=True)
+            axes.hlines(places, lows, highs, color=colour)
+            axes.plot(values, places, marker, color=colour, label=status)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_xlabel("value − level")
+    _label_lines(axes, [each.name for each, _ in known])
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    caption = "Each constraint holds left of the line. Bars are 95% intervals, taken one at a time."
+    return [picture(figure, caption)]

@@ -1,0 +1,88 @@
+"""An estimator's `X`, from raw columns or a sparse matrix, as inputs for a network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import infer_dtype
+from scipy import sparse
+from sklearn.preprocessing import MaxAbsScaler
+from torch import Tensor
+
+from selfhealing._tables.encoders import MOST_CATEGORIES, fitted_encoding
+from selfhealing._tables.encoding import MISSING, Encoding, categories_of, find_column
+from selfhealing.api.data import Rows
+from selfhealing.api.errors import InputError
+from selfhealing.harness.kinds.requirements.tasks import SparseRows
+
+_MOST_DENSE = 1000
+"""A batch with more sparse features than this is quicker to multiply than to make dense."""
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
+_TIMES = ("datetime64", "datetime", "date")
+
+
+@dataclass(frozen=True)
+class _DenseRows:
+    features: Tensor
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return self.features.index_select(0, rows)  # several times quicker than indexing
+
+
+def group_positions(groups: Any, names: Sequence[str]) -> list[int]:
+    """Where the group columns are. Each is given by name, or by position."""
+    given = [] if groups is None else list(groups) if isinstance(groups, list | tuple) else [groups]
+    for each in given:
+        if not isinstance(each, str | int | np.integer):
+            raise InputError("`groups` names columns: give values as fit(..., sensitive_features=)")
+        if not isinstance(each, str) and not -len(names) <= each < len(names):
+            raise InputError(f"there is no column {each}: X has {len(names)}")
+    return [
+        names.index(find_column(each, names)) if isinstance(each, str) else int(each) % len(names)
+        for each in given
+    ]
+
+
+def with_days(frame: pd.DataFrame) -> pd.DataFrame:
+    """`frame` with its dates and durations as numbers of days."""
+    days, day = {}, pd.Timedelta(days=1)
+    for name, cells in frame.items():
+        if cells.dtype.kind == "m":
+            days[str(name)] = pd.to_timedelta(cells) / day
+        elif cells.dtype.kind in "MO" and infer_dtype(cells) in _TIMES:
+            days[str(name)] = (pd.to_datetime(cells, utc=True) - pd.Timestamp(0, tz="UTC")) / day
+    return frame.assign(**days) if days else frame
+
+
+def _typed(cells: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Floats for amounts. Texts are amounts if all are numbers, and too many to be codes."""
+    if infer_dtype(cells) in _NUMBERS:
+        return pd.Series(cells.to_numpy(np.float64, na_value=np.nan), cells.index)
+    if isinstance(cells.dtype, pd.CategoricalDtype) or cells.nunique() <= MOST_CATEGORIES:
+        return cells
+    numbers = pd.to_numeric(cells.astype(object), errors="coerce").astype(np.float64)
+    return numbers if (categories_of(cells[numbers.isna()], MISSING) == "").all() else cells
+
+
+def encoded(
+    frame: pd.DataFrame, training: Tensor, weights: Tensor | None, coded: Sequence[str]
+) -> tuple[Rows, Encoding]:
+    """The features of every row, by an encoding that is fitted on the `training` rows alone."""
+    seen = frame.iloc[training.numpy()]
+    typed = {k: cells.astype(object) if k in coded else _typed(cells) for k, cells in seen.items()}
+    own = None if weights is None else weights.numpy()
+    encoding = fitted_encoding(pd.DataFrame(typed), MISSING, own)
+    return _DenseRows(encoding.encode(frame)), encoding
+
+
+def scaled(matrix: Any, training: Tensor, unused: Sequence[int]) -> tuple[Rows, Tensor]:
+    """A sparse matrix with each column's largest size made 1, and the factors that did so."""
+    if np.isnan(matrix.data).any():
+        raise InputError("a sparse X can't hold NaN: its missing values are its zeros")
+    factors = 1 / MaxAbsScaler().fit(matrix[training.numpy()]).scale_.astype(np.float64)
+    factors[list(unused)] = 0
+    product = sparse.csr_array(matrix @ sparse.diags_array(factors))
+    return SparseRows(product, dense=matrix.shape[1] <= _MOST_DENSE), torch.from_numpy(factors)

@@ -1,0 +1,111 @@
+"""Training with any trainer, and then measuring the model against its requirements."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from selfhealing._models.probabilities import AsLogits, gives_probabilities
+from selfhealing._registry.constraints import constraints_of
+from selfhealing._registry.lookup import Spec, build, installed
+from selfhealing.api.data import Trainer
+from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import ConstrainedTrainer
+from selfhealing.api.options import parse
+from selfhealing.api.requirements import Constraint, Task
+from selfhealing.api.scores import placement
+from selfhealing.api.text import TextTrainer
+from selfhealing.harness.kinds.requirements.result import Trained, assessed, with_history
+from selfhealing.harness.verdicts.decisions import Guarantee
+from selfhealing.harness.verdicts.margins import SamplingMargins
+
+
+def trainer_of(
+    spec: Spec,
+    requirements: Any,
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any] = {},
+    texts: bool = False,
+) -> tuple[Any, Sequence[Constraint]]:
+    """The trainer with `options`, and the constraints that its model is measured against.
+
+    One that is given by name also gets those of `defaults` that it has and wasn't given.
+    """
+    named = {"name": spec} if isinstance(spec, str) else spec
+    kind = type(named)
+    if isinstance(named, Mapping):
+        kind = installed().find("trainer", str(named.get("name"))).load()
+    fields = getattr(kind, "model_fields", ())
+    if requirements is not None and "requirements" in fields:
+        options = {**options, "requirements": requirements}
+    if isinstance(named, Mapping):
+        named = {
+            **{key: each for key, each in defaults.items() if key in fields},
+            **named,
+            **options,
+        }
+    elif isinstance(named, BaseModel):
+        named = parse(type(named), {**dict(named), **options})
+    elif options:
+        raise InputError(f"this trainer takes no options, such as {next(iter(options))!r}")
+    trainer = build("trainer", named)
+    if texts and not isinstance(trainer, TextTrainer):
+        raise InputError("a language model needs the trainer 'lora', 'lora-at' or 'freelb'")
+    if not texts and isinstance(trainer, TextTrainer) and not isinstance(trainer, Trainer):
+        raise InputError("this trainer fine-tunes a language model, which this model is not")
+    if not texts and isinstance(build("trainer", trainer, Trainer), ConstrainedTrainer):
+        return trainer, trainer.requirements
+    return trainer, constraints_of(() if requirements is None else requirements)
+
+
+def fitted(
+    trainer: Trainer,
+    model: nn.Module,
+    task: Task,
+    constraints: Sequence[Constraint],
+    guarantee: Guarantee,
+) -> Callable[[], Trained]:
+    """Train `model` in place. Call what this returns to measure it.
+
+    It is measured against the trainer's own requirements or, if that takes none, `constraints`.
+    Of the held-out rows, training learns only how many there are.
+    """
+    few = task.train.samples.take(slice(4))[0].to(*placement(model))
+    if not (task.classes and gives_probabilities(model, few)):
+        return _fitted(trainer, model, task, constraints, guarantee)
+    if (loss := task.loss) is not None:  # the user's own, which takes the model's own output
+        task = replace(task, loss=lambda logits, labels: loss(_squashed(logits), labels))
+    measure = _fitted(trainer, AsLogits(model), task, constraints, guarantee)
+    return lambda: replace(measure(), model=model)
+
+
+def _squashed(logits: Tensor) -> Tensor:
+    return logits.sigmoid() if logits.numel() == len(logits) else logits.exp()
+
+
+def _fitted(
+    trainer: Trainer,
+    model: nn.Module,
+    task: Task,
+    constraints: Sequence[Constraint],
+    guarantee: Guarantee,
+) -> Callable[[], Trained]:
+    if isinstance(trainer, ConstrainedTrainer):
+        wanted, margins = [each.requirement(task) for each in trainer.requirements], None
+        if guarantee.confidence and task.held_out:
+            margins = SamplingMargins(guarantee.confidence, len(task.held_out))
+        history = trainer.fit(model, task, wanted, margins)
+        arguments = (model, task, wanted, history.checked, guarantee, trainer.tolerance)
+        return lambda: with_history(assessed(*arguments), task, history)
+    part = task.train
+    if task.loss is not None or part.labelled is not None or part.weights is not None:
+        raise InputError(
+            "this trainer has its own loss on classes: for numbers, weights, `loss` or "
+            "`unlabelled`, use 'primal-dual', 'resilient' or 'penalty'"
+        )
+    wanted = [each.requirement(task) for each in constraints]
+    trainer.train(model, task.splits())
+    return partial(assessed, model, task, wanted, part, guarantee)

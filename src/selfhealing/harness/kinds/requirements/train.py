@@ -1,0 +1,176 @@
+"""`train`: fit a model that must satisfy stated requirements."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._registry.lookup import Spec
+from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing.api.data import class_labels
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.requirements import Loss, Part, Task
+from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.threat import Ball, Bounds
+from selfhealing.harness.evaluation.settings import Evaluation, test_set
+from selfhealing.harness.inputs.batches import check_labels
+from selfhealing.harness.inputs.scorer import run_checked
+from selfhealing.harness.inputs.texts import reads_text
+from selfhealing.harness.kinds.requirements.fine_tuning import fine_tuned
+from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
+from selfhealing.harness.kinds.requirements.labels_and_groups import (
+    as_column,
+    class_numbers,
+    row_weights,
+)
+from selfhealing.harness.kinds.requirements.result import Trained
+from selfhealing.harness.kinds.requirements.tasks import (
+    USUAL_SHARE,
+    SparseRows,
+    divided,
+    share_to_decide,
+    squared_error,
+    task_of,
+    with_unlabelled,
+)
+from selfhealing.harness.training.checkpoints import checkpoint_file
+from selfhealing.harness.verdicts.decisions import Guarantee
+
+
+def train(
+    model: nn.Module,
+    data: Any,
+    requirements: Sequence[Spec] | None = None,
+    *,
+    trainer: Spec = "primal-dual",
+    confidence: float | None = 0.95,
+    exceptions: float = 0.01,
+    held_out: Any = "auto",
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    previous: Any = None,
+    unlabelled: Any = None,
+    loss: Loss | None = None,
+    bounds: Bounds | Literal["auto"] = "auto",
+    checkpoint: str | Path | None = None,
+    tokenizer: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Trained:
+    """Train `model` in place to the least loss that meets `requirements`.
+
+    Args:
+        model: A module that returns logits. Its modes and the global random state are kept.
+        data: (x, y), (x, y, groups), a Dataset or DataLoader of those, or a data set plugin.
+            x may be sparse, y may hold names or amounts, and groups may be several columns.
+        requirements: Constraint plugins, or functions f(model, x, y) that must be at most 0.
+        trainer: `"primal-dual"`, `"resilient"` or `"penalty"`. Any other trainer, such as
+            `"pgd-at"`, trains on its own loss, and the requirements are only measured. A
+            language model takes (texts, labels), and `"lora"`, `"lora-at"` or `"freelb"`.
+        confidence: With which all that is called met holds on new rows. Training aims inside the
+            levels by the sampling error, and the held-out rows decide. With None, it aims at the
+            levels as stated, and `met` speaks only of the training data.
+        exceptions: The share of new rows that may break a per-sample requirement.
+        held_out: Data to decide on, or the share to set aside when `data` has no test part.
+            `"auto"` is half, less of a large set, or a fifth if nothing is to be decided. With
+            None, all of `data` is trained on.
+        sample_weight: Each sample's weight in the loss. Requirements count every sample once.
+        class_weight: `"balanced"`, or a mapping from class to its weight in the loss.
+        previous: The previous model's class for each sample, for `churn`.
+        unlabelled: More inputs, which requirements bind and the loss ignores.
+        loss: From outputs and targets to a loss for each sample, in place of cross-entropy or,
+            for amounts, the squared error.
+        bounds: The range that perturbed inputs stay in. The default is the data set's own or,
+            for arrays, (0, 1) if all inputs lie there and otherwise none.
+        checkpoint: A file written after each epoch. If it exists, training goes on from it.
+        tokenizer: A language model's tokenizer. The default is the one published with it.
+        seed: The same seed and first weights give the same result.
+        options: The trainer's options, such as `epochs`, `batch_size` and `optimiser`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    guarantee = parse(Guarantee, {"confidence": confidence, "exceptions": exceptions})
+    texts = tokenizer is not None or reads_text(model)
+    chosen, constraints = trainer_of(trainer, requirements, options, texts=texts)
+    others = (requirements or None, sample_weight, class_weight, previous, unlabelled, loss)
+    if texts and any(each is not None for each in others):
+        raise InputError("requirements, weights, loss and unlabelled don't apply to texts")
+    saving = nullcontext() if checkpoint is None else checkpoint_file(checkpoint)
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), seeded(seed), saving:
+            if texts:
+                return fine_tuned(chosen, model, tokenizer, data, held_out, seed)
+            task = _checked(replace(task_of(data, held_out, model), loss=loss), model)
+            task = _with_columns(task, sample_weight, class_weight, previous)
+            if isinstance(held_out, str) and held_out == "auto":
+                decides = guarantee.confidence and constraints
+                held_out = share_to_decide(len(task.train)) if decides else USUAL_SHARE
+            if held_out is None or isinstance(held_out, str | int | float):
+                task = divided(task, held_out or 0)
+            task = task if unlabelled is None else with_unlabelled(task, unlabelled, model)
+            if len(task.train) < 2:
+                raise InputError("training needs two or more samples")
+            task = _bounded(task, bounds, [chosen, *constraints])
+            return fitted(chosen, model, task, constraints, guarantee)()
+    finally:
+        for module, mode in modes:
+            module.train(mode)
+
+
+def _checked(task: Task, model: nn.Module) -> Task:
+    """Tell classes from amounts, and refuse data that doesn't fit the model, before any work."""
+    with torch.no_grad(), in_eval_mode(model), seeded(0):  # a probe must not move the seed
+        output = run_checked(model, task.train.samples.take(slice(2))[0].to(placement(model)[0]))
+    targets = task.train.labels
+    if not targets.isfinite().all():
+        raise InputError("the targets hold NaN or infinity")
+    if task.loss is not None:
+        whole = targets.ndim == 1 and not targets.is_floating_point() and targets.min() >= 0
+        names = tuple(map(str, range(int(targets.max()) + 1))) if whole else ()
+        return replace(task, classes=task.classes or names)
+    if targets.is_floating_point():
+        single = isinstance(output, Tensor) and output.numel() == len(output)
+        if (targets % 1 != 0).any() or (single and (targets * (1 - targets) != 0).any()):
+            return replace(task, loss=squared_error)
+    classes = class_scores(output).shape[1]
+
+    def with_classes(part: Part) -> Part:
+        part = replace(
+            part, samples=replace(part.samples, labels=class_labels(part.samples.labels))
+        )
+        check_labels(part.labels, classes)
+        return part
+
+    held_out = with_classes(task.held_out) if task.held_out else None
+    names = task.classes or tuple(map(str, range(classes)))
+    return replace(task, train=with_classes(task.train), held_out=held_out, classes=names)
+
+
+def _with_columns(task: Task, sample_weight: Any, class_weight: Any, previous: Any) -> Task:
+    part = task.train
+    if previous is not None:
+        cells = as_column(previous, "previous", len(part))
+        previous = class_numbers(cells, task.classes, "previous")
+    weights = row_weights(sample_weight, class_weight, part.labels, task.classes)
+    return replace(task, train=replace(part, weights=weights, previous=previous))
+
+
+def _bounded(task: Task, bounds: Bounds | Literal["auto"], plugins: Sequence[object]) -> Task:
+    if bounds != "auto":
+        task = replace(task, bounds=parse(Evaluation, {"bounds": bounds}).bounds)
+        if task.bounds and any(isinstance(each, Ball) for each in plugins):
+            inputs = task.train.samples.take()[0]
+            test_set((inputs, torch.zeros(len(inputs))), nn.Identity(), task.bounds)
+        return task
+    if task.bounds is not None or task.columns or isinstance(task.train.samples.source, SparseRows):
+        return task
+    inside = all(
+        ((x >= -1e-5) & (x <= 1 + 1e-5)).all() for x, _ in task.train.samples.batches(4096)
+    )
+    return replace(task, bounds=(0.0, 1.0) if inside else None)

@@ -1,0 +1,64 @@
+"""What a run advises: fitted constants, how the ranking moves with them, and a model to load."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from selfhealing._registry.lookup import describe
+from selfhealing.api.retention import DynamicsFit, density_loss
+from selfhealing.harness.core.stats import CONFIDENCE, Interval
+from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.retention.metrics import Row
+from selfhealing.harness.kinds.retention.yardstick import NAME as YARDSTICK
+
+RECOMMENDED = "models/recommended.safetensors"
+
+
+def _spread(value: float, draws: Sequence[float]) -> Row:
+    """`value` with the percentile interval of `draws`, widened to hold it."""
+    low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
+    return asdict(Interval(value, min(low, value), max(high, value), len(draws)))
+
+
+def _losses(records: Sequence[Record], sizes: Tensor) -> Tensor:
+    """(seeds, sets of constants): those drawn from a log's fit, or else the one that was given."""
+    ends = [each.tensors.get("varied", each.tensors["densities"][-1:]) for each in records]
+    return density_loss(torch.stack(ends), sizes).mean(-1)
+
+
+def fit_summary(fit: DynamicsFit, policies: Mapping[str, Sequence[Record]], sizes: Tensor) -> Row:
+    """The constants with intervals, and the policies' ranks under constants drawn from them."""
+    best, *drawn = (describe("dynamics", each) for each in (fit.dynamics, *fit.resamples))
+    names = [name for name in policies if name != YARDSTICK]
+    losses = torch.stack([_losses(policies[name], sizes).mean(0) for name in names]).numpy()
+    ranks = stats.rankdata(losses, method="min", axis=0)
+    return {
+        "form": best["name"],
+        "constants": {
+            name: _spread(value, [each[name] for each in drawn])
+            for name, value in best.items()
+            if isinstance(value, float)
+        },
+        "accuracies": list(fit.accuracies),
+        "dispersion": fit.dispersion,
+        "ranking": [
+            {
+                "policy": name,
+                "loss": _spread(float(loss.mean()), loss.tolist()),
+                "first": float((rank == 1).mean()),
+                "ranks": [int(rank.min()), int(rank.max())],
+            }
+            for name, loss, rank in zip(names, losses, ranks, strict=True)
+        ],
+    }
+
+
+def recommended(policies: Mapping[str, Sequence[Record]], sizes: Tensor) -> tuple[str, int]:
+    """The policy with the lowest mean loss, and its best seed. The test rows have no say."""
+    losses = {name: _losses(each, sizes) for name, each in policies.items() if name != YARDSTICK}
+    policy = min(losses, key=lambda name: float(losses[name].mean()))
+    return policy, int(losses[policy].mean(1).argmin())

@@ -1,0 +1,150 @@
+"""The plots of a robustness report, drawn from the rows of results.json."""
+
+from collections.abc import Mapping, Sequence
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from selfhealing.harness.inputs.threats import threat_name
+from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
+from selfhealing.harness.report.plots import panels
+
+Row = Mapping[str, Any]
+NUMBERS = {"clean": "#9aa3b2", "oblivious": "#e69f00", "robust": "#0072b2"}
+
+
+def _by_threat(rows: Sequence[Row]) -> tuple[Figure, list[tuple[Axes, list[Row]]]]:
+    names = list(dict.fromkeys(threat_name(row["threat"]) for row in rows))
+    figure, axes = panels(len(names))
+    for each, name in zip(axes, names, strict=True):
+        each.set_title(name)
+    groups = [[row for row in rows if threat_name(row["threat"]) == name] for name in names]
+    return figure, list(zip(axes, groups, strict=True))
+
+
+def three_numbers(rows: Sequence[Row]) -> Figure:
+    figure, groups = _by_threat(rows)
+    figure.set_figheight(figure.get_figheight() * max(1, len(groups[0][1]) / 6))
+    defended = any(row["defence"] != UNDEFENDED for row in rows)
+    shown = {name: each for name, each in NUMBERS.items() if defended or name != "oblivious"}
+    for axes, group in groups:
+        for offset, (number, colour) in enumerate(shown.items()):
+            value, low, high = (
+                np.array([r[number][k] for r in group]) for k in ("value", "low", "high")
+            )
+            places = np.arange(len(group)) + 0.27 * (offset - (len(shown) - 1) / 2)
+            axes.barh(
+                places, value, 0.25, xerr=[value - low, high - value], color=colour, label=number
+            )
+        axes.set_yticks(range(len(group)), [fill(row["name"], 28) for row in group])
+        axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.invert_yaxis()
+    figure.legend(*groups[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    return figure
+
+
+def curves(rows: Sequence[Row]) -> Figure:
+    figure, groups = _by_threat(rows)
+    for axes, group in groups:
+        lines = []
+        for row in group:
+            eps, shares = row["curve"]["eps"], row["curve"]["robust"]
+            lines += axes.plot(eps, [share["value"] for share in shares])
+            low, high = ([share[end] for share in shares] for end in ("low", "high"))
+            axes.fill_between(eps, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+        axes.axvline(eps[len(eps) // 2], color="grey", linestyle=":")
+        axes.set(ylim=(0, 1), xlabel="budget", ylabel="accuracy under adaptive attack")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.legend(lines, [row["name"] for row in group])
+    return figure
+
+
+def radar(rows: Sequence[Row]) -> Figure:
+    """The dissertation's Figure 3.4, once by its protocol and once under adaptive attack."""
+    threats = list(dict.fromkeys(threat_name(row["threat"]) for row in rows))
+    angles = np.linspace(0, 2 * np.pi, len(threats) + 2)
+    figure = Figure(figsize=(9.8, 5), layout="constrained")
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    for axes, number in zip(
+        figure.subplots(1, 2, subplot_kw={"polar": True}), ("oblivious", "robust"), strict=True
+    ):
+        for name in names:
+            own = {threat_name(row["threat"]): row for row in rows if row["name"] == name}
+            clean = next(iter(own.values()))["clean"]["value"]
+            values = [
+                own[threat][number]["value"] if threat in own else np.nan for threat in threats
+            ]
+            axes.plot(angles, [clean, *values, clean], "o-", markersize=3)
+        axes.set_xticks(angles[:-1], ["clean", *threats])
+        axes.tick_params(axis="x", pad=12)
+        axes.set(ylim=(0, 1), title=number)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(axes.lines, names, loc="outside lower center", ncols=2)
+    return figure
+
+
+def sweep(rows: Sequence[Row]) -> Figure:
+    """The three numbers against the one swept key, a plot per defence and threat."""
+    (key,) = rows[0]["sweep"]
+    # When the threat itself is swept, its rows belong to one plot.
+    labels = [
+        (r["defence"], "" if key.startswith("threats") else threat_name(r["threat"])) for r in rows
+    ]
+    series = {
+        each: [r for r, own in zip(rows, labels, strict=True) if own == each] for each in labels
+    }
+    shown = [each for each in series if each[0] != UNDEFENDED] or list(series)
+    figure, axes = panels(len(shown))
+    for each, (defence, threat) in zip(axes, shown, strict=True):
+        for who, style in {UNDEFENDED: "--", defence: "o-"}.items():
+            along = series[who, threat]
+            for number, colour in NUMBERS.items():
+                points = sorted((row["sweep"][key], row[number]["value"]) for row in along)
+                each.plot(
+                    *zip(*points, strict=True),
+                    style,
+                    color=colour,
+                    label=number if who == defence else None,
+                )
+        if losses := sorted(
+            (r["sweep"][key], r["reconstruction"])
+            for r in series[defence, threat]
+            if "reconstruction" in r
+        ):
+            twin = each.twinx()
+            twin.plot(*zip(*losses, strict=True), "s:", color="#cc3311", markersize=4)
+            twin.set_ylim(0, None)
+            twin.set_ylabel("reconstruction loss", color="#cc3311")
+        each.set(title=f"{defence} {threat}", xlabel=key, ylim=(0, 1))
+        each.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    return figure
+
+
+def layer_errors(rows: Sequence[Row]) -> Figure:
+    figure, axes = panels(len(rows))
+    series = {
+        "uncontrolled": ("no control", NUMBERS["clean"]),
+        "oblivious": ("controlled, oblivious attack", NUMBERS["oblivious"]),
+        "adaptive": ("controlled, adaptive attack", NUMBERS["robust"]),
+        "predicted": ("predicted by Theorem 4.2.1", "#009e73"),
+    }
+    for each, row in zip(axes, rows, strict=True):
+        for key, (label, colour) in series.items():
+            if key in row["layers"] and (key != "adaptive" or "name" not in row["threat"]):
+                each.plot(row["layers"][key], "o-", color=colour, label=label)
+        sites = [".".join(name.split(".")[-2:]) for name in row["layers"]["sites"]]
+        each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
+        each.set_title(f"{row['name']}, {threat_name(row['threat'])}")
+        each.set(ylim=(0, None), ylabel="relative error")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=min(4, 2 * len(rows)),
+    )
+    return figure

@@ -1,0 +1,87 @@
+"""The rows and files of a robustness run, on images or on texts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from selfhealing.harness.core.storage import Record
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.inputs.threats import threat_name
+from selfhealing.harness.kinds.robustness.experiment import Swept
+from selfhealing.harness.runs.folder import Run
+
+EXAMPLES = "examples.safetensors"
+ADVERSARIAL = "adversarial"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One combination of a sweep's values, or the whole of an experiment without a sweep."""
+
+    experiment: Swept
+    keys: dict[str, Any]
+    """What its rows start with."""
+    folder: str
+
+    @staticmethod
+    def each(experiment: Swept) -> Iterator["Setting"]:
+        for number, (label, swept, variant) in enumerate(experiment.variants):
+            keys = {"setting": label, "sweep": swept} if swept else {}
+            yield Setting(variant, keys, f"settings/{number}/" if swept else "")
+
+
+@dataclass
+class Outputs:
+    """What is written once all the work is done."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    tables: list[pd.DataFrame] = field(default_factory=list)
+    pictures: dict[str, Tensor] = field(default_factory=dict)
+    captions: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Record] = field(default_factory=dict)
+    headings: list[dict[str, str]] = field(default_factory=list)
+
+    def keep(self, setting: Setting, name: str, record: Record) -> None:
+        self.files[setting.folder + name] = record
+
+    def add(
+        self,
+        setting: Setting,
+        defence: str,
+        overhead: float,
+        result: Result,
+        ids: Tensor,
+        threat: int | None,
+        place: int,
+    ) -> dict[str, Any]:
+        """Add the row of the model at `place` under the threat number `threat`, and return it."""
+        row = {**setting.keys, "defence": defence, **result.summary(), "overhead": overhead}
+        row["oblivious"] = row["oblivious"] or row["robust"]
+        printed = setting.experiment.published.get(row.get("setting", ""), [])
+        if threat is not None and len(printed) == len(setting.experiment.threats) + 1:
+            cells = [printed[column].split("/") for column in (0, threat + 1)]
+            if all(place < len(cell) for cell in cells):
+                row["published"] = [cell[place].strip() for cell in cells]
+        keys: dict[str, Any] = {key: row[key] for key in ("setting", "defence") if key in row}
+        keys |= {"threat": threat_name(result.threat), "id": ids.numpy()}
+        own = result.samples.drop(columns="id", errors="ignore")
+        self.tables.append(pd.concat([pd.DataFrame(keys), own], axis=1))
+        self.rows.append(row)
+        return row
+
+    def write(self, run: Run) -> dict[str, Any]:
+        Record(self.pictures, self.captions).write(run.output(EXAMPLES))
+        run.write_samples(pd.concat(self.tables))
+        for name, record in self.files.items():
+            record.write(run.output(name))
+        kept = {run.folder / row["adversarial"] for row in self.rows if "adversarial" in row}
+        for stale in set((run.folder / ADVERSARIAL).glob("row-*")) - kept:
+            stale.unlink()
+        about = {
+            key: list(dict.fromkeys(each[key] for each in self.headings))
+            for key in self.headings[0]
+        }
+        return {"about": about, "rows": self.rows}

@@ -1,0 +1,137 @@
+"""Running a robustness experiment: train, heal, attack, and write the results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfhealing.harness.core.storage import Record, Store
+from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.evaluation.submit import Assessment, Candidate
+from selfhealing.harness.evaluation.worst import worst_case
+from selfhealing.harness.healing.files import from_record, to_record
+from selfhealing.harness.inputs.threats import Union, aimed, members
+from selfhealing.harness.kinds.robustness.adversarial import save_adversarial
+from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED, Named, Swept
+from selfhealing.harness.kinds.robustness.heading import heading
+from selfhealing.harness.kinds.robustness.outputs import ADVERSARIAL, Outputs, Setting
+from selfhealing.harness.kinds.robustness.subject import Subject
+from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.training.checkpoints import checkpointing
+
+Prepare = Callable[[Any, Run, dict[str, Any]], Subject]
+"""Makes a setting's subject. It may keep in the mapping what the next setting can use again."""
+
+
+def run_robustness(experiment: Swept, run: Run, prepare: Prepare) -> dict[str, Any]:
+    """Settings go in groups of one per worker, which keeps all busy and bounds the memory."""
+    out, settings, kept = Outputs(), list(Setting.each(experiment)), dict[str, Any]()
+    group = run.workers.count if run.workers else 1
+    for start in range(0, len(settings), group):
+        studies = [
+            _Study(setting, prepare(setting.experiment, run, kept), run, out)
+            for setting in settings[start : start + group]
+        ]
+        attacks = [[start_defences() for start_defences in study.pending] for study in studies]
+        for study, results in zip(studies, attacks, strict=True):
+            study.report(results)
+    return out.write(run)
+
+
+class _Study:
+    """One setting. Making it fits the defences, and starts the attacks on the undefended model."""
+
+    def __init__(self, setting: Setting, subject: Subject, run: Run, out: Outputs) -> None:
+        self.setting, self.subject, self.out, self.run = setting, subject, out, run
+        experiment = setting.experiment
+        out.headings.append(heading(experiment, subject))
+        self.threats = [
+            aimed(subject.bound(each), experiment.target) for each in experiment.threats
+        ]
+        self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
+        self.assessments = [
+            Assessment(subject.modality, samples, threat, experiment.seed, subject.classes)
+            for threat, samples in zip(
+                self.threats, (own[0] if own else subject.test for own in self.fixed), strict=True
+            )
+        ]
+        for assessment in self.assessments:
+            assessment.check(subject.model)
+        if subject.trained:
+            out.keep(setting, "model.safetensors", Record(subject.model.state_dict()))
+        store = run.store.within(subject.model, subject.identity)
+        self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
+        for defence in experiment.defences:
+            self._fit(defence, store)
+        self.pending = [assessment.submit(self.candidates) for assessment in self.assessments]
+
+    def report(self, pending: Sequence[Callable[[], list[Result]]]) -> None:
+        shared = []
+        for column, (assessment, own, finish) in enumerate(
+            zip(self.assessments, self.fixed, pending, strict=True)
+        ):
+            results = finish()
+            if own:
+                ordinary = replace(assessment, samples=self.subject.test).submit(
+                    self.candidates
+                )()()
+                results = [
+                    replace(result, ordinary=clean.clean)
+                    for result, clean in zip(results, ordinary, strict=True)
+                ]
+            ids = own[1] if own else self.subject.ids
+            if results[0].sets:
+                ids = torch.tensor(results[0].samples["id"].tolist())
+            elif not own:
+                shared.append((assessment.threat, results))
+            self._add(assessment.threat, results, ids, column)
+        union = Union(tuple(member for threat, _ in shared for member in members(threat)))
+        if len(shared) > 1:
+            by_candidate = zip(*(results for _, results in shared), strict=True)
+            settings = {"label": "union", **union.settings}
+            results = [worst_case(each, settings) for each in by_candidate]
+            self._add(union, results, self.subject.ids, None)
+
+    def _add(self, threat: Any, results: list[Result], ids: Tensor, column: int | None) -> None:
+        out, subject = self.out, self.subject
+        for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
+            number, overhead = len(out.rows), self.overheads[place]
+            row = out.add(self.setting, candidate.name, overhead, result, ids, column, place)
+            if self.setting.experiment.save_adversarial:
+                stem, size = (
+                    f"{ADVERSARIAL}/row-{number}",
+                    subject.modality.shard_size(result.worst),
+                )
+                file = save_adversarial(self.run.output(stem), result.worst, ids, size)
+                row["adversarial"] = stem + file.suffix
+            if column is None or result.sets:  # whose inputs aren't one attack's on the test set
+                continue
+            if "min_distance" in result.samples:
+                row["curve"] = _curve(result)
+            row |= subject.details(candidate.model, threat, result)
+            if pictures := subject.examples(candidate.model, result):
+                out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
+                bounds = getattr(subject.modality, "bounds", None)
+                plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
+                out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
+
+    def _fit(self, defence: Named, store: Store) -> None:
+        subject, unnamed = self.subject, defence.model_copy(update={"name": ""})
+        scope = store.within(unnamed, subject.fitting, self.setting.experiment.seed)
+        with checkpointing(scope.folder, scope.scope):
+            record = scope.fetch(lambda: to_record(subject.fit(defence)))
+        self.out.keep(self.setting, defence.file, record)
+        healed = from_record(record, subject.model)
+        timed = scope.fetch(lambda: Record(notes={"ratio": subject.overhead(healed)}), "overhead")
+        self.candidates.append(Candidate(defence.title, healed, scope.within(record.tensors)))
+        self.overheads.append(timed.notes["ratio"])
+
+
+def _curve(result: Result) -> dict[str, Any]:
+    """Where each value has a budget of its own, the curve's are multiples of those."""
+    eps = result.threat.get("eps")
+    budgets = np.linspace(0, 2 * (eps if isinstance(eps, float) else 1), 41).tolist()
+    return {"eps": budgets, "robust": [asdict(share) for share in result.curve(budgets)]}

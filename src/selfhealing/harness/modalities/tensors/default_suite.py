@@ -1,0 +1,222 @@
+"""The default suite on one shard: the exact gradient first, then other kinds of attack.
+
+No kind is trusted to be enough. Each gets a trial on the survivors. It then goes on to all that
+are within reach of the most that it gained on any, and for as long as it breaks some.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from selfhealing._registry.lookup import build, describe
+from selfhealing.api.attack import Attack, MinimumNorm
+from selfhealing.api.criterion import Criterion
+from selfhealing.api.modality import Finding
+from selfhealing.api.threat import Region
+from selfhealing.harness.evaluation.judge import Judge, guarded
+from selfhealing.harness.evaluation.settings import Effort
+from selfhealing.harness.modalities.tensors import trials
+from selfhealing.harness.modalities.tensors.findings import luck
+from selfhealing.harness.modalities.tensors.proposals import validate_proposals
+from selfhealing.harness.modalities.tensors.softening import softened
+from selfhealing.harness.modalities.tensors.trials import Contender, Survivors, default_attack
+from selfhealing.harness.modalities.tensors.views import Survey, View, masked
+
+_TRIED = 1 / 24
+"""The share of the survivors that a trial takes as the nearest misses. Half as many again are
+those whose margin has moved least, since a missing gradient shows there, and as many at random."""
+_FEWEST_TRIED, _UNBOUNDED = 4, 8
+_REACH = {"quick": 1.0, "standard": 1.5, "thorough": 3.0}
+"""A sample is in reach if its gap to the boundary is within this many times a round's gain."""
+_GAIN_QUANTILE = 0.95
+"""That gain is nearly the largest. A sample that gained more goes by its own."""
+_PATIENCE = {"quick": 0, "standard": 0, "thorough": 2}
+"""How many more rounds may break nothing before a kind stops. A gradient that has broken more
+samples than luck explains gets two more, unless the effort is quick."""
+_BLACK_BOX_SHARE = 0.04
+"""If scores alone break this share of what gradients left, all survivors get long searches."""
+_MOST_ROUNDS = 30
+
+
+@dataclass
+class Suite:
+    """With `chosen` attacks, only they and transfer count, and the trials merely report."""
+
+    judge: Judge
+    region: Region
+    survey: Survey
+    chosen: Sequence[Attack] | None
+    effort: Effort
+
+    def __post_init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        """By kind: the samples that it broke after others failed, and the survivors it met."""
+        self._broken: Counter[str] = Counter()
+        self._met = {kind: torch.zeros_like(self.judge.right) > 0 for kind in trials.KINDS}
+
+    def run(self) -> None:
+        exact, *others = self.survey.views
+        self._attack(exact)
+        self._exact_sufficed = not len(self.judge.alive)
+        for view in others:
+            if view.always or (self.chosen is not None and not self.survey.sound):
+                self._attack(view)
+        for contender in self._contenders() if len(self.judge.alive) else ():
+            self._pursue(contender)
+        self.counts["survivors"] = len(alive := self.judge.alive)
+        for kind, met in self._met.items():
+            self.counts[f"met {kind}"] = int(met[alive].sum())
+
+    def unbounded(self) -> None:
+        """With a budget that covers every input, a working attack leaves no survivor."""
+        judge, region = self.judge, self.region[rows := self.judge.alive[:_UNBOUNDED]]
+        # With some values fixed, or one class to reach, no such input need exist.
+        usual = type(region) is Region and type(judge.criterion) is Criterion and region.norm.order
+        if not (len(rows) and usual):
+            return
+        low, high = region.bounds or (0, 20 * float(region.centre.abs().max()))
+        region = replace(region, radius=region.size(torch.zeros_like(region.centre) + high - low))
+        attack, left = default_attack(region, "quick"), torch.ones_like(rows) > 0
+        for view in self.survey.views:
+            if left.any():
+                part, labels = region[left], judge.labels[rows][left]
+                points = guarded(_name(attack), partial(attack.propose, view.target, part, labels))
+                left[left.clone()] = judge.outcome(points, labels).right > 0.5
+        self.counts["unbounded survivors"] = int(left.sum())
+
+    def distances(self, attack: MinimumNorm) -> Tensor:
+        """The least perturbation that `attack` finds, or infinity. The judge sees it too."""
+        judge, region = self.judge, self.region
+        nearest = torch.full_like(region.radius, torch.inf)
+        rows = (judge.clean.right >= 0.5).nonzero()[:, 0]
+        part, labels, name = region[rows], judge.labels[rows], _name(attack)
+        views = [view for view in self.survey.views if view.always or not self.survey.sound]
+        for view in views if len(rows) else ():
+            points = guarded(name, partial(attack.nearest, view.target, part, labels))
+            points = validate_proposals(name, replace(part, radius=part.radius + torch.inf), points)
+            distance, fooled = part.distance(points), judge.outcome(points, labels).right < 0.5
+            nearest[rows] = nearest[rows].minimum(distance.where(fooled, torch.inf))
+            if (inside := fooled & (distance <= part.radius)).any():
+                judge.submit(name, rows[inside], points[inside])
+        return nearest
+
+    def findings(self) -> list[Finding]:
+        """What probing found, which masking turned out to matter, and what couldn't be tried."""
+        survey, few = self.survey, luck(len(self.region))
+        found = [*survey.findings, *([] if self._exact_sufficed else survey.doubts)]
+        found += [v.finding for v in survey.views if v.finding and self._broken[v.name] > few]
+        if self.chosen is None and self.counts[trials.SOFTENED] > few:
+            found.append(masked("it holds only for very short steps", trials.SOFTENED))
+        if survey.failures and not self._exact_sufficed:
+            causes = "; ".join(f"{name} ({cause})" for name, cause in survey.failures.items())
+            found.append(Finding("view-failed", f"These ways to attack failed to run: {causes}."))
+        return found
+
+    def _attack(self, view: View) -> None:
+        attacks = self.chosen or [default_attack(self.region, self.effort)]
+        if self.chosen is None and self.effort == "thorough" and self.region.norm.order:
+            attacks = [*attacks, build("attack", "apgd")]
+        for attack in attacks:
+            if len(rows := self.judge.alive):
+                source = _name(attack) + (f" ({view.name})" if view.name else "")
+                # Indexing copies, so an attack that works in place can't move the judge's inputs.
+                given = view.target, self.region[rows], self.judge.labels[rows]
+                points = guarded(source, partial(attack.propose, *given))
+                self._broken[view.name] += self.judge.submit(source, rows, points)
+                self._met[trials.SUBSTITUTE if view.name else trials.EXACT][rows] = True
+
+    def _contenders(self) -> Iterator[Contender]:
+        """The cheapest first, so that each leaves fewer samples to the next."""
+        survey, exact = self.survey, self.survey.views[0]
+        best = max(survey.views, key=lambda view: self._broken[view.name] * view.always)
+        base = survey.watchable if best is exact and survey.watchable else best.target
+        few = self.region[self.judge.alive[:2]]
+        state = survey.health(trials.SOFTENED, softened(base.forward, 0.2, 99), few)
+        for name, (layers, widths) in trials.SOFTENINGS.items() if state and state.zero < 1 else ():
+            run = partial(trials.graduated, base, layers, widths)
+            yield Contender(f"softened, {name}", trials.SOFTENED, run, everyone=layers == 1)
+        for view in survey.views if self.chosen is None else ():
+            if not view.always:
+                run = partial(trials.through, view.target, exact.target.rough, self.effort)
+                yield Contender(view.name, trials.SUBSTITUTE, run)
+        yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
+        scores = next((view for view in survey.views if view.name == "logits"), exact).target
+        yield Contender(
+            "square", trials.RANDOM, partial(trials.searched, scores, self.effort), everyone=True
+        )
+        yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
+
+    def _pursue(self, contender: Contender) -> None:
+        judge, idle, yielded = self.judge, 0, 0.0
+        everyone = contender.everyone and self.chosen is None and self.effort != "quick"
+        rows = judge.alive if everyone else self._tried()
+        for number in range(_MOST_ROUNDS):
+            if not len(rows):
+                return
+            before, blind = judge.margins[rows], self._black_box_wins or not self.survey.sound
+            given = self.region[rows], judge.labels[rows], judge.points[rows]
+            fell = self._round(contender, Survivors(*given, number, yielded, blind), rows)
+            if self.chosen is not None:
+                return
+            idle, yielded = 0 if fell or not number else idle + 1, fell / len(rows)
+            gains = (judge.margins[rows] - before).nan_to_num(0, 0, 0)
+            rows = self._next(contender, rows, gains, fell, idle, blind and not number)
+        self.counts["cut short"] += fell
+
+    def _next(
+        self, contender: Contender, rows: Tensor, gains: Tensor, fell: int, idle: int, blind: bool
+    ) -> Tensor:
+        """The samples of the next round, after `idle` rounds in a row that broke none."""
+        judge, alive = self.judge, self.judge.alive
+        # A random model's gains are mostly luck, and with several labels there is no gap.
+        measured = not judge.random and judge.criterion.decisive
+        closing = rows[(judge.right[rows] > 0) & (judge.margins[rows] + gains > 0) & measured]
+        # Where search beats gradients, no margin found so far says how near a sample is.
+        stubborn = contender.kind == trials.RANDOM and self._black_box_wins
+        proven = contender.kind not in (trials.RANDOM, trials.ESTIMATED) and (
+            self.counts[contender.kind] > luck(len(self.region))
+        )
+        if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn) * (self.effort != "quick"):
+            return closing
+        if stubborn or (blind and contender.kind != trials.ESTIMATED) or (fell and not measured):
+            return alive
+        reach = measured * _REACH[self.effort] * float(gains.quantile(_GAIN_QUANTILE))
+        near = int((judge.margins[alive] >= -reach).sum())
+        least = (_FEWEST_TRIED + 2 * fell) * (fell > 0 or blind) + 3 * _FEWEST_TRIED * proven
+        chosen: Tensor = torch.cat([judge.nearest_misses(max(near, least)), closing]).unique()
+        return chosen
+
+    @property
+    def _black_box_wins(self) -> bool:
+        broken = self.counts[trials.RANDOM] + self.counts[trials.ESTIMATED]
+        return broken > max(1, _BLACK_BOX_SHARE * (broken + len(self.judge.alive)))
+
+    def _round(self, contender: Contender, batch: Survivors, rows: Tensor) -> int:
+        judge, name = self.judge, contender.name
+        points = guarded(name, partial(contender.propose, batch))
+        if self.chosen is None:
+            fell = judge.submit(name, rows, points)
+        else:
+            fell = judge.examine(name, rows, points)[2]
+        self._broken[name] += fell
+        self.counts[contender.kind] += fell
+        self._met[contender.kind][rows] = True
+        return fell
+
+    def _tried(self) -> Tensor:
+        judge, alive = self.judge, self.judge.alive
+        count = max(_FEWEST_TRIED, int(_TRIED * len(alive))) * (1 if self.chosen is None else 4)
+        stalled = (judge.margins - judge.clean.margins)[alive].argsort(stable=True)[: count // 2]
+        drawn = torch.randperm(len(alive))[: count // 2].to(alive.device)
+        rows: Tensor = torch.cat(
+            [judge.nearest_misses(count), alive[stalled], alive[drawn]]
+        ).unique()
+        return rows
+
+
+def _name(attack: object) -> str:
+    return str(describe("attack", attack)["name"]).rpartition(":")[2].rpartition(".")[2]

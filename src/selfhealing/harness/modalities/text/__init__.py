@@ -1,0 +1,1 @@
+"""Texts and pairs of texts: how they are attacked and healed."""

@@ -1,0 +1,220 @@
+"""Texts and pairs of texts, as a language model reads them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from selfhealing._registry.fields import Built
+from selfhealing._registry.lookup import describe
+from selfhealing.api.data import Listed, Samples
+from selfhealing.api.errors import AttackError, InputError, NotInstalledError
+from selfhealing.api.modality import Evidence, Finding, Judging, Modality
+from selfhealing.api.options import Options, parse
+from selfhealing.api.reader import Reader, Text, TextTarget
+from selfhealing.api.text import Rewriter, TextSource
+from selfhealing.api.words import within_share
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.evaluation.judge import guarded
+from selfhealing.harness.evaluation.settings import Effort
+from selfhealing.harness.inputs.labels import check_order
+from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
+
+_QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
+_ORDER_CHECKED, _PROBED = 200, 16
+_UNTOUCHED, _MOST_NAMED = "untouched: ", 3
+_MOST_UNTOUCHED = 0.05
+"""If more than this share of the texts survive unattacked, `robust` isn't trusted."""
+_SLACK = 8
+"""Scores within this many times bfloat16's error of each other are computed again in full."""
+_RANDOM = Finding(
+    "random-texts",
+    "The model's answers change between calls, which attacks on texts don't allow for.",
+    trusted=False,
+)
+
+
+class TextThreat(Options):
+    """Attacks, all of which a text must survive, or a fixed set of adversarial texts."""
+
+    attacks: tuple[Annotated[Rewriter, Built("attack")], ...] = ()
+    data: Annotated[TextSource, Built("dataset")] | None = None
+    label: str = ""
+    """Its name in tables."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and given.keys() & {"norm", "eps"}:
+            raise ValueError("a threat to texts is an attack, such as 'edits', not a norm")
+        if isinstance(given, cls) or (isinstance(given, Mapping) and "name" not in given):
+            return given
+        return {"attacks": given if isinstance(given, list | tuple) else [given]}
+
+    @model_validator(mode="after")
+    def _usable(self) -> "TextThreat":
+        if bool(self.attacks) == (self.data is not None):
+            raise ValueError("give either attacks or data")
+        for attack in self.attacks:
+            try:
+                attack.check()
+            except InputError as error:
+                raise NotInstalledError(f"{_name(attack)}: {error}") from None
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The threat as results.json has it."""
+        if self.data is not None:
+            data = describe("dataset", self.data)
+            parts = (str(data[key]) for key in ("name", "round", "split") if data.get(key))
+            return {"label": self.label or " ".join(parts), "data": data}
+        attacks = [describe("attack", each) for each in self.attacks]
+        names = (each.get("recipe", each["name"]) for each in attacks)
+        return {"label": self.label or "+".join(names), "attacks": attacks}
+
+
+class TextModality(Modality):
+    """Each attack is a `Rewriter`, with its own limit on the words that it may change."""
+
+    tokenizer: Any = None
+    """The default is the one that was published with the model."""
+    attacks: Any = None
+    """The threat, if none is given."""
+    effort: Effort = "standard"
+
+    @classmethod
+    def accepts(cls, model: nn.Module) -> bool:
+        return reads_text(model)
+
+    def bound(self, model: nn.Module) -> "TextModality":
+        return self.model_copy(update={"tokenizer": reader_of(model, self.tokenizer).tokenizer})
+
+    def read(self, data: Any, model: nn.Module) -> Samples:
+        reader = reader_of(model, self.tokenizer)
+        texts, labels = labelled_texts(data, reader.names)
+        if labels is None:
+            raise InputError("evaluate needs labels: give (texts, labels)")
+        return Samples.of(Listed(texts), labels)
+
+    def threat(self, spec: Any) -> TextThreat:
+        if spec is not None and self.attacks is not None:
+            raise InputError("on texts the threat is its attacks: give one of the two")
+        default = {"name": "edits", "queries": _QUERIES[self.effort]}
+        given = next(each for each in (spec, self.attacks, default) if each is not None)
+        table = isinstance(given, Mapping) and "name" not in given
+        listed = given if isinstance(given, list | tuple) else [given]
+        return parse(TextThreat, given if table else {"attacks": listed})
+
+    def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
+        """Refuse labels in the wrong order."""
+        texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
+        with frozen(model, 0):
+            predictions = self.scorer(model, texts)(texts).argmax(1)
+        check_order(predictions, labels, reader_of(model, self.tokenizer).names)
+
+    def scorer(self, model: nn.Module, inputs: Any) -> Callable[[Sequence[Text]], Tensor]:
+        reader = reader_of(model, self.tokenizer)
+        return lambda texts: reader.scores(reader.encode(texts))
+
+    def validate_proposals(
+        self, threat: TextThreat, source: str, originals: Any, proposals: Any
+    ) -> Any:
+        forms = list(map(_form, proposals)) if isinstance(proposals, list) else None
+        if forms != list(map(_form, originals)):
+            raise AttackError(f"the attack {source} must return one tuple of strings for each text")
+        own = [each for each in threat.attacks if _name(each) == source] or threat.attacks
+        share = max((each.words for each in own), default=0)
+        if not all(within_share(*pair, share) for pair in zip(originals, proposals, strict=True)):
+            raise AttackError(f"the attack {source} changed over {share:.0%} of a text's words")
+        return proposals
+
+    def search(self, model: nn.Module, threat: TextThreat, judge: Judging, seed: int) -> Evidence:
+        target = TextTarget(reader_of(model, self.tokenizer), criterion=judge.criterion)
+        if threat.attacks and not judge.random:
+            target.slack = _slack(target.reader, judge.inputs[:_PROBED])
+        for attack in threat.attacks:
+            if len(rows := judge.alive):
+                texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
+                found = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
+                judge.submit(name, rows, found)
+                target.reached |= {a for a, b in zip(texts, found, strict=True) if a != b}
+        judge.counter.forward += target.forward
+        judge.counter.backward += target.backward
+        alive = judge.alive.tolist() if threat.attacks else []
+        untouched = [row for row in alive if judge.inputs[row] not in target.reached]
+        counts = Counter(_UNTOUCHED + judge.inputs[row][-1][:30] for row in untouched)
+        counts.update(survivors=len(alive), queries=target.forward, repeats=target.repeats)
+        flags = torch.isin(torch.arange(len(judge.inputs)), torch.tensor(untouched).long())
+        return Evidence([_RANDOM] if judge.random else [], counts, {"untouched": flags})
+
+    def restore(self, stored: list[Any]) -> list[Text]:
+        return [tuple(text) for text in stored]
+
+    def present(self, inputs: Sequence[Text]) -> list[Any]:
+        return [text if len(text) > 1 else text[0] for text in inputs]
+
+    def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
+        return {
+            "text": self.present(samples.take()[0]),
+            "adversarial": self.present(worst.take()[0]),
+        }
+
+    def conclude(
+        self, threat: TextThreat, counts: Counter[str], samples: int
+    ) -> tuple[str, list[Finding]]:
+        limits = [
+            f"{_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
+            + (f"{each.words:.0%} of the words)" if each.words else "one word)")
+            for each in threat.attacks
+        ]
+        texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
+        sentence = f"The {texts} that survived met {' and '.join(limits)}."
+        if not (limits and counts["survivors"]):
+            return "", []
+        return sentence, [*_untouched(counts, samples), *_unseen(counts)]
+
+
+def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
+    texts = {k.removeprefix(_UNTOUCHED): n for k, n in counts.items() if k.startswith(_UNTOUCHED)}
+    if count := sum(texts.values()):
+        named = ", ".join(map(repr, list(texts)[:_MOST_NAMED]))
+        yield Finding(
+            "untouched-texts",
+            f"No attack had an edit for {count} of the {samples} texts, such as {named}. They "
+            "count as robust untested, and the column `untouched` marks them.",
+            trusted=count <= _MOST_UNTOUCHED * samples,
+        )
+
+
+def _unseen(counts: Counter[str]) -> Iterator[Finding]:
+    if (share := counts["repeats"] / max(1, counts["queries"])) > 0.5:
+        yield Finding(
+            "wasted-queries",
+            f"{share:.0%} of the queries only repeated an earlier score, as behind a spell checker "
+            "that the attack can't see. Check with more queries, or with single-slip.",
+            trusted=False,
+        )
+
+
+def _slack(reader: Reader, texts: Sequence[Text]) -> float | None:
+    """How close two scores may be for bfloat16 to order them, or None if it isn't to be used."""
+    if not reader.gains_by_bfloat16:
+        return None
+    scores = reader.scores(rows := reader.encode(texts))
+    with TextTarget(reader, slack=0).precision():
+        error = _SLACK * float((reader.scores(rows) - scores).abs().max())
+    spread = float((scores.amax(1) - scores.amin(1)).mean())
+    return max(error, spread / 25) if error < spread / 3 else None
+
+
+def _name(attack: Rewriter) -> str:
+    return str(describe("attack", attack)["name"])
+
+
+def _form(text: object) -> list[bool] | None:
+    return [isinstance(part, str) for part in text] if isinstance(text, tuple) else None

@@ -1,0 +1,1 @@
+"""The cache of trained weights, and checkpoints."""

@@ -1,0 +1,1 @@
+"""Computing shards in other processes."""

@@ -1,0 +1,130 @@
+"""Limits on the columns of a table, by name and in each column's own units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing._tables.encoding import Categorical, Encoding, Numeric, find_column
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Number, Plugin
+from selfhealing.api.region import Region, WeightedRegion
+from selfhealing.api.threat import Ball, Bounds, edges
+
+
+class Columns(Plugin):
+    """What a threat means when its `eps` is a table of columns. All others stay as they are."""
+
+    norm: Literal["linf", "l2", "l1"] = "linf"
+    """How the changes add up, each counted in its own column's budget."""
+    eps: dict[str, Literal["any"] | Number] = Field(min_length=1)
+    """The most that each column may change by. `"any"` lets a categorical one take any value."""
+    bounds: dict[str, tuple[Number, Number]] = Field(default_factory=dict)
+    """The range that a column must stay in, such as `{ age = [17, 90] }`."""
+    encoding: Encoding | None = Field(default=None, exclude=True)
+    """The table's columns, which come from the data."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json")
+        return given if self.bounds else {"norm": self.norm, "eps": given["eps"]}
+
+    def around(self, inputs: Tensor, bounds: Bounds) -> Region:
+        weights, groups = torch.zeros(inputs.shape[1]), []
+        low, high = (
+            inputs.new_zeros(inputs.shape[1]) + e for e in edges(bounds, inputs) or (-inf, inf)
+        )
+        for column, place, budget in self._named(self.eps):
+            if isinstance(column, Categorical):
+                if budget not in ("any", 0) or self.norm != "linf":
+                    raise InputError(f'{column.name!r} is categorical: give it "any", under linf')
+                weights[place], low[place], high[place] = float(budget == "any"), 0, 1
+                groups += [place] * (budget == "any")
+            elif budget == "any":
+                raise InputError(f"{column.name!r} holds numbers: give the most it may change by")
+            else:
+                weights[place] = budget / column.scale
+        for column, place, (least, most) in self._named(self.bounds):
+            if not isinstance(column, Numeric) or least > most:
+                raise InputError(f"the bounds of {column.name!r} must be numbers from low to high")
+            low[place], high[place] = (
+                (each - column.mean) / column.scale for each in (least, most)
+            )
+        if ((inputs < low - 1e-5 * low.abs()) | (inputs > high + 1e-5 * high.abs())).any():
+            raise InputError(f"some rows lie outside the bounds of {', '.join(self.bounds)}")
+        ball = Ball(norm=self.norm, eps=weights).around(inputs, None)
+        return _Row(inputs, ball.norm, ball.radius, (low, high), weights.to(inputs), tuple(groups))
+
+    def changes(self, before: Tensor, after: Tensor) -> dict[str, list[Any]]:
+        """For each named column, how it changed in each row: by an amount, or to a category."""
+        found: dict[str, list[Any]] = {}
+        for column, place, _ in self._named(self.eps):
+            old, new = before[:, place], after[:, place]
+            if isinstance(column, Numeric):
+                found[column.name] = ((new - old)[:, 0] * column.scale).round(decimals=4).tolist()
+            else:
+                pairs = zip(new.argmax(1).tolist(), (old != new).any(1).tolist(), strict=True)
+                found[column.name] = [column.categories[n] * moved for n, moved in pairs]
+        return found
+
+    def _named(self, given: Mapping[str, Any]) -> list[tuple[Categorical | Numeric, slice, Any]]:
+        if self.encoding is None:
+            raise InputError("limits by column name need a table: a DataFrame, or a table's file")
+        places, start = {}, 0
+        for column in self.encoding.columns:
+            places[column.name] = column, slice(start, start := start + len(column.features))
+        return [(*places[find_column(name, places)], value) for name, value in given.items()]
+
+
+@dataclass(frozen=True)
+class _Row(WeightedRegion):
+    """Numbers within their budgets and, in each of `groups`, exactly one category."""
+
+    groups: tuple[slice, ...]
+
+    def size(self, vectors: Tensor, dual: bool = False) -> Tensor:
+        """A change that leaves something other than one category is twice too large."""
+        size = super().size(vectors, dual)
+        for group in self.groups if not dual else ():
+            after = self.centre[:, group].to(vectors) + vectors[:, group]
+            one = (after.sum(1) == 1) & (after.count_nonzero(1) == 1)
+            size = size.where(one | (vectors[:, group] == 0).all(1), 2)
+        return size
+
+    def project(self, points: Tensor) -> Tensor:
+        return self._categories(super().project(points), points)
+
+    def furthest(self, direction: Tensor) -> Tensor:
+        return self._categories(super().furthest(direction), direction)
+
+    def ascend(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """Long steps may change a category, and short ones keep it."""
+        steepest = gradient.abs().amax(1, keepdim=True).clamp(min=1e-37)
+        preference = points + 8 * size**2 * gradient / steepest
+        return self._categories(super().ascend(points, gradient, size), preference)
+
+    def random(self) -> Tensor:
+        return self._categories(super().random(), torch.rand_like(self.centre))
+
+    def uniform(self) -> Tensor:
+        return self._categories(super().uniform(), torch.rand_like(self.centre))
+
+    def mutate(self, points: Tensor, patch: Tensor, area: float) -> Tensor:
+        """On average, one categorical column is drawn afresh."""
+        preference = points.clone()
+        for group in self.groups:
+            redrawn = torch.rand_like(points[:, :1]) < 1 / len(self.groups)
+            preference[:, group] += 1e3 * redrawn * torch.rand_like(points[:, group])
+        return self._categories(super().mutate(points, patch, area), preference)
+
+    def _categories(self, points: Tensor, preference: Tensor) -> Tensor:
+        for group in self.groups:
+            points[:, group] = functional.one_hot(
+                preference[:, group].argmax(1), group.stop - group.start
+            )
+        return points
