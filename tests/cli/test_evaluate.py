@@ -147,3 +147,18 @@ def test_a_plugin_without_mean_and_std_gets_them_too(evaluate, monkeypatch):
     assert evaluate(*options, model="plain")[0] == 0
     expected = ((X - [0.2, 0]).argmax(1) == X.argmax(1)).mean()
     assert rows()[0]["clean"]["value"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--norm", "l2", "--eps", 1, "--norm", "linf"], "--norm takes one value"),
+        (["--set", "threats=['blur']"], "would undo another option"),
+        (["--samples", 5, "--set", "samples=9"], "given twice"),
+    ],
+)
+def test_an_option_that_another_would_undo_is_refused(command, options, message):
+    status, _, err = command(
+        "evaluate", "--model", "mlp", "--data", "digits", "--eps", 0.1, *options
+    )
+    assert (status, message in err) == (2, True)

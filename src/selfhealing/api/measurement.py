@@ -21,7 +21,9 @@ _SPARSE_ROWS = 4096
 
 def by_constraint(values: Tensor, requirement: Requirement, samples: int) -> Tensor:
     """Values in any of their allowed shapes, as (samples, constraints)."""
-    return (values[:, None] if values.ndim == 1 else values).expand(samples, len(requirement.names))
+    values = values[:, None] if values.ndim == 1 else values
+    values = values[:, list(requirement.columns)] if requirement.columns else values
+    return values.expand(samples, len(requirement.names))
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,10 @@ class Reading:
 
     requirement: Requirement
     samples: Tensor
-    """(samples, constraints). For a statistic of whole batches, its value on each tenth."""
+    """(samples, constraints). For a statistic of whole batches, its value on each tenth.
+
+    A contrast's constraints may share columns, so that memory doesn't grow with their number.
+    """
     contrast: Contrast | None = None
     whole: Tensor | None = None
     """That statistic on the whole part."""
@@ -48,8 +53,19 @@ class Reading:
             return self.samples.nanmean(0).nan_to_num(
                 self.requirement.level + self.requirement.unit
             )
-        weights = 1.0 if self.contrast is None else self.contrast.coefficients
-        return (self.samples * weights).mean(0)
+        if self.contrast is None:
+            return self.means
+        return (self.by_cell(self.samples) * self.contrast.coefficients).sum(0) / len(self.samples)
+
+    @cached_property
+    def means(self) -> Tensor:
+        """Each constraint's mean over all samples, whatever their group."""
+        return by_constraint(self.samples.mean(0, keepdim=True), self.requirement, 1)[0]
+
+    def by_cell(self, values: Tensor) -> Tensor:
+        """For a contrast: the (cells, constraints) sums of `values`, shaped like `samples`."""
+        assert self.contrast is not None
+        return by_constraint(self.contrast.sums(values), self.requirement, len(self.contrast.sizes))
 
 
 @dataclass(frozen=True)
@@ -103,11 +119,11 @@ def _true(requirement: Requirement, batch: Batch) -> Tensor:
 def _reading(
     requirement: Requirement, chunks: list[Tensor], model: nn.Module, task: Task, part: Part
 ) -> Reading:
+    if chunks[0].ndim and requirement.contrast:
+        samples = torch.cat(chunks).reshape(len(part), -1)
+        return Reading(requirement, samples, requirement.contrast(part))
     if chunks[0].ndim:
-        contrast = requirement.contrast(part) if requirement.contrast else None
-        return Reading(
-            requirement, by_constraint(torch.cat(chunks), requirement, len(part)), contrast
-        )
+        return Reading(requirement, by_constraint(torch.cat(chunks), requirement, len(part)))
     rows = torch.randperm(len(part))
     sections = [rows, *rows.tensor_split(max(1, min(_SECTIONS, len(part) // 2)))]
     values = torch.stack([_true(requirement, Batch(model, task, part, each)) for each in sections])

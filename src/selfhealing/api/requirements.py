@@ -22,6 +22,15 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """From a model's outputs and the targets to a loss for each sample."""
 
 
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    if outputs.numel() != targets.numel():
+        raise InputError(
+            f"the targets are numbers, so the model needs {targets[0].numel()} output for each "
+            f"sample, not {outputs[0].numel()}: for classes, give whole numbers"
+        )
+    return (outputs.reshape(targets.shape) - targets).square()
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """The training samples or the held-out ones."""
@@ -35,6 +44,8 @@ class Part:
     """Each sample's weight in the objective. Requirements count every sample once."""
     previous: Tensor | None = None
     """The class that the previous model gave each sample."""
+    strata: Tensor | None = None
+    """Each sample's position in `Task.strata`."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -45,7 +56,7 @@ class Part:
 
     def take(self, rows: Tensor) -> "Part":
         samples = Samples(self.samples.source, self.samples.labels, self.samples.ids[rows])
-        columns = (self.groups, self.labelled, self.weights, self.previous)
+        columns = (self.groups, self.labelled, self.weights, self.previous, self.strata)
         return Part(samples, *(None if each is None else each[rows] for each in columns))
 
 
@@ -63,6 +74,12 @@ class Task:
     """None for cross-entropy on class scores."""
     encoding: Encoding | None = None
     """How a table's raw columns became the inputs."""
+    strata: tuple[str, ...] = ()
+    """The values of a column, inside each of which groups are compared."""
+    within: str | None = None
+    """That column, if requirements named it. Otherwise all comparisons are inside the strata."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the verdict, on how the rows were counted."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":
@@ -170,17 +187,38 @@ class Contrast:
     """Makes each constraint sign·(the mean over `members` − ratio·the mean over `peers`)."""
 
     members: Tensor
-    """A mask of shape (samples, constraints)."""
+    """A mask of shape (cells, constraints)."""
     peers: Tensor
     """A mask that includes all of the members, or none of them."""
     signs: Tensor
     ratio: float = 1.0
+    cells: Tensor | None = None
+    """Each sample's row in the masks. By default each sample has a row of its own."""
+
+    @cached_property
+    def cell_of(self) -> Tensor:
+        return torch.arange(len(self.members)) if self.cells is None else self.cells
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """The samples in each cell."""
+        return self.cell_of.bincount(minlength=len(self.members)).double()
+
+    def count(self, mask: Tensor) -> Tensor:
+        """The samples that each of a mask's columns takes in."""
+        return self.sizes @ mask.double()
+
+    def sums(self, values: Tensor) -> Tensor:
+        """From a row for each sample to a row for each cell."""
+        sums = values.new_zeros(len(self.members), values.shape[1])
+        return sums.index_add_(0, self.cell_of, values)
 
     @cached_property
     def coefficients(self) -> Tensor:
-        """Weights under which a batch's mean is an unbiased estimate of each constraint."""
-        own, all_ = (m / m.double().mean(0).clamp(min=1e-12) for m in (self.members, self.peers))
-        return self.signs * (own - self.ratio * all_) * (self.members.any(0) & self.peers.any(0))
+        """By cell, weights under which a batch's mean is an unbiased estimate of a constraint."""
+        own, all_ = (self.count(m) / len(self.cell_of) for m in (self.members, self.peers))
+        weights = self.members / own - self.ratio * (self.peers / all_)
+        return (self.signs * weights).where(own * all_ > 0, 0)
 
 
 @dataclass(frozen=True)
@@ -219,6 +257,12 @@ class Requirement:
     """The size of a large violation, where the level doesn't tell."""
     rate: float = 1.0
     """Scales the multipliers' steps, for values that aren't of about the size of 1."""
+    limits: tuple[float, float] = (-inf, inf)
+    """The range that a sample's value can't leave. The verdict assumes an end that is infinite."""
+    columns: tuple[int, ...] = ()
+    """For a contrast: the column of `values` that each constraint reads, if some share one."""
+    strata: tuple[int, ...] = ()
+    """The stratum that each constraint is about, if it is about one."""
 
     @property
     def unit(self) -> float:

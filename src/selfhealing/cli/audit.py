@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from selfhealing.api.errors import InputError
-from selfhealing.cli.display import print_table
+from selfhealing.cli.display import Overwrite, print_table
 
 
 def audit(
@@ -36,6 +36,9 @@ def audit(
     previous: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The previous model's class, for churn.")
     ] = None,
+    ids: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="Count each of its values once.")
+    ] = None,
     regression: Annotated[
         bool, typer.Option("--regression", help="Read whole numbers as amounts, not classes.")
     ] = False,
@@ -57,18 +60,21 @@ def audit(
     out: Annotated[
         Path | None, typer.Option(metavar="PAGE", help="Also write an HTML page with plots.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Judge a model's predictions by group, and against requirements."""
     requirements = [_requirement(text) for text in require or []]
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name an .html file, not {out}")
+    if (overwrite and out is None) or (empty_groups != "refuse" and not group):
+        raise InputError("--overwrite needs --out, and --empty-groups needs --group")
 
     from selfhealing.api.options import parse
     from selfhealing.datasets.tables.predictions import PredictionFile
     from selfhealing.harness.kinds.requirements.audit import audit as audited
 
-    columns = {"prediction": prediction, "label": label or None, "previous": previous}
+    columns = {"prediction": prediction, "label": label or None, "previous": previous, "ids": ids}
     reading = {"empty_groups": empty_groups, "decimal": decimal, "sheet": sheet}
     given = {"path": file, "groups": group or (), "encoding": encoding, **columns, **reading}
     found = parse(PredictionFile, given | ({"missing": missing} if missing else {})).read()
@@ -80,7 +86,7 @@ def audit(
         typer.echo("\n" * bool(at), nl=False)
         print_table(table)
     if out is not None:
-        result.report(out, f"Audit of {file.name}")
+        result.report(out, f"Audit of {file.name}", overwrite)
         typer.echo(f"Report: {out}", err=True)
     if not result.met:
         raise typer.Exit(1)

@@ -2,14 +2,20 @@
 
 import sys
 from contextlib import AbstractContextManager
+from typing import Annotated
 
 import rich.table
+import typer
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.text import Text
 
 from selfhealing._progress.display import Activity, Display, shown_by
 from selfhealing.harness.report.parts import Table
+
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what is at --out, and keep no copy of it.")
+]
 
 
 def print_table(table: Table) -> None:

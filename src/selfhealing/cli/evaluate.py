@@ -6,10 +6,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from selfhealing.api.errors import InputError
 from selfhealing.cli import running
+from selfhealing.cli.display import Overwrite
 from selfhealing.harness.runs.source import overridden, toml_value
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse repeats that look as if they paired up with those of --eps or --model."""
+        given = [each.partition("=")[0] for each in args]
+        for name in ("--norm", "--mean", "--std", "--scores", "--labels", "--data", "--target"):
+            if given.count(name) > 1:
+                raise InputError(f"{name} takes one value for the whole run: see `selfhealing run`")
+        return super().parse_args(ctx, args)
 
 
 def evaluate(
@@ -69,6 +81,7 @@ def evaluate(
     seed: Annotated[int | None, typer.Option(metavar="N", help="The default is 0.")] = None,
     save_adversarial: running.SaveAdversarial = False,
     out: running.Out = None,
+    overwrite: Overwrite = False,
     overrides: running.Overrides = None,
     samples: running.SampleCount = None,
     device: running.Device = "cpu",
@@ -99,6 +112,9 @@ def evaluate(
         "seed": seed,
     }
     changes = running.changes(overrides, samples, save_adversarial)
+    for key in {each.partition("=")[0].strip() for each in changes} & _given(settings).keys():
+        if key != "defences":
+            raise InputError(f"--set {key} would undo another option: give one or the other")
     name = re.sub(r"[^\w.]+", "-", "-".join([*model, Path(data).stem])).strip("-.")[-80:]
     running.execute(
         lambda: _checked(overridden(_given(settings), changes)),
@@ -106,6 +122,7 @@ def evaluate(
         running.Placement(device, workers, scheduler),
         require,
         as_json,
+        overwrite,
     )
 
 

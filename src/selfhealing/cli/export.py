@@ -1,9 +1,13 @@
 """`selfhealing export`."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
+
+from selfhealing.api.errors import InputError
+from selfhealing.cli.display import Overwrite
 
 
 def export(
@@ -18,12 +22,23 @@ def export(
     setting: Annotated[
         int | None, typer.Option(metavar="N", help="In a sweep, which setting, from 0.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a run's healed model as one file that runs without this package."""
+    from selfhealing.harness.core.storage import write_result
     from selfhealing.harness.healing import export as exporting
     from selfhealing.harness.kinds.robustness.shipping import healed_of_run
+    from selfhealing.harness.runs.ledger import Ledger
 
     exporting.check_format(file := out or folder / "healed.pt2")
+    ledger, inside = Ledger.of(folder), file.resolve().parent == folder.resolve()
+    ours = inside and file.name in ledger.files
+    if file.exists() and not (ours or overwrite):
+        raise InputError(f"{file} exists: choose another --out, or add --overwrite")
     name, healed, example = healed_of_run(folder, defence, setting)
-    exporting.export(healed, file, example)
+    with TemporaryDirectory() as drafts:
+        exporting.export(healed, draft := Path(drafts, file.name), example)
+        write_result(file, draft.read_bytes(), ours, overwrite)
+    if inside:  # so that it goes with its run, if the folder is used again
+        ledger.add(file.name)
     typer.echo(f"Exported {name}: {file}", err=True)

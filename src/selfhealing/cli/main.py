@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
@@ -28,8 +29,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
 app.command("run")(run.run)
-app.command("evaluate")(evaluate.evaluate)
+app.command("evaluate", cls=evaluate.Command)(evaluate.evaluate)
 app.command("export")(export.export)
 app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)
@@ -62,6 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
         # Windows gives files and pipes its ANSI code page, which lacks signs that tables use.
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(arguments, prog_name="selfhealing")
     except (InputError, AttackError) as error:

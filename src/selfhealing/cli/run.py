@@ -6,12 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from selfhealing.cli import running
+from selfhealing.cli.display import Overwrite
 from selfhealing.harness.runs.source import locate
 
 
 def run(
     experiment: Annotated[str, typer.Argument(help="A built-in name or a TOML file.")],
     out: running.Out = None,
+    overwrite: Overwrite = False,
     overrides: running.Overrides = None,
     samples: running.SampleCount = None,
     save_adversarial: running.SaveAdversarial = False,
@@ -29,4 +31,4 @@ def run(
 
         return read_experiment(path, running.changes(overrides, samples, save_adversarial))
 
-    running.execute(read, out or Path("runs", path.stem), where, require, as_json)
+    running.execute(read, out or Path("runs", path.stem), where, require, as_json, overwrite)

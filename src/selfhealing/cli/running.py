@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from selfhealing.api.errors import InputError
 from selfhealing.cli.display import print_table, progress
 from selfhealing.harness.runs.require import Bound
 
@@ -51,7 +52,11 @@ class Placement(NamedTuple):
 def changes(overrides: list[str] | None, samples: int | None, save_adversarial: bool) -> list[str]:
     """Every option that stands for a key of the experiment, as KEY=VALUE."""
     sized = [] if samples is None else [f"samples={samples}"]
-    return [*(overrides or []), *sized, *["save_adversarial=true"] * save_adversarial]
+    own = [*sized, *["save_adversarial=true"] * save_adversarial]
+    for key in (each.partition("=")[0] for each in own):
+        if any(each.partition("=")[0].strip() == key for each in overrides or []):
+            raise InputError(f"{key} is given twice: by its option, and by --set")
+    return [*(overrides or []), *own]
 
 
 def execute(
@@ -60,6 +65,7 @@ def execute(
     where: Placement,
     require: list[str] | None,
     as_json: bool,
+    overwrite: bool,
 ) -> None:
     bounds = [Bound.parse(text) for text in require or []]
     try:
@@ -71,7 +77,7 @@ def execute(
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
             checked = read()
             with connected(where.workers, where.scheduler, where.device) as cluster:
-                stored = run_experiment(checked, folder, where.device, cluster)
+                stored = run_experiment(checked, folder, where.device, cluster, overwrite)
     except KeyboardInterrupt:
         typer.echo(f"Stopped. Finished work is in {folder}: the same command resumes.", err=True)
         raise typer.Exit(130) from None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from selfhealing.api.data import Samples, Splits, class_labels
 from selfhealing.api.errors import InputError, brief
+from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.own import TEST_NAMES, TRAIN_NAMES, OwnData
 
 MOST_BYTES = 32 * 2**30
@@ -49,6 +50,10 @@ class Arrays(OwnData):
             for names in ((*TRAIN_NAMES, ""), TEST_NAMES)
             if any(name in pairs for name in names)
         ]
+        used = [each for pair in chosen for each in pair]
+        unused = [k for k, v in arrays.items() if not any(v is each for each in used)]
+        # A file of adversarial inputs that we wrote has their ids.
+        left_out(f"as arrays of {self.path} that aren't used", [k for k in unused if k != "id"])
         labels, classes = self._labels([labels for _, labels in chosen])
         parts = [Samples.of(self._inputs(x), y) for (x, _), y in zip(chosen, labels, strict=True)]
         shapes = {tuple(part.take(slice(1))[0].shape[1:]) for part in parts}

@@ -16,6 +16,7 @@ from pyarrow import ArrowException, parquet
 
 from selfhealing._tables.encoding import column_key, find_column
 from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.datasets.left_out import left_out
 
 MOST_BYTES = 2 * 2**30
 MOST_CELLS = 200_000_000
@@ -37,6 +38,10 @@ def read_frame(
         raise InputError("there is no such file")
     if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".gz"):
         raise InputError(f"{suffix} files can't be read: save the table as .csv or .xlsx")
+    if sheet is not None and suffix not in (".xlsx", ".xlsm"):
+        raise InputError("`sheet` is for an Excel file, which this is not")
+    if encoding != "utf-8-sig" and suffix in (".xlsx", ".xlsm", ".parquet", ".pq"):
+        raise InputError("`encoding` is for a text file, which this is not")
     try:
         within_limits(size=path.stat().st_size)
         if suffix in (".parquet", ".pq"):
@@ -87,6 +92,7 @@ def _text(path: Path, needed: Sequence[str], encoding: str, quoting: Any) -> pd.
     ]
     position = _header(readings, needed)
     above, separator = divmod(position, len(_SEPARATORS))
+    _note_above([bool(line.strip(f" \n{_SEPARATORS}")) for line in lines[:above]])
     within_limits(cells=rest * len(readings[position]))
     with path.open(encoding=encoding) as file:
         list(islice(file, above))
@@ -120,18 +126,23 @@ def _excel(path: Path, needed: Sequence[str], sheet: str | None) -> pd.DataFrame
             try:
                 top = list(page.iter_rows(max_row=HEADER_WITHIN, values_only=True))
                 at = _header(top, needed)
-                tables[page.title] = (at + 1, len(top[at]))
+                tables[page.title] = (at + 1, len(top[at]), [any(row) for row in top[:at]])
             except InputError as miss:
                 misses.append(miss)
         if len(tables) > 1:
             raise InputError(f"the sheets {', '.join(tables)} all fit: name one as `sheet`")
         if not tables:
             raise misses[0]
-        ((title, (first, width)),) = tables.items()
+        ((title, (first, width, filled)),) = tables.items()
+        _note_above(filled)
         rows = book[title].iter_rows(min_row=first, max_col=width, values_only=True)
         cells = pd.DataFrame(list(_counted(rows, width)), dtype=object)
     cells.index += first
     return _headed(cells)
+
+
+def _note_above(filled: Sequence[bool]) -> None:
+    left_out("as rows above the header", [at for at, each in enumerate(filled, 1) if each])
 
 
 def _counted(rows: Iterable[Sequence[Any]], width: int) -> Iterator[Sequence[Any]]:
@@ -154,8 +165,12 @@ def _headed(cells: pd.DataFrame) -> pd.DataFrame:
     """The rows below the first, without blank rows, repeated headers and unnamed columns."""
     cells = cells.where(cells.notna(), "")
     names = pd.Index([str(name).strip() for name in cells.iloc[0]])
-    cells = cells.loc[:, (names != "") & ~names.str.fullmatch(r"Unnamed: \d+")]
+    named = (names != "") & ~names.str.fullmatch(r"Unnamed: \d+")
+    filled = [at for at, used in enumerate((cells.iloc[1:] != "").any() & ~named, 1) if used]
+    left_out("as columns without a name", filled)
+    cells = cells.loc[:, named]
     repeated = (cells == cells.iloc[0]).all(axis=1)
+    left_out("as rows that repeat the header", list(cells.index[repeated][1:]))
     blank = cells.index
     for column in cells.columns:
         blank = blank[cells.loc[blank, column].astype(str).str.strip() == ""]

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
+from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.own import TEST_NAMES, TRAIN_NAMES, OwnData
 from selfhealing.datasets.pictures import Pictures, pictures_in, stored_mode, visible
 
@@ -40,6 +41,9 @@ class Images(OwnData):
             for names in (TRAIN_NAMES, TEST_NAMES)
             if any(name in inner for name in names)
         ]
+        if roots:
+            unused = [each for each in visible(self.path) if each not in roots]
+            left_out("as neither the training nor the test folder", unused)
         listed = [_by_class(root) for root in roots or [self.path]]
         classes = sorted(listed[0])
         if unseen := sorted(listed[-1].keys() - listed[0].keys()):
@@ -56,10 +60,13 @@ class Images(OwnData):
 
 
 def _by_class(root: Path) -> _Files:
-    listed = {folder.name: pictures_in(folder) for folder in visible(root) if folder.is_dir()}
+    others: list[Path] = []
+    listed = {each.name: pictures_in(each, others) for each in visible(root) if each.is_dir()}
     if not listed:
         raise InputError(f"{root} has no class folders: put pictures in {root / 'CLASS'}")
     # Skipping an empty class would renumber the later ones, unnoticed.
     if empty := [name for name, paths in listed.items() if not paths]:
-        raise InputError(f"the class folder {root / empty[0]} holds no pictures")
+        raise InputError(f"the class folder {root / empty[0]} holds no pictures that Pillow reads")
+    left_out("as files that Pillow can't read", others)
+    left_out("as files in no class folder", [each for each in visible(root) if not each.is_dir()])
     return listed

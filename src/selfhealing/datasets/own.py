@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from selfhealing.api.data import Samples, Splits
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin, UserPath
 
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -23,6 +24,8 @@ class OwnData(Plugin):
     def task(self, parts: Sequence[Samples], classes: Sequence[str]) -> Splits:
         """From a training and a test part, or from one part by a fixed random division."""
         if len(parts) == 2:
+            if self.test_share is not None:
+                raise InputError(f"{self.path} has a test part of its own: leave out test_share")
             return Splits(parts[0], parts[1], tuple(classes))
         (whole,), share = parts, self.test_share or USUAL_TEST_SHARE
         count = max(1, min(round(share * len(whole)), len(whole) - 1))

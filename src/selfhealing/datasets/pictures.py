@@ -1,32 +1,18 @@
 """Picture files as rows of pixels, decoded on demand."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from selfhealing._models.prepared import Geometry
 from selfhealing.api.errors import InputError, brief
 
-_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pbm",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 _SMALL_BYTES = 2**16
 _MOST_KEPT_SMALL, _MOST_KEPT_LARGE = 2**30, 2**25
 """Small pictures are worth keeping, since decoding one takes longer than a model's pass on it."""
@@ -101,18 +87,27 @@ def _as_shown(path: Path) -> Image.Image:
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries, without what operating systems leave in it."""
-    return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER)
 
 
-def pictures_in(folder: Path) -> list[Path]:
-    """The picture files in and below `folder`."""
+def pictures_in(folder: Path, others: list[Path]) -> list[Path]:
+    """The picture files in and below `folder`. Every other file is added to `others`."""
     found = []
     for path in visible(folder):
-        if path.suffix.lower() in _SUFFIXES:
-            found.append(path)
-        elif path.is_dir():
-            found += pictures_in(path)
+        if path.is_dir():
+            found += pictures_in(path, others)
+        else:
+            (found if _is_picture(path) else others).append(path)
     return found
+
+
+def _is_picture(path: Path) -> bool:
+    """By its name, if that is usual, so that a damaged one is refused. Otherwise by its content."""
+    if path.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"):
+        return True
+    with suppress(InputError), _opened(path) as image:
+        return not isinstance(image, ImageFile.StubImageFile) and image.format != "MPEG"
+    return False
 
 
 def stored_mode(files: Sequence[Path]) -> str:

@@ -1,11 +1,14 @@
 """Tiny-ImageNet (Stanford's CS231n), from the unpacked folder."""
 
+from pathlib import Path
+
 import torch
 
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.datasets.download import unpacked
+from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.pictures import Pictures, pictures_in
 
 
@@ -21,7 +24,9 @@ class TinyImageNet(Plugin):
         )
         try:
             classes = sorted((root / "wnids.txt").read_text("utf-8-sig").split())
-            train = [(p, name) for name in classes for p in pictures_in(root / "train" / name)]
+            others: list[Path] = []
+            train = [(p, n) for n in classes for p in pictures_in(root / "train" / n, others)]
+            left_out("as files that Pillow can't read", [p for p in others if p.suffix != ".txt"])
             lines = (root / "val/val_annotations.txt").read_text("utf-8-sig").splitlines()
             fields = [line.split() for line in lines if line.strip()]
             test = [(root / "val/images" / file, name) for file, name, *_ in fields]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from selfhealing._tables.encoding import categories_of, missing_in
 from selfhealing.api.errors import InputError
+from selfhealing.datasets.left_out import left_out
 
 MOST_NAMES = 100
 EMPTY_GROUP = "(empty)"
@@ -22,6 +23,8 @@ def filled(
         rows = ", ".join(map(str, frame.index[empty][:5]))
         where = f"{empty.sum():,} rows, first in rows {rows}" if empty.sum() > 1 else f"row {rows}"
         raise InputError(f"the column {column!r} is empty in {where}: fill it, or set {remedy}")
+    if action == "drop":
+        left_out(f"as rows where {column!r} is empty", list(frame.index[empty]))
     return frame if action == "keep" else frame[~empty]
 
 

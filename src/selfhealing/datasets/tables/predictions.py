@@ -21,6 +21,7 @@ class PredictionFile(Options):
     label: str | None
     previous: str | None
     groups: tuple[str, ...]
+    ids: str | None = None
     empty_groups: Literal["refuse", "drop", "keep"] = "refuse"
     missing: tuple[str, ...] = MISSING
     decimal: Literal[".", ","] | None = None
@@ -37,7 +38,12 @@ class PredictionFile(Options):
     def _columns(self) -> dict[str, Any]:
         given = {"y_true": self.label, "y_pred": self.prediction, "previous": self.previous}
         wanted = {key: name for key, name in given.items() if name is not None}
-        frame = read_frame(self.path, [*wanted.values(), *self.groups], self.encoding, self.sheet)
+        frame = read_frame(
+            self.path,
+            [*wanted.values(), *self.groups, *filter(None, [self.ids])],
+            self.encoding,
+            self.sheet,
+        )
         outcomes = {key: find_column(name, frame.columns) for key, name in wanted.items()}
         groups = list(dict.fromkeys(find_column(name, frame.columns) for name in self.groups))
         missing = ("", *self.missing)
@@ -56,4 +62,7 @@ class PredictionFile(Options):
             values = pd.DataFrame(names.reshape(raw.shape[::-1]).T, columns=raw.columns)
         by_group = pd.DataFrame({name: spelt_alike(frame[name], missing) for name in groups})
         found = {key: values[name] for key, name in outcomes.items()}
+        if self.ids is not None:
+            found["ids"] = frame[find_column(self.ids, frame.columns)].astype(str).str.strip()
+        found = {key: each.reset_index(drop=True) for key, each in found.items()}
         return {"y_true": None, **found, "groups": by_group if groups else None}

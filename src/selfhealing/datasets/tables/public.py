@@ -51,6 +51,8 @@ class Adult(Tabular):
         return frame
 
     def testing(self, frame: pd.DataFrame, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
+        if self.test_share != Tabular.model_fields["test_share"].default:
+            raise InputError("Adult has a test part of its own: leave out test_share")
         return np.asarray(frame.index > frame.attrs["training_rows"])
 
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
+from selfhealing._tables.copies import originals
 from selfhealing._tables.encoders import fitted_encoding
 from selfhealing._tables.encoding import JOINER, MISSING, find_column
 from selfhealing.api.data import Splits
@@ -76,12 +77,13 @@ class Tabular(Plugin):
         if len(classes) < 2:
             found = f"only {classes[0]!r}" if classes else "no rows"
             raise InputError(f"the label column {label!r} has {found}: it needs two classes")
-        testing = self.testing(frame, groups)
+        inputs = self._inputs(frame, label, group)
+        testing = self.testing(frame[list(dict.fromkeys([*inputs, label, *group]))], groups)
         for number, name in enumerate(names):
             if len(set(testing[groups == number])) < 2:
                 raise InputError(f"the group {name!r} has too few rows for training and testing")
         coded = {*group, *(find_column(name, frame.columns) for name in self.categorical)}
-        raw = with_numbers(frame[self._inputs(frame, label, group)], coded, missing, self.decimal)
+        raw = with_numbers(frame[inputs], coded, missing, self.decimal)
         encoding = fitted_encoding(raw[~testing], missing)
         if len(raw) * len(encoding.features) > MOST_VALUES:
             raise InputError(f"its features would be over {MOST_VALUES:,} values, the limit")
@@ -92,13 +94,13 @@ class Tabular(Plugin):
         return GroupedTable(train, test, classes, names, encoding)
 
     def testing(self, frame: pd.DataFrame, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which rows are for testing: a fixed random share of each group."""
+        """Which rows are for testing: a fixed random share of each group, with their copies."""
         order = torch.randperm(len(frame), generator=torch.Generator().manual_seed(0)).numpy()
         chosen = np.zeros(len(frame), dtype=bool)
         for number in np.unique(groups):
             rows = order[groups[order] == number]
             chosen[rows[: min(max(1, round(self.test_share * len(rows))), len(rows) - 1)]] = True
-        return chosen
+        return chosen[originals(frame)]
 
     def _inputs(self, frame: pd.DataFrame, label: str, group: list[str]) -> list[str]:
         wanted = [find_column(name, frame.columns) for name in self.features or ()]

@@ -18,6 +18,8 @@ def read_texts(
     path: Path, label: str | None, encoding: str = "utf-8-sig", sheet: str | None = None
 ) -> pd.DataFrame:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        if sheet is not None:
+            raise InputError("`sheet` is for an Excel file, which this is not")
         return read_lines(path, encoding)
     quoting = _quoting(path, encoding)
     for name in [label] if label else LABELS:

@@ -79,6 +79,8 @@ def task(
         return Texts.of(given.texts, torch.tensor([places[name] for name in given.names]))
 
     if test is not None:
+        if share is not None:
+            raise InputError("these texts have a test part of their own: leave out test_share")
         return TextSplits(part(train), part(test), order, bool(classes))
     if len(train.texts) < 2:
         raise InputError("one text is too few to divide into training and test parts")

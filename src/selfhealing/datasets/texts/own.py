@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin, UserPath
 from selfhealing.api.text import TextSplits, label_name
+from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.texts.files import read_texts
 from selfhealing.datasets.texts.labelled import Labelled, labelled, task
 
@@ -92,6 +93,7 @@ class HubTexts(_Columns):
     def _read(self, split: Any, classes: list[str]) -> Labelled:
         frame, label = split.to_pandas(), self.label or "label"
         if classes:
+            left_out("as rows without a label", list(frame.index[frame[label] < 0]))
             if (frame := frame[frame[label] >= 0]).empty:
                 raise InputError("a split has no labels: name another as `test` or `train`")
             frame = frame.assign(**{label: frame[label].map(classes.__getitem__)})

@@ -7,6 +7,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.text import TextSplits
 from selfhealing.datasets.download import data_folder, unpacked
+from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.texts.files import read_lines, read_texts
 from selfhealing.datasets.texts.labelled import Labelled, labelled, task
 
@@ -108,6 +109,7 @@ def _pairs(path: Path) -> Labelled:
     try:
         frame = read_lines(path, keys=keys)
         if "gold_label" in frame:  # "-" marks a pair on which its labellers didn't agree
+            left_out("as rows without a label", list(frame.index[frame["gold_label"] == "-"]))
             frame = frame[frame["gold_label"] != "-"]
         found = labelled(frame, None, None)
     except InputError as error:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 from uuid import uuid4
@@ -44,6 +46,32 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def write_result(path: Path, content: bytes, ours: bool, overwrite: bool = False) -> None:
+    """Write a page, a table or an export, and lose nothing unless told to `overwrite`.
+
+    If another file is there and is `ours`, it is kept under a number. Anyone else's is refused.
+    """
+    if path.is_file() and not overwrite:
+        try:
+            if path.stat().st_size == len(content) and path.read_bytes() == content:
+                return
+            if not ours:
+                raise InputError(f"{path} exists and isn't ours: name another file, or overwrite")
+            names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
+            kept = path.rename(next(each for each in names if not each.exists()))
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        warnings.warn(f"the earlier {path.name} is kept as {kept}", stacklevel=1)
+    write_atomically(path, content)
+
+
+def starts_with_mark(path: Path, mark: str) -> bool:
+    """Whether `mark` is near the start of the file, as it is in those that we write."""
+    with suppress(OSError), path.open("rb") as file:
+        return mark.encode() in file.read(400)
+    return False
+
+
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, without it."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
@@ -61,6 +89,17 @@ class Record:
         notes = json.dumps(self.notes)
         metadata = {"selfhealing": notes, "checksum": digest(tensors, notes)}
         write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+    def save(self, path: str | os.PathLike[str], note: str) -> None:
+        """Write where a user asks. Only an earlier file of this kind, with `note`, is replaced."""
+        file, replaceable = Path(path).expanduser(), False
+        with suppress(InputError):
+            replaceable = (
+                not (file.is_file() and file.stat().st_size) or note in self.read(file).notes
+            )
+        if not replaceable:
+            raise InputError(f"{path} exists and holds something else: name another file")
+        self.write(file)
 
     @classmethod
     def read(cls, path: Path) -> "Record":

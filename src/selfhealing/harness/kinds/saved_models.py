@@ -34,6 +34,8 @@ def load_models(path: str | PathLike[str], model: nn.Module | None = None) -> An
             raise InputError(f"{path} has no models: its policies are in results.json")
         file /= results["rows"][0]["model"]
     record = Record.read(file)
+    if model is not None and record.notes.keys() - {table_model.NOTE}:
+        raise InputError(f"{path} holds its whole model: leave out `model`")
     if table_model.NOTE not in record.notes:
         if record.notes:
             return retention.load_models(file)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from selfhealing.harness.core.storage import write_atomically
+from selfhealing.harness.core.storage import starts_with_mark, write_result
 from selfhealing.harness.report.parts import Section, Table
 
 
@@ -19,9 +19,11 @@ def table_html(table: Table) -> str:
     return cells + "".join(f"<p>{escape(note)}</p>" for note in table.notes)
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+def write_page(
+    path: Path, title: str, sections: Sequence[Section], overwrite: bool = False
+) -> None:
     loader = PackageLoader("selfhealing.harness.report", ".")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    write_atomically(
-        path, templates.get_template("page.html").render(title=title, sections=sections)
-    )
+    page = templates.get_template("page.html").render(title=title, sections=sections)
+    ours = starts_with_mark(path, 'name="generator" content="selfhealing"')
+    write_result(path, page.encode(), ours, overwrite)

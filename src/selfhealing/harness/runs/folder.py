@@ -1,6 +1,7 @@
 """The run folder: claiming it, filling it, and reading it back."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,10 +15,9 @@ from filelock import FileLock, Timeout
 from selfhealing.api.errors import InputError
 from selfhealing.harness.core.identity import package_digest
 from selfhealing.harness.core.storage import PARTIAL, Record, Store, Workers, write_atomically
+from selfhealing.harness.runs.ledger import MARK, RESULTS, Ledger
 
 FORMAT = 1
-RESULTS = "results.json"
-_MARK = ".selfhealing-run"
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,15 @@ class Run:
             package_digest(), self.device.type
         )
 
+    @property
+    def drafts(self) -> Path:
+        """Where results gather, so that the folder's last run stays whole until this one is."""
+        return self.folder / f"{MARK}.drafts"
+
     def output(self, name: str) -> Path:
-        """Where to write `name`. Ask only once the work is done: it retires the old results."""
-        for stale in (RESULTS, "report.html"):
-            (self.folder / stale).unlink(missing_ok=True)
-        return self.folder / name
+        """Where to write the file that will be `name` in the finished folder."""
+        (self.drafts / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.drafts / name
 
     def write_json(self, name: str, value: Any) -> None:
         write_atomically(self.output(name), json.dumps(value, indent=1, allow_nan=False) + "\n")
@@ -86,19 +90,22 @@ def _read_json(path: Path) -> Any:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold `folder` for one run. It must be new, empty, or an earlier run's."""
+def claimed(run: Run) -> Iterator[Ledger]:
+    """Hold the folder for one run. It must be new, empty, or an earlier run's."""
+    folder = run.folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / _MARK).exists() and any(folder.iterdir()):
+        if not (folder / MARK).exists() and any(folder.iterdir()):
             raise InputError(f"{folder} holds files that aren't a run's: choose another --out")
-        (folder / _MARK).touch()
-        held = FileLock(folder / f"{_MARK}.lock", timeout=0).acquire()
+        (folder / MARK).touch()
+        held = FileLock(folder / f"{MARK}.lock", timeout=0).acquire()
     except Timeout:
         raise InputError(f"another run is using {folder}") from None
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with held:
-        for leftover in folder.rglob(f".*{PARTIAL}"):
+        shutil.rmtree(run.drafts, ignore_errors=True)
+        for leftover in folder.rglob(f".*.{'[0-9a-f]' * 32}{PARTIAL}"):
             leftover.unlink()
-        yield
+        (ledger := Ledger.of(folder)).save()
+        yield ledger

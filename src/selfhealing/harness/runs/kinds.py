@@ -39,6 +39,8 @@ class RowSummary:
     baseline: bool = False
     """Whether it is there only for comparison."""
     trusted: bool = True
+    harmful: bool = False
+    """Whether it is significantly worse than its baseline."""
 
 
 @dataclass(frozen=True)

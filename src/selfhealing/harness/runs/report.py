@@ -28,7 +28,7 @@ def headline(runs: Sequence[StoredRun]) -> list[Table]:
     return joined
 
 
-def write_report(runs: Sequence[StoredRun], path: Path) -> None:
+def write_report(runs: Sequence[StoredRun], path: Path, overwrite: bool = False) -> None:
     experiments = [run.json("experiment.json") for run in runs]
     about = " ".join(dict.fromkeys(each["description"] for each in experiments))
     sections = [Section("Results", about, headline(runs))]
@@ -37,7 +37,7 @@ def write_report(runs: Sequence[StoredRun], path: Path) -> None:
     for run, experiment in zip(runs, experiments, strict=True):
         settings = {"experiment": experiment, "environment": run.json("environment.json")}
         sections.append(Section(f"Settings of {run.name}", code=json.dumps(settings, indent=2)))
-    write_page(path, "selfhealing: " + ", ".join(run.name for run in runs), sections)
+    write_page(path, "selfhealing: " + ", ".join(run.name for run in runs), sections, overwrite)
 
 
 def _table(run: StoredRun) -> Table:

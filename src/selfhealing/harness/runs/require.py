@@ -41,6 +41,8 @@ class Bound:
             title = " ".join(str(part) for part in (row.name, *row.context) if part)
             if not row.trusted:
                 yield f"{title}: the evaluation isn't trusted, so it clears no bound"
+            elif row.harmful and self.who is None:
+                yield f"{title}: it is significantly worse than none, so a bound must name it"
             elif not (end >= self.value if self.at_least else end <= self.value):
                 side = "low" if self.at_least else "high"
                 yield f"{title}: {self.key} may be as {side} as {end:.4g}, past {self.value:g}"

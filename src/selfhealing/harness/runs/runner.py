@@ -13,8 +13,9 @@ from selfhealing._torch.state import seeded
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
 from selfhealing.harness.core.storage import Workers
-from selfhealing.harness.runs.folder import FORMAT, RESULTS, Run, StoredRun, claimed
+from selfhealing.harness.runs.folder import FORMAT, Run, StoredRun, claimed
 from selfhealing.harness.runs.kinds import Experiment, kind_named
+from selfhealing.harness.runs.ledger import REPORT, RESULTS, texts_in
 from selfhealing.harness.runs.report import write_report
 from selfhealing.harness.runs.source import read_settings
 
@@ -42,23 +43,33 @@ def checked_experiment(settings: Mapping[str, Any], folder: Path, source: str) -
 
 
 def run_experiment(
-    experiment: Experiment, folder: Path, device: str = "cpu", workers: Workers | None = None
+    experiment: Experiment,
+    folder: Path,
+    device: str = "cpu",
+    workers: Workers | None = None,
+    overwrite: bool = False,
 ) -> StoredRun:
     """Run or resume `experiment` in `folder`.
 
     Everything but the shards is written after the work is done, and results.json last. A folder
-    that has one therefore holds one whole run.
+    that has one therefore holds one whole run. An earlier run that differs moves to `earlier/`,
+    unless it is to be overwritten.
     """
     run = Run(folder, _device(device), workers)
-    with claimed(folder):
+    with claimed(run) as ledger:
+        ledger.check_inputs(texts_in(experiment.model_dump(mode="json")))
         with seeded(experiment.seed):
             found = kind_named(experiment.kind).run(experiment, run)
         results = {"format": FORMAT, "kind": experiment.kind, **found}
         run.write_json("experiment.json", experiment.model_dump(mode="json"))
         run.write_json("environment.json", _environment(experiment.seed, run.device))
         run.write_json(RESULTS, results)
+        try:
+            ledger.replace_with(run.drafts, overwrite)
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}") from None
         stored = StoredRun.open(folder)
-        write_report([stored], folder / "report.html")
+        write_report([stored], folder / REPORT)
     return stored
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -10,107 +10,90 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from selfhealing._progress.checkpoints import Checkpoint, Checkpoints, active_checkpoints
+from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
-from selfhealing.harness.core.identity import digest, package_digest, settings_digest
+from selfhealing.harness.core.identity import digest, package_digest
 from selfhealing.harness.core.storage import Record
 
 
 @contextmanager
-def checkpointing(place: str | PathLike[str] | None, *inputs: Any) -> Iterator[None]:
+def checkpointing(
+    place: str | PathLike[str] | None, *inputs: Any, any_start: bool = False
+) -> Iterator[None]:
     """Have all training inside the block save after each epoch, and resume from what it saved.
 
     In a folder, each piece of training has a file of its own, named by a hash of the model, the
     trainer, the data, the random state and `inputs`. The files go when the block ends well. If
     the folder can't be written, training goes on without them.
 
+    With `any_start`, the first values of the weights that are trained don't count, since a
+    restarted script draws them afresh. The model's code and its frozen weights still do.
+
     With `None`, nothing changes: a block around this one still applies.
     """
     if place is None:
         yield
         return
-    folder = _CheckpointFolder(Path(place).expanduser(), inputs)
-    with _activated(folder):
-        yield
-    with suppress(OSError):
-        for path in folder.opened:
-            path.unlink(missing_ok=True)
-
-
-@contextmanager
-def checkpoint_file(path: str | PathLike[str]) -> Iterator[None]:
-    """As `checkpointing`, for one piece of training and in one file, which stays.
-
-    The model's first weights don't count, since a restarted script draws them afresh. A file that
-    belongs to other work is refused.
-    """
-    with _activated(_NamedFile(Path(path).expanduser())):
-        yield
-
-
-@contextmanager
-def _activated(checkpoints: Checkpoints) -> Iterator[None]:
-    token = active_checkpoints.set(checkpoints)
+    folder = _CheckpointFolder(Path(place).expanduser(), inputs, any_start)
+    if folder.folder.is_file():
+        raise InputError(f"checkpoint takes a folder, and {place} is a file")
+    token = active_checkpoints.set(folder)
     try:
         yield
     finally:
         active_checkpoints.reset(token)
+    with suppress(OSError):
+        for path in folder.opened:
+            path.unlink(missing_ok=True)
 
 
 @dataclass
 class _CheckpointFolder:
     folder: Path
     inputs: Any
+    any_start: bool
     opened: list[Path] = field(default_factory=list)
 
     def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
-        content = (self.inputs, work, model, start)
-        key = digest(package_digest(), placement(model)[0].type, content)
+        with _without_trained_weights(model) if self.any_start else nullcontext(start) as known:
+            content = (self.inputs, work, model, known)
+            key = digest(package_digest(), placement(model)[0].type, content)
         self.opened.append(self.folder / f"{key[:40]}.checkpoint")
-        return _CheckpointFile(self.opened[-1], key, required=False)
+        return _CheckpointFile(self.opened[-1])
 
 
-@dataclass
-class _NamedFile:
-    path: Path
-
-    def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
-        shapes = {name: list(each.shape) for name, each in model.state_dict().items()}
-        return _CheckpointFile(self.path, settings_digest(shapes, work), required=True)
+@contextmanager
+def _without_trained_weights(model: nn.Module) -> Iterator[list[list[int]]]:
+    """Empty the weights that training replaces, and give their shapes."""
+    weights = [(each, each.data) for each in model.parameters() if each.requires_grad]
+    try:
+        for each, values in weights:
+            each.data = values.new_zeros(0)
+        yield [list(values.shape) for _, values in weights]
+    finally:
+        for each, values in weights:
+            each.data = values
 
 
 @dataclass
 class _CheckpointFile:
     path: Path
-    key: str
-    required: bool
-    """Whether a file that can't be used is an error, or else merely goes unused."""
     writable: bool = True
 
     def load(self) -> dict[str, Any] | None:
         try:
             record = Record.read(self.path)
         except InputError:
-            if self.required and self.path.exists():
-                raise
             return None
-        if record.notes.get("key") != self.key:
-            raise InputError(
-                f"{self.path} is from other data, settings or seed, or from another version: "
-                "delete it, or name another checkpoint"
-            )
         return dict(_unpacked(record.notes["state"], record.tensors))
 
     def save(self, state: dict[str, Any]) -> None:
         tensors: dict[str, Tensor] = {}
         try:
             if self.writable:
-                notes = {"key": self.key, "state": _packed(state, tensors)}
-                Record(tensors, notes).write(self.path)
+                Record(tensors, {"state": _packed(state, tensors)}).write(self.path)
         except InputError as error:
-            if self.required:
-                raise
             self.writable = False
             warnings.warn(f"{error}, so training goes on without checkpoints", stacklevel=1)
 

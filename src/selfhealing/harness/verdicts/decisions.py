@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil, floor, isfinite, log10
+from math import ceil, floor, inf, isfinite, log10
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from selfhealing.api.options import Number, Options
-from selfhealing.harness.verdicts.intervals import FEWEST_FOR_STUDENT, SumOfMeans, WholeStatistic
+from selfhealing.harness.verdicts.intervals import FEWEST_WITHOUT_CAP, SumOfMeans
 from selfhealing.harness.verdicts.results import RequirementResult
 
 
@@ -34,7 +34,7 @@ class Guarantee(Options):
 class HeldOutEvidence:
     """What held-out rows say about one constraint."""
 
-    estimate: SumOfMeans | WholeStatistic | None
+    estimate: SumOfMeans | None
     level: float
     unit: float
     """The size against which a distance from the level counts as small or large."""
@@ -55,26 +55,23 @@ def decided(
     """
     if not results:
         return []
-    risks = (1 - confidence) / np.arange(1, len(results) + 1)
-    levels = np.array([[each.level] for each in evidence])
-    bounds = np.array(
-        [
-            risks + np.inf if each.estimate is None else each.estimate.bound(risks, upper=True)
-            for each in evidence
+    count, step = len(results), -1
+    within = [True] * count
+    while step < count - 1 and (step < 0 or sum(within) < count - step):
+        step = min(count - sum(within), count - 1)  # a smaller risk never brings more within
+        risk = np.array([(1 - confidence) / (step + 1)])
+        bounds = [float(e.estimate.bound(risk, True)[0]) if e.estimate else inf for e in evidence]
+        within = [
+            bound <= own.level and not result.reason
+            for bound, own, result in zip(bounds, evidence, results, strict=True)
         ]
-    )
-    doubted = np.array([[bool(each.reason)] for each in results])
-    within = (bounds <= levels) & ~doubted
-    enough = within.sum(0) >= np.arange(len(results), 0, -1)
-    step = int(enough.argmax()) if enough.any() else len(results) - 1
-    found = []
-    for result, own, bound, met in zip(
-        results, evidence, bounds[:, step].tolist(), within[:, step], strict=True
-    ):
-        result = replace(result, bound=bound if isfinite(bound) else None)
+    found, shared = [], np.array([(1 - confidence) / count])
+    for result, own, bound, met in zip(results, evidence, bounds, within, strict=True):
+        if isfinite(bound) and own.estimate:
+            result = replace(result, bound=bound, clipped_at=own.estimate.assumed)
         if met:
             found.append(replace(result, status="met"))
-        elif own.estimate and own.estimate.bound(risks[-1:], upper=False)[0] > own.level:
+        elif own.estimate and own.estimate.bound(shared, upper=False)[0] > own.level:
             found.append(replace(result, status="not met"))
         elif result.reason:
             found.append(replace(result, status="undecided"))
@@ -91,11 +88,11 @@ def _rows_needed(evidence: HeldOutEvidence, bound: float) -> int:
     be at least half of the level, or half of the bound's present reach if that is less.
     """
     if evidence.estimate is None:
-        return max(FEWEST_FOR_STUDENT, 2 * evidence.rows)
+        return max(30, 2 * evidence.rows)
     known = isfinite(bound)
     reach = (bound if known else evidence.estimate.interval().high) - evidence.estimate.value
     room = max(evidence.level - evidence.estimate.value, min(evidence.unit, reach) / 2)
     needed = evidence.rows * max(1.1, (reach / room) ** 2 if room else 1)
-    needed = needed if known else max(needed, FEWEST_FOR_STUDENT)
+    needed = needed if known else max(needed, FEWEST_WITHOUT_CAP)
     digit = 10 ** max(0, floor(log10(needed)) - 1)  # two figures, as it is only an estimate
     return int(ceil(needed / digit) * digit)

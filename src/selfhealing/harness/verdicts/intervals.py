@@ -4,127 +4,133 @@ The ends of each mean's interval are combined by the method of variance estimate
 and Donner, 2008), which for two rates is Newcombe's.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import floor, hypot, inf, log10, sqrt
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from scipy import special
 from torch import Tensor
 
-from selfhealing.api.measurement import Reading
-from selfhealing.harness.core.stats import Interval, Share
+from selfhealing.api.measurement import Reading, by_constraint
+from selfhealing.harness.core.stats import Interval
+from selfhealing.harness.verdicts.means import Array, Mean
 
-FEWEST_FOR_STUDENT = 30
-"""With fewer values than this, a skewed loss breaks Student's bound, so none is given."""
-
-
-def _binary(values: Tensor) -> bool:
-    return bool(((values == 0) | (values == 1)).all())
-
-
-def mean_interval(values: Tensor) -> Interval:
-    """Wilson's interval for outcomes of 0 or 1, and otherwise Student's."""
-    return Interval(**vars(Share.of(values))) if _binary(values) else Interval.of_mean(values)
-
-
-def _error_above(values: Tensor, risks: NDArray[np.float64], flip: bool) -> NDArray[np.float64]:
-    """How far the true mean may lie above the observed one or, with `flip`, below it.
-
-    For a rate this is Clopper and Pearson's exact bound, and otherwise Student's.
-    """
-    n = len(values)
-    if _binary(values):
-        count = n - float(values.sum()) if flip else float(values.sum())
-        end = special.betaincinv(count + 1, n - count, 1 - risks) if count < n else 0 * risks + 1
-        return np.asarray(end - count / n)
-    if n < FEWEST_FOR_STUDENT:
-        return np.full_like(risks, inf)
-    return np.asarray(special.stdtrit(n - 1, 1 - risks) * float(values.std()) / sqrt(n))
+FEWEST_WITHOUT_CAP = 100
+"""Fewer values than this show too little of their tail for a cap to be assumed."""
 
 
 @dataclass(frozen=True)
 class SumOfMeans:
-    """Σ coefficient·mean(values), over sets of rows that don't overlap."""
+    """offset + Σ coefficient·mean, over sets of rows that don't overlap."""
 
-    terms: list[tuple[float, Tensor]]
+    terms: list[tuple[float, Mean]]
     weight_error: float = 0.0
     """The standard error that comes from coefficients which are themselves estimated."""
+    offset: float = 0.0
+    rows: int | None = None
+    """The rows behind a term whose values are each a statistic of many."""
 
     @classmethod
     def of_contrast(
-        cls, own: Tensor, others: Tensor, sign: float, ratio: float = 1.0, pooled: bool = True
+        cls, own: Mean, others: Mean, sign: float, ratio: float = 1.0, pooled: bool = True
     ) -> "SumOfMeans":
         """sign·(the group's mean − ratio·its peers'). If `pooled`, the peers include the group."""
-        size = len(own) + len(others)
-        share = len(own) / size if pooled else 0.0
+        total = own.weight + others.weight
+        share = own.weight / total if pooled else 0.0
         terms = [(sign * (1 - ratio * share), own), (-sign * ratio * (1 - share), others)]
-        gap = float(own.mean() - others.mean()) if len(others) else 0.0
-        error = ratio * abs(gap) * sqrt(share * (1 - share) / size)
-        return cls([each for each in terms if each[0]], error)
-
-    @classmethod
-    def of_reading(cls, reading: Reading, index: int) -> "SumOfMeans | None":
-        """A mean that a level binds, or None if a set of rows that it needs is empty."""
-        column = reading.samples[:, index]
-        if (contrast := reading.contrast) is None:
-            column = column[~column.isnan()]
-            return cls([(1.0, column)]) if len(column) else None
-        own, peers = contrast.members[:, index], contrast.peers[:, index]
-        others = peers & ~own
-        if not own.any() or (contrast.ratio and not others.any()):
-            return None
-        sign, pooled = float(contrast.signs[index]), bool((own & peers).any())
-        return cls.of_contrast(column[own], column[others], sign, contrast.ratio, pooled)
+        spread = (1 - share) ** 2 * own.squared_weight + share**2 * others.squared_weight
+        gap = abs(own.interval.value - others.interval.value)
+        return cls(terms, ratio * gap * sqrt(spread) / total if pooled else 0.0)
 
     @property
     def value(self) -> float:
-        return sum(weight * float(values.mean()) for weight, values in self.terms)
+        return self.offset + sum(weight * mean.interval.value for weight, mean in self.terms)
+
+    @property
+    def assumed(self) -> list[float]:
+        """The limits that the upper bound takes for values which have none."""
+        ends = (mean.assumed[weight > 0] for weight, mean in self.terms if self.rows is None)
+        return sorted(each for each in ends if each is not None)
 
     def interval(self) -> Interval:
         below, above = [], []
-        for weight, values in self.terms:
-            own = mean_interval(values)
+        for weight, mean in self.terms:
+            own = mean.interval
             ends = sorted(weight * (end - own.value) for end in (own.low, own.high))
             below.append(ends[0])
             above.append(ends[1])
-        value, n = self.value, len(self.terms[0][1])
+        value, n = self.value, self.rows or self.terms[0][1].interval.n
         return Interval(value, value - hypot(*below), value + hypot(*above), n)
 
-    def bound(self, risks: NDArray[np.float64], upper: bool) -> NDArray[np.float64]:
+    def bound(self, risks: Array, upper: bool) -> Array:
         """For each risk, a value that the truth lies beyond with no more than that chance."""
-        squares = (special.ndtri(1 - risks) * self.weight_error) ** 2
-        for weight, values in self.terms:
-            squares += (weight * _error_above(values, risks, (weight > 0) != upper)) ** 2
-        return np.asarray(self.value + (1 if upper else -1) * np.sqrt(squares))
-
-
-@dataclass(frozen=True)
-class WholeStatistic:
-    """A statistic of all the rows at once. Its spread over `sections` of them gives its error."""
-
-    value: float
-    sections: Tensor
-    n: int
-
-    def interval(self) -> Interval:
-        deviations = self.sections - self.sections.mean()
-        half = Interval.of_mean(deviations).high if len(deviations) > 1 else 0.0
-        return Interval(self.value, self.value - half, self.value + half, self.n)
-
-    def bound(self, risks: NDArray[np.float64], upper: bool) -> NDArray[np.float64]:
-        count = len(self.sections)
-        error = float(self.sections.std()) / sqrt(count) if count > 1 else inf
-        reach = special.stdtrit(max(1, count - 1), 1 - risks) * error
+        reach = special.ndtri(1 - risks) * self.weight_error
+        for weight, mean in self.terms:
+            upward = (weight > 0) == upper
+            few = (self.rows or mean.interval.n) < FEWEST_WITHOUT_CAP
+            if upper and few and mean.assumed[upward] is not None:
+                return np.full_like(risks, inf)
+            reach = np.hypot(reach, weight * mean.error(risks, upward))
         return np.asarray(self.value + (reach if upper else -reach))
 
 
-def estimate_of(reading: Reading, index: int, size: int) -> SumOfMeans | WholeStatistic | None:
-    """What one constraint on a mean or on a statistic binds, from `size` rows."""
-    if reading.whole is None:
-        return SumOfMeans.of_reading(reading, index)
-    sections = reading.samples[:, index]
-    return WholeStatistic(float(reading.values[index]), sections[sections.isfinite()], size)
+def estimates_of(
+    reading: Reading, size: int, weights: Tensor | None = None
+) -> Iterator[SumOfMeans | None]:
+    """What each constraint on a mean or a statistic binds, or None if it has no rows to go by."""
+    if reading.whole is not None:
+        yield _of_statistic(reading, size)
+    elif reading.contrast is not None:
+        yield from _of_contrasts(reading, weights)
+    else:
+        for column in reading.samples.T:
+            mean = _mean(reading, column, ~column.isnan(), weights)
+            yield SumOfMeans([(1.0, mean)]) if mean else None
+
+
+def _mean(reading: Reading, values: Tensor, rows: Tensor, weights: Tensor | None) -> Mean | None:
+    if not rows.any():
+        return None
+    own = None if weights is None else weights[rows]
+    return Mean.of(values[rows], reading.requirement.limits, own)
+
+
+def _of_statistic(reading: Reading, size: int) -> SumOfMeans | None:
+    """Its spread over sections of the rows gives its error. With none, the data has no say."""
+    value, sections = float(reading.values[0]), reading.samples[reading.samples.isfinite()]
+    if not len(sections):
+        return None
+    if len(sections) > 1 and (sections == value).all():
+        return SumOfMeans([], offset=value, rows=size)
+    mean = Mean.of(sections, reading.requirement.limits)
+    return SumOfMeans([(1.0, mean)], offset=value - mean.interval.value, rows=size)
+
+
+def _of_contrasts(reading: Reading, weights: Tensor | None) -> Iterator[SumOfMeans | None]:
+    contrast, known = reading.contrast, dict[tuple[int, bytes], Mean | None]()
+    assert contrast is not None
+
+    def mean(column: int, cells: Tensor) -> Mean | None:
+        if (key := (column, np.packbits(cells.numpy()).tobytes())) not in known:
+            rows = cells[contrast.cell_of]
+            known[key] = _mean(reading, reading.samples[:, column], rows, weights)
+        return known[key]
+
+    columns = torch.arange(reading.samples.shape[1])[None]
+    for at, column in enumerate(by_constraint(columns, reading.requirement, 1)[0].tolist()):
+        members, peers = contrast.members[:, at], contrast.peers[:, at]
+        sign, own = float(contrast.signs[at]), mean(column, members)
+        if not contrast.ratio or own is None:
+            yield SumOfMeans([(sign, own)]) if own else None
+        else:
+            others, pooled = mean(column, peers & ~members), bool((members & peers).any())
+            yield (
+                SumOfMeans.of_contrast(own, others, sign, contrast.ratio, pooled)
+                if others
+                else None
+            )
 
 
 def shown(interval: Interval) -> str:

@@ -1,13 +1,14 @@
 """How far inside its level to train a constraint, so that held-out rows can show it to be met."""
 
 from dataclasses import dataclass
-from math import inf
+from math import inf, log
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
-from selfhealing.api.measurement import Reading
+from selfhealing.api.measurement import Reading, by_constraint
+from selfhealing.harness.verdicts.means import assumed_cap, is_rate
 
 _POWER = 0.9
 """The chance with which a constraint that ends at its aim should pass on the held-out rows."""
@@ -35,16 +36,30 @@ class SamplingMargins:
         deviation = _deviation(reading)
         trained, held = (deviation / n**0.5 for n in (len(reading.samples), self.held_out_rows))
         width = NormalDist().inv_cdf(self.confidence) * held
+        width = width.maximum(self._unseen(reading) + width / 2)
         wanted: Tensor = width + NormalDist().inv_cdf(_POWER) * held.hypot(trained)
         if contrast is None:
             return wanted.clamp(max=abs(requirement.level) / 2 or inf)
-        equal = contrast.signs * (1 - contrast.ratio) * reading.samples.mean(0)
+        equal = contrast.signs * (1 - contrast.ratio) * reading.means
         room = (requirement.level - equal).clamp(min=0)
         # Where no aim could pass, allow only for the training rows' own error, and only in part.
         modest = (room - trained).clamp(min=0).minimum(room / 2).minimum(wanted)
         margins = torch.where(width < room, wanted.minimum(_MOST_OF_ROOM * room), modest)
-        smaller = contrast.members.sum(0).minimum(contrast.peers.sum(0))
+        smaller = contrast.count(contrast.members).minimum(contrast.count(contrast.peers))
         return margins.where(smaller >= _FEWEST_ROWS, -inf)
+
+    def _unseen(self, reading: Reading) -> Tensor:
+        """About what the bound adds for large values that the held-out rows may lack."""
+        values, contrast = reading.samples, reading.contrast
+        if reading.requirement.judged is not None or is_rate(values):
+            return torch.zeros_like(reading.values)
+        cap, columns = reading.requirement.limits[1], values.nan_to_num().numpy().T
+        caps = [cap if cap < inf else assumed_cap(each) for each in columns]
+        reach = by_constraint(torch.tensor([caps]), reading.requirement, 1)[0] - reading.means
+        share = 1.0 if contrast is None else contrast.count(contrast.members) / len(values)
+        rows = torch.as_tensor(share * self.held_out_rows).clamp(min=1)
+        weight = 1.0 if contrast is None else 1 - contrast.ratio * share
+        return -log(1 - self.confidence) * weight * reach / rows
 
 
 def _deviation(reading: Reading) -> Tensor:
@@ -53,9 +68,11 @@ def _deviation(reading: Reading) -> Tensor:
     if contrast is None:
         counted = (~values.isnan()).double().mean(0)
         return ((values - reading.values).square().nanmean(0) / counted).sqrt().nan_to_num()
-    involved = contrast.members | contrast.peers
-    centre = (values * involved).sum(0) / involved.sum(0).clamp(min=1)
-    return ((values - centre) * contrast.coefficients).square().mean(0).sqrt()
+    involved, values = contrast.members | contrast.peers, values - values.mean(0)
+    sums, squares = reading.by_cell(values), reading.by_cell(values.square())
+    centre = (sums * involved).sum(0) / contrast.count(involved).clamp(min=1)
+    spread = squares - 2 * centre * sums + contrast.sizes[:, None] * centre.square()
+    return ((spread * contrast.coefficients.square()).sum(0) / len(values)).clamp(min=0).sqrt()
 
 
 def errors_to_allow(confidence: float | None) -> float:

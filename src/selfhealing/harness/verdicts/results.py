@@ -1,7 +1,7 @@
 """Where each constraint stands, and that in plain words."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pandas as pd
@@ -44,6 +44,8 @@ class RequirementResult:
     """The rows of that group, or of all, that were there to decide on."""
     rows_needed: int | None = None
     """About how many it would take."""
+    clipped_at: list[float] = field(default_factory=list)
+    """For values without limits: those at which the bound takes them to be clipped."""
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "RequirementResult":
@@ -135,10 +137,15 @@ def _joined(texts: Sequence[str]) -> str:
 
 
 def _sentences(results: Sequence[RequirementResult], confidence: float | None) -> Iterator[str]:
-    def described(each: RequirementResult) -> str:
+    def value(each: RequirementResult) -> float:
         first, second = (each.held_out, each.train) if confidence else (each.train, each.held_out)
-        value = first or second or Interval(0, 0, 0, 0)
-        return f"{each.name} ({value.value:.4g}, level {each.level:.4g})"
+        return (first or second or Interval(0, 0, 0, 0)).value
+
+    def room(each: RequirementResult) -> float:
+        return each.level - value(each)
+
+    def described(each: RequirementResult) -> str:
+        return f"{each.name} ({value(each):.4g}, level {each.level:.4g})"
 
     where = "the training data" if any(each.train for each in results) else "these rows"
     if confidence:
@@ -152,12 +159,23 @@ def _sentences(results: Sequence[RequirementResult], confidence: float | None) -
         ("not met", f"Not met on {where}: {{}}."),
         ("relaxed", "Relaxed: {}."),
     ):
-        if chosen := [described(each) for each in results if each.status == status]:
-            yield sentence.format(_joined(chosen))
+        if chosen := [each for each in results if each.status == status]:
+            yield sentence.format(_joined(list(map(described, sorted(chosen, key=room)))))
     yield from _undecided([each for each in results if each.status == "undecided"])
     met = [each for each in results if each.status == "met"]
     if results and len(met) == len(results):
         yield f"Every requirement is met on {where}."
+    yield from _qualified(met)
+
+
+def _qualified(met: Sequence[RequirementResult]) -> Iterator[str]:
+    """What else a reader of "met" must know."""
+    ends = [(each.name, " and ".join(f"{x:.3g}" for x in each.clipped_at)) for each in met]
+    if clipped := [f"{name} at {limits}" for name, limits in ends if limits]:
+        yield (
+            "No sample can bound the mean of values that have no limit, so that holds for values "
+            f"which are clipped, far beyond any that were seen: {_joined(clipped)}."
+        )
     if failing := [each.name for each in met if each.fails_held_out]:
         yield f"Not met on held-out data, beyond the interval: {'; '.join(failing)}."
     for each in met:

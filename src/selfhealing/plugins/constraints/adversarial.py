@@ -8,16 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from selfhealing.api.options import Number, Plugin
+from selfhealing.api.options import Number
 from selfhealing.api.requirements import Adversary, Batch, Requirement, Task
 from selfhealing.api.threat import Ball, Region, per_sample
+from selfhealing.plugins.constraints.capped import Capped
 from selfhealing.plugins.trainers.inner import InnerAttack
 
 _PUSHES, _PUSH_STEPS = (4, 20), 10
 """From the suite's points, the loss is climbed in steps of half a radius and then of a tenth."""
 
 
-class AdversarialLoss(Plugin, InnerAttack):
+class AdversarialLoss(Capped, InnerAttack):
     """The mean over samples of the highest loss in the ball ≤ level.
 
     PGD finds the perturbations in training. The default suite of attacks judges the result.
@@ -49,7 +50,9 @@ class AdversarialLoss(Plugin, InnerAttack):
 
         name = f"loss within {self.norm} {np.max(self.eps):.3g}"
         threat = {key: getattr(self, key) for key in Ball.model_fields}
-        return Requirement((name,), self.level, losses, adversary=Adversary(threat, pushed))
+        return self.capped(
+            Requirement((name,), self.level, losses, adversary=Adversary(threat, pushed))
+        )
 
 
 class DALE(AdversarialLoss):

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from pydantic import Field
 
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Requirement, Task
-from selfhealing.plugins.constraints.decisions import OnPositiveClass, predicted
-from selfhealing.plugins.constraints.groups import GroupComparison, OverGroups, contrast_of
+from selfhealing.plugins.constraints.decisions import Name, OnPositiveClass, position, predicted
+from selfhealing.plugins.constraints.groups import GroupComparison, OverGroups, compared
 
 _RATES: dict[str, dict[bool | None, str]] = {
     "parity": {None: "rate"},
@@ -36,11 +38,10 @@ class _OnRates(OnPositiveClass, OverGroups):
             self.level if ratio is None else 0.0,
             lambda batch: self.softly(batch, positive),
             judged=lambda batch: (predicted(batch) == positive).float(),
-            contrast=contrast_of(comparisons, positive, ratio or 1.0),
-            groups=tuple(each.groups for each in comparisons),
             # The room below a ratio's level is (1 − ratio)·rate, and a rate is about a half.
             scale=None if ratio is None else (1 - ratio) / 2,
             positive=task.classes[positive],
+            **compared(task, comparisons, positive, ratio or 1.0),
         )
 
 
@@ -55,12 +56,20 @@ class RateDisparity(_OnRates):
     """The direction in which a group's rate is limited."""
     pairwise: bool = False
     """Compare each group with each other group, which bounds the highest rate less the lowest."""
+    classes: tuple[Name, ...] | None = Field(default=None, min_length=1)
+    """For parity among three or more classes: those whose rates it binds. The default is all."""
 
     def requirement(self, task: Task) -> Requirement:
         who, rates = _TITLES[self.criterion], _RATES[self.criterion]
         groups = self.chosen(task, who)
         symmetric = self.criterion != "opportunity" and (self.side == "both" or self.pairwise)
-        positive = self.positive_class(task, who, symmetric)
+        task.needs_classes(who)
+        several = self.criterion == "parity" and symmetric and len(task.classes) > 2
+        if self.classes and not several:
+            raise InputError(
+                "`classes` is for two-sided parity among three or more: set `positive`"
+            )
+        positive = 0 if several and not self.positive else self.positive_class(task, who, symmetric)
         if self.criterion != "parity":
             task.needs_labels(who)
         signs = {"both": (1, -1), "above": (1,), "below": (-1,)}[self.side]
@@ -71,8 +80,27 @@ class RateDisparity(_OnRates):
             comparisons = [
                 GroupComparison(g, None, s, of) for g in groups for of in rates for s in signs
             ]
+        comparisons = self.stratified(task, comparisons)
         names = [f"{rates[each.truly_positive]} of {each.title(task)}" for each in comparisons]
+        if several:
+            return self._on_classes(task, comparisons, positive if self.positive else None)
         return self._on_rates(task, names, comparisons, positive)
+
+    def _on_classes(
+        self, task: Task, comparisons: list[GroupComparison], positive: int | None
+    ) -> Requirement:
+        """Equal rates of one class say nothing of how the others are shared out."""
+        chosen = [position("class", each, task.classes) for each in self.classes or task.classes]
+        rates = ["rate" if at == positive else f"{task.classes[at]!r} rate" for at in chosen]
+        return Requirement(
+            tuple(f"{rate} of {each.title(task)}" for rate in rates for each in comparisons),
+            self.level,
+            lambda batch: torch.stack([self.softly(batch, each) for each in chosen], 1),
+            judged=lambda batch: (predicted(batch).cpu()[:, None] == torch.tensor(chosen)).float(),
+            positive=None if positive is None else task.classes[positive],
+            columns=tuple(at for at in range(len(chosen)) for _ in comparisons),
+            **compared(task, comparisons * len(chosen)),
+        )
 
 
 class DemographicParity(RateDisparity):
@@ -107,9 +135,10 @@ class FourFifths(_OnRates):
 
     def requirement(self, task: Task) -> Requirement:
         comparisons = [GroupComparison(*pair, -1) for pair in self.pairs(task, "four-fifths")]
+        comparisons = self.stratified(task, comparisons)
         positive = self.positive_class(task, "four-fifths")
         names = [
-            f"rate of {task.groups[own]}, below {self.level:g} × {task.groups[other]}"
-            for own, other in (each.groups for each in comparisons)
+            f"rate of {each.who(task)}, below {self.level:g} × {task.groups[each.groups[1]]}"
+            for each in comparisons
         ]
         return self._on_rates(task, names, comparisons, positive, ratio=self.level)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from selfhealing._models.probabilities import AsLogits
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, Plugin
+from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task
+from selfhealing.plugins.constraints.capped import Capped
 
 
-class Function(Plugin):
+class Function(Capped):
     """function(model, x, y) ≤ level. With a parameter called `groups`, it gets their numbers."""
 
     function: ImportString[Callable[..., Any]]
@@ -49,4 +50,4 @@ class Function(Plugin):
             wanted = "a value for each sample" + ("" if self.per_sample else ", or one in all")
             raise InputError(f"{name} must return {wanted}, not shape {(*found.shape,)}")
 
-        return Requirement((name,), self.level, values, per_sample=self.per_sample)
+        return self.capped(Requirement((name,), self.level, values, per_sample=self.per_sample))

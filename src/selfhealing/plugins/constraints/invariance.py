@@ -7,9 +7,10 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from selfhealing.api.options import Number, Plugin
+from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task
 from selfhealing.api.threat import per_sample
+from selfhealing.plugins.constraints.capped import Capped
 from selfhealing.plugins.constraints.transformations import Transformed
 
 
@@ -31,7 +32,7 @@ def metropolis_hastings(
     return state
 
 
-class Invariance(Plugin):
+class Invariance(Capped):
     """For each family, E[ℓ(f(gx), y)] ≤ level, with g drawn in proportion to that loss.
 
     A family that the data is already invariant to costs little, and gets a small multiplier.
@@ -55,4 +56,4 @@ class Invariance(Plugin):
             return torch.stack([loss(images) for images in drawn], 1)
 
         names = tuple(f"loss under {each.by}" for each in self.transformations)
-        return Requirement(names, self.level, losses)
+        return self.capped(Requirement(names, self.level, losses))

@@ -66,6 +66,8 @@ class PredictionChurn(OnDecisions):
         parts = [each for each in (task.train, task.held_out) if each is not None]
         if self.previous is None and any(each.previous is None for each in parts):
             raise InputError("churn needs `previous`: the previous model, or its predictions")
+        if self.previous is not None and task.train.previous is not None:
+            raise InputError("give churn the previous model or its predictions, not both")
         threshold = 0.0
         if self.previous is not None:
             module = self.previous if isinstance(self.previous, nn.Module) else nn.Identity()

@@ -4,7 +4,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from fairlearn import metrics as fair
 from sklearn import metrics
+from torch.overrides import TorchFunctionMode
 
 import selfhealing as sh
 
@@ -22,7 +25,6 @@ def parity(level, **options):
 
 
 def test_its_figures_are_metric_frames():
-    fair = pytest.importorskip("fairlearn.metrics")
     wanted = {
         "selection rate": fair.selection_rate,
         "error rate": metrics.zero_one_loss,
@@ -131,3 +133,80 @@ def test_a_stray_label_and_a_row_of_totals_are_named(command, tmp_path):
     assert "Never predicted, of the classes in y_true: '<b>denied</b>'" in found.verdict
     (file := tmp_path / "said.csv").write_text("sex,label,prediction\nf,1.5,2\nTotal,1.5,2\n")
     assert "row 3 is a total" in command("audit", file, "--group", "sex")[2]
+
+
+def test_case_71_series_in_different_orders_are_refused():
+    table = TABLE.sample(frac=1, random_state=0)
+    with pytest.raises(sh.InputError, match="y_true and groups differ in order"):
+        sh.audit(table["label"], table["prediction"], TABLE["sex"], parity(0.05))
+    part = table[:3000]  # beside a fresh index, only position can be meant
+    said = pd.Series(part["prediction"].to_numpy())
+    assert sh.audit(part["label"], said, part["sex"], parity(0.05)).status == "not met"
+
+
+@pytest.mark.parametrize("positive", [None, "low"])
+def test_case_72_parity_binds_every_class_and_names_the_worst(positive):
+    groups, rows = np.repeat(["a", "b"], 3000), np.array([900, 1500, 600, 0, 900, 600, 1000, 500])
+    said = np.repeat(["low", "middle", "high", "top"] * 2, rows)
+    found = sh.audit(said, said, groups, parity(0.05), positive=positive)
+    assert found["'top' rate of b, above"].held_out.value == pytest.approx(250 / 3000)
+    assert found.verdict.startswith("Not met on new rows, with 95% confidence: 'middle' rate of")
+    assert sh.audit(said, said, groups, parity(0.05, classes=["low"])).met
+
+
+def test_case_73_a_group_with_no_positives_has_no_precision():
+    found = sh.audit(TRUTH, SAID * (GROUPS["sex"] == "m"), GROUPS["sex"])
+    assert np.isnan([found.difference()["precision"], found.ratio()["precision"]]).all()
+    assert "The precision of 'f' is undefined" in repr(found)
+
+
+def test_case_74_no_array_grows_with_rows_times_groups():
+    class Largest(TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made = function(*args, **(kwargs or {}))
+            if isinstance(made, torch.Tensor):
+                self.size = max(self.size, made.numel())
+            return made
+
+    groups, said = np.arange(30_000) % 30, np.arange(30_000) // 30 % 2
+    with Largest() as largest:
+        sh.audit(said, said, groups, [*parity(0.1, pairwise=True), {"name": "four-fifths"}])
+    assert largest.size <= 2 * len(said)
+
+
+def test_an_id_counts_once(command, tmp_path):
+    said, groups = np.tile([0, 0, 1, 1], 2000), np.tile(["a", "b"], 4000)
+    table = pd.DataFrame({"prediction": said, "g": groups, "who": np.arange(8000) % 40})
+    assert sh.audit(None, said, groups, parity(0.05)).met
+    table.to_csv(file := tmp_path / "said.csv", index=False)
+    options = ["--label", "", "--group", "g", "--require", "demographic-parity=0.05", "--json"]
+    found = json.loads(command("audit", file, "--id", "who", *options)[1])
+    assert (found["status"], found["rows"]) == ("undecided", {"a": 20, "b": 20})
+
+
+@pytest.mark.filterwarnings("ignore:the earlier")
+def test_case_77_a_page_replaces_nothing_unless_asked(command, tmp_path):
+    TABLE[:50].to_csv(file := tmp_path / "said.csv", index=False)
+    (page := tmp_path / "index.html").write_text("mine")
+    assert (command("audit", file, "--out", page)[0], page.read_text()) == (2, "mine")
+    assert command("audit", file, "--out", page, "--overwrite")[0] == 0
+    first = page.read_bytes()
+    assert command("audit", file, "--out", page, "--group", "sex")[0] == 0
+    assert (tmp_path / "index.1.html").read_bytes() == first != page.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--sheet", "a"],
+        ["--overwrite"],
+        ["--empty-groups", "drop"],
+        ["--regression", "--positive", "1"],
+    ],
+)
+def test_the_command_refuses_an_option_that_would_do_nothing(command, tmp_path, options):
+    TABLE[:50].to_csv(file := tmp_path / "said.csv", index=False)
+    status, _, stderr = command("audit", file, *options)
+    assert (status, stderr.count("\n")) == (2, 1)

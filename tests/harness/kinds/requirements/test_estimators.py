@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.datasets import load_iris
@@ -147,7 +149,7 @@ def test_a_bound_on_each_groups_loss_helps_the_smaller_group():
     random = np.random.default_rng(0)
     x, small = random.normal(size=(4000, 1)), random.random(4000) < 0.25
     y = 100 * x[:, 0] * np.where(small, -1, 1)
-    model = sh.ConstrainedRegressor([{"name": "group-loss", "level": 16_000}])
+    model = sh.ConstrainedRegressor([{"name": "group-loss", "level": 16_000, "cap": 300_000}])
     errors = (model.fit(x, y, sensitive_features=small).predict(x) - y) ** 2
     assert model.result_.met
     assert errors[~small].mean() < errors[small].mean() < 16_000  # least squares gives 22,500
@@ -180,6 +182,8 @@ def test_balanced_class_weights_are_scikit_learns():
         ({"groups": X["region"]}, {}, "`groups` names columns"),
         ({"groups": "region"}, {"sensitive_features": X["region"]}, "not both"),
         ({}, {"sensitive_features": X["region"][1:]}, "4000 rows but 3999 groups"),
+        ({"group_is_feature": True}, {"sensitive_features": X["region"]}, "needs `groups`"),
+        ({}, {"sensitive_features": X["region"][::-1]}, "differ in order"),
         ({}, {}, "needs two or more groups"),
         ({"groups": "region", "confidence": 95}, {}, "confidence"),
         ({"groups": "region"}, {"sample_weight": -MERIT}, "numbers of 0 or more"),
@@ -207,3 +211,33 @@ def test_a_runs_model_predicts_on_raw_rows(command, tmp_path):
     right = sum(each["value"] * each["n"] for each in row["accuracy"].values())
     for path in (tmp_path / "run", tmp_path / "run" / row["model"]):
         assert (sh.load_models(path).predict(table) == table["outcome"]).sum() == round(right)
+
+
+def test_case_75_polars_frames_and_lists_of_rows_are_read_as_pandas_is():
+    frame, y = X[:400].drop(columns="since"), Y[:400]
+    model = sh.ConstrainedClassifier([PARITY], groups=2, epochs=2)
+    expected = model.fit(frame, y).predict_proba(frame)
+    for rows in (pl.from_pandas(frame), frame.to_numpy().tolist(), frame.to_dict("records")):
+        assert model.fit(rows, pl.from_pandas(y)).predict_proba(rows) == pytest.approx(expected)
+
+
+def test_saving_replaces_only_a_saved_estimator(fair, tmp_path):
+    (path := tmp_path / "loans.csv").write_text("mine")
+    with pytest.raises(sh.InputError, match="holds something else"):
+        fair.save(path)
+    assert path.read_text() == "mine"
+    for _ in range(2):
+        fair.save(tmp_path / "model")
+    with pytest.raises(sh.InputError, match="leave out `model`"):
+        sh.load_models(tmp_path / "model", model=fair.model_.network)
+
+
+def test_format_1_estimators_predict_what_they_did():
+    folder = Path(__file__).parents[3] / "stored/format-1/estimator"
+    known = pd.read_csv(folder / "predictions.csv")
+    classifier = sh.ConstrainedClassifier.load(folder / "classifier.safetensors")
+    regressor = sh.load_models(folder / "regressor.safetensors")
+    assert (classifier.predict(known) == known["decision"]).all()
+    assert classifier.predict_proba(known)[:, 0] == pytest.approx(known["chance"].to_numpy())
+    assert regressor.predict(known) == pytest.approx(known["amount"].to_numpy())
+    assert classifier.result_.met and regressor.result_.met

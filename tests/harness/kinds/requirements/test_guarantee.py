@@ -12,6 +12,7 @@ import selfhealing as sh
 from benchmarks.requirements_guarantee import TWO, trial
 from selfhealing.harness.verdicts.decisions import HeldOutEvidence, decided
 from selfhealing.harness.verdicts.intervals import SumOfMeans
+from selfhealing.harness.verdicts.means import Mean
 from selfhealing.harness.verdicts.results import RequirementResult
 
 pytestmark = pytest.mark.filterwarnings("ignore:Undecided", "ignore:Not met")
@@ -25,13 +26,14 @@ def flips(count, size):
 def statuses(*counts, level=0.5):
     results = [RequirementResult("rate", level, None, None, None, "met")] * len(counts)
     evidence = [
-        HeldOutEvidence(SumOfMeans([(1.0, flips(k, 100))]), level, level, 100) for k in counts
+        HeldOutEvidence(SumOfMeans([(1.0, Mean.of(flips(k, 100)))]), level, level, 100)
+        for k in counts
     ]
     return [each.status for each in decided(results, evidence, 0.95)]
 
 
 def test_a_rates_bounds_are_scipys_exact_ones():
-    rate, risks = SumOfMeans([(1.0, flips(7, 40))]), np.array([0.025])
+    rate, risks = SumOfMeans([(1.0, Mean.of(flips(7, 40)))]), np.array([0.025])
     exact = stats.binomtest(7, 40).proportion_ci(0.95)
     assert [rate.bound(risks, upper)[0] for upper in (False, True)] == pytest.approx(exact)
 
@@ -52,7 +54,9 @@ def test_a_disparitys_bound_is_wrong_about_as_often_as_it_may_be(share, size):
     for _ in range(2000):
         own = random.binomial(size, share)
         sides = (flips(random.binomial(n, p), n) for n, p in ((own, 0.6), (size - own, 0.3)))
-        wrong.append(SumOfMeans.of_contrast(*sides, 1).bound(np.array([0.05]), True)[0] < truth)
+        wrong.append(
+            SumOfMeans.of_contrast(*map(Mean.of, sides), 1).bound(np.array([0.05]), True)[0] < truth
+        )
     assert 0.02 < np.mean(wrong) <= 0.05
 
 

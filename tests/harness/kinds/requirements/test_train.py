@@ -12,6 +12,8 @@ from selfhealing._registry.lookup import build
 from selfhealing.api.requirements import Task
 from selfhealing.harness.kinds.requirements.clients import Clients
 from selfhealing.harness.verdicts.intervals import SumOfMeans
+from selfhealing.harness.verdicts.means import Mean
+from selfhealing.plugins.trainers.loop import TrainingLoop
 
 RANDOM = np.random.default_rng(0)
 GROUP = RANDOM.integers(2, size=600)
@@ -111,36 +113,54 @@ class Interrupted(Exception):
     pass
 
 
+@pytest.fixture
+def killed(monkeypatch):
+    """Trains until the first checkpoint is written."""
+    save = TrainingLoop._save
+
+    def stop(loop, checkpoint):
+        save(loop, checkpoint)
+        raise Interrupted
+
+    def train(*arguments, **options):
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            patch.setattr(TrainingLoop, "_save", stop)
+            sh.train(*arguments, **options)
+
+    return train
+
+
 @pytest.mark.parametrize("optimiser", ["adam", "lbfgs"])
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, optimiser):
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, optimiser, killed):
     wanted = [PARITY, {"name": "counterfactual", "column": [2], "level": 0.05}]
     options = {"epochs": 4, "overtime": 0, "optimiser": optimiser, "batch_size": 200}
     if optimiser == "lbfgs":
         options |= {"optimiser_options": {"max_iter": 2}, "learning_rate": 0.1}
     whole = sh.train(network(), (X, Y, NAMES), wanted, **options)
-    path, broken = tmp_path / "run.safetensors", network()
-
-    def stop(*_):
-        if path.exists():
-            raise Interrupted
-
-    broken.register_forward_hook(stop)
-    with pytest.raises(Interrupted):
-        sh.train(broken, (X, Y, NAMES), wanted, checkpoint=path, **options)
+    killed(network(), (X, Y, NAMES), wanted, checkpoint=tmp_path, **options)
     fresh = network()
     nn.init.zeros_(fresh[0].weight)
-    resumed = sh.train(fresh, (X, Y, NAMES), wanted, checkpoint=path, **options)
+    resumed = sh.train(fresh, (X, Y, NAMES), wanted, checkpoint=tmp_path, **options)
     torch.testing.assert_close(fresh.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     pd.testing.assert_frame_equal(resumed.history, whole.history)
-    with pytest.raises(sh.InputError, match="other data, settings or seed"):
-        sh.train(fresh, (X + 1, Y, NAMES), wanted, checkpoint=path, **options)
+    assert not list(tmp_path.iterdir())
 
 
-def test_an_edited_function_does_not_resume(tmp_path):
-    options = {"epochs": 1, "overtime": 0, "checkpoint": tmp_path / "run.safetensors"}
-    sh.train(network(), (X, Y), [lambda m, x, y: m(x)[:, 0] - 1], **options)
-    with pytest.raises(sh.InputError, match="other data, settings or seed"):
-        sh.train(network(), (X, Y), [lambda m, x, y: m(x)[:, 0] - 2], **options)
+class Negated(nn.Linear):
+    def forward(self, inputs):
+        return -super().forward(inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "function"),
+    [(Negated, X, norm), (nn.Linear, X + 1, norm), (nn.Linear, X, lambda m, x, y: m(x)[:, 0])],
+)
+def test_case_79_other_work_is_trained_afresh(tmp_path, killed, kind, x, function):
+    options, model = {"epochs": 2, "overtime": 0}, kind(3, 2)
+    killed(nn.Linear(3, 2), (X, Y), [norm], checkpoint=tmp_path, **options)
+    plain = sh.train(copy.deepcopy(model), (x, Y), [function], **options).model
+    sh.train(model, (x, Y), [function], checkpoint=tmp_path, **options)
+    assert model.weight.equal(plain.weight)
 
 
 def test_every_form_of_data_gives_the_same_model():
@@ -200,7 +220,7 @@ def test_the_interval_of_a_disparity_covers():
         own, others = (
             torch.tensor(random.random(n) < p).double() for n, p in ((20, 0.5), (80, 0.3))
         )
-        found = SumOfMeans.of_contrast(own, others, -1).interval()
+        found = SumOfMeans.of_contrast(Mean.of(own), Mean.of(others), -1).interval()
         covered.append(found.low <= -truth <= found.high)
     assert 0.91 < np.mean(covered) < 0.99
 
@@ -219,6 +239,14 @@ def test_the_interval_of_a_disparity_covers():
         ((X, Y), [norm], {"trainer": "pgd-at"}, "eps: this key is required"),
         ((X, Y), [norm], {"held_out": 1.5}, "a share from 0"),
         ((X, Y), [norm], {"local_steps": 2}, "needs clients"),
+        ((X, Y), [norm], {"checkpoint": __file__}, "takes a folder"),
+        ((X, Y), [norm], {"trainer": {"name": "penalty", "epochs": 2}, "epochs": 3}, "given twice"),
+        ((X, Y), [norm], {"trainer": {"name": "penalty", "requirements": [PARITY]}}, "given twice"),
+        ((X, Y), [norm], {"exceptions": 0.2}, "needs a per-sample requirement"),
+        ((X, Y), [norm], {"within": NAMES}, "needs a requirement that compares groups"),
+        ((X, Y), [norm], {"ids": GROUP, "held_out": None}, "say how to divide"),
+        ((X, Y), [norm], {"held_out": (X, Y)}, "every held-out row is a copy"),
+        ((pd.DataFrame(X), pd.Series(Y)[::-1]), [norm], {}, "differ in order"),
         ((X, Y + 1), [norm], {}, "labels run from 1 to 2"),
         ((X[:, :2], Y), [norm], {}, "fails on inputs of shape"),
         ((X, Y), [lambda model: 0], {}, r"must take \(model, x, y\)"),

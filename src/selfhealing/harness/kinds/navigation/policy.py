@@ -17,8 +17,9 @@ from selfhealing.harness.core.stats import Interval
 from selfhealing.harness.kinds.navigation.experience import Experience
 from selfhealing.harness.kinds.navigation.grid import Array
 from selfhealing.harness.verdicts.decisions import Guarantee, HeldOutEvidence, decided
-from selfhealing.harness.verdicts.intervals import SumOfMeans, mean_interval, shown
+from selfhealing.harness.verdicts.intervals import SumOfMeans, shown
 from selfhealing.harness.verdicts.margins import errors_to_allow
+from selfhealing.harness.verdicts.means import Mean, mean_interval
 from selfhealing.harness.verdicts.results import (
     RequirementResult,
     Status,
@@ -126,7 +127,9 @@ def train_policy(
     table = pd.DataFrame(history, columns=["epoch", "requirement", "slack", "multiplier"])
     if confidence:
         evidence = [
-            HeldOutEvidence(SumOfMeans([(1.0, own)]), level, abs(level) or 1.0, how.test_episodes)
+            HeldOutEvidence(
+                SumOfMeans([(1.0, Mean.of(own))]), level, abs(level) or 1.0, how.test_episodes
+            )
             for own, level in zip(tested[1:], how.levels.values(), strict=True)
         ]
         results = [

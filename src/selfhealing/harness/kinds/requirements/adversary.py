@@ -43,6 +43,7 @@ def _attacked(model: nn.Module, task: Task, part: Part, reading: Reading) -> Rea
         for label in track(labels.unique().tolist(), "Raising each class's loss"):
             rows = (labels == label).nonzero()[:, 0]
             highest[rows] = _raised(model, task, part.take(rows), adversary, highest[rows])
+    highest = highest.clamp(max=reading.requirement.limits[1])
     return replace(reading, samples=highest[:, None], doubt=doubt)
 
 

@@ -18,16 +18,21 @@ from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import measured
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Constraint, Part, Task
+from selfhealing.api.requirements import Constraint, Part, Task, squared_error
 from selfhealing.harness.kinds.requirements import audit_plots
-from selfhealing.harness.kinds.requirements.group_metrics import group_metrics, metrics_table
+from selfhealing.harness.kinds.requirements.group_metrics import (
+    group_metrics,
+    metrics_table,
+    undefined_notes,
+)
+from selfhealing.harness.kinds.requirements.held_out import one_each, people_of, repeats_note
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
+    check_order,
     class_numbers,
     group_numbers,
 )
 from selfhealing.harness.kinds.requirements.result import ROUNDING, positive_notes
-from selfhealing.harness.kinds.requirements.tasks import squared_error
 from selfhealing.harness.report.page import table_html, write_page
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.verdicts.decisions import Guarantee
@@ -64,12 +69,12 @@ class Audit(Verdicts):
         return self.intervals[self.intervals["group"].isna()].set_index("metric")["value"]
 
     def difference(self) -> "pd.Series[float]":
-        """Each metric's highest group less its lowest."""
-        return self.by_group.max() - self.by_group.min()
+        """Each metric's highest group less its lowest, or NaN if a group has no value."""
+        return self.by_group.max(skipna=False) - self.by_group.min(skipna=False)
 
     def ratio(self) -> "pd.Series[float]":
-        """Each metric's lowest group over its highest."""
-        return self.by_group.min() / self.by_group.max()
+        """Each metric's lowest group over its highest, or NaN if a group has no value."""
+        return self.by_group.min(skipna=False) / self.by_group.max(skipna=False)
 
     def summary(self) -> dict[str, Any]:
         """Everything, as JSON values."""
@@ -89,8 +94,10 @@ class Audit(Verdicts):
         cells = result_table(self.requirements).rename(columns={"held out": "value"})
         return [groups, Table(list(cells.columns), cells.to_numpy().tolist(), [self.verdict])]
 
-    def report(self, path: str | PathLike[str], title: str = "Audit") -> None:
-        """Write one HTML page, with the tables and their plots."""
+    def report(
+        self, path: str | PathLike[str], title: str = "Audit", overwrite: bool = False
+    ) -> None:
+        """Write one HTML page. An earlier one is kept under a number, unless `overwrite`."""
         groups, *judged = self.tables()
         sections = [
             Section(
@@ -103,7 +110,7 @@ class Audit(Verdicts):
         ]
         text, plot = "Brackets are 95% intervals.", audit_plots.metrics(self.intervals, self.rows)
         sections.append(Section("By group", text, [groups], [plot]))
-        write_page(Path(path).expanduser(), title, sections)
+        write_page(Path(path).expanduser(), title, sections, overwrite)
 
     def __repr__(self) -> str:
         lines = []
@@ -124,10 +131,13 @@ def audit(
     *,
     positive: Any = None,
     previous: Any = None,
+    ids: Any = None,
     regression: bool | None = None,
     confidence: float | None = 0.95,
 ) -> Audit:
-    """Judge predictions on rows that the model never saw. Arguments are matched by position.
+    """Judge predictions on rows that the model never saw.
+
+    Rows are matched by position. Series whose indexes differ in order are refused.
 
     Args:
         y_true: Each row's class or number. With None, only rates of predictions are measured.
@@ -137,20 +147,28 @@ def audit(
             `group-loss` and `loss-disparity` is the error rate.
         positive: The favourable class, for the table and for requirements that name none.
         previous: The previous model's class for each row, for `churn`.
+        ids: Who each row is of. One row of each id is drawn and judged.
         regression: Whether the predictions are amounts. The default goes by the values.
         confidence: With which all that is called met holds in the population that the rows were
             drawn from. With None, `met` speaks only of these rows.
     """
     guarantee = parse(Guarantee, {"confidence": confidence})
+    check_order(
+        {"y_true": y_true, "y_pred": y_pred, "groups": groups, "previous": previous, "ids": ids}
+    )
     said = as_column(y_pred, "y_pred")
     truth = None if y_true is None else as_column(y_true, "y_true", len(said))
     amounts = _are_amounts(truth, said) if regression is None else regression
+    if amounts and (previous is not None or positive is not None):
+        raise InputError("`positive` and `previous` are for classes, and these are amounts")
     task = _on_amounts(truth, said) if amounts else _on_classes(truth, said, previous, positive)
     part = replace(task.train, labelled=torch.zeros(len(said)) > 0) if truth is None else task.train
     numbers, names = (None, ()) if groups is None else group_numbers(groups)
     if numbers is not None and len(numbers) != len(said):
         raise InputError(f"there are {len(said):,} predictions but {len(numbers):,} groups")
     task = replace(task, train=replace(part, groups=numbers), groups=names)
+    counted = torch.ones(len(said)) > 0 if ids is None else one_each(people_of(ids, len(said)))
+    task = replace(task, train=task.train.take(counted))
 
     favourable = usual_positive(task.classes)
     if positive is not None:
@@ -161,15 +179,16 @@ def audit(
     if positive is None and len(chosen) == 1:
         favourable = task.classes.index(min(chosen))
     found = measured(nn.Identity(), task, task.train, wanted)
-    results = constraint_results(None, found, names, guarantee, ROUNDING)
-    notes = [*positive_notes(wanted), *_never_predicted(task)]
+    results = constraint_results(None, found, task, guarantee, ROUNDING)
+    notes = [*positive_notes(wanted), *_never_predicted(task), *repeats_note(int((~counted).sum()))]
     if favourable is None and task.classes:
         notes.append("Name the `positive` class to see its rates.")
     elif favourable is not None and chosen != {task.classes[favourable]}:
         notes.append(f"The table's rates are of the class {task.classes[favourable]!r}.")
-    sizes = [] if numbers is None else numbers.bincount().tolist()
+    sizes = [] if numbers is None else numbers[counted].bincount(minlength=len(names)).tolist()
     rows = pd.Series(sizes, pd.Index(names, name="group"), dtype=int, name="rows")
-    return Audit(results, group_metrics(task, favourable), rows, guarantee.confidence, notes)
+    intervals = group_metrics(task, favourable)
+    return Audit(results, intervals, rows, guarantee.confidence, notes + undefined_notes(intervals))
 
 
 def _never_predicted(task: Task) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from selfhealing._registry.constraints import constraints_of
 from selfhealing._registry.lookup import describe
+from selfhealing._tables.copies import as_few_columns
 from selfhealing._torch.state import seeded
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
@@ -27,17 +29,29 @@ from selfhealing.api.options import parse
 from selfhealing.api.requirements import Part, Task
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.kinds.requirements.features import (
+    columns_at,
     encoded,
     group_positions,
     scaled,
     with_days,
 )
 from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
-from selfhealing.harness.kinds.requirements.labels_and_groups import group_numbers
+from selfhealing.harness.kinds.requirements.held_out import (
+    checked_share,
+    copies_in,
+    divided,
+    people_of,
+    share_to_decide,
+)
+from selfhealing.harness.kinds.requirements.labels_and_groups import (
+    check_order,
+    from_other_frame,
+    group_numbers,
+)
 from selfhealing.harness.kinds.requirements.result import Trained
 from selfhealing.harness.kinds.requirements.table_defaults import table_defaults
 from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork, table_notes
-from selfhealing.harness.kinds.requirements.tasks import divided, share_to_decide
+from selfhealing.harness.kinds.requirements.tasks import with_strata
 from selfhealing.harness.verdicts.decisions import Guarantee
 
 NOTE = "estimator"
@@ -63,18 +77,23 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         """An untrained network with these widths before its output, and the classes."""
         raise NotImplementedError
 
-    def _fit(self: _Self, X: Any, y: Any, weight: Any, sensitive: Any, previous: Any) -> _Self:
+    def _fit(self: _Self, X: Any, y: Any, **columns: Any) -> _Self:
         how = parse(_Settings, {key: getattr(self, key) for key in _Settings.model_fields})
         if y is None:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
+        check_order({"X": X, "y": y, **columns})
         X = self._rows(X, reset=True)
         positions = group_positions(self.groups, self._names)
-        task = _grouped(self._task(y, X.shape[0], weight, previous), X, positions, sensitive)
+        if how.group_is_feature and not positions:
+            raise InputError("group_is_feature needs `groups`: the group's column in X")
+        task = self._task(y, X.shape[0], columns["sample_weight"], columns.get("previous"))
+        task = _grouped(task, X, positions, columns["sensitive_features"])
         seed = int(check_random_state(self.random_state).randint(2**31))
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             chosen = trainer_of(self.trainer, self.requirements, {})[1]
-            task = divided(task, self._share(len(task.train), bool(chosen and how.confidence)))
+            task = with_strata(task, chosen, columns["within"], partial(self._column, X))
+            task = self._divided(task, X, columns["ids"], bool(chosen and how.confidence))
             if len(task.train) < 2:
                 raise InputError(f"training needs two or more rows, not {len(task.train)} sample")
             task, factors = _with_inputs(task, X, positions, how.group_is_feature)
@@ -90,10 +109,22 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
             warnings.warn(self.result_.verdict, stacklevel=3)
         return self
 
-    def _share(self, rows: int, decides: bool) -> Any:
-        if isinstance(self.held_out, str) and self.held_out == "auto":
-            return share_to_decide(rows) if decides else 0
-        return self.held_out or 0
+    def _column(self, X: Any, name: Any) -> Any:
+        return columns_at(X, group_positions(name, self._names))
+
+    def _divided(self, task: Task, X: Any, ids: Any, decides: bool) -> Task:
+        rows = task.train.samples.ids
+        auto = isinstance(self.held_out, str) and self.held_out == "auto"
+        share = share_to_decide(len(rows)) * decides if auto else checked_share(self.held_out or 0)
+        if not share:
+            if ids is not None:
+                raise InputError("`ids` say how to divide the rows, and none are held out")
+            return task
+        if ids is not None:
+            return divided(task, share, people_of(ids, X.shape[0])[rows])
+        table = pd.DataFrame(as_few_columns(X)) if sparse.issparse(X) else X
+        copies = copies_in(task.train, inputs=table.iloc[rows.numpy()])
+        return divided(task, share, copies, merge=decides)
 
     def _options(self, task: Task, bound: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trainer's options that the user gave, and our defaults for the others."""
@@ -111,6 +142,9 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _rows(self, X: Any, reset: bool = False) -> Any:
         """A frame with the columns' names from `fit`, or a sparse matrix."""
+        X = from_other_frame(X)
+        if isinstance(X, list | tuple) and len(X) and isinstance(X[0], list | tuple | Mapping):
+            X = pd.DataFrame(list(X))
         named = isinstance(X, pd.DataFrame) and all(isinstance(each, str) for each in X.columns)
         if named and not reset and hasattr(self, "feature_names_in_") and self.model_.encoding:
             return with_days(X)  # columns are found by name, so the groups' may be absent
@@ -146,7 +180,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
             "result": self.result_.summary(),
         }
         notes = table_notes({"widths": model.network.widths}, model.encoding, model.classes)
-        Record(model.network.state_dict(), {**notes, NOTE: own}).write(Path(path).expanduser())
+        Record(model.network.state_dict(), {**notes, NOTE: own}).save(path, NOTE)
 
     @classmethod
     def load(cls: type[_Self], path: str | PathLike[str]) -> _Self:
@@ -184,9 +218,7 @@ def _grouped(task: Task, X: Any, positions: list[int], sensitive: Any) -> Task:
     if positions and sensitive is not None:
         raise InputError("give either `groups` or `sensitive_features`, not both")
     if positions:
-        sensitive = (
-            X.iloc[:, positions] if isinstance(X, pd.DataFrame) else X[:, positions].toarray()
-        )
+        sensitive = columns_at(X, positions)
     if sensitive is None:
         return task
     groups, names = group_numbers(sensitive)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.requirements import Part, Task
+from selfhealing.api.requirements import Part, Task, squared_error
 from selfhealing.harness.kinds.requirements.estimator_base import ConstrainedEstimator
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
@@ -21,7 +21,6 @@ from selfhealing.harness.kinds.requirements.labels_and_groups import (
     row_weights,
 )
 from selfhealing.harness.kinds.requirements.table_model import TableNetwork
-from selfhealing.harness.kinds.requirements.tasks import squared_error
 
 
 def _part(targets: Tensor, weights: Tensor | None, previous: Tensor | None = None) -> Part:
@@ -86,6 +85,8 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
         *,
         sensitive_features: Any = None,
         previous: Any = None,
+        ids: Any = None,
+        within: Any = None,
     ) -> "ConstrainedClassifier":
         """Train, and decide on each requirement.
 
@@ -95,8 +96,19 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
             sample_weight: Each row's weight in the loss. Requirements count every row once.
             sensitive_features: The group columns' values, if they aren't in `X`.
             previous: The previous model's class for each row, for `churn`.
+            ids: Who each row is of. One id's rows stay on one side, and count once in the
+                verdict. By default, copies of a row do.
+            within: Each row's value of a column, inside each of which groups are compared.
         """
-        return self._fit(X, y, sample_weight, sensitive_features, previous)
+        return self._fit(
+            X,
+            y,
+            sample_weight=sample_weight,
+            sensitive_features=sensitive_features,
+            previous=previous,
+            ids=ids,
+            within=within,
+        )
 
     def predict(self, X: Any) -> NDArray[Any]:
         chosen = self._scores(X).argmax(1).numpy()
@@ -157,10 +169,24 @@ class ConstrainedRegressor(RegressorMixin, ConstrainedEstimator):  # type: ignor
         self.epochs, self.batch_size, self.learning_rate = epochs, batch_size, learning_rate
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, sensitive_features: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        sensitive_features: Any = None,
+        ids: Any = None,
+        within: Any = None,
     ) -> "ConstrainedRegressor":
         """Train, and decide on each requirement. See `ConstrainedClassifier.fit`."""
-        return self._fit(X, y, sample_weight, sensitive_features, None)
+        return self._fit(
+            X,
+            y,
+            sample_weight=sample_weight,
+            sensitive_features=sensitive_features,
+            ids=ids,
+            within=within,
+        )
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         return self._scores(X)[:, 0].numpy()

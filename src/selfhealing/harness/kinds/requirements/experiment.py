@@ -20,7 +20,7 @@ from selfhealing.harness.kinds.requirements.clients import Clients
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.verdicts.decisions import Guarantee
 
-_SUPERVISED = ("data", "requirements", "trainers", "training", "levels", "threat", "clients")
+_FOR_NAVIGATION = ("kind", "description", "seed", "plugins", "penalties", "confidence")
 
 
 class Requirements(Experiment, Guarantee):
@@ -54,13 +54,15 @@ class Requirements(Experiment, Guarantee):
     @model_validator(mode="after")
     def _consistent(self) -> "Requirements":
         if self.navigation is not None:
-            if given := [key for key in _SUPERVISED if key in self.model_fields_set]:
+            if given := sorted(self.model_fields_set - {*_FOR_NAVIGATION, "navigation"}):
                 raise InputError(f"`{given[0]}` has no meaning beside `navigation`")
             return self
         if self.data is None:
             raise InputError("give `data`, or a `navigation` table")
         if self.rho is not None and self.threat is None:
             raise InputError("rho needs a `threat` to draw perturbations from")
+        if self.effort != "standard" and self.threat is None:
+            raise InputError("effort needs a `threat` to attack under")
         if self.levels and not self.requirements:
             raise InputError("`levels` needs `requirements`")
         known = {key for _, each in self.lineup().values() for key in describe("trainer", each)}

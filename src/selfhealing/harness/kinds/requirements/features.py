@@ -46,6 +46,10 @@ def group_positions(groups: Any, names: Sequence[str]) -> list[int]:
     ]
 
 
+def columns_at(X: Any, positions: list[int]) -> Any:
+    return X.iloc[:, positions] if isinstance(X, pd.DataFrame) else X[:, positions].toarray()
+
+
 def with_days(frame: pd.DataFrame) -> pd.DataFrame:
     """`frame` with its dates and durations as numbers of days."""
     days, day = {}, pd.Timedelta(days=1)

@@ -12,9 +12,9 @@ from selfhealing.api.scores import task_loss
 from selfhealing.api.text import Rewriter, Texts, TextTrainer
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of
+from selfhealing.harness.kinds.requirements.held_out import USUAL_SHARE, checked_share
 from selfhealing.harness.kinds.requirements.result import Trained
-from selfhealing.harness.kinds.requirements.tasks import USUAL_SHARE, checked_share
-from selfhealing.harness.verdicts.intervals import mean_interval
+from selfhealing.harness.verdicts.means import mean_interval
 
 
 def fine_tuned(

@@ -15,7 +15,7 @@ from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Constraint, Task
+from selfhealing.api.requirements import Constraint, Requirement, Task
 from selfhealing.api.scores import placement
 from selfhealing.api.text import TextTrainer
 from selfhealing.harness.kinds.requirements.result import Trained, assessed, with_history
@@ -39,8 +39,9 @@ def trainer_of(
     if isinstance(named, Mapping):
         kind = installed().find("trainer", str(named.get("name"))).load()
     fields = getattr(kind, "model_fields", ())
-    if requirements is not None and "requirements" in fields:
+    if requirements not in (None, (), []) and "requirements" in fields:
         options = {**options, "requirements": requirements}
+    _check_once(named, options)
     if isinstance(named, Mapping):
         named = {
             **{key: each for key, each in defaults.items() if key in fields},
@@ -59,6 +60,13 @@ def trainer_of(
     if not texts and isinstance(build("trainer", trainer, Trainer), ConstrainedTrainer):
         return trainer, trainer.requirements
     return trainer, constraints_of(() if requirements is None else requirements)
+
+
+def _check_once(trainer: Any, options: Mapping[str, Any]) -> None:
+    stated = {key: getattr(trainer, key) for key in getattr(trainer, "model_fields_set", ())}
+    for key, value in (trainer if isinstance(trainer, Mapping) else stated).items():
+        if key in options and options[key] != value:
+            raise InputError(f"`{key}` is given twice: as an argument, and among the trainer's")
 
 
 def fitted(
@@ -82,6 +90,19 @@ def fitted(
     return lambda: replace(measure(), model=model)
 
 
+def requirements_on(
+    task: Task, constraints: Sequence[Constraint], guarantee: Guarantee
+) -> list[Requirement]:
+    """What `constraints` demand. A setting that none of them would act on is refused."""
+    wanted = [each.requirement(task) for each in constraints]
+    if task.strata and not any(each.strata for each in wanted):
+        raise InputError("`within` needs a requirement that compares groups")
+    counts = guarantee.confidence and any(each.per_sample for each in wanted)
+    if guarantee.exceptions != Guarantee().exceptions and not counts:
+        raise InputError("`exceptions` needs a per-sample requirement, and a confidence")
+    return wanted
+
+
 def _squashed(logits: Tensor) -> Tensor:
     return logits.sigmoid() if logits.numel() == len(logits) else logits.exp()
 
@@ -94,7 +115,7 @@ def _fitted(
     guarantee: Guarantee,
 ) -> Callable[[], Trained]:
     if isinstance(trainer, ConstrainedTrainer):
-        wanted, margins = [each.requirement(task) for each in trainer.requirements], None
+        wanted, margins = requirements_on(task, trainer.requirements, guarantee), None
         if guarantee.confidence and task.held_out:
             margins = SamplingMargins(guarantee.confidence, len(task.held_out))
         history = trainer.fit(model, task, wanted, margins)
@@ -106,6 +127,6 @@ def _fitted(
             "this trainer has its own loss on classes: for numbers, weights, `loss` or "
             "`unlabelled`, use 'primal-dual', 'resilient' or 'penalty'"
         )
-    wanted = [each.requirement(task) for each in constraints]
+    wanted = requirements_on(task, constraints, guarantee)
     trainer.train(model, task.splits())
     return partial(assessed, model, task, wanted, part, guarantee)

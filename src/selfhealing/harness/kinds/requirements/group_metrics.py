@@ -12,10 +12,18 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Task
 from selfhealing.harness.core.stats import Interval, Share
 from selfhealing.harness.report.parts import Table
-from selfhealing.harness.verdicts.intervals import mean_interval, shown
+from selfhealing.harness.verdicts.intervals import shown
+from selfhealing.harness.verdicts.means import mean_interval
 
 EVERYONE = "(everyone)"
-RATES = ("selection rate", "error rate", "true positive rate", "false positive rate", "precision")
+RATES = (
+    "selection rate",
+    "error rate",
+    "true positive rate",
+    "false positive rate",
+    "precision",
+    "churn",
+)
 
 
 def _per_row(task: Task, positive: int | None) -> dict[str, tuple[Tensor, Tensor]]:
@@ -38,6 +46,8 @@ def _per_row(task: Task, positive: int | None) -> dict[str, tuple[Tensor, Tensor
         rates["true positive rate"] = (selected, deserving)
         rates["false positive rate"] = (selected, ~deserving)
         rates["precision"] = (deserving, selected)
+    if task.train.previous is not None:
+        rates["churn"] = (said != task.train.previous, everyone)
     return rates
 
 
@@ -56,13 +66,30 @@ def group_metrics(task: Task, positive: int | None) -> pd.DataFrame:
     return pd.DataFrame(records)
 
 
+def undefined_notes(intervals: pd.DataFrame) -> list[str]:
+    notes = []
+    empty = intervals[intervals["n"] == 0].dropna(subset="group")
+    for metric, found in empty.groupby("metric", sort=False):
+        names = [repr(each) for each in dict.fromkeys(found["group"])]
+        who = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+        notes.append(
+            f"The {metric} of {who} is undefined, as no row counts towards it, and so are its "
+            "difference and ratio."
+        )
+    return notes
+
+
 def metrics_table(intervals: pd.DataFrame, rows: "pd.Series[int]") -> Table:
     columns = {"group": [EVERYONE, *rows.index], "rows": [intervals["n"].max(), *rows]}
     columns["rows"] = [f"{each:,}" for each in columns["rows"]]
     for metric, found in intervals.groupby("metric", sort=False):
         cells = found[["value", "low", "high", "n"]].itertuples(index=False)
         columns[str(metric)] = [
-            "" if not each[3] else str(Share(*each)) if metric in RATES else shown(Interval(*each))
+            "undefined"
+            if not each[3]
+            else str(Share(*each))
+            if metric in RATES
+            else shown(Interval(*each))
             for each in cells
         ]
     return Table(list(columns), list(zip(*columns.values(), strict=True)))

@@ -1,6 +1,7 @@
 """Columns beside the features, as users give them: labels, groups and weights."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,31 @@ from selfhealing.api.errors import InputError, unknown
 MOST_GROUPS = 1000
 
 
+def check_order(given: Mapping[str, Any]) -> None:
+    """Refuse pandas objects whose indexes show that their rows don't line up.
+
+    To align them would be a guess, since an index that was reset looks like one that was kept.
+    """
+    indexes = {k: v.index for k, v in given.items() if isinstance(v, pd.Series | pd.DataFrame)}
+    for (first, one), (second, other) in combinations(indexes.items(), 2):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        reset = any(each.equals(pd.RangeIndex(len(one))) for each in (one, other))
+        if one.isin(other).all() if reset else one.isin(other).any():
+            raise InputError(
+                f"the indexes of {first} and {second} differ in order: align them with .loc or, "
+                "to match rows by position, give .to_numpy()"
+            )
+
+
+def from_other_frame(given: Any) -> Any:
+    """A polars or Arrow table as a pandas one. Anything else stays as it is."""
+    return given.to_pandas() if hasattr(type(given), "to_pandas") else given
+
+
 def as_frame(given: Any, what: str) -> pd.DataFrame:
     """One column or several, from any array, by position and not by index."""
-    if isinstance(given, Tensor):
+    if isinstance(given := from_other_frame(given), Tensor):
         given = given.detach().cpu().numpy()
     elif hasattr(given, "__array__") and not isinstance(given, pd.Series | pd.DataFrame):
         given = np.asarray(given)
@@ -51,15 +74,17 @@ def _numbered(cells: "pd.Series[Any]", what: str) -> tuple[np.ndarray[Any, Any],
     return codes, names
 
 
-def group_numbers(given: Any, known: Sequence[str] = ()) -> tuple[Tensor, tuple[str, ...]]:
+def group_numbers(
+    given: Any, known: Sequence[str] = (), what: str = "groups"
+) -> tuple[Tensor, tuple[str, ...]]:
     """Each row's group, and the groups' names. Several columns' combinations are the groups."""
-    frame = as_frame(given, "groups")
+    frame = as_frame(given, what)
     codes, names = np.zeros(len(frame), np.int64), [list[str]()]
     for _, cells in frame.items():
-        own, values = _numbered(cells, "the group")
+        own, values = _numbered(cells, "the group" if what == "groups" else what)
         distinct, codes = np.unique(codes * (own.max(initial=0) + 1) + own, return_inverse=True)
         if len(distinct) > MOST_GROUPS:
-            raise InputError(f"there are over {MOST_GROUPS:,} groups: put the values into ranges")
+            raise InputError(f"{what} has over {MOST_GROUPS:,} groups: put the values into ranges")
         names = [[*names[each // len(values)], values[each % len(values)]] for each in distinct]
     joined = tuple(JOINER.join(each) for each in names)
     if known and (new := [name for name in joined if name not in known]):

@@ -5,17 +5,21 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
-from selfhealing.api.measurement import TrainingHistory
-from selfhealing.api.requirements import Part, Requirement, Task
+from selfhealing._torch.state import in_eval_mode
+from selfhealing.api.measurement import Measurement, TrainingHistory, chunks_of
+from selfhealing.api.requirements import Batch, Part, Requirement, Task
+from selfhealing.api.scores import class_scores
 from selfhealing.harness.core.stats import Interval, Share
 from selfhealing.harness.kinds.requirements.adversary import judged
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.verdicts.decisions import Guarantee
 from selfhealing.harness.verdicts.evidence import constraint_results
-from selfhealing.harness.verdicts.intervals import mean_interval, shown
+from selfhealing.harness.verdicts.intervals import shown
+from selfhealing.harness.verdicts.means import mean_interval
 from selfhealing.harness.verdicts.results import (
     RequirementResult,
     Verdicts,
@@ -108,12 +112,21 @@ def assessed(
     train, held_out = found["train"], found.get("held_out")
     return Trained(
         model,
-        constraint_results(train, held_out, task.groups, guarantee, tolerance),
+        constraint_results(train, held_out, task, guarantee, tolerance),
         {part: mean_interval(each.losses) for part, each in found.items() if len(each.losses)},
         {k: Share.of(v.right) for k, v in found.items() if v.right is not None and len(v.right)},
         guarantee.confidence,
-        positive_notes(requirements),
+        [*positive_notes(requirements), *task.notes, *_churn(model, task, held_out or train)],
     )
+
+
+def _churn(model: nn.Module, task: Task, found: Measurement) -> list[str]:
+    if (previous := found.part.previous) is None:
+        return []
+    with torch.no_grad(), in_eval_mode(model):
+        batches = (Batch(model, task, found.part, rows) for rows in chunks_of(found.part))
+        said = torch.cat([class_scores(each.scores).argmax(1).cpu() for each in batches])
+    return [f"{Share.of(said != previous)} of the decisions differ from the previous model's."]
 
 
 def with_history(plain: Trained, task: Task, history: TrainingHistory) -> Trained:

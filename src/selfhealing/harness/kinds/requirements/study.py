@@ -56,7 +56,7 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
         with seeded(experiment.seed):
             first, random = experiment.model.build(task.splits()), torch.get_rng_state()
         parts = [vars(part) for part in (task.train, task.held_out)]
-        names = (task.classes, task.groups, task.columns, task.bounds)
+        names = (task.classes, task.groups, task.columns, task.bounds, task.strata, task.notes)
         measures = (experiment.requirements, experiment.threat, experiment.effort, experiment.rho)
         scope = run.store.within(first, parts, names, measures, guarantee, experiment.seed).scope
         for title, (curve, trainer) in experiment.lineup().items():

@@ -20,6 +20,7 @@ from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.requirements.labels_and_groups import from_other_frame
 from selfhealing.harness.kinds.requirements.tasks import SparseRows
 
 NOTE, FORMAT = "table_model", 1
@@ -62,6 +63,7 @@ class TableModel:
 
     def scores(self, rows: Any) -> Tensor:
         """(rows, classes) logits, or (rows, 1) numbers. Columns are found by name."""
+        rows = from_other_frame(rows)
         if self.encoding is not None and not isinstance(rows, pd.DataFrame):
             names = ", ".join(column.name for column in self.encoding.columns)
             raise InputError(f"give a pandas DataFrame with the columns {names}")

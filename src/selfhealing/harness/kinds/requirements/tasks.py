@@ -1,6 +1,6 @@
 """Users' data, in any of its accepted forms, as a `Task`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -21,27 +21,11 @@ from selfhealing.api.table import GroupedTable, TableSource
 from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
+    check_order,
     class_numbers,
+    from_other_frame,
     group_numbers,
 )
-
-_ROWS_TO_DECIDE = 20_000
-"""Held-out rows that pin a rate to about half a point. More would be better spent on training."""
-USUAL_SHARE, _MOST_SHARE = 0.2, 0.5
-
-
-def share_to_decide(rows: int) -> float:
-    """The share to hold out. A verdict's error is least with equal parts, so it is at most half."""
-    return min(_MOST_SHARE, max(USUAL_SHARE, _ROWS_TO_DECIDE / rows))
-
-
-def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    if outputs.numel() != targets.numel():
-        raise InputError(
-            f"the targets are numbers, so the model needs {targets[0].numel()} output for each "
-            f"sample, not {outputs[0].numel()}: for classes, give whole numbers"
-        )
-    return (outputs.reshape(targets.shape) - targets).square()
 
 
 @dataclass(frozen=True)
@@ -96,26 +80,30 @@ def with_unlabelled(task: Task, inputs: Any, model: nn.Module) -> Task:
     return replace(task, train=Part(samples, labelled=rows < len(known)))
 
 
-def checked_share(share: Any) -> float:
-    if not isinstance(share, int | float) or not 0 <= share < 1:
-        raise InputError(f"held_out must be data, or a share from 0 up to 1, not {share!r:.40}")
-    return share
+def named_within(constraints: Sequence[Any]) -> str | None:
+    named = {getattr(each, "within", None) for each in constraints} - {None}
+    if len(named) > 1:
+        raise InputError("requirements name several columns as `within`: use one, or combine them")
+    return named.pop() if named else None
 
 
-def divided(task: Task, share: Any) -> Task:
-    """`task` with this share of each group held out, unless it has a test part already."""
-    if not checked_share(share) or task.held_out is not None:
-        return task if share else replace(task, held_out=None)
-    part = task.train
-    groups = torch.zeros(len(part)) if part.groups is None else part.groups
-    order, aside = torch.randperm(len(part)), torch.zeros(len(part), dtype=torch.bool)
-    shuffled = groups[order]
-    for group in groups.unique():
-        rows = order[shuffled == group]
-        aside[rows[: int(share * len(rows))]] = True
-    return replace(
-        task, train=part.take(~aside), held_out=part.take(aside) if aside.any() else None
-    )
+def with_strata(
+    task: Task, constraints: Sequence[Any], values: Any, column: Callable[[str], Any] | None
+) -> Task:
+    """`task` with the strata of `values`, or of the `column` that its constraints name.
+
+    Either has a value for each of the samples' ids.
+    """
+    name = named_within(constraints)
+    if values is None and name is not None and column is not None:
+        values = column(name)
+    if values is None:
+        return task
+    strata, names = group_numbers(values, what="within")
+    if len(strata) != len(task.train.samples.labels):
+        raise InputError(f"within has {len(strata):,} rows, not {len(task.train.samples.labels):,}")
+    part = replace(task.train, strata=strata[task.train.samples.ids])
+    return replace(task, train=part, strata=names, within=name)
 
 
 def _gathered(data: Any, model: nn.Module, known: Task | None) -> Task:
@@ -125,6 +113,8 @@ def _gathered(data: Any, model: nn.Module, known: Task | None) -> Task:
             data = _joined(data if isinstance(data, DataLoader) else DataLoader(data, 256), model)
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError("data must be (x, y), (x, y, groups), a Dataset, a DataLoader or a name")
+    check_order(dict(zip(("x", "y", "groups"), data, strict=False)))
+    data = [from_other_frame(data[0]), *data[1:]]
     inputs = _inputs(data[0], model)
     size = data[0].shape[0]
     labels, classes = _targets(data[1], known.classes if known else ())

@@ -1,20 +1,22 @@
 """`train`: fit a model that must satisfy stated requirements."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from selfhealing._registry.lookup import Spec
+from selfhealing._tables.encoding import find_column
 from selfhealing._torch.state import in_eval_mode, seeded
 from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Loss, Part, Task
+from selfhealing.api.requirements import Loss, Part, Task, squared_error
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
@@ -23,22 +25,30 @@ from selfhealing.harness.inputs.scorer import run_checked
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.kinds.requirements.fine_tuning import fine_tuned
 from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
+from selfhealing.harness.kinds.requirements.held_out import (
+    USUAL_SHARE,
+    checked_share,
+    copies_in,
+    divided,
+    people_of,
+    share_to_decide,
+    without_copies,
+)
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
+    check_order,
     class_numbers,
+    from_other_frame,
     row_weights,
 )
 from selfhealing.harness.kinds.requirements.result import Trained
 from selfhealing.harness.kinds.requirements.tasks import (
-    USUAL_SHARE,
     SparseRows,
-    divided,
-    share_to_decide,
-    squared_error,
     task_of,
+    with_strata,
     with_unlabelled,
 )
-from selfhealing.harness.training.checkpoints import checkpoint_file
+from selfhealing.harness.training.checkpoints import checkpointing
 from selfhealing.harness.verdicts.decisions import Guarantee
 
 
@@ -54,6 +64,8 @@ def train(
     sample_weight: Any = None,
     class_weight: Any = None,
     previous: Any = None,
+    ids: Any = None,
+    within: Any = None,
     unlabelled: Any = None,
     loss: Loss | None = None,
     bounds: Bounds | Literal["auto"] = "auto",
@@ -82,12 +94,15 @@ def train(
         sample_weight: Each sample's weight in the loss. Requirements count every sample once.
         class_weight: `"balanced"`, or a mapping from class to its weight in the loss.
         previous: The previous model's class for each sample, for `churn`.
+        ids: Who each sample is of. One id's samples stay on one side, and count once in the
+            verdict. By default, copies of a sample do.
+        within: Each sample's value of a column, inside each of which groups are compared.
         unlabelled: More inputs, which requirements bind and the loss ignores.
         loss: From outputs and targets to a loss for each sample, in place of cross-entropy or,
             for amounts, the squared error.
         bounds: The range that perturbed inputs stay in. The default is the data set's own or,
             for arrays, (0, 1) if all inputs lie there and otherwise none.
-        checkpoint: A file written after each epoch. If it exists, training goes on from it.
+        checkpoint: A folder in which training saves its state, so that the same call resumes.
         tokenizer: A language model's tokenizer. The default is the one published with it.
         seed: The same seed and first weights give the same result.
         options: The trainer's options, such as `epochs`, `batch_size` and `optimiser`.
@@ -97,10 +112,20 @@ def train(
     guarantee = parse(Guarantee, {"confidence": confidence, "exceptions": exceptions})
     texts = tokenizer is not None or reads_text(model)
     chosen, constraints = trainer_of(trainer, requirements, options, texts=texts)
-    others = (requirements or None, sample_weight, class_weight, previous, unlabelled, loss)
-    if texts and any(each is not None for each in others):
-        raise InputError("requirements, weights, loss and unlabelled don't apply to texts")
-    saving = nullcontext() if checkpoint is None else checkpoint_file(checkpoint)
+    columns = {"sample_weight": sample_weight, "previous": previous, "ids": ids, "within": within}
+    if texts:
+        unused = {**columns, "requirements": requirements or None, "class_weight": class_weight}
+        unused |= {
+            "unlabelled": unlabelled,
+            "loss": loss,
+            "bounds": None if bounds == "auto" else 1,
+        }
+        unused["confidence and exceptions"] = None if guarantee == Guarantee() else 1
+        if given := [name for name, each in unused.items() if each is not None]:
+            raise InputError(f"these don't apply to texts: {', '.join(given)}")
+    x, y, *_ = (*data, None, None) if isinstance(data, tuple | list) else (None, None)
+    check_order({"x": x, "y": y, **columns})
+    saving = checkpointing(checkpoint, tokenizer, any_start=True)
     modes = [(module, module.training) for module in model.modules()]
     try:
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed), saving:
@@ -108,11 +133,10 @@ def train(
                 return fine_tuned(chosen, model, tokenizer, data, held_out, seed)
             task = _checked(replace(task_of(data, held_out, model), loss=loss), model)
             task = _with_columns(task, sample_weight, class_weight, previous)
-            if isinstance(held_out, str) and held_out == "auto":
-                decides = guarantee.confidence and constraints
-                held_out = share_to_decide(len(task.train)) if decides else USUAL_SHARE
-            if held_out is None or isinstance(held_out, str | int | float):
-                task = divided(task, held_out or 0)
+            task = with_strata(task, constraints, within, _columns_of(x))
+            decides = bool(guarantee.confidence and constraints)
+            merge = decides and isinstance(chosen, ConstrainedTrainer) and unlabelled is None
+            task = _held_out(task, held_out, ids, decides, merge)
             task = task if unlabelled is None else with_unlabelled(task, unlabelled, model)
             if len(task.train) < 2:
                 raise InputError("training needs two or more samples")
@@ -121,6 +145,30 @@ def train(
     finally:
         for module, mode in modes:
             module.train(mode)
+
+
+def _columns_of(inputs: Any) -> Callable[[str], Any] | None:
+    if not isinstance(frame := from_other_frame(inputs), pd.DataFrame):
+        return None
+    return lambda name: frame[find_column(name, frame.columns)]
+
+
+def _held_out(task: Task, given: Any, ids: Any, decides: bool, merge: bool) -> Task:
+    """`task` with the held-out rows that `given` asks for."""
+    auto = isinstance(given, str) and given == "auto"
+    share = share_to_decide(len(task.train)) if decides else USUAL_SHARE
+    if not auto and (given is None or isinstance(given, str | int | float)):
+        if (share := checked_share(given or 0)) and task.held_out is not None:
+            raise InputError("this data has a test part of its own, so held_out can't be a share")
+        task = replace(task, held_out=None)
+    if task.held_out is None and share:
+        people = copies_in(task.train) if ids is None else people_of(ids, len(task.train))
+        return divided(task, share, people, merge and ids is None)
+    if ids is not None:
+        raise InputError("`ids` say how to divide the data: give held_out as a share")
+    if task.strata and task.held_out is not None:
+        raise InputError("`within` has no values for separate held-out data: give a share")
+    return without_copies(task) if decides else task
 
 
 def _checked(task: Task, model: nn.Module) -> Task:

@@ -5,17 +5,20 @@ from dataclasses import replace
 import torch
 
 from selfhealing._registry.lookup import describe
+from selfhealing._tables.encoding import Categorical, find_column
 from selfhealing._torch.state import seeded
+from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Part, Task, numbered
 from selfhealing.api.threat import Bounds, Corruption
 from selfhealing.harness.kinds.requirements.experiment import Requirements
-from selfhealing.harness.kinds.requirements.tasks import loaded
+from selfhealing.harness.kinds.requirements.held_out import without_copies
+from selfhealing.harness.kinds.requirements.tasks import loaded, named_within
 
 
 def variants(experiment: Requirements) -> dict[str, Task]:
     """A task for each planted transformation, or the one task under the name ""."""
     assert experiment.data is not None
-    task = loaded(experiment.data)
+    task = _stratified(loaded(experiment.data), experiment)
     assert task.held_out is not None
     with seeded(experiment.seed):
         train = _subset(task.train, experiment.train_samples)
@@ -25,6 +28,7 @@ def variants(experiment: Requirements) -> dict[str, Task]:
         if experiment.labelled is not None and experiment.labelled < len(task.train):
             known = torch.randperm(len(task.train)) < experiment.labelled
             task = replace(task, train=replace(task.train, labelled=known))
+        task = without_copies(task) if experiment.confidence and experiment.requirements else task
         found = {}
         for each in experiment.planted:
             options = describe("corruption", each)
@@ -35,6 +39,24 @@ def variants(experiment: Requirements) -> dict[str, Task]:
             name = " ".join(given[1:] if "by" in options else given)
             found[name] = replace(task, train=parts[0] or task.train, held_out=parts[1])
     return found or {"": task}
+
+
+def _stratified(task: Task, experiment: Requirements) -> Task:
+    """`task` with the strata of the column of categories that requirements name as `within`."""
+    if (name := named_within(experiment.requirements)) is None:
+        return task
+    columns = task.encoding.columns if task.encoding else ()
+    coded = {each.name: each for each in columns if isinstance(each, Categorical)}
+    if not coded:
+        raise InputError("`within` needs a table with a column of categories among its features")
+    column = coded[find_column(name, coded)]
+    places = [task.columns.index(each) for each in column.features]
+    parts = [each for each in (task.train, task.held_out) if each is not None]
+    ones = [each.samples.take()[0][:, places] for each in parts]
+    strata = [each.argmax(1).where(each.any(1), len(places)) for each in ones]
+    names = column.categories + ("(rare values)",) * any(not each.any(1).all() for each in ones)
+    train, held_out = (replace(p, strata=s) for p, s in zip(parts, strata, strict=True))
+    return replace(task, train=train, held_out=held_out, strata=names, within=name)
 
 
 def _subset(part: Part, count: int | None) -> Part:

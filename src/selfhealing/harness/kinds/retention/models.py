@@ -50,7 +50,7 @@ class ModelSequence:
             "encoding": self.encoding.model_dump(mode="json"),
             "classes": self.classes,
         }
-        Record({"sequence": self.weights}, notes).write(Path(path).expanduser())
+        Record({"sequence": self.weights}, notes).save(path, "widths")
 
 
 def load_models(path: str | PathLike[str]) -> ModelSequence:

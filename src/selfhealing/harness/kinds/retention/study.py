@@ -81,8 +81,6 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
         weights, encoding = record.tensors["weights"], table.encoding
         ModelSequence(weights, trial.classifier, encoding, table.classes).save(run.output(file))
 
-    for stale in run.output("models").glob("*.safetensors"):
-        stale.unlink()
     for (system, name), records in fits.items():
         published = experiment.published.get(system, {}).get(name)
         row: Row = {"dynamics": system, "policy": name}

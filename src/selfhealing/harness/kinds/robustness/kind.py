@@ -17,7 +17,7 @@ from selfhealing.harness.kinds.robustness.experiment import (
 )
 from selfhealing.harness.kinds.robustness.figures import NUMBERS, Row
 from selfhealing.harness.kinds.robustness.gallery import gallery
-from selfhealing.harness.kinds.robustness.outputs import EXAMPLES
+from selfhealing.harness.kinds.robustness.outputs import EXAMPLES, hurt
 from selfhealing.harness.kinds.robustness.passages import passage
 from selfhealing.harness.kinds.robustness.run import run_robustness
 from selfhealing.harness.kinds.robustness.tensors import TensorSubject
@@ -187,6 +187,7 @@ def _describe(row: Mapping[str, Any]) -> RowSummary:
         [row.get("setting"), threat_name(row["threat"])],
         row["defence"] == UNDEFENDED,
         row["trusted"],
+        hurt(row),
     )
 
 

@@ -1,12 +1,13 @@
 """The rows and files of a robustness run, on images or on texts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
 
+from selfhealing.harness.core.stats import Comparison
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.inputs.threats import threat_name
@@ -15,6 +16,13 @@ from selfhealing.harness.runs.folder import Run
 
 EXAMPLES = "examples.safetensors"
 ADVERSARIAL = "adversarial"
+
+
+def hurt(row: Mapping[str, Any]) -> bool:
+    """Whether the row's defence is significantly worse than none."""
+    if (test := row.get("comparison")) is None:  # a measure that is no share of samples
+        return str(row["verdict"]).startswith("The defence hurt")
+    return bool(Comparison(**test).significant and test["lost"] > test["gained"])
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,6 @@ class Outputs:
         run.write_samples(pd.concat(self.tables))
         for name, record in self.files.items():
             record.write(run.output(name))
-        kept = {run.folder / row["adversarial"] for row in self.rows if "adversarial" in row}
-        for stale in set((run.folder / ADVERSARIAL).glob("row-*")) - kept:
-            stale.unlink()
         about = {
             key: list(dict.fromkeys(each[key] for each in self.headings))
             for key in self.headings[0]

@@ -13,7 +13,7 @@ from selfhealing.harness.healing.files import load
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.published import matched
 from selfhealing.harness.kinds.robustness.experiment import Named, Robustness, Swept, TextRobustness
-from selfhealing.harness.kinds.robustness.outputs import Setting
+from selfhealing.harness.kinds.robustness.outputs import Setting, hurt
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.runner import checked_experiment
 from selfhealing.harness.training.cache import prepared_model
@@ -50,7 +50,7 @@ def _setting(settings: list[Setting], number: int | None) -> Setting:
 
 
 def _defence(setting: Setting, run: StoredRun, name: str | None) -> Named:
-    """Without a name, the one with the best mean robust accuracy over the run's threats."""
+    """Without a name, the most robust over the run's threats, of those that hurt under none."""
     defences = {each.title: each for each in setting.experiment.defences}
     if not defences:
         raise InputError(f"{run.folder} has no defences, so there is no healed model to export")
@@ -61,7 +61,13 @@ def _defence(setting: Setting, run: StoredRun, name: str | None) -> Named:
     def robust(title: str) -> float:
         return float(sum(row["robust"]["value"] for row in rows if row["defence"] == title))
 
-    return defences[name or max(defences, key=robust)]
+    harmful = {row["defence"] for row in rows if hurt(row)}
+    if name is None and harmful >= defences.keys():
+        raise InputError(
+            f"{max(defences, key=robust)} is significantly worse than no defence: to export it "
+            "all the same, name it with --defence"
+        )
+    return defences[name or max((each for each in defences if each not in harmful), key=robust)]
 
 
 def _model(experiment: Swept) -> tuple[nn.Module, Any]:

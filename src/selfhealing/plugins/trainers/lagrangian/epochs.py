@@ -114,7 +114,7 @@ class LagrangianLoop(TrainingLoop):
         history.slacks.append([x for each in slacks for x in each.tolist()])
         history.multipliers.append([x for each in self.multipliers for x in each.mean.tolist()])
         for each, reading in zip(self.multipliers, found.readings, strict=True):
-            each.baseline = reading.samples.mean(0)
+            each.baseline = reading.means
             if self.margins is not None:
                 each.tightening = self.margins(reading).clamp(min=-_FAR)
         self._adapt_rates()

@@ -41,13 +41,11 @@ class Multipliers:
         """Scales the ascent: it rises while a gap stays open, and falls when it is overshot."""
         self.group_factor = zeros + 1
         """Scales the ascent: a multiplier moves a small group further, so it gets shorter steps."""
-        self.coefficients: Tensor | None = None
+        self.contrast = requirement.contrast(part) if requirement.contrast else None
         self.coefficient_means = zeros
-        if requirement.contrast is not None:
-            contrast = requirement.contrast(part)
-            self.coefficients = contrast.coefficients
+        if (contrast := self.contrast) is not None:
             self.coefficient_means = zeros + contrast.signs * (1 - contrast.ratio)
-            self.group_factor = (2 * contrast.members.double().mean(0)).clamp(max=1)
+            self.group_factor = (2 * contrast.count(contrast.members) / len(part)).clamp(max=1)
 
     @property
     def inset(self) -> Tensor:
@@ -85,13 +83,13 @@ class Multipliers:
             raise InputError(f"{requirement.names[0]} has no gradient: give a smooth stand-in")
         true = terms if requirement.judged is None else requirement.judged(batch)
         true = by_constraint(true.detach(), requirement, count).cpu().double()
-        if self.coefficients is not None:
-            weights = self.coefficients[batch.rows]
+        if self.contrast is not None:
+            weights = self.contrast.coefficients[self.contrast.cell_of[batch.rows]]
             terms, true = terms * like(weights, terms), (true - self.baseline) * weights
         slack = (true if requirement.per_sample else true.mean(0)) - requirement.level
         if requirement.conditional:
             slack = (true.nanmean(0) - requirement.level).nan_to_num()
-        elif self.coefficients is not None:
+        elif self.contrast is not None:
             slack = slack + self.baseline * self.coefficient_means
         if not slack.isfinite().all() and batch.losses.isfinite().all():
             raise InputError(f"{requirement.names[0]} gave NaN or infinity on a batch")

@@ -144,7 +144,7 @@ class Penalty(Constrained):
     def weights(
         self, multipliers: Multipliers, slack: Tensor, rows: Tensor, decay: float
     ) -> Tensor:
-        if multipliers.coefficients is None:
+        if multipliers.contrast is None:
             return multipliers.mean
         positive = multipliers.mean_slack + multipliers.requirement.level > 0
         return multipliers.capped(multipliers.mean * positive)
