@@ -71,9 +71,8 @@ def test_a_list_never_reaches_outside_its_folder(project, run):
 
 
 def test_case_83_a_defence_that_hurts_ships_only_by_name(project, command):
-    defence = "defences=[{embedding={name='pca', rank=1}, name='blunt', "
-    defence += "controller={name='greedy', c=0.001}}]"
-    harmful = ("--set", defence, *PLAIN[2:], "--out", project / "out")
+    blunt = "defences=[{name='blunt', embedding={name='pca', rank=1}}]"
+    harmful = ("--set", blunt, "--set", "threats.0.eps=0.01", "--out", project / "out")
     status, _, stderr = command("run", project / "exp.toml", *harmful, "--require", "robust>=0")
     assert (status, "significantly worse than none" in stderr) == (1, True)
     named = ("--require", "blunt:robust>=0")
