@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 import selfhealing as sh
-from selfhealing.harness.core.guard import without_tf32
 
 
 class NoFloat64(TorchFunctionMode):
@@ -118,14 +119,66 @@ def test_a_run(command, device, tmp_path):
     assert json.loads(shown)["rows"][0]["clean"]["n"] == 10
 
 
-def test_the_judge_turns_tf32_off_and_back_on(cnn, digits):
-    def precision():
-        cudnn = torch.backends.cudnn
-        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("scripted", [False, True])
+def test_case_90_recurrent_layers_are_attacked_with_exact_gradients(device, layer, scripted):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = layer(4, 8, batch_first=True), nn.Linear(8, 2)
 
-    seen = []
-    with cnn.register_forward_hook(lambda *_: seen.append(precision())):
-        sh.evaluate(cnn, digits.test.take(slice(4)), eps=0)
-    with without_tf32():
-        assert not precision()
-    assert (seen[0], seen[-1], precision()) == (True, False, True)
+        def forward(self, x):
+            return self.head(self.cell(x)[0][:, -1])
+
+    model, x = Recurrent().eval(), torch.rand(40, 6, 4)
+    model.head.bias.data -= model(x).mean(0).detach()
+    data, there = (x, model(x).argmax(1)), copy.deepcopy(model).to(device)
+    there = torch.jit.trace(there, x.to(device)) if scripted else there
+    expected, result = (sh.evaluate(m, data, eps=0.05, effort="quick") for m in (model, there))
+    assert 0 < result.robust.value == pytest.approx(expected.robust.value, abs=0.03)
+    assert set(result.samples["broken_by"]) == {"", "cascade"}
+    assert not result.diagnostics
+    assert torch.backends.cudnn.enabled
+
+
+PROGRAM = """
+import torch, selfhealing as sh
+from torch import backends as b
+
+def state():
+    readers = ["b.cudnn.allow_tf32", "b.cuda.matmul.allow_tf32"]
+    readers += ["torch.get_float32_matmul_precision()"]
+    levels = "", ".cudnn", ".cudnn.conv", ".cudnn.rnn", ".cuda.matmul", ".mkldnn.matmul"
+    readers += [f"b{each}.fp32_precision" for each in levels]
+    for each in readers:
+        try:
+            yield eval(each)
+        except (RuntimeError, AttributeError):
+            yield None
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        if not torch.is_grad_enabled():
+            seen.append(list(state()))
+        return super().forward(x)
+
+settings = ["pass", "torch.set_float32_matmul_precision('medium')"]
+settings += ["torch.set_float32_matmul_precision('highest')"]
+if hasattr(b.cudnn, "conv"):
+    settings += ["b.cuda.matmul.fp32_precision = 'tf32'", "b.cudnn.conv.fp32_precision = 'ieee'"]
+    settings += ["b.fp32_precision = 'tf32'", "b.fp32_precision = 'ieee'"]
+for setting in settings:
+    exec(setting)
+    before, seen = list(state()), []
+    sh.evaluate(Model(3, 2).to(DEVICE), (torch.rand(4, 3), [0, 1, 0, 1]), eps=0)
+    assert seen[-1][:3] == [False, False, "highest"], (setting, seen[-1])
+    assert not {"tf32", "bf16"} & {*seen[-1]}, (setting, seen[-1])
+    assert list(state()) == before, (setting, before, list(state()))
+"""
+
+
+def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device):
+    """In a process of its own, since some of torch's defaults can't be set again."""
+    program = f"DEVICE = {str(device)!r}" + PROGRAM
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

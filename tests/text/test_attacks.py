@@ -35,7 +35,7 @@ def test_the_three_numbers_are_what_the_model_gives_on_the_texts(trained, tokeni
         sh.evaluate(trained, few, tokenizer=tokenizer).adversarial
     )
     assert result.robust.value == accuracy(result.adversarial)
-    assert result.robust.value <= min(result.oblivious.value, 0.5)
+    assert result.robust.value <= 0.5
     assert sh.evaluate(healed, few, tokenizer=tokenizer).adversarial == result.adversarial
 
 

@@ -1,12 +1,17 @@
 """A fixed template around each text, as a prompt is."""
 
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from string import Formatter
 from typing import Any
 
 from selfhealing.api.errors import InputError
+from selfhealing.api.words import UNSPACED
 
 _FIELDS = (["text"], ["premise", "hypothesis"])
+_SPACE_FOLLOWS = re.compile(r"([\w:;,.?!)]|[-=]>)\Z")
+"""The ends of a template after which a writer would put a space before the next word."""
 
 
 class Prompt:
@@ -32,6 +37,28 @@ class Prompt:
             self._fixed[0] = lead + self._fixed[0]
         if closed:
             self._fixed[-1] = self._fixed[-1] + ids[len(ids) - special[::-1].index(0) :]
+
+    def leading_to(self, words: Sequence[str]) -> list[int]:
+        """End the prompt where `words` would part ways after it, and give each one's next token.
+
+        They are tokenized together with the template's end, since a word's token depends on what
+        precedes it, and may swallow a space or a mark there.
+        """
+        end = _parsed(self.template)[0][-1]
+        lead = end or "a"
+        gap = " " if _SPACE_FOLLOWS.search(lead) and not UNSPACED.match(lead[-1]) else ""
+        joined = [lead + (word if word[:1].isspace() else gap + word) for word in words]
+        if not all(word.strip() for word in words):
+            raise InputError("a label word is empty")
+        alone, *rows = self.tokenizer([lead, *joined], add_special_tokens=False)["input_ids"]
+        shared = len([*takewhile(lambda ids: len({*ids}) == 1, zip(alone, *rows, strict=False))])
+        while (
+            all(row[shared + 1 :] and row[shared] == rows[0][shared] for row in rows)
+            and not self.tokenizer.decode(rows[0][shared]).strip()
+        ):
+            shared += 1  # a space that is a token of its own, as before digits
+        self._fixed[-1] = rows[0][0 if end else len(alone) : shared]
+        return [row[shared] for row in rows]
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.tokenizer.get_vocab())

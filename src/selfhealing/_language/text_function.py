@@ -88,8 +88,9 @@ class FunctionReader(Reader):
         return [tuple(map(ord, word)) for word in words]
 
     def batches(self, rows: Sequence[Tokens], padded: bool = True) -> Iterator[list[int]]:
-        for start in range(0, len(rows), _BATCH):
-            yield list(range(start, min(start + _BATCH, len(rows))))
+        size = self.batch_size or _BATCH
+        for start in range(0, len(rows), size):
+            yield list(range(start, min(start + size, len(rows))))
 
     def forward(self, rows: Sequence[Tokens]) -> Tensor:
         return self.model.forward([_text(row["input_ids"]) for row in rows])

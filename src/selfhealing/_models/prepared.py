@@ -67,7 +67,9 @@ class Conventions(Normalisation):
         """`network` under these conventions, which overrule the `published` ones."""
         given = {name: getattr(self, name) for name in Conventions.model_fields}
         stated = {name: each for name, each in given.items() if each is not None}
-        preparation = Preparation(**{**published, **stated})
+        inner = preparation_of(network)  # what goes by the outermost model must stay in sight
+        kept = {"labels": inner.labels, "geometry": inner.geometry, "shape": inner.shape}
+        preparation = Preparation(**{**kept, **published, **stated})
         return runnable(network) if preparation == Preparation() else Prepared(network, preparation)
 
 
@@ -142,6 +144,13 @@ def runnable(model: nn.Module) -> nn.Module:
 
 def preparation_of(model: nn.Module) -> Preparation:
     return model.preparation if isinstance(model, Prepared) else Preparation()
+
+
+def config_of(model: nn.Module) -> Any:
+    """The Hugging Face config of `model`, or of the network that it wraps. None if it has none."""
+    while not hasattr(model, "config") and isinstance(model, nn.Module):
+        model = getattr(model, "unprepared", getattr(model, "model", None))  # type: ignore[assignment]
+    return getattr(model, "config", None)
 
 
 def along_channels(values: tuple[float, ...], inputs: Tensor) -> Tensor:

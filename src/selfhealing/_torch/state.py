@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,13 +64,29 @@ def set_mode(model: nn.Module, training: bool) -> None:
 
 
 @contextmanager
+def backend_settings(*settings: tuple[object, str, object]) -> Iterator[None]:
+    """Set each (backend, name, value) of `torch.backends` for the length of the block."""
+    with ExitStack() as stack:
+        for backend, name, value in settings:
+            stack.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, value)
+        yield
+
+
+@contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Put every submodule in eval mode, then each back in its own mode."""
+    """Put every submodule in eval mode, then each back in its own mode.
+
+    cuDNN's recurrent layers have no backward pass in eval mode, so a model that has any runs
+    without cuDNN. Their weights' names show them in TorchScript and exported graphs too.
+    """
+    recurrent = any("weight_hh_l" in name for name, _ in model.named_parameters())
     training = {module for module in model.modules() if module.training}
     try:
         if training:
             set_mode(model, False)
-        yield
+        with backend_settings(*[(torch.backends.cudnn, "enabled", False)] * recurrent):
+            yield
     finally:
         # `train` rather than the flag alone: some modules merge or split weights in it.
         for module in model.modules() if training else ():

@@ -1,11 +1,14 @@
 """The Linf, L2 and L1 norms, and norms that limit which values change, as L0 does."""
 
+from copy import copy
 from math import inf
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.region import Norm, Region, per_sample
+
+_INTERIOR_SHARE = 0.15
 
 
 class Linf(Norm):
@@ -157,6 +160,19 @@ class Sparse(Norm):
     """Limits which values change, and not by how much. A subclass defines `size` and `support`."""
 
     attack = "sparse"
+    axis = 1
+    """The axis of a batch of images that holds the channels."""
+
+    def along(self, axis: int) -> "Sparse":
+        """This norm for images that have their channels on `axis`."""
+        turned = copy(self)
+        turned.axis = axis
+        return turned
+
+    def pixels(self, values: Tensor) -> Tensor:
+        """`values` summed over an image's channels."""
+        colours = values.ndim == 4 and values.shape[self.axis] > 1
+        return values.sum(self.axis, keepdim=True) if colours else values
 
     def support(self, gains: Tensor, radius: Tensor) -> Tensor:
         """The allowed set of values with the highest total gain, as a mask that broadcasts."""
@@ -190,14 +206,19 @@ class Sparse(Norm):
     def mutate(self, region: Region, points: Tensor, patch: Tensor, area: float) -> Tensor:
         """Some of the changed values are given up for random ones (after Croce et al., 2022)."""
         change, (low, high) = points - region.centre, region.box
-        pixels = _pixels(change)
         share = (area**0.5 / 2) * torch.rand_like(region.radius) + 0.5 / region.radius.clamp(min=1)
-        noise = torch.rand_like(pixels)
-        kept = (noise - per_sample(share, pixels)).sign().clamp_(min=0) * change.sign().abs()
-        # Mostly towards the further bound, which is the larger change.
-        fresh = low.lerp(high, (torch.rand_like(low) * (high - low) < high).to(low))
-        gains = kept.add(noise, alpha=1e-3) * (high - low).sign()
-        return self._chosen(region, fresh.lerp(change, kept), gains)
+        # Each sample's search is its own, so all can share one draw, which is much cheaper.
+        noise = torch.rand_like(self.pixels(change[:1]))
+        kept = (noise - per_sample(share, noise)).gt_(0) * change.sign().abs_()
+        gains = kept.add(noise, alpha=1e-3).mul_((high - low).sign_())
+        return self._chosen(region, self.fresh(region).lerp_(change, kept), gains)
+
+    def fresh(self, region: Region) -> Tensor:
+        """Random changes: mostly to the further bound, and at times to anywhere between."""
+        low, high = region.box
+        noise = torch.rand_like(low[:1])
+        inside = torch.rand(()) < _INTERIOR_SHARE
+        return low.lerp(high, noise if inside else (high - low).mul_(noise).lt_(high))
 
     def longest(self, region: Region) -> Tensor:
         squares = torch.maximum(-region.box[0], region.box[1]).square()
@@ -208,23 +229,19 @@ class Sparse(Norm):
 
 
 class L0(Sparse):
-    """The number of values that change or, in a (channels, height, width) image, of pixels."""
+    """The number of values that change or, in an image with channels, of pixels."""
 
     order = 0
 
     def size(self, vectors: Tensor) -> Tensor:
-        return _pixels(vectors.abs()).flatten(1).count_nonzero(1).to(vectors.dtype)
+        return self.pixels(vectors.abs()).flatten(1).count_nonzero(1).to(vectors.dtype)
 
     def support(self, gains: Tensor, radius: Tensor) -> Tensor:
-        totals = _pixels(gains)
+        totals = self.pixels(gains)
         flat = totals.flatten(1)
         best = flat.topk(int(radius.max().clamp(max=flat.shape[1])), dim=1).indices
         allowed = torch.arange(best.shape[1], device=best.device) < radius[:, None].floor()
         return torch.zeros_like(flat).scatter_(1, best, allowed.to(flat)).view_as(totals)
-
-
-def _pixels(values: Tensor) -> Tensor:
-    return values.sum(1, keepdim=True) if values.ndim == 4 and values.shape[1] > 1 else values
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Reader:
     model: nn.Module
     tokenizer: Any
     """A tokenizer, or a `Prompt` around one."""
+    batch_size: int | None = None
+    """The most texts in a pass. The default goes by their length."""
     opaque: ClassVar[bool] = False
     """Whether scores are all that it gives: no tokens, and no gradient."""
 
@@ -61,7 +63,8 @@ class Reader:
     def longest(self) -> int:
         """Texts are cut at this many tokens."""
         own: int = self.plain_tokenizer.model_max_length
-        room = getattr(self.config, "max_position_embeddings", 0)
+        inner = getattr(self.config, "text_config", None) or self.config
+        room = getattr(inner, "max_position_embeddings", 0)
         room = room if room > 2 else 514
         return own if own <= room else room - 2  # RoBERTa's positions start at 2
 
@@ -134,7 +137,9 @@ class Reader:
         for _, group in groupby(order, lambda row: padded or lengths[row]):
             batch: list[int] = []
             for row in group:
-                if batch and (len(batch) + 1) * lengths[row] > room:
+                if batch and (
+                    (len(batch) + 1) * lengths[row] > room or len(batch) == self.batch_size
+                ):
                     yield batch
                     batch = []
                 batch.append(row)

@@ -102,6 +102,11 @@ class Region:
     radius: Tensor
     bounds: Edges | None
 
+    @property
+    def attack(self) -> str:
+        """The gradient attack that the default suite uses. It must take the option `effort`."""
+        return self.norm.attack
+
     def __len__(self) -> int:
         return len(self.centre)
 

@@ -33,6 +33,11 @@ def score_tensor(output: Any) -> Tensor:
     parts = _parts(output)
     if isinstance(logits := parts.get("logits", getattr(output, "logits", None)), Tensor):
         return logits
+    if "last_hidden_state" in parts:
+        raise InputError(
+            "the model returns hidden states and no class scores: load it with its classification "
+            "head, as with AutoModelForSequenceClassification or AutoModelForImageClassification"
+        )
     found: dict[Any, Tensor] = {key: each for key, each in parts.items() if _could_be_scores(each)}
     if not found:
         kind = type(output).__name__

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.layout import OnImages
 from selfhealing.api.norms import NORMS, Sparse
-from selfhealing.api.options import Number, Options
+from selfhealing.api.options import Number
 from selfhealing.api.region import Edges, Norm, Region, WeightedRegion, per_sample
 
 __all__ = [
@@ -113,7 +114,7 @@ def _norm(name: Any) -> Norm:
     raise unknown("norm", name, map(str, NORMS))
 
 
-class Ball(Options):
+class Ball(OnImages):
     """The attacker may move an input by up to `eps` in `norm`."""
 
     norm: Annotated[Any, PlainValidator(_norm), PlainSerializer(str)] = _norm("linf")
@@ -127,6 +128,8 @@ class Ball(Options):
             raise ValueError(f"eps: a budget must be 0 or more, not {np.min(self.eps):g}")
         if isinstance(self.norm, Sparse) and (np.ndim(self.eps) or self.eps % 1):
             raise ValueError("eps: under l0 it counts the values that change: give a whole number")
+        if self.channels and not isinstance(self.norm, Sparse):
+            raise ValueError(f"channels: {self.norm} treats all values alike, so leave it out")
         return self
 
     def check(self, bounds: Bounds) -> None:
@@ -144,6 +147,8 @@ class Ball(Options):
     def around(self, inputs: Tensor, bounds: Bounds) -> Region:
         self.check(bounds)
         limits, ones = edges(bounds, inputs), inputs.new_ones(len(inputs))
+        if isinstance(self.norm, Sparse):
+            return Region(inputs, self.norm.along(self.axis(inputs)), self.eps * ones, limits)
         if not isinstance(self.eps, Sequence):
             return Region(inputs, self.norm, self.eps * ones, limits)
         return WeightedRegion(inputs, self.norm, ones, limits, over_sample(self.eps, inputs, "eps"))

@@ -16,6 +16,7 @@ def register_datasets() -> Iterator[Ref]:
         ("voc", "voc:VOC", "PASCAL VOC, with 20 labels per picture"),
         ("arrays", "arrays:Arrays", "Your .npz or .safetensors file"),
         ("images", "images:Images", "Your pictures, in a folder per class"),
+        ("idx", "idx:IDX", "Your folder of IDX files, as MNIST comes in"),
         ("sst2", "texts.public:SST2", "Film review sentences, negative or positive"),
         ("snli", "texts.public:SNLI", "Pairs of picture captions, for inference"),
         ("mnli", "texts.public:MNLI", "Pairs of sentences from many genres, for inference"),

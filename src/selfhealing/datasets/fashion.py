@@ -1,17 +1,9 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from its four IDX files."""
 
-import gzip
-import zlib
-from pathlib import Path
-
-import numpy as np
-import torch
-from torch import Tensor
-
 from selfhealing.api.data import Samples, Splits
-from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.datasets.download import fetch
+from selfhealing.datasets.idx import labelled_images
 
 _HOME = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 _MD5 = {
@@ -33,19 +25,4 @@ class FashionMNIST(Plugin):
 def _part(prefix: str) -> Samples:
     names = (f"{prefix}-images-idx3-ubyte.gz", f"{prefix}-labels-idx1-ubyte.gz")
     paths = [fetch(f"fashion-mnist/{name}", _HOME + name, f"md5:{_MD5[name]}") for name in names]
-    images, labels = _read_idx(paths[0], 3), _read_idx(paths[1], 1)
-    if len(images) != len(labels):
-        raise InputError(f"{paths[0]} has {len(images)} images, for {len(labels)} labels")
-    return Samples.of(images[:, None], labels)
-
-
-def _read_idx(path: Path, axes: int) -> Tensor:
-    """IDX: two zero bytes, 8 for unsigned bytes, the number of axes, then big-endian sizes."""
-    try:
-        raw = gzip.decompress(path.read_bytes())
-        if raw[:4] != bytes([0, 0, 8, axes]):
-            raise ValueError("it has no IDX header")
-        shape = np.frombuffer(raw, ">u4", axes, offset=4)
-        return torch.tensor(np.frombuffer(raw, np.uint8, offset=4 + 4 * axes).reshape(shape))
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path} is damaged ({error}): delete it to download it again") from None
+    return labelled_images(*paths)

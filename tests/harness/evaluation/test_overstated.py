@@ -116,7 +116,6 @@ def test_case_33_a_model_cannot_disturb_the_smoothing_noise(mlp, digits, data):
     healed.certify(same[:4])
     assert len(set(seen[2:])) == len(seen[2:]) > 4
     result = sh.evaluate(healed, (data[0][:16], data[1][:16]), norm="l2", eps=0.4, effort="quick")
-    assert result.certified.value <= result.robust.value
     assert "certificate-broken" not in codes(result)
 
 

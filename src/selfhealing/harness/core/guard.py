@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing._torch.state import backend_settings, in_eval_mode, seeded
 from selfhealing.api.errors import InputError
 
 _MOST_COPIED = 2**26
@@ -82,22 +83,38 @@ def own_random_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def backend_settings(*settings: tuple[object, str, object]) -> Iterator[None]:
-    """Set each (backend, name, value) of `torch.backends` for the length of the block."""
+def without_tf32() -> Iterator[None]:
+    """Float32 products may otherwise be rounded to 10 bits or fewer, which can change an answer.
+
+    From 2.9, torch has `fp32_precision` settings beside its older flags, and reading an older one
+    raises an error while the two disagree. `torch.export` and `cudnn.flags` read them, so inside
+    the block both kinds say the same.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
     with ExitStack() as stack:
-        for backend, name, value in settings:
-            stack.callback(setattr, backend, name, getattr(backend, name))
-            setattr(backend, name, value)
+        if hasattr(cudnn, "conv"):
+            # Parents come first: while they are "none", each child shows its own value.
+            levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+            levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+            stack.callback(_inherit_again, [(each, each.fp32_precision) for each in levels])
+            for each in levels:
+                stack.enter_context(backend_settings((each, "fp32_precision", "none")))
+        try:
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        except RuntimeError:  # it disagrees with "none", so it is on
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
         yield
 
 
-def without_tf32() -> AbstractContextManager[None]:
-    """CUDA may otherwise round float32 products to 10 bits, which can change an answer."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if not hasattr(cudnn, "conv"):  # before torch 2.9
-        return backend_settings((matmul, "allow_tf32", False), (cudnn, "allow_tf32", False))
-    backends = (matmul, cudnn.conv, cudnn.rnn)  # type: ignore[attr-defined,unused-ignore]
-    return backend_settings(*((each, "fp32_precision", "ieee") for each in backends))
+def _inherit_again(before: list[tuple[Any, str]]) -> None:
+    """cuDNN's default follows its parent until it is first set, and can't be set back."""
+    for level, precision in before:
+        if level.fp32_precision != precision:
+            level.fp32_precision = "none"
 
 
 def repeatable_kernels() -> AbstractContextManager[None]:

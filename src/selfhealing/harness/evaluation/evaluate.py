@@ -6,6 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from selfhealing._models.prepared import preparation_of, runnable
@@ -16,7 +17,7 @@ from selfhealing.api.options import parse
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.settings import Effort, Evaluation
+from selfhealing.harness.evaluation.settings import Effort, Evaluation, check_all_apply
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.healing.healed import Healed
@@ -25,15 +26,12 @@ from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.texts import as_module, reads_text
 from selfhealing.harness.inputs.threats import aimed, parse_threat
 
-_HINTS = ("bounds", "batch_size")
-"""Options that a modality without a use for them may ignore."""
-
 
 def evaluate(
     model: nn.Module | Callable[..., Any],
     data: Any,
     *,
-    norm: str = "linf",
+    norm: str | None = None,
     eps: Any = None,
     threat: Spec | Sequence[Spec] | None = None,
     target: Any = None,
@@ -57,7 +55,7 @@ def evaluate(
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
             (texts, labels). A path or a data set's name stands for its test part. If it has no
             parts, all of it is used or, for a healed model, the fifth that `heal` left out.
-        norm: `"linf"`, `"l2"`, `"l1"` or `"l0"`.
+        norm: With `eps`: `"linf"` (the default), `"l2"`, `"l1"` or `"l0"`.
         eps: The budget, in the data's own units: a number, a fraction such as `"8/255"`, or an
             array that broadcasts over a sample. A budget of 0 fixes a value. For a DataFrame,
             a mapping from column names, as `bounds` may be too.
@@ -66,7 +64,8 @@ def evaluate(
         target: The class that the attacker must reach, or one for each sample.
         bounds: The range of valid input values, as two numbers or arrays, or None if it has none.
         attacks: Attacks to run in place of the default suite.
-        effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite.
+        effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite and for
+            attacks that have such an option.
         corruption: A corruption such as `"blur"`, as the threat in place of `norm` and `eps`.
         curve: Also find each sample's least perturbation, for `Result.curve`.
         rho: Also measure `probabilistic`: the share of samples that are right on all but this
@@ -77,7 +76,9 @@ def evaluate(
         tokenizer: A language model's tokenizer. The default is the one published with it.
         seed: The same seed gives the same result on the same hardware and number of threads.
     """
-    threats = [corruption, threat, None if eps is None else {"norm": norm, "eps": eps}]
+    if norm is not None and eps is None:
+        raise InputError('norm goes with eps: in a threat, write it as {"norm": ..., "eps": ...}')
+    threats = [corruption, threat, None if eps is None else {"norm": norm or "linf", "eps": eps}]
     if len(threats := [each for each in threats if each is not None]) > 1:
         raise InputError("give one of eps, threat and corruption: a list as threat is a union")
     given, bounds = for_frame(next(iter(threats), None), bounds, data)
@@ -92,7 +93,9 @@ def evaluate(
             splits = read_for(plain, data)
             data, classes = (plain is model and splits.undivided) or splits.test, splits.classes
         modality = modality_for(model, options)
-        parsed = aimed(parse_threat(modality.threat(given)), target)
+        parsed = parse_threat(modality.threat(given))
+        check_all_apply(options, parsed, target)
+        parsed = aimed(parsed, target)
         models = [model.model, model] if isinstance(model, Healed) else [model]
         if several := SeveralInputs.of(data, input):
             modality, data, parsed = several.packed(modality, model, parsed)
@@ -119,10 +122,14 @@ def modality_for(model: nn.Module, options: Mapping[str, Any]) -> Modality:
     kind: type[Modality] = entries[name].load()
     defaults = Evaluation().model_dump()
     for key, value in options.items():
-        if key not in kind.model_fields and key not in _HINTS and value != defaults.get(key):
+        if key not in kind.model_fields and not _same(value, defaults.get(key)):
             raise InputError(f"{key} doesn't apply to {name}")
     taken = {key: value for key, value in options.items() if key in kind.model_fields}
     return parse(kind, taken).bound(model)
+
+
+def _same(value: Any, default: Any) -> bool:
+    return bool(np.array_equal(value, default)) if default else value is None or value is False
 
 
 def _presented(result: Result, present: Callable[[Any], Any]) -> Result:

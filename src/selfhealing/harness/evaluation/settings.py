@@ -1,7 +1,9 @@
 """The settings of an evaluation, and the checks that come before any work."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
@@ -11,9 +13,15 @@ from selfhealing.api.attack import Attack
 from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
-from selfhealing.api.threat import Bounds
+from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
 from selfhealing.harness.inputs.batches import batches
-from selfhealing.harness.inputs.threats import BoundsField, within
+from selfhealing.harness.inputs.threats import (
+    BoundsField,
+    WithTarget,
+    members,
+    within,
+    without_target,
+)
 
 Effort = Literal["quick", "standard", "thorough"]
 
@@ -35,6 +43,37 @@ class Evaluation(Options):
         if isinstance(attacks, list | tuple) and not attacks:
             raise ValueError("with no attack, robust would merely repeat clean: name one or more")
         return attacks if attacks is None or isinstance(attacks, list | tuple) else [attacks]
+
+
+def check_all_apply(options: Mapping[str, Any], threat: Any, target: Any) -> None:
+    """Refuse the arguments of `evaluate` that `threat` would leave without effect."""
+    if target is not None and any(isinstance(each, WithTarget) for each in members(threat)):
+        raise InputError("give the target once: as target, or in the threat's table")
+    plain = [without_target(each) for each in members(threat)]
+    if options["curve"] and len(plain) > 1:
+        raise InputError("a union has no one budget for a curve: evaluate each threat alone")
+    if all(isinstance(each, Corruption | Precomputed) for each in plain):
+        unused, why = ["attacks", "effort", "curve", "rho", "planted"], "a corruption"
+    elif all(isinstance(each, Ball) and not np.any(each.eps) for each in plain):
+        unused, why = ["curve", "planted"], "a budget of 0"
+    else:
+        return
+    for key in unused:
+        if options[key] not in (None, False, "standard"):
+            raise InputError(f"{key} doesn't apply to {why}, under which nothing is searched")
+
+
+def with_effort(attacks: Sequence[Any], option: str, value: Any) -> tuple[Any, ...]:
+    """`attacks`, with `option` set in those that have it and weren't given it."""
+
+    def is_open(attack: Any) -> bool:
+        return option in getattr(type(attack), "model_fields", ()) and (
+            option not in attack.model_fields_set
+        )
+
+    if not any(map(is_open, attacks)):
+        raise InputError("effort changes none of these attacks: set their own options instead")
+    return tuple(a.model_copy(update={option: value}) if is_open(a) else a for a in attacks)
 
 
 def test_set(data: Any, model: nn.Module, bounds: Bounds) -> tuple[Tensor, Tensor]:

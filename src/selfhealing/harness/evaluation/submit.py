@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.prepared import preparation_of
 from selfhealing._progress.display import track
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
@@ -70,6 +71,8 @@ class Assessment:
                     self.modality.check(model, self.samples, without_target(member))
             few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
             classes = self.modality.scorer(model, few)(few[:2]).shape[1]
+        if (named := preparation_of(model).labels) and len(named) != classes:
+            raise InputError(f"the model has {classes} outputs, but {len(named)} labels")
         check_labels(self.samples.labels[self.samples.ids], classes)
         for member in members(self.threat):
             if isinstance(without_target(member), Precomputed):

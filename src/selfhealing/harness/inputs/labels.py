@@ -3,19 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 
 import torch
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from torch import Tensor, nn
 
+from selfhealing._models.prepared import config_of
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.harness.core.stats import Comparison
+from selfhealing.harness.inputs.batches import check_labels
 
 NEAR_CHANCE = 0.1
 """Accuracy within this of guessing counts as chance."""
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
+_BACKGROUND = "background"
+"""TensorFlow's ImageNet heads have this class first, and ImageNet's own after it."""
 _IMAGENET_AGREEMENT = 0.9
 """Publishers respell a few of ImageNet's names, so this share of them must be found in place."""
 
@@ -29,6 +35,8 @@ def output_columns(
     ids = {_key(each) for each in classes}
     if outputs == len(_imagenet()) and ids <= _imagenet().keys():
         return output_columns(classes, list(_imagenet().values()), outputs, training)
+    if outputs == len(_imagenet()) + 1 and ids <= _imagenet().keys():
+        return output_columns(classes, [_BACKGROUND, *_imagenet().values()], outputs, training)
     columns = list(range(len(classes)))
     if len(classes) < outputs and not training:
         if not all(each.isdecimal() and int(each) < outputs for each in classes):
@@ -47,6 +55,8 @@ def columns_by_name(classes: Sequence[str], names: Sequence[str], ordered: bool)
 
     `ordered` classes may go by position, if the model's outputs have no names.
     """
+    if _is_imagenet(names[1:]) and not {_BACKGROUND, "1000"} & set(map(_plain, classes)):
+        return [1 + each for each in columns_by_name(classes, names[1:], ordered)]
     index = _index(names)
     found = [sorted(index.get(_key(each), ())) for each in classes]
     numbers = [each.isdecimal() and int(each) < len(names) for each in classes]
@@ -129,6 +139,16 @@ def _key(name: str) -> str:
     """A name that starts with a WordNet id, such as `n01440764-tench`, goes by that id."""
     found = _WORDNET_ID.match(name.strip())
     return _plain(found[0] if found else name)
+
+
+def as_trained(samples: Samples, model: nn.Module) -> Samples:
+    """`samples`, with a 0 or 1 for each class if the model's config says that it is multi-label."""
+    config = config_of(model)
+    several = getattr(config, "problem_type", None) == "multi_label_classification"
+    if not several or samples.labels.ndim != 1 or config.num_labels < 2:
+        return samples
+    check_labels(samples.labels, config.num_labels)
+    return replace(samples, labels=nn.functional.one_hot(samples.labels, config.num_labels))
 
 
 def check_order(predictions: Tensor, labels: Tensor, names: Sequence[str]) -> None:

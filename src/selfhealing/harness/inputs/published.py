@@ -19,6 +19,7 @@ from selfhealing.harness.core.guard import frozen, restored
 from selfhealing.harness.inputs.labels import output_columns
 from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.inputs.shorthands import data_table, model_table
+from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import within
 
 
@@ -34,11 +35,16 @@ def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Mod
             output; and, with a name, `weights` and `arguments`. A language model takes a
             `template`.
     """
+    if named := options.keys() & {"name", "id", "factory"}:
+        raise InputError(f"the first argument names the model: leave out {min(named)}")
+    if options and reads_text(model):
+        raise InputError(f"for a language model, {min(options)} goes with its name, not its module")
     if isinstance(model, nn.Module):
         return parse(Conventions, options).applied(model)
     if not isinstance(model, str | PathLike):
         raise InputError(f"the model must be a module or a name, not {type(model).__name__}")
-    on_text = {"name": "huggingface-text", "id": fspath(model)} if "template" in options else {}
+    textual = options.keys() & {"template", "chat", "adapter"}
+    on_text = {"name": "huggingface-text", "id": fspath(model)} if textual else {}
     plugin = build("model", model_table({"name": fspath(model), **on_text, **options}))
     if not hasattr(plugin, "load"):
         raise InputError(f"{model} takes its shape from the data: name it in an experiment file")

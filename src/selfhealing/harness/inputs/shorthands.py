@@ -54,5 +54,7 @@ def data_table(spec: Any) -> dict[str, Any]:
         if path.suffix or len(path.parts) > 1 or user_path(path).is_dir():
             table = {"path": table.pop("name"), **table}
     if "name" not in table and "path" in table:
-        table["name"] = _READERS.get(PurePath(str(table["path"])).suffix.lower(), "images")
+        path = PurePath(str(table["path"]))
+        folder = "idx" if any(user_path(path).glob("*idx3-ubyte*")) else "images"
+        table["name"] = _READERS.get(path.suffix.lower(), folder)
     return table

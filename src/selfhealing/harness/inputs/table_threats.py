@@ -21,6 +21,8 @@ def on_table(threat: Any, encoding: Encoding, bounds: Mapping[str, Any] | None =
 
     def bound(each: Any) -> Any:
         if "encoding" in getattr(type(each), "model_fields", ()):
+            if twice := each.bounds.keys() & (bounds or {}):
+                raise InputError(f"the bounds of {min(twice)!r} are given twice: keep one")
             known = {"encoding": encoding, "bounds": {**(bounds or {}), **each.bounds}}
             return parse(type(each), {**dict(each), **known})
         categorical = any(isinstance(column, Categorical) for column in encoding.columns)

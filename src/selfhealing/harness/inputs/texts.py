@@ -143,7 +143,5 @@ def _labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
         found = columns_by_name(classes, list(map(label_name, names)), False)
         values = [found[classes.index(label_name(each))] for each in values]
     labels = class_labels(torch.tensor(values))
-    if labels.ndim != 1:
-        raise InputError("each text takes one label")
     check_labels(labels, len(names))
     return labels

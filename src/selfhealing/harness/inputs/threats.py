@@ -16,6 +16,7 @@ from selfhealing.api.region import clipped
 from selfhealing.api.threat import Ball, Bounds, Limits, edges
 
 _KINDS = ("threat", "corruption")
+_UNNAMED = ("target", "bounds", "channels")
 _RESIZING_ERROR = 1e-5
 """How far outside the bounds, as a share of their range, a value is put down to rounding."""
 
@@ -109,7 +110,7 @@ def threat_settings(threat: Any) -> dict[str, Any]:
 
 def threat_name(settings: Mapping[str, Any]) -> str:
     """For example "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
-    words = [_shown(value) for key, value in settings.items() if key not in ("target", "bounds")]
+    words = [_shown(value) for key, value in settings.items() if key not in _UNNAMED]
     if "label" in settings:
         words = [str(settings["label"])]
     elif "union" in settings:

@@ -23,6 +23,8 @@ _THROUGH_TEXTATTACK = (
 def register_attacks() -> Iterator[Ref]:
     yield Ref("cascade", f"{__name__}.cascade:Cascade", "The default: effort goes to near misses")
     yield Ref("sparse", f"{__name__}.sparse:SparseSearch", "The default under L0 and patches")
+    yield Ref("categories", f"{__name__}.categories:Categories", "The default for categories")
+    yield Ref("sweep", f"{__name__}.sweep:Sweep", "Each value alone, across its whole range")
     yield Ref("pgd", f"{__name__}.pgd:PGD", "Projected gradient ascent on cross-entropy")
     yield Ref("apgd", f"{__name__}.apgd:APGD", "Auto-PGD: cross-entropy, then targeted margins")
     yield Ref("fmn", f"{__name__}.fmn:FMN", "The smallest perturbation that fools the model")

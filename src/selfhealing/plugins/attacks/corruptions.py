@@ -6,6 +6,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from selfhealing.api.errors import InputError
+from selfhealing.api.layout import OnImages
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.threat import Bounds
 
@@ -20,8 +21,8 @@ class GaussianNoise(Plugin):
         return inputs + self.std * torch.randn_like(inputs)
 
 
-class Blur(Plugin):
-    """Blurs the last two axes with a Gaussian kernel, mirroring the edges."""
+class Blur(OnImages, Plugin):
+    """Blurs an image's height and width with a Gaussian kernel, mirroring the edges."""
 
     sigma: Number = Field(default=1.0, ge=0, le=100)
     """The kernel's standard deviation, in pixels."""
@@ -29,5 +30,6 @@ class Blur(Plugin):
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
         if inputs.ndim < 3:
             raise InputError(f"blur takes images, not inputs of shape {tuple(inputs.shape[1:])}")
-        blurred = ndimage.gaussian_filter(inputs.cpu().numpy(), self.sigma, axes=(-2, -1))
+        axes = (-2, -1) if self.axis(inputs) == 1 else (1, 2)
+        blurred = ndimage.gaussian_filter(inputs.cpu().numpy(), self.sigma, axes=axes)
         return torch.from_numpy(blurred).to(inputs.device)

@@ -5,12 +5,15 @@ to the ball's edge, which is simpler than the published moves, and works on any 
 """
 
 from bisect import bisect_left
+from typing import ClassVar
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
 from selfhealing.api.attack import Target
+from selfhealing.api.layout import apparent_channels
+from selfhealing.api.norms import Sparse
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.steps import Best
@@ -27,13 +30,15 @@ class Square(Plugin):
 
     queries: PositiveInt = 5000
     """Forward passes per sample, at most."""
+    uses_gradients: ClassVar[bool] = False
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        channels, _, width = _picture(region.centre)
-        stripes = _signs(region.centre, channels, 1, width).expand(-1, *_picture(region.centre))
+        images = region.centre.movedim(axis := _channel_axis(region), 1)
+        channels, _, width = _picture(images)
+        stripes = _signs(images, channels, 1, width).expand(-1, *_picture(images))
         # Under L1 and L0, ties would put the whole budget in the first rows.
         weights = 1 + torch.rand_like(region.centre)
-        start = region.furthest(stripes.reshape(region.centre.shape) * weights)
+        start = region.furthest(stripes.reshape(images.shape).movedim(1, axis) * weights)
         return self.search(target, region, labels, start, _FIRST_AREA)
 
     def search(
@@ -42,6 +47,8 @@ class Square(Plugin):
         """The search from `start`, with patches that first cover the share `area` of the input."""
         best, margin = Best(start), target.criterion.margin
         best.offer(start, margin(target.scores(start), labels))
+        axis, patch = _channel_axis(region), start
+        placed = not isinstance(region.norm, Sparse)  # which picks its own places
         least = min(area / 2, _FIRST_AREA / 2 ** len(_HALVINGS))
         for first in range(1, self.queries, _STRETCH):
             rows = (best.values <= 0).nonzero()[:, 0]
@@ -52,11 +59,17 @@ class Square(Plugin):
             for query in range(first, min(first + _STRETCH, self.queries)):
                 halvings = bisect_left(_HALVINGS, 10_000 * query / self.queries)
                 now = area * (least / area) ** (halvings / len(_HALVINGS))
-                patch = _patch(kept.points, now * region.norm.patch_share)
+                if placed:
+                    patch = _patch(kept.points.movedim(axis, 1), now * region.norm.patch_share)
+                    patch = patch.movedim(1, axis)
                 tried = part.mutate(kept.points, patch, now)
                 kept.offer(tried, margin(target.scores(tried), aims), ties=True)
             best.points[rows], best.values[rows] = kept.points, kept.values
         return best.points
+
+
+def _channel_axis(region: Region) -> int:
+    return 3 if apparent_channels(region.centre) == "last" else 1
 
 
 def _picture(inputs: Tensor) -> tuple[int, int, int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from selfhealing.api.errors import InputError
+from selfhealing.api.layout import OnImages
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.threat import Bounds
 
@@ -22,10 +23,12 @@ RANGES = {
 }
 
 
-class Transformed(Plugin):
+class Transformed(OnImages, Plugin):
     """One family. Called as a corruption, it draws an amount for each image."""
 
-    by: Literal["rotation", "translation", "scale", "shear", "flip", "brightness", "contrast"]
+    by: Literal["rotation", "translation", "scale", "shear", "flip", "brightness", "contrast"] = (
+        "rotation"
+    )
     """The family."""
     most: Number | None = Field(default=None, ge=0)
     """Degrees, a share of the side or of the values' range, or a log factor (scale, contrast)."""
@@ -40,8 +43,14 @@ class Transformed(Plugin):
             raise InputError(f"{self.by} needs images, not inputs of shape {(*inputs.shape[1:],)}")
         most = RANGES[self.by] if self.most is None else self.most
         amounts = most * (2 * torch.rand(len(inputs), 2).to(inputs) - 1)
-        changed = self.at(inputs.reshape(len(inputs), -1, *inputs.shape[-2:]), amounts, bounds)
-        return (changed.clamp(*bounds) if bounds else changed).reshape(inputs.shape)
+        axis = self.axis(inputs)
+        images = inputs.movedim(axis, 1)
+        if bounds and axis != 1:
+            low, high = (e.movedim(-1, 0) if isinstance(e, Tensor) else e for e in bounds)
+            bounds = low, high
+        changed = self.at(images.reshape(len(inputs), -1, *images.shape[-2:]), amounts, bounds)
+        changed = changed.clamp(*bounds) if bounds else changed
+        return changed.reshape(images.shape).movedim(1, axis)
 
     def at(self, images: Tensor, amounts: Tensor, bounds: Bounds) -> Tensor:
         """`images` changed by (samples, 2) `amounts`. Only a translation uses the second."""

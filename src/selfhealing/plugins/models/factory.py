@@ -32,6 +32,8 @@ class Factory(TrainedModel):
             raise InputError(
                 f"the model {self.factory!r} can't be built: {brief(error)}"
             ) from error
+        if model is made and self.arguments:
+            raise InputError(f"{self.factory!r} is a finished module, and takes no arguments")
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.factory!r} gave {type(model).__name__}, not a torch.nn.Module")
         return model, {}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from PIL import Image
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -28,6 +28,12 @@ class OnHub(Plugin):
     """The model's name on the hub, or a folder that `save_pretrained` wrote."""
     revision: str | None = None
     """A branch, tag or commit."""
+
+    @model_validator(mode="after")
+    def _revision_of_the_hub(self) -> "OnHub":
+        if self.revision is not None and Path(self.id).is_dir():
+            raise ValueError("a folder has no revisions: leave out revision")
+        return self
 
 
 class HuggingFace(OnHub, TrainedModel):

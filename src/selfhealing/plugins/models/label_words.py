@@ -20,14 +20,13 @@ class LabelWords(nn.Module):
 
     def __init__(self, network: Any, tokenizer: Any, template: str, labels: Sequence[str]) -> None:
         super().__init__()
-        template = template.rstrip(" ")  # a tokenizer joins that space to the label word
         self.network, self.prompt = network, Prompt(tokenizer, template, closed=False)
         self.config = deepcopy(network.config)
         self.config.id2label = dict(enumerate(labels))
         self.config.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
-        ids = [_first_token(tokenizer, template, word) for word in labels]
         if len(labels) < 2:
             raise InputError("`labels` needs a word for each of two or more classes")
+        ids = self.prompt.leading_to(labels)
         for word, own in zip(labels, ids, strict=True):
             if own == tokenizer.unk_token_id or ids.count(own) > 1:
                 raise InputError(f"the label {word!r} starts with no token of its own: use another")
@@ -47,12 +46,3 @@ class LabelWords(nn.Module):
         with self.network.get_output_embeddings().register_forward_pre_hook(keep_last):
             logits = self.network(input_ids=input_ids, attention_mask=mask, use_cache=False).logits
         return SequenceClassifierOutput(logits=logits[:, 0, self.label_ids])
-
-
-def _first_token(tokenizer: Any, template: str, word: str) -> int:
-    """The token with which `word` starts, as it would follow the template."""
-    lead = "a\n" if template.endswith("\n") else "a "
-    before, after = tokenizer([lead.rstrip(" "), lead + word], add_special_tokens=False).input_ids
-    if len(after) <= len(before):
-        raise InputError("a label word is empty")
-    return int(after[len(before)])

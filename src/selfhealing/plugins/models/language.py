@@ -1,5 +1,6 @@
 """A Hugging Face text classifier, with or without a LoRA adapter."""
 
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -44,6 +45,8 @@ class LanguageModel(OnHub):
         try:
             if self.template is not None and self._is_causal(source):
                 return self._prompted(self.template, classes, source)
+            if self.chat:
+                raise InputError("chat needs a causal language model and a template: remove `chat`")
             network, missing = self._network()
             if missing:
                 numbered = all(name.isdecimal() for name in classes)
@@ -80,11 +83,17 @@ class LanguageModel(OnHub):
         return Reader(network, tokenizer)
 
     def _is_causal(self, source: dict[str, Any]) -> bool:
-        kinds = AutoConfig.from_pretrained(self.id, **source).architectures or ()
-        return any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
+        config = AutoConfig.from_pretrained(self.id, **source)
+        # A model that also takes pictures, as Gemma 3 does, has another ending to its name.
+        endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        writes = any(kind.endswith(endings) for kind in config.architectures or ())
+        return writes and not config.is_encoder_decoder
 
     def _prompted(self, template: str, classes: Sequence[str], source: dict[str, Any]) -> Reader:
-        network = AutoModelForCausalLM.from_pretrained(self.id, **source)
+        load: Any = AutoModelForCausalLM.from_pretrained
+        network, loading = load(self.id, output_loading_info=True, **source)
+        if loading["missing_keys"]:
+            raise InputError(f"{self.id} has no trained {min(loading['missing_keys'])}")
         tokenizer = AutoTokenizer.from_pretrained(self.id, **source)
         if self.adapter is not None:
             network = self._adapted(network)
@@ -112,9 +121,13 @@ class LanguageModel(OnHub):
 
 
 def _as_chat(tokenizer: Any, template: str) -> str:
-    """`template` as the user's turn, with the assistant's turn begun."""
+    """`template` as the user's turn, with the assistant's answer begun."""
     if not tokenizer.chat_template:
         raise InputError("this model has no chat format: remove `chat`")
     turns = [{"role": "user", "content": "\0"}]
-    whole = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    whole = tokenizer.apply_chat_template(
+        turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    if opened := re.search(r"<(think\w*|thought|reasoning)>\s*$", whole):
+        whole += f"\n</{opened[1]}>\n\n"
     return str(whole).replace("{", "{{").replace("}", "}}").replace("\0", template)

@@ -4,6 +4,7 @@ from typing import Any
 
 import timm
 import timm.data
+from pydantic import model_validator
 from torch import nn
 
 from selfhealing.api.data import Splits
@@ -22,6 +23,12 @@ class Timm(Architecture, TrainedModel):
     """Load its published weights, with their preprocessing and their classes."""
     new_head: bool = False
     """With `pretrained`: give it a head for the data's classes, and train it."""
+
+    @model_validator(mode="after")
+    def _head_of_a_published_model(self) -> "Timm":
+        if self.new_head and not self.pretrained:
+            raise ValueError("new_head goes with pretrained = true")
+        return self
 
     @property
     def _as_published(self) -> bool:

@@ -58,7 +58,7 @@ class Columns(Plugin):
         if ((inputs < low - 1e-5 * low.abs()) | (inputs > high + 1e-5 * high.abs())).any():
             raise InputError(f"some rows lie outside the bounds of {', '.join(self.bounds)}")
         ball = Ball(norm=self.norm, eps=weights).around(inputs, None)
-        return _Row(inputs, ball.norm, ball.radius, (low, high), weights.to(inputs), tuple(groups))
+        return Row(inputs, ball.norm, ball.radius, (low, high), weights.to(inputs), tuple(groups))
 
     def changes(self, before: Tensor, after: Tensor) -> dict[str, list[Any]]:
         """For each named column, how it changed in each row: by an amount, or to a category."""
@@ -82,10 +82,21 @@ class Columns(Plugin):
 
 
 @dataclass(frozen=True)
-class _Row(WeightedRegion):
+class Row(WeightedRegion):
     """Numbers within their budgets and, in each of `groups`, exactly one category."""
 
     groups: tuple[slice, ...]
+
+    @property
+    def attack(self) -> str:
+        return "categories" if self.groups else super().attack
+
+    def pinned(self, rows: Tensor, preference: Tensor) -> WeightedRegion:
+        """The region of `rows` in which only numbers move, with the preferred categories."""
+        centre, weights = self._categories(self.centre[rows], preference), self.weights.clone()
+        for group in self.groups:
+            weights[group] = 0
+        return WeightedRegion(centre, self.norm, self.radius[rows], self.bounds, weights)
 
     def size(self, vectors: Tensor, dual: bool = False) -> Tensor:
         """A change that leaves something other than one category is twice too large."""

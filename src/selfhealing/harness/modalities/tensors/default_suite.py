@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from selfhealing._registry.lookup import build, describe
-from selfhealing.api.attack import Attack, MinimumNorm
+from selfhealing.api.attack import Attack
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.modality import Finding
 from selfhealing.api.threat import Region
 from selfhealing.harness.evaluation.judge import Judge, guarded
 from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.modalities.tensors import trials
+from selfhealing.harness.modalities.tensors.estimates import Estimated
 from selfhealing.harness.modalities.tensors.findings import luck
-from selfhealing.harness.modalities.tensors.proposals import validate_proposals
 from selfhealing.harness.modalities.tensors.softening import softened
 from selfhealing.harness.modalities.tensors.trials import Contender, Survivors, default_attack
 from selfhealing.harness.modalities.tensors.views import Survey, View, masked
@@ -40,6 +40,9 @@ samples than luck explains gets two more, unless the effort is quick."""
 _BLACK_BOX_SHARE = 0.04
 """If scores alone break this share of what gradients left, all survivors get long searches."""
 _MOST_ROUNDS = 30
+_FEW_VALUES = 16
+"""With no more values than this in a sample, every survivor is swept."""
+_ESTIMATED_GROUPS = 256
 
 
 @dataclass
@@ -60,14 +63,22 @@ class Suite:
 
     def run(self) -> None:
         exact, *others = self.survey.views
-        self._attack(exact)
+        if self.survey.scores_only and self.chosen is None:
+            estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
+            effort = "standard" if self.effort == "thorough" else "quick"
+            self._attack(View("estimated gradient", estimated), trials.ESTIMATED, effort)
+            self.counts[trials.ESTIMATED] += self._broken["estimated gradient"]
+        else:
+            self._attack(exact, trials.EXACT if self.survey.differentiable else None)
         self._exact_sufficed = not len(self.judge.alive)
         for view in others:
             if view.always or (self.chosen is not None and not self.survey.sound):
-                self._attack(view)
+                self._attack(view, trials.SUBSTITUTE)
         for contender in self._contenders() if len(self.judge.alive) else ():
             self._pursue(contender)
         self.counts["survivors"] = len(alive := self.judge.alive)
+        if self.survey.scores_only:
+            self.counts["flat"] = int((self.judge.margins == self.judge.clean.margins)[alive].sum())
         for kind, met in self._met.items():
             self.counts[f"met {kind}"] = int(met[alive].sum())
 
@@ -76,7 +87,7 @@ class Suite:
         judge, region = self.judge, self.region[rows := self.judge.alive[:_UNBOUNDED]]
         # With some values fixed, or one class to reach, no such input need exist.
         usual = type(region) is Region and type(judge.criterion) is Criterion and region.norm.order
-        if not (len(rows) and usual):
+        if not (len(rows) and usual) or self.survey.scores_only:
             return
         low, high = region.bounds or (0, 20 * float(region.centre.abs().max()))
         region = replace(region, radius=region.size(torch.zeros_like(region.centre) + high - low))
@@ -84,25 +95,11 @@ class Suite:
         for view in self.survey.views:
             if left.any():
                 part, labels = region[left], judge.labels[rows][left]
-                points = guarded(_name(attack), partial(attack.propose, view.target, part, labels))
+                points = guarded(
+                    attack_name(attack), partial(attack.propose, view.target, part, labels)
+                )
                 left[left.clone()] = judge.outcome(points, labels).right > 0.5
         self.counts["unbounded survivors"] = int(left.sum())
-
-    def distances(self, attack: MinimumNorm) -> Tensor:
-        """The least perturbation that `attack` finds, or infinity. The judge sees it too."""
-        judge, region = self.judge, self.region
-        nearest = torch.full_like(region.radius, torch.inf)
-        rows = (judge.clean.right >= 0.5).nonzero()[:, 0]
-        part, labels, name = region[rows], judge.labels[rows], _name(attack)
-        views = [view for view in self.survey.views if view.always or not self.survey.sound]
-        for view in views if len(rows) else ():
-            points = guarded(name, partial(attack.nearest, view.target, part, labels))
-            points = validate_proposals(name, replace(part, radius=part.radius + torch.inf), points)
-            distance, fooled = part.distance(points), judge.outcome(points, labels).right < 0.5
-            nearest[rows] = nearest[rows].minimum(distance.where(fooled, torch.inf))
-            if (inside := fooled & (distance <= part.radius)).any():
-                judge.submit(name, rows[inside], points[inside])
-        return nearest
 
     def findings(self) -> list[Finding]:
         """What probing found, which masking turned out to matter, and what couldn't be tried."""
@@ -116,18 +113,20 @@ class Suite:
             found.append(Finding("view-failed", f"These ways to attack failed to run: {causes}."))
         return found
 
-    def _attack(self, view: View) -> None:
-        attacks = self.chosen or [default_attack(self.region, self.effort)]
-        if self.chosen is None and self.effort == "thorough" and self.region.norm.order:
+    def _attack(self, view: View, kind: str | None, effort: str | None = None) -> None:
+        effort = effort or self.effort
+        attacks = self.chosen or [default_attack(self.region, effort)]
+        if self.chosen is None and effort == "thorough" and self.region.norm.order:
             attacks = [*attacks, build("attack", "apgd")]
         for attack in attacks:
             if len(rows := self.judge.alive):
-                source = _name(attack) + (f" ({view.name})" if view.name else "")
+                source = attack_name(attack) + (f" ({view.name})" if view.name else "")
                 # Indexing copies, so an attack that works in place can't move the judge's inputs.
                 given = view.target, self.region[rows], self.judge.labels[rows]
                 points = guarded(source, partial(attack.propose, *given))
                 self._broken[view.name] += self.judge.submit(source, rows, points)
-                self._met[trials.SUBSTITUTE if view.name else trials.EXACT][rows] = True
+                if kind and getattr(attack, "uses_gradients", True):
+                    self._met[kind][rows] = True
 
     def _contenders(self) -> Iterator[Contender]:
         """The cheapest first, so that each leaves fewer samples to the next."""
@@ -143,12 +142,16 @@ class Suite:
             if not view.always:
                 run = partial(trials.through, view.target, exact.target.rough, self.effort)
                 yield Contender(view.name, trials.SUBSTITUTE, run)
-        yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
+        if survey.differentiable:
+            yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
         scores = next((view for view in survey.views if view.name == "logits"), exact).target
         yield Contender(
             "square", trials.RANDOM, partial(trials.searched, scores, self.effort), everyone=True
         )
         yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
+        if self.chosen is not None or self.region.attack != "sparse":  # which sweeps by itself
+            small = (self.region.box[0] < self.region.box[1]).any(0).sum() <= _FEW_VALUES
+            yield Contender("sweep", trials.SWEPT, partial(trials.swept, scores), bool(small))
 
     def _pursue(self, contender: Contender) -> None:
         judge, idle, yielded = self.judge, 0, 0.0
@@ -177,12 +180,13 @@ class Suite:
         closing = rows[(judge.right[rows] > 0) & (judge.margins[rows] + gains > 0) & measured]
         # Where search beats gradients, no margin found so far says how near a sample is.
         stubborn = contender.kind == trials.RANDOM and self._black_box_wins
-        proven = contender.kind not in (trials.RANDOM, trials.ESTIMATED) and (
+        proven = contender.kind not in trials.BY_SCORES and (
             self.counts[contender.kind] > luck(len(self.region))
         )
         if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn) * (self.effort != "quick"):
             return closing
-        if stubborn or (blind and contender.kind != trials.ESTIMATED) or (fell and not measured):
+        costly = contender.kind in (trials.ESTIMATED, trials.SWEPT)
+        if stubborn or (blind and not costly) or (fell and not measured):
             return alive
         reach = measured * _REACH[self.effort] * float(gains.quantile(_GAIN_QUANTILE))
         near = int((judge.margins[alive] >= -reach).sum())
@@ -192,7 +196,7 @@ class Suite:
 
     @property
     def _black_box_wins(self) -> bool:
-        broken = self.counts[trials.RANDOM] + self.counts[trials.ESTIMATED]
+        broken = sum(self.counts[kind] for kind in trials.BY_SCORES)
         return broken > max(1, _BLACK_BOX_SHARE * (broken + len(self.judge.alive)))
 
     def _round(self, contender: Contender, batch: Survivors, rows: Tensor) -> int:
@@ -218,5 +222,5 @@ class Suite:
         return rows
 
 
-def _name(attack: object) -> str:
+def attack_name(attack: object) -> str:
     return str(describe("attack", attack)["name"]).rpartition(":")[2].rpartition(".")[2]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from selfhealing.api.modality import Finding
-from selfhealing.harness.modalities.tensors.trials import ESTIMATED, EXACT, KINDS, RANDOM, SOFTENED
+from selfhealing.harness.modalities.tensors.trials import BY_SCORES, EXACT, KINDS, SOFTENED
 
 _PLANTED_SHARE = 0.95
 """The share of planted examples that an attack must find (Zimmermann et al., 2022)."""
 _SUSPICIONS = {
     "black-box-beats-white-box": (
-        (ESTIMATED, RANDOM),
+        BY_SCORES,
         "Black-box search on scores alone broke {count} samples that survived the gradient attacks",
     ),
     "transfer-beats-direct": (
@@ -37,11 +37,16 @@ def from_counts(counts: Mapping[str, int], samples: int, counted: bool) -> Itera
     for code, (kinds, message) in _SUSPICIONS.items():
         count, included = sum(counts.get(kind, 0) for kind in kinds), counted or "transfer" in kinds
         if count > (luck(samples) if included else 0):
+            if "flat" in counts and kinds is BY_SCORES:
+                message = "With no gradient to follow, search on scores broke {count} samples"
             ending = ", so others may fall too." if included else "; robust leaves these out."
             yield Finding(code, message.format(count=count) + ending, trusted=False)
     if not counted and (count := counts.get(SOFTENED, 0)):
         message = f"A softened gradient broke {count} survivors; robust leaves these out."
         yield Finding("softened-beats-chosen", message, trusted=False)
+    if (count := counts.get("flat", 0)) > max(luck(samples), counts.get("survivors", 0) / 2):
+        message = f"No input changed the scores of {count} survivors, so the searches were blind."
+        yield Finding("flat-scores", message, trusted=False)
     if count := counts.get("cut short", 0):
         message = f"An attack still broke {count} samples in the last round that it was allowed."
         yield Finding("still-breaking", message, trusted=False)

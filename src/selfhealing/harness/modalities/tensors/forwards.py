@@ -74,6 +74,16 @@ def detached(forward: Scores) -> Scores:
     return lambda inputs: forward(inputs.detach()).detach()
 
 
+def borrowing(forward: Scores, lender: Scores) -> Scores:
+    """The scores of `forward`, with the gradient of `lender`."""
+
+    def joined(inputs: Tensor) -> Tensor:
+        scores = forward(inputs.detach()).detach()
+        return with_gradient_of(scores, lender(inputs)) if inputs.requires_grad else scores
+
+    return joined
+
+
 def jittered(forward: Scores, region: Region) -> Scores:
     """The same scores, with the gradient averaged over nearby points to iron out ripples."""
 

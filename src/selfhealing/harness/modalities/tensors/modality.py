@@ -21,13 +21,15 @@ from selfhealing.api.scores import placement
 from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.result import CHANGE
-from selfhealing.harness.evaluation.settings import Evaluation, test_set
+from selfhealing.harness.evaluation.settings import Evaluation, test_set, with_effort
 from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
 from selfhealing.harness.inputs.batches import batch_size_for, batches
+from selfhealing.harness.inputs.labels import as_trained
 from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.inputs.threats import within
 from selfhealing.harness.modalities.tensors import findings
 from selfhealing.harness.modalities.tensors.default_suite import Suite
+from selfhealing.harness.modalities.tensors.distances import Nearest
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
 from selfhealing.harness.modalities.tensors.views import survey
@@ -43,15 +45,20 @@ class Tensors(Modality, Evaluation):
         """It is the fallback, so it claims no model."""
         return False
 
+    def bound(self, model: nn.Module) -> "Tensors":
+        if self.attacks is None or self.effort == "standard":
+            return self
+        return self.model_copy(update={"attacks": with_effort(self.attacks, "effort", self.effort)})
+
     def read(self, data: Any, model: nn.Module) -> Samples:
         if not isinstance(data, Samples):
-            return Samples.of(*test_set(data, model, self.bounds))
+            return as_trained(Samples.of(*test_set(data, model, self.bounds)), model)
         extremes = None
         for inputs, _ in batches(data, nn.Identity(), self.shard_size(data)):
             seen = inputs if extremes is None else torch.cat([extremes, inputs])
             extremes = torch.stack(seen.aminmax(dim=0))
         within(cast(Tensor, extremes), self.bounds)
-        return data
+        return as_trained(data, model)
 
     def threat(self, spec: Any) -> Any:
         if spec is None:
@@ -71,7 +78,8 @@ class Tensors(Modality, Evaluation):
     def prepare(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, PassCounter]:
         device, dtype = placement(model)
         inputs = inputs.to(device, torch.promote_types(dtype or inputs.dtype, torch.float32))
-        size = self.batch_size or batch_size_for(inputs)
+        # Rows of a table are so small that a pass costs little more than its overhead.
+        size = self.batch_size or max(batch_size_for(inputs), min(2048, 2**15 // inputs[0].numel()))
         return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
 
     def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
@@ -136,7 +144,11 @@ class Tensors(Modality, Evaluation):
         suite.run()
         evidence = Evidence(suite.findings(), suite.counts)
         if minimal := self._minimum_norm():
-            evidence.columns["min_distance"] = suite.distances(minimal)
+            nearest = Nearest(suite)
+            nearest.minimise(minimal)
+            if self.attacks is None:
+                nearest.confirm()
+            evidence.columns["min_distance"] = nearest.distances
         suite.unbounded()
         if self.planted:
             planted_test(suite, self._suite, evidence)

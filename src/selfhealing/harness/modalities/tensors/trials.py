@@ -18,7 +18,9 @@ from selfhealing.harness.modalities.tensors.softening import softened
 
 EXACT, SOFTENED, SUBSTITUTE = "exact gradients", "softened gradients", "substitute gradients"
 ESTIMATED, RANDOM = "gradients estimated from scores", "random search"
-KINDS = (EXACT, SOFTENED, SUBSTITUTE, ESTIMATED, RANDOM)
+SWEPT = "sweeps of single values"
+BY_SCORES = (ESTIMATED, RANDOM, SWEPT)
+KINDS = (EXACT, SOFTENED, SUBSTITUTE, *BY_SCORES)
 
 SOFTENINGS = {"first layer": (1, (0.5, 0.25, 1.0)), "all layers": (inf, (0.2, 0.5, 0.08))}
 """How many activations are softened, and by what widths in turn. A single-step training often
@@ -31,6 +33,8 @@ _BLIND_QUERIES = {"quick": (200,), "standard": (1500, 5000), "thorough": (5000,)
 """Where gradients fail, the odd rounds start from nothing, with these numbers of queries."""
 _GROUPS = (32, 96, 256)
 """In each round, the groups of values whose slopes are estimated apart."""
+_SWEEPS = ({"queries": 200, "levels": 9}, {"queries": 1500, "levels": 21})
+"""The trial's sweep, and the later ones."""
 _RICH = 0.2
 """A view that breaks this share of a round's samples earns the whole default attack."""
 
@@ -60,7 +64,7 @@ class Contender:
 
 
 def default_attack(region: Region, effort: str) -> Any:
-    return build("attack", {"name": region.norm.attack, "effort": effort})
+    return build("attack", {"name": region.attack, "effort": effort})
 
 
 def continued(target: Target, batch: Survivors) -> Tensor:
@@ -121,6 +125,16 @@ def searched(target: Target, effort: str, batch: Survivors) -> Tensor:
     else:
         area = max(_WARM_AREA, 2 / batch.best[0].numel())
         found = search.search(target, batch.region, batch.labels, batch.best, area)
+    return found
+
+
+def swept(target: Target, batch: Survivors) -> Tensor:
+    """Values between the edges of the region: from the worst inputs so far, or from the clean."""
+    sweep = build("attack", {"name": "sweep", **_SWEEPS[batch.round > 0]})
+    # Under a shared budget, the worst input has none left for a long move of one value.
+    shared = batch.region.norm.order != inf
+    start = batch.region.centre if shared and batch.round < 2 else batch.best
+    found: Tensor = sweep.search(target, batch.region, batch.labels, start)
     return found
 
 

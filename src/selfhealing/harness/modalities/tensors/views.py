@@ -1,6 +1,7 @@
 """Choosing the views that a model is attacked through, from how it behaves."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -18,6 +19,7 @@ from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors import forwards
 from selfhealing.harness.modalities.tensors.head import find_head
 from selfhealing.harness.modalities.tensors.probe import Health, dead_values, health
+from selfhealing.harness.modalities.tensors.quantised import Dequantised, dequantised
 from selfhealing.harness.modalities.tensors.surrogates import Repair, Skip, Smooth, Surrogate
 from selfhealing.harness.modalities.tensors.tracing import Traced, is_scripted
 
@@ -53,11 +55,17 @@ class Survey:
     watchable: Target | None = None
     """The exact view as operations that can be watched, which TorchScript's can't."""
     sound: bool = True
+    differentiable: bool = True
+    """Whether any probed sample has a gradient."""
     findings: list[Finding] = field(default_factory=list)
     doubts: list[Finding] = field(default_factory=list)
     """Findings that matter only if the exact gradient leaves survivors."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why each view that couldn't run failed."""
+
+    @property
+    def scores_only(self) -> bool:
+        return not self.differentiable and len(self.views) == 1
 
     def health(self, name: str, forward: Forward, region: Region) -> Health | None:
         """None if the model can't be run this way. That is noted, if the way has a name."""
@@ -110,12 +118,13 @@ class _Surveyor:
         if (state := found.health("exact gradient", exact, self.region)) is None:
             state, exact = Health(torch.zeros_like(centre), 1, 0, False), forwards.detached(exact)
         self.tried.append(state)
-        found.sound = state.sound
+        found.sound, found.differentiable = state.sound, state.zero < 1
         target = self._fastest(exact, state)
         found.views.append(View("", target))
         found.watchable = target if watched is model else replace(found.real, forward=plain)
         self.dead = dead_values(target, self.region, state)
         self._inside_the_bounds(exact)
+        self._float_twin(watched, exact)
         self._surrogates(watched, head, softmax)
         self._add(
             "jittered", forwards.jittered(cast(forwards.Scores, target.rough.forward), self.region)
@@ -124,7 +133,7 @@ class _Surveyor:
             self._add("controls held", forwards.controls_held(model, model.model))
             self._add("low loss", forwards.low_running_loss(model, model.model))
         found.findings += _scale_findings(scores, softmax)
-        for finding in _gradient_findings(state, self.causes):
+        for finding in _gradient_findings(state, self.causes, found.scores_only):
             (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
                 finding
             )
@@ -151,6 +160,16 @@ class _Surveyor:
         if bounds and (self.dead & ((inputs <= bounds[0]) | (inputs >= bounds[1]))).any():
             cause = "it clips its input, so values on a bound have no gradient"
             self._add("inside the bounds", forwards.inward(exact, *bounds), True, cause)
+
+    def _float_twin(self, model: Scorer, exact: forwards.Scores) -> None:
+        with Dequantised() as probe, suppress(Exception):  # `_add` reports why it can't run
+            model(self.region.centre)
+        if probe.used:
+            twin, cause = dequantised(model), "its layers are quantised"
+            if self._add("float twin", twin, True, cause):
+                self.causes.append(cause)
+                both = replace(self.found.real, forward=forwards.borrowing(exact, twin))
+                self.found.views.append(View("float twin's gradient", both))
 
     def _surrogates(self, model: Scorer, head: int | None, softmax: bool) -> None:
         if head is not None and not softmax:
@@ -224,9 +243,9 @@ def _scale_findings(scores: Tensor, softmax: bool) -> Iterator[Finding]:
         yield Finding("huge-logits", f"{message}, so the attacks used losses that ignore scale.")
 
 
-def _gradient_findings(state: Health, causes: list[str]) -> Iterator[Finding]:
+def _gradient_findings(state: Health, causes: list[str], scores_only: bool) -> Iterator[Finding]:
     ending = f", as {_listed(causes)}" if causes else ""
-    ending += ". Surrogate gradients (BPDA) and score-based search were tried."
+    ending += ". The attacks used its scores alone." if scores_only else "."
     if state.zero >= 0.1:
         yield Finding(
             "zero-gradient", f"The gradient is zero on {state.zero:.0%} of samples{ending}"

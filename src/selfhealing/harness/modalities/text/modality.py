@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
 import torch
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from selfhealing._registry.fields import Built
@@ -20,8 +21,8 @@ from selfhealing.api.text import Rewriter, TextSource
 from selfhealing.api.words import within_share
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.evaluation.judge import guarded
-from selfhealing.harness.evaluation.settings import Effort
-from selfhealing.harness.inputs.labels import check_order
+from selfhealing.harness.evaluation.settings import Effort, with_effort
+from selfhealing.harness.inputs.labels import as_trained, check_order
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
@@ -86,39 +87,54 @@ class TextModality(Modality):
     attacks: Any = None
     """The threat, if none is given."""
     effort: Effort = "standard"
+    """Other than standard, it sets the queries of attacks whose own table gives none."""
+    batch_size: PositiveInt | None = None
 
     @classmethod
     def accepts(cls, model: nn.Module) -> bool:
         return reads_text(model)
 
     def bound(self, model: nn.Module) -> "TextModality":
-        return self.model_copy(update={"tokenizer": reader_of(model, self.tokenizer).tokenizer})
+        reader = reader_of(model, self.tokenizer)
+        if not any(self.tokenizer is each for each in (None, reader.tokenizer)) and (
+            self.tokenizer.get_vocab() != reader.tokenizer.get_vocab()
+        ):
+            raise InputError("this model carries its template and tokenizer: leave out tokenizer")
+        return self.model_copy(update={"tokenizer": reader.tokenizer})
+
+    def _reader(self, model: nn.Module) -> Reader:
+        return replace(reader_of(model, self.tokenizer), batch_size=self.batch_size)
 
     def read(self, data: Any, model: nn.Module) -> Samples:
         reader = reader_of(model, self.tokenizer)
         texts, labels = labelled_texts(data, reader.names)
         if labels is None:
             raise InputError("evaluate needs labels: give (texts, labels)")
-        return Samples.of(Listed(texts), labels)
+        return as_trained(Samples.of(Listed(texts), labels), model)
 
     def threat(self, spec: Any) -> TextThreat:
         if spec is not None and self.attacks is not None:
             raise InputError("on texts the threat is its attacks: give one of the two")
-        default = {"name": "edits", "queries": _QUERIES[self.effort]}
-        given = next(each for each in (spec, self.attacks, default) if each is not None)
+        given: Any = next(each for each in (spec, self.attacks, "edits") if each is not None)
         table = isinstance(given, Mapping) and "name" not in given
         listed = given if isinstance(given, list | tuple) else [given]
-        return parse(TextThreat, given if table else {"attacks": listed})
+        threat = parse(TextThreat, given if table else {"attacks": listed})
+        if self.effort == "standard":
+            return threat
+        attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
+        return threat.model_copy(update={"attacks": attacks})
 
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
         """Refuse labels in the wrong order."""
         texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
+        if labels.ndim != 1:
+            return
         with frozen(model, 0):
             predictions = self.scorer(model, texts)(texts).argmax(1)
         check_order(predictions, labels, reader_of(model, self.tokenizer).names)
 
     def scorer(self, model: nn.Module, inputs: Any) -> Callable[[Sequence[Text]], Tensor]:
-        reader = reader_of(model, self.tokenizer)
+        reader = self._reader(model)
         return lambda texts: reader.scores(reader.encode(texts))
 
     def validate_proposals(
@@ -134,7 +150,7 @@ class TextModality(Modality):
         return proposals
 
     def search(self, model: nn.Module, threat: TextThreat, judge: Judging, seed: int) -> Evidence:
-        target = TextTarget(reader_of(model, self.tokenizer), criterion=judge.criterion)
+        target = TextTarget(self._reader(model), criterion=judge.criterion)
         if threat.attacks and not judge.random:
             target.slack = _slack(target.reader, judge.inputs[:_PROBED])
         for attack in threat.attacks:

@@ -155,10 +155,11 @@ def word_slopes(reader: Reader, text: Text, slope: Tensor | None) -> dict[Span, 
 
 
 def edited(text: Text, edits: Mapping[Span, str]) -> Text:
-    changed = text[-1]
-    for (start, end), word in sorted(edits.items(), reverse=True):
-        changed = changed[:start] + word + changed[end:]
-    return (*text[:-1], changed)
+    pieces, done = [], 0
+    for (start, end), word in sorted(edits.items()):
+        pieces += [text[-1][done:start], word]
+        done = end
+    return (*text[:-1], "".join(pieces) + text[-1][done:])
 
 
 def in_turns(*lists: Sequence[_Item]) -> list[_Item]:

@@ -2,6 +2,8 @@
 
 One gradient ranks each text's words, and each word's edits. Then, in rounds, every unbroken text
 tries a few edits of its next word. An edit that the model's defence undoes costs no query.
+Without a gradient, words are ranked by queries. If every single edit fits in the budget, all are
+tried first.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -15,11 +17,13 @@ from selfhealing.api.options import Number, Plugin
 from selfhealing.api.reader import Reader, Text, TextTarget
 from selfhealing.api.words import most_edits, within_share
 from selfhealing.plugins.attacks.text.candidates import Candidates, Outlook, Span, edited, in_turns
+from selfhealing.plugins.attacks.text.locating import deciding_words
 from selfhealing.plugins.attacks.text.rounds import Search, in_rounds
 
 _Step = Generator[list[Text], list[float], None]
 _FIRST_TRIES = 3
 """Words get few tries at first, since most texts fall to those, and then twice as many."""
+_AT_ONCE = 32
 _HASTY = 4
 """With no more queries than this, reading every slip would take longer than the queries."""
 
@@ -72,6 +76,8 @@ class _Greedy:
         """What each of `edits` added to `margin`."""
         self.margin = self.record = -inf
         self.worst, self.corrected = self.text, False
+        self.decisive = 0
+        """How many of the first words are known to decide the text."""
         self.margins: dict[Text, float] = {}
 
     @property
@@ -79,10 +85,13 @@ class _Greedy:
         return self.left > 0 and self.record <= 0
 
     def run(self) -> Search:
-        if self.candidates.reader.opaque:
+        yield from self._exhaust(self.candidates.spellings)
+        if not any(each is not None and each.any() for each in self.outlook.slopes.values()):
             yield from self._sound_out()
-        elif self.candidates.reader.votes([()]) is not None:
+        if self.going and self.candidates.reader.votes([()]) is not None:
             yield from self._outvote()
+        if self.going and self.decisive:
+            yield from self._sweep(dict(islice(self._words(), self.decisive)), self.left // 2)
         if self.going:
             first = {span: edits[0] for span, edits in islice(self._words(), self.most)}
             yield from self._ask([first] if first else [])
@@ -94,6 +103,26 @@ class _Greedy:
                 break
             count = None
         return self.worst
+
+    def _exhaust(self, edits_of: Callable[[str], list[str]]) -> _Step:
+        """Try each of these edits alone, if all fit in the budget, and rank the words by them."""
+        singles: list[tuple[Span, str]] = []
+        for span in self.spans:
+            singles += [(span, edit) for edit in edits_of(self.outlook.word(span))]
+            if len(singles) > self.left:
+                return
+        for start in range(0, len(singles), _AT_ONCE):
+            if self.going:
+                yield from self._ask([dict([each]) for each in singles[start : start + _AT_ONCE]])
+        singles.sort(key=lambda each: -self._margin(dict([each])))
+        self.spans = in_turns([*(span for span, _ in singles), *self.spans])
+        if self.going and self.most > 1:
+            best = dict(reversed(singles))
+            yield from self._ask([{s: best[s] for s in self.spans[: self.most] if s in best}])
+
+    def _deletions(self, word: str) -> list[str]:
+        shorter = {word[:at] + word[at + 1 :] for at in range(len(word))}
+        return [each for each in self.candidates.spellings(word) if each in shorter]
 
     def _words(self) -> Iterator[tuple[Span, list[str]]]:
         for span in self.spans:
@@ -114,24 +143,37 @@ class _Greedy:
 
     def _sound_out(self) -> _Step:
         """With scores alone: rank words by a slip in each, and see whether slips are undone."""
-        if self.left < 8:
+        yield from self._exhaust(self._deletions)
+        if self.left < 8 or not self.going or not self.spans:
             return
-        probes = {span: edits[0] for span, edits in islice(self._words(), self.left // 4)}
-        yield from self._ask([{}, *({span: edit} for span, edit in probes.items())])
+        yield from self._ask([{}])
         clean, margin = self.margins[self.text], self._margin
+        decisive: list[Span] = []
+        if len(self.spans) > self.left // 4:  # too many to probe each
+            share = self.left // 2
+            decisive, unused = yield from deciding_words(self.text, self.spans, clean, share)
+            self.left -= share - unused
+            self.spans = in_turns([*decisive, *self.spans])
+        count = max(len(decisive), 4) if decisive else self.left // 4
+        probes = {span: edits[0] for span, edits in islice(self._words(), count)}
+        together = {span: probes[span] for span in decisive[: self.most] if span in probes}
+        yield from self._ask([together, *({span: edit} for span, edit in probes.items())])
         undone = [span for span, edit in probes.items() if margin({span: edit}) == clean]
         self.corrected = len(undone) > len(probes) / 2
+        self.decisive = len(decisive)
+        if decisive or not self.going:
+            return
         if self.corrected:  # leaving a word out shows its weight, though that is no allowed edit
             shorter = [edited(self.text, {span: ""}) for span in probes]
-            weights = dict(zip(probes, (yield shorter), strict=True))
+            weights = dict(zip(probes, (yield shorter), strict=True)) if shorter else {}
             self.left -= len(shorter)
         else:
             weights = {span: margin({span: edit}) for span, edit in probes.items()}
         self.spans = in_turns([*sorted(weights, key=lambda span: -weights[span]), *self.spans])
 
-    def _sweep(self, waiting: dict[Span, list[str]]) -> _Step:
+    def _sweep(self, waiting: dict[Span, list[str]], reserve: int = 0) -> _Step:
         tries = max(1, min(_FIRST_TRIES, self.left // (2 * self.most)))
-        while self.going and any(waiting.values()):
+        while self.going and self.left > reserve and any(waiting.values()):
             for span in sorted(waiting, key=lambda each: each not in self.edits):
                 words, waiting[span] = waiting[span][:tries], waiting[span][tries:]
                 if words and self.going:

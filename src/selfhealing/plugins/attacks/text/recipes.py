@@ -96,6 +96,8 @@ class ThroughTextAttack(Plugin):
         raise InputError(f"it can't run ({cause}): {', then '.join(advice)}; or use {self.instead}")
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
+        if labels.ndim != 1:
+            raise InputError("TextAttack's attacks need one label for each text: use edits")
         load_textattack()
         from selfhealing.plugins.attacks.text.wrapper import WithinShare, Witness, Wrapper, as_text
 

@@ -25,7 +25,7 @@ def in_rounds(
     slopes = enumerate([None] * len(texts)) if reader.opaque else target.gradients(texts, labels)
 
     def margin(row: int, scores: Tensor) -> Tensor:
-        return target.criterion.margin(scores, labels[row].expand(len(scores)))
+        return target.criterion.margin(scores, labels[row].expand(len(scores), *labels.shape[1:]))
 
     searches = {
         row: search(Outlook(texts[row], word_slopes(reader, texts[row], own), partial(margin, row)))

@@ -1,0 +1,91 @@
+"""Each sample's least perturbation, from which accuracy at every budget follows."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.attack import MinimumNorm
+from selfhealing.harness.evaluation.judge import Judge, guarded
+from selfhealing.harness.modalities.tensors.default_suite import Suite, attack_name
+from selfhealing.harness.modalities.tensors.proposals import validate_proposals
+
+_JUST_BELOW = 0.995
+"""A distance is settled once the suite fails at this share of it."""
+_MOST_ROUNDS, _HALVINGS = 16, 14
+_GROWTH, _MOST_GROWN = 3, 3**5
+"""While no example is known, each budget is this many times the last, up to that many in all."""
+
+
+class Nearest:
+    """The closest inputs found so far that fool the model. Those within the threat are judged."""
+
+    def __init__(self, suite: Suite) -> None:
+        self.suite, self.judge, self.region = suite, suite.judge, suite.region
+        self.distances = torch.full_like(self.region.radius, torch.inf)
+        self.rows = (self.judge.clean.right >= 0.5).nonzero()[:, 0]
+
+    def minimise(self, attack: MinimumNorm) -> None:
+        survey, name = self.suite.survey, attack_name(attack)
+        part, labels = self.region[self.rows], self.judge.labels[self.rows]
+        for view in survey.views if len(self.rows) else ():
+            if view.always or not survey.sound:
+                points = guarded(name, partial(attack.nearest, view.target, part, labels))
+                unlimited = replace(part, radius=part.radius + torch.inf)
+                self._keep(name, self.rows, validate_proposals(name, unlimited, points))
+
+    def confirm(self) -> None:
+        """Run the suite just below each distance, and bisect where it still breaks the sample.
+
+        A minimum-norm attack needs a true gradient, and the suite doesn't.
+        """
+        judge, radius, suite = self.judge, self.region.radius, self.suite
+        broken = judge.right < 0.5
+        beaten = (broken & (self.distances > radius))[self.rows].any()
+        effort = suite.effort if beaten or not suite.survey.sound else "quick"
+        self._shrink(rows := self.rows[broken[self.rows]], judge.points[rows])
+        safe = radius.where(~broken, 0)
+        for number in range(_MOST_ROUNDS):
+            unknown, below = self.distances.isinf(), _JUST_BELOW * self.distances
+            going = torch.where(unknown, safe < _MOST_GROWN * radius, safe < below)
+            if not len(rows := self.rows[going[self.rows]]):
+                return
+            closer = (safe + below) / 2 if number % 2 else below
+            tried = torch.where(unknown, _GROWTH * safe.maximum(radius), closer)[rows]
+            region = replace(self.region[rows], radius=tried)
+            own = Judge(
+                judge.model, _checked_apart, region.centre, judge.labels[rows], judge.random
+            )
+            replace(suite, judge=own, region=region, effort=effort).run()
+            fell = own.right < 0.5
+            self._shrink(rows[fell], own.points[fell])
+            safe[rows] = safe[rows].where(fell, tried)
+
+    def _shrink(self, rows: Tensor, points: Tensor) -> None:
+        """Keep the fooling `points`, each pulled in as far as it goes on fooling the model."""
+        if not len(rows):
+            return
+        region, labels = self.region[rows], self.judge.labels[rows]
+        high = region.distance(points)
+        low = torch.zeros_like(high)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            pulled = replace(region, radius=middle).project(points)
+            fooled = self.judge.outcome(pulled, labels).right < 0.5
+            points[fooled] = pulled[fooled]
+            low, high = low.where(fooled, middle), middle.where(fooled, high)
+        self._keep("bisection", rows, points)
+
+    def _keep(self, source: str, rows: Tensor, points: Tensor) -> None:
+        part, judge = self.region[rows], self.judge
+        distance = part.distance(points)
+        fooled = judge.outcome(points, judge.labels[rows]).right < 0.5
+        self.distances[rows] = self.distances[rows].minimum(distance.where(fooled, torch.inf))
+        if (inside := fooled & (distance <= part.radius)).any():
+            judge.submit(source, rows[inside], points[inside])
+
+
+def _checked_apart(_source: str, _originals: Tensor, proposals: Tensor) -> Tensor:
+    """Budgets differ by sample here, and each point counts by its own measured distance."""
+    return proposals

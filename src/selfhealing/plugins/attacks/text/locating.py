@@ -1,0 +1,57 @@
+"""Finding the words that decide a text, from scores alone and in few queries.
+
+The text is cut off after some word. The change in the margin between two such cuts is the weight
+of the words between them, so one query splits a stretch in two. The heaviest is split first.
+"""
+
+from collections.abc import Generator, Sequence
+from heapq import heappop, heappush
+
+from selfhealing.api.reader import Text
+from selfhealing.plugins.attacks.text.candidates import Span, edited
+
+
+def deciding_words(
+    text: Text, spans: Sequence[Span], margin: float, queries: int
+) -> Generator[list[Text], list[float], tuple[list[Span], int]]:
+    """The words whose loss raises the margin, heaviest first, and the queries that are left.
+
+    Where one word hides another, as a repeated keyword does, the search runs again without it.
+    """
+    found: list[Span] = []
+    while queries > 1:
+        rest = sorted(set(spans) - set(found))
+        word, queries = yield from _heaviest(text, rest, found, margin, queries)
+        if word is None or not queries:
+            return [*found, word] if word else found, queries
+        found.append(word)
+        (margin,), queries = (yield [_without(text, found)]), queries - 1
+        if margin > 0:
+            break
+    return found, queries
+
+
+def _heaviest(
+    text: Text, spans: list[Span], gone: list[Span], margin: float, queries: int
+) -> Generator[list[Text], list[float], tuple[Span | None, int]]:
+    (empty,), queries = (yield [_without(text, [*gone, *spans])]), queries - 1
+    margins = {0: empty, len(spans): margin}
+    stretches = [(margin - empty, -len(spans), 0, len(spans))]
+    while stretches and spans:
+        loss, _, first, last = heappop(stretches)
+        if last - first == 1:
+            if loss < 0:
+                return spans[first], queries
+            continue
+        if not queries:
+            break
+        middle, queries = (first + last) // 2, queries - 1
+        (margins[middle],) = yield [_without(text, [*gone, *spans[middle:]])]
+        for start, end in ((first, middle), (middle, last)):
+            heappush(stretches, (margins[end] - margins[start], start - end, start, end))
+    return None, queries
+
+
+def _without(text: Text, spans: Sequence[Span]) -> Text:
+    *others, last = edited(text, dict.fromkeys(spans, ""))
+    return (*others, last.strip() or ".")  # a model may refuse an empty text
