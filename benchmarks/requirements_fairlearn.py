@@ -1,8 +1,9 @@
 """`ConstrainedClassifier` beside fairlearn's ExponentiatedGradient, over ten splits of 70:30.
 
-    python -m benchmarks.requirements_fairlearn [--splits 10]
+    python -m benchmarks.requirements_fairlearn [--splits 10] [--booster]
 
-Both fit linear models to raw columns, so both times include the encoding, and both bound
+Both fit linear models or, with --booster, the same HistGradientBoostingClassifier, which
+ThresholdOptimizer then gets too. All take raw columns, so times include the encoding, and bound
 |P(ŷ = 1 | group) − P(ŷ = 1)|. fairlearn's classifier is random, so its figures are expectations.
 COMPAS's Asian and Native American rows (42 in all) count as Other.
 
@@ -13,12 +14,15 @@ less the difference in disparity times the slope between our fits at the level a
 import argparse
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
+from fairlearn.postprocessing import ThresholdOptimizer
 from fairlearn.reductions import DemographicParity, ExponentiatedGradient
 from scipy import stats
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -40,6 +44,7 @@ def table(name):
     if name == "compas":
         frame["race"] = frame["race"].replace(["Asian", "Native American"], "Other")
     labels = frame.pop(source.label)
+    frame = frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
     return frame, labels.isin([1, ">50K"]).to_numpy(int)
 
 
@@ -69,6 +74,24 @@ def theirs(x, y, group, seen, level):
     return chance_of_one, np.nan
 
 
+def booster():
+    return HistGradientBoostingClassifier(random_state=0)
+
+
+def reduction(x, y, group, seen, level):
+    columns = list(x if seen else x.drop(columns=group))
+    fitted = ExponentiatedGradient(booster(), DemographicParity(difference_bound=level))
+    fitted.fit(x[columns], y, sensitive_features=x[group])
+    return lambda rows: fitted._pmf_predict(rows[columns])[:, 1], np.nan
+
+
+def thresholds(x, y, group, seen, level):
+    """It has no level, and aims at equal rates."""
+    fitted = ThresholdOptimizer(estimator=booster(), predict_method="predict_proba")
+    fitted.fit(x, y, sensitive_features=x[group])
+    return lambda rows: fitted._pmf_predict(rows, sensitive_features=rows[group])[:, 1], np.nan
+
+
 def measured(fit, train, test, group, *settings, **options):
     """Held-out accuracy and disparity, the CPU time of fitting, and whether it says met."""
     start = time.process_time()
@@ -78,14 +101,19 @@ def measured(fit, train, test, group, *settings, **options):
     return np.where(test[1] == 1, chance, 1 - chance).mean(), disparity, seconds, met
 
 
-def compare(name, group, level, seen, splits):
+def compare(name, group, level, seen, splits, boosted):
     frame, labels = table(name)
+    own = partial(ours, estimator=booster() if boosted else None)
     methods = {
-        "fairlearn": (theirs, level),
-        "ours, confidence=None": (ours, level, None),
-        "ours, confidence=None, 1.5 × level": (ours, 1.5 * level, None),
-        "ours": (ours, level, 0.95),
+        "ExponentiatedGradient": (reduction if boosted else theirs, level),
+        "ours, confidence=None": (own, level, None),
+        "ours, confidence=None, 1.5 × level": (own, 1.5 * level, None),
+        "ours": (own, level, 0.95),
     }
+    rivals = {"ExponentiatedGradient": "ours, confidence=None"}
+    if boosted and seen:
+        rivals["ThresholdOptimizer"] = tight = "ours, confidence=None, 0.2 × level"
+        methods |= {"ThresholdOptimizer": (thresholds, 0), tight: (own, 0.2 * level, None)}
     found = {method: [] for method in methods}
     for seed in range(splits):
         x, new_x, y, new_y = train_test_split(frame, labels, test_size=0.3, random_state=seed)
@@ -96,23 +124,27 @@ def compare(name, group, level, seen, splits):
         accuracy, disparity, seconds, met = np.array(rows).T
         holds = f"{(disparity <= level).sum()} | {met.sum():.0f} | {seconds.mean():.2f}"
         print(f"| {case} | {method} | {accuracy.mean():.2%} | {disparity.mean():.4f} | {holds} |")
-    rival, plain, looser = (np.array(found[method])[:, :2] for method in list(methods)[:3])
+    plain, looser = (np.array(found[method])[:, :2] for method in list(methods)[1:3])
     rise = (looser - plain).mean(0)
-    gains = 100 * (plain - rival) @ [1, -rise[0] / rise[1]]
-    error = stats.t.ppf(0.975, splits - 1) * stats.sem(gains)
-    print(f"{case}: gain at equal disparity {gains.mean():+.2f} ± {error:.2f} points", flush=True)
+    for rival, method in rivals.items():
+        differences = (np.array(found[method]) - np.array(found[rival]))[:, :2]
+        gains = 100 * differences @ [1, -rise[0] / rise[1]]
+        error = stats.t.ppf(0.975, splits - 1) * stats.sem(gains)
+        print(f"{case}: gain on {rival} {gains.mean():+.2f} ± {error:.2f} points", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--splits", type=int, default=10)
-    splits = parser.parse_args().splits
+    parser.add_argument("--booster", action="store_true")
+    parser.add_argument("--cases", type=int, nargs="*", default=range(len(CASES)))
+    given = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
     ours(*table("compas"), "race", True, 0.05, None, epochs=1)  # imports are no part of a time
     print("| data | method | accuracy | disparity | level holds | says met | CPU s |")
-    for case in CASES:
-        compare(*case, splits)
+    for at in given.cases:
+        compare(*CASES[at], given.splits, given.booster)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import special
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 import selfhealing as sh
 
@@ -40,27 +41,41 @@ class Population:
         rates = special.ndtr((self.means @ weights + bias) / np.linalg.norm(weights))
         return rates - rates @ self.shares
 
+    def sampled_disparities(self, model, rows=100_000):
+        """The same for any model, from so many rows of each group that the error is 0.002."""
+        noise = np.random.default_rng(10**6).normal(size=(rows, 5))
+        rates = np.array([model.predict(noise + mean).mean() for mean in self.means])
+        return rates - rates @ self.shares
+
 
 TWO = Population((0.5, 0.5), (0, 0.8))
 SIX = Population((0.35, 0.25, 0.15, 0.12, 0.08, 0.05), (0, 0.8, 0.3, -0.3, 0.6, 1.0))
+UNEQUAL = Population((0.7, 0.3), (0, 0.8))
+OVERFITTING = HistGradientBoostingClassifier(
+    learning_rate=0.5, max_iter=30, min_samples_leaf=2, early_stopping=False
+)
 CASES = [
     ("two equal groups", TWO, 4000, 0.05, 0.95),
     ("two equal groups", TWO, 4000, 0.05, None),
-    ("two groups, 70:30", Population((0.7, 0.3), (0, 0.8)), 4000, 0.05, 0.95),
+    ("two groups, 70:30", UNEQUAL, 4000, 0.05, 0.95),
     ("six groups, 35% to 5%", SIX, 4000, 0.05, 0.95),
     ("six groups, 35% to 5%", SIX, 4000, 0.12, 0.95),
+    ("70:30, a booster that overfits", UNEQUAL, 4000, 0.05, 0.95),
 ]
 
 
-def trial(population, rows, level, confidence, seed):
+def trial(population, rows, level, confidence, seed, estimator=None):
     """Whether it says met, whether that or any one constraint's `met` is false, and accuracy."""
     x, y, groups = population.draw(rows, seed)
     wanted = [{"name": "demographic-parity", "level": level}]
-    model = sh.ConstrainedClassifier(wanted, confidence=confidence, random_state=seed)
+    model = sh.ConstrainedClassifier(
+        wanted, estimator=estimator, confidence=confidence, random_state=seed
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         result = model.fit(x, y, sensitive_features=groups).result_
-    broken = np.outer(population.disparities(model), [1, -1]).ravel() > level
+    true = population.disparities if estimator is None else population.sampled_disparities
+    broken = np.outer(true(model), [1, -1]).ravel() > level
     claimed = np.array([each.status == "met" for each in result.requirements])
     accuracy = model.score(*population.draw(20_000, 10**6)[:2])
     return result.met, result.met and broken.any(), (claimed & broken).any(), broken.any(), accuracy
@@ -85,7 +100,8 @@ def main():
           "| truly over | accuracy | CPU s a draw |")  # fmt: skip
     for name, *case in (CASES[at] for at in given.cases):
         start, seeds = time.process_time(), range(given.first_seed, given.first_seed + given.draws)
-        found = np.array([trial(*case, seed) for seed in seeds])
+        estimator = OVERFITTING if "booster" in name else None
+        found = np.array([trial(*case, seed, estimator) for seed in seeds])
         counts = " | ".join(f"{each:.0f}" for each in found[:, :4].sum(0))
         seconds = (time.process_time() - start) / given.draws
         settings = " | ".join(map(str, case[1:]))

@@ -13,6 +13,10 @@ from selfhealing.api.errors import InputError
 MOST_CATEGORIES = 100
 
 
+class NoColumns(InputError):
+    """No column gives a feature."""
+
+
 def fitted_encoding(
     training: pd.DataFrame, missing: tuple[str, ...], weights: NDArray[Any] | None = None
 ) -> Encoding:
@@ -24,7 +28,7 @@ def fitted_encoding(
     ]
     encoding = Encoding(columns=tuple(each for each in columns if each.features), missing=missing)
     if not encoding.columns:
-        raise InputError("no column is left to predict from, besides the label and the group")
+        raise NoColumns("no column is left to predict from, besides the label and the group")
     return encoding
 
 

@@ -30,6 +30,17 @@ def audit(
             "equalised-odds=0.1,pairwise=true.",
         ),
     ] = None,
+    scores: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The positive class's score, for AUC and calibration."),
+    ] = None,
+    sample_weight: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Each row's weight, as in a survey.")
+    ] = None,
+    within: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Compare the groups inside each of its values."),
+    ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="CLASS", help="The favourable class.")
     ] = None,
@@ -67,7 +78,7 @@ def audit(
     requirements = [_requirement(text) for text in require or []]
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name an .html file, not {out}")
-    if (overwrite and out is None) or (empty_groups != "refuse" and not group):
+    if (overwrite and out is None) or (empty_groups != "refuse" and not (group or within)):
         raise InputError("--overwrite needs --out, and --empty-groups needs --group")
 
     from selfhealing.api.options import parse
@@ -75,8 +86,13 @@ def audit(
     from selfhealing.harness.kinds.requirements.audit import audit as audited
 
     columns = {"prediction": prediction, "label": label or None, "previous": previous, "ids": ids}
+    columns |= {"scores": scores, "sample_weight": sample_weight}
+    named = [each["within"] for each in requirements if "within" in each]
+    if within and set(named) - set(within):
+        raise InputError("--within and a requirement's `within` name different columns")
     reading = {"empty_groups": empty_groups, "decimal": decimal, "sheet": sheet}
     given = {"path": file, "groups": group or (), "encoding": encoding, **columns, **reading}
+    given["within"] = within or named
     found = parse(PredictionFile, given | ({"missing": missing} if missing else {})).read()
     how: dict[str, Any] = {"regression": regression or None, "confidence": confidence}
     result = audited(**found, requirements=requirements, positive=positive, **how)

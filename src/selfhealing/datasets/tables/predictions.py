@@ -22,6 +22,9 @@ class PredictionFile(Options):
     previous: str | None
     groups: tuple[str, ...]
     ids: str | None = None
+    scores: str | None = None
+    sample_weight: str | None = None
+    within: tuple[str, ...] = ()
     empty_groups: Literal["refuse", "drop", "keep"] = "refuse"
     missing: tuple[str, ...] = MISSING
     decimal: Literal[".", ","] | None = None
@@ -38,16 +41,14 @@ class PredictionFile(Options):
     def _columns(self) -> dict[str, Any]:
         given = {"y_true": self.label, "y_pred": self.prediction, "previous": self.previous}
         wanted = {key: name for key, name in given.items() if name is not None}
-        frame = read_frame(
-            self.path,
-            [*wanted.values(), *self.groups, *filter(None, [self.ids])],
-            self.encoding,
-            self.sheet,
-        )
+        amounts = {"scores": self.scores, "sample_weight": self.sample_weight}
+        others = filter(None, [*self.groups, *self.within, self.ids, *amounts.values()])
+        frame = read_frame(self.path, [*wanted.values(), *others], self.encoding, self.sheet)
         outcomes = {key: find_column(name, frame.columns) for key, name in wanted.items()}
         groups = list(dict.fromkeys(find_column(name, frame.columns) for name in self.groups))
+        within = list(dict.fromkeys(find_column(name, frame.columns) for name in self.within))
         missing = ("", *self.missing)
-        for name in groups:
+        for name in (*groups, *within):
             frame = filled(frame, name, missing, self.empty_groups, "--empty-groups drop or keep")
         for name in outcomes.values():
             filled(frame, name, missing, "refuse", "--missing")
@@ -61,7 +62,15 @@ class PredictionFile(Options):
             names = spelt_alike(pd.Series(raw.to_numpy().T.ravel(), name="the labels"), missing)
             values = pd.DataFrame(names.reshape(raw.shape[::-1]).T, columns=raw.columns)
         by_group = pd.DataFrame({name: spelt_alike(frame[name], missing) for name in groups})
-        found = {key: values[name] for key, name in outcomes.items()}
+        found: dict[str, Any] = {key: values[name] for key, name in outcomes.items()}
+        for key, name in amounts.items():
+            if name is not None:
+                filled(
+                    frame, name := find_column(name, frame.columns), missing, "refuse", "--missing"
+                )
+                found[key] = with_numbers(frame[[name]], (), missing, self.decimal)[name]
+        if within:
+            found["within"] = pd.DataFrame({n: spelt_alike(frame[n], missing) for n in within})
         if self.ids is not None:
             found["ids"] = frame[find_column(self.ids, frame.columns)].astype(str).str.strip()
         found = {key: each.reset_index(drop=True) for key, each in found.items()}

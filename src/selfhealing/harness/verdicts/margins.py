@@ -33,10 +33,7 @@ class SamplingMargins:
         requirement, contrast = reading.requirement, reading.contrast
         if requirement.per_sample or reading.whole is not None:
             return torch.zeros_like(reading.values)
-        deviation = _deviation(reading)
-        trained, held = (deviation / n**0.5 for n in (len(reading.samples), self.held_out_rows))
-        width = NormalDist().inv_cdf(self.confidence) * held
-        width = width.maximum(self._unseen(reading) + width / 2)
+        width, trained, held = self.errors(reading)
         wanted: Tensor = width + NormalDist().inv_cdf(_POWER) * held.hypot(trained)
         if contrast is None:
             return wanted.clamp(max=abs(requirement.level) / 2 or inf)
@@ -47,6 +44,13 @@ class SamplingMargins:
         margins = torch.where(width < room, wanted.minimum(_MOST_OF_ROOM * room), modest)
         smaller = contrast.count(contrast.members).minimum(contrast.count(contrast.peers))
         return margins.where(smaller >= _FEWEST_ROWS, -inf)
+
+    def errors(self, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
+        """The width of the deciding bound, and the training and the held-out standard errors."""
+        deviation = _deviation(reading)
+        trained, held = (deviation / n**0.5 for n in (len(reading.samples), self.held_out_rows))
+        width = NormalDist().inv_cdf(self.confidence) * held
+        return width.maximum(self._unseen(reading) + width / 2), trained, held
 
     def _unseen(self, reading: Reading) -> Tensor:
         """About what the bound adds for large values that the held-out rows may lack."""

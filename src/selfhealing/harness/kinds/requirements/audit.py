@@ -1,9 +1,6 @@
 """`audit`: judging any model's predictions against requirements, with no training."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from os import PathLike
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -19,108 +16,29 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import measured
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Constraint, Part, Task, squared_error
-from selfhealing.harness.kinds.requirements import audit_plots
+from selfhealing.harness.kinds.requirements.audit_result import Audit
 from selfhealing.harness.kinds.requirements.group_metrics import (
     group_metrics,
-    metrics_table,
+    slices,
     undefined_notes,
 )
 from selfhealing.harness.kinds.requirements.held_out import one_each, people_of, repeats_note
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
+    as_frame,
     check_order,
     class_numbers,
     group_numbers,
+    row_weights,
 )
 from selfhealing.harness.kinds.requirements.result import ROUNDING, positive_notes
-from selfhealing.harness.report.page import table_html, write_page
-from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.kinds.requirements.score_metrics import Scored
+from selfhealing.harness.kinds.requirements.tasks import with_strata
 from selfhealing.harness.verdicts.decisions import Guarantee
 from selfhealing.harness.verdicts.evidence import constraint_results
-from selfhealing.harness.verdicts.results import RequirementResult, Verdicts, result_table
 
 _MOST_CLASSES = 100
 """Whole numbers with more values than this are amounts, and other labels are refused."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Audit(Verdicts):
-    """Rates and errors by group, and whether each requirement holds on new rows."""
-
-    requirements: list[RequirementResult]
-    """One for each constraint, whose `held_out` is its value on the audited rows."""
-    intervals: pd.DataFrame
-    """`value`, `low`, `high` and `n` for each `metric` and `group`. Everyone's group is None."""
-    rows: "pd.Series[int]"
-    """The size of each group."""
-    confidence: float | None
-    notes: Sequence[str]
-
-    @property
-    def by_group(self) -> pd.DataFrame:
-        """A row for each group and a column for each metric, as in fairlearn's MetricFrame."""
-        values = self.intervals.dropna(subset="group").pivot(
-            index="group", columns="metric", values="value"
-        )
-        return values.loc[self.rows.index, self.overall.index]
-
-    @property
-    def overall(self) -> "pd.Series[float]":
-        return self.intervals[self.intervals["group"].isna()].set_index("metric")["value"]
-
-    def difference(self) -> "pd.Series[float]":
-        """Each metric's highest group less its lowest, or NaN if a group has no value."""
-        return self.by_group.max(skipna=False) - self.by_group.min(skipna=False)
-
-    def ratio(self) -> "pd.Series[float]":
-        """Each metric's lowest group over its highest, or NaN if a group has no value."""
-        return self.by_group.min(skipna=False) / self.by_group.max(skipna=False)
-
-    def summary(self) -> dict[str, Any]:
-        """Everything, as JSON values."""
-        cells = self.intervals.astype(object).where(self.intervals.notna(), None)
-        return {
-            **{key: getattr(self, key) for key in ("met", "status", "verdict", "confidence")},
-            "requirements": [asdict(each) for each in self.requirements],
-            "rows": self.rows.to_dict(),
-            "metrics": cells.to_dict("records"),
-        }
-
-    def tables(self) -> list[Table]:
-        """The groups' metrics, and then the requirements if there are any."""
-        groups = metrics_table(self.intervals, self.rows)
-        if not self.requirements:
-            return [replace(groups, notes=self.notes)]
-        cells = result_table(self.requirements).rename(columns={"held out": "value"})
-        return [groups, Table(list(cells.columns), cells.to_numpy().tolist(), [self.verdict])]
-
-    def report(
-        self, path: str | PathLike[str], title: str = "Audit", overwrite: bool = False
-    ) -> None:
-        """Write one HTML page. An earlier one is kept under a number, unless `overwrite`."""
-        groups, *judged = self.tables()
-        sections = [
-            Section(
-                "Requirements",
-                self.verdict,
-                [replace(each, notes=())],
-                audit_plots.constraints(self.requirements),
-            )
-            for each in judged
-        ]
-        text, plot = "Brackets are 95% intervals.", audit_plots.metrics(self.intervals, self.rows)
-        sections.append(Section("By group", text, [groups], [plot]))
-        write_page(Path(path).expanduser(), title, sections, overwrite)
-
-    def __repr__(self) -> str:
-        lines = []
-        for table in self.tables():
-            cells = pd.DataFrame(table.rows, columns=list(table.columns))
-            lines += [cells.to_string(index=False), *table.notes]
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        return "".join(map(table_html, self.tables()))
 
 
 def audit(
@@ -129,6 +47,9 @@ def audit(
     groups: Any = None,
     requirements: Any = (),
     *,
+    scores: Any = None,
+    sample_weight: Any = None,
+    within: Any = None,
     positive: Any = None,
     previous: Any = None,
     ids: Any = None,
@@ -145,6 +66,11 @@ def audit(
         groups: Each row's group, or several columns whose combinations are the groups.
         requirements: Constraint plugins that need only predictions. For classes, the loss of
             `group-loss` and `loss-disparity` is the error rate.
+        scores: Each row's score for the positive class, or `predict_proba`'s columns. It adds the
+            AUC, calibration, and each rate against the threshold.
+        sample_weight: How much of the population each row stands for, as in a survey. It is no
+            count of rows: unequal weights widen the intervals, and their scale has no effect.
+        within: A column or several, inside each of whose values the groups are compared.
         positive: The favourable class, for the table and for requirements that name none.
         previous: The previous model's class for each row, for `churn`.
         ids: Who each row is of. One row of each id is drawn and judged.
@@ -153,42 +79,92 @@ def audit(
             drawn from. With None, `met` speaks only of these rows.
     """
     guarantee = parse(Guarantee, {"confidence": confidence})
-    check_order(
-        {"y_true": y_true, "y_pred": y_pred, "groups": groups, "previous": previous, "ids": ids}
-    )
+    columns = {"y_true": y_true, "y_pred": y_pred, "groups": groups, "previous": previous}
+    columns |= {"scores": scores, "sample_weight": sample_weight, "within": within, "ids": ids}
+    check_order(columns)
     said = as_column(y_pred, "y_pred")
     truth = None if y_true is None else as_column(y_true, "y_true", len(said))
     amounts = _are_amounts(truth, said) if regression is None else regression
-    if amounts and (previous is not None or positive is not None):
-        raise InputError("`positive` and `previous` are for classes, and these are amounts")
+    if amounts and any(each is not None for each in (previous, positive, scores)):
+        raise InputError(
+            "`positive`, `previous` and `scores` are for classes, and these are amounts"
+        )
     task = _on_amounts(truth, said) if amounts else _on_classes(truth, said, previous, positive)
     part = replace(task.train, labelled=torch.zeros(len(said)) > 0) if truth is None else task.train
     numbers, names = (None, ()) if groups is None else group_numbers(groups)
     if numbers is not None and len(numbers) != len(said):
         raise InputError(f"there are {len(said):,} predictions but {len(numbers):,} groups")
     task = replace(task, train=replace(part, groups=numbers), groups=names)
-    counted = torch.ones(len(said)) > 0 if ids is None else one_each(people_of(ids, len(said)))
-    task = replace(task, train=task.train.take(counted))
+    constraints = constraints_of(requirements)
+    task = _counted(with_strata(task, constraints, within, None), sample_weight, ids)
 
     favourable = usual_positive(task.classes)
     if positive is not None:
         favourable = int(class_numbers(pd.Series([positive]), task.classes, "positive"))
     named = None if positive is None else task.classes[favourable or 0]
-    wanted = [_auditable(each, named).requirement(task) for each in constraints_of(requirements)]
+    wanted = [_auditable(each, named).requirement(task) for each in constraints]
     chosen = {each.positive for each in wanted if each.positive is not None}
     if positive is None and len(chosen) == 1:
         favourable = task.classes.index(min(chosen))
     found = measured(nn.Identity(), task, task.train, wanted)
-    results = constraint_results(None, found, task, guarantee, ROUNDING)
-    notes = [*positive_notes(wanted), *_never_predicted(task), *repeats_note(int((~counted).sum()))]
+    results = constraint_results(None, found, task, guarantee, ROUNDING, task.train.weights)
+    notes = [*positive_notes(wanted), *_never_predicted(task), *task.notes]
     if favourable is None and task.classes:
         notes.append("Name the `positive` class to see its rates.")
     elif favourable is not None and chosen != {task.classes[favourable]}:
         notes.append(f"The table's rates are of the class {task.classes[favourable]!r}.")
-    sizes = [] if numbers is None else numbers[counted].bincount(minlength=len(names)).tolist()
+    scored = None if scores is None else _scored(scores, task, favourable)
+    intervals = group_metrics(task, favourable, scored)
+    notes += undefined_notes(intervals)
+    if scored and truth is not None and not scored.calibrates:
+        notes.append("The scores aren't between 0 and 1, so their calibration isn't measured.")
+    own = task.train.groups
+    sizes = [] if own is None else own.bincount(minlength=len(names)).tolist()
     rows = pd.Series(sizes, pd.Index(names, name="group"), dtype=int, name="rows")
-    intervals = group_metrics(task, favourable)
-    return Audit(results, intervals, rows, guarantee.confidence, notes + undefined_notes(intervals))
+    curves = _curves(scored, task) if scored else {}
+    return Audit(results, intervals, rows, guarantee.confidence, notes, **curves)
+
+
+def _counted(task: Task, sample_weight: Any, ids: Any) -> Task:
+    """`task` with the rows that count, and with their weights unless those are all the same."""
+    part = replace(task.train, weights=row_weights(sample_weight, None, task.train.labels, ()))
+    if part.weights is not None:
+        part = replace(part, weights=part.weights / part.weights.max()).take(part.weights > 0)
+    if ids is not None:
+        counted = one_each(people_of(ids, len(task.train))[part.samples.ids])
+        part, task = (
+            part.take(counted),
+            replace(task, notes=(*repeats_note(int((~counted).sum())),)),
+        )
+    equal = part.weights is None or len(part.weights.unique()) == 1
+    return replace(task, train=replace(part, weights=None) if equal else part)
+
+
+def _scored(scores: Any, task: Task, positive: int | None) -> Scored:
+    part, frame = task.train, as_frame(scores, "scores")
+    if positive is None:
+        raise InputError("`scores` need `positive`: the class that they are the scores of")
+    if frame.shape[1] == len(task.classes):  # in the sorted order that scikit-learn uses
+        numbers = pd.to_numeric(names := pd.Series(task.classes), errors="coerce")
+        ranks = (names if numbers.isna().any() else numbers).rank()
+        frame = frame.iloc[:, [int(ranks[positive]) - 1]]
+    cells = pd.to_numeric(as_column(frame, "scores", len(part.samples.labels)), errors="coerce")
+    values = torch.tensor(cells.to_numpy(np.float64))
+    if not (finite := values.isfinite()).all():
+        raise InputError(f"the score in row {int(finite.int().argmin())} is no finite number")
+    truth = part.labels == positive if part.labelled is None else None
+    return Scored(values[part.samples.ids], truth, part.weights)
+
+
+def _curves(scored: Scored, task: Task) -> dict[str, pd.DataFrame]:
+    sliced = [(keys, rows) for keys, rows in slices(task) if len(rows)]
+    rates = [pd.DataFrame({**keys, **scored.rates(rows)}) for keys, rows in sliced]
+    bins = [
+        {**keys, **each}
+        for keys, rows in (sliced if scored.calibrates else ())
+        for each in scored.calibration(rows)
+    ]
+    return {"thresholds": pd.concat(rates, ignore_index=True), "calibration": pd.DataFrame(bins)}
 
 
 def _never_predicted(task: Task) -> list[str]:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from selfhealing.harness.kinds.requirements.group_metrics import RATES
+from selfhealing.harness.kinds.requirements.group_metrics import RATES, titles
 from selfhealing.harness.report.parts import Picture
 from selfhealing.harness.report.plots import panels, picture
 from selfhealing.harness.verdicts.results import RequirementResult
 
 _MOST_LINES = 30
 """More would not be legible. The tables have them all."""
+MOST_CURVES = 10
 _INCHES_PER_LINE = 0.26
 _STYLES = {"met": ("C2", "o"), "undecided": ("C1", "s"), "not met": ("C3", "X")}
 
@@ -23,26 +25,65 @@ def _label_lines(axes: Axes, names: Sequence[str]) -> None:
     axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def metrics(intervals: pd.DataFrame, rows: "pd.Series[int]") -> Picture:
-    names, by_metric = (
-        list(rows.nlargest(_MOST_LINES).index),
-        intervals.groupby("metric", sort=False),
-    )
+def largest(intervals: pd.DataFrame, count: int) -> list[str]:
+    """The titles of the largest groups, in the table's order, or everyone's if there are none."""
+    own = intervals.dropna(subset="group") if intervals["group"].notna().any() else intervals
+    sizes = own.groupby(titles(own), sort=False)["n"].max()
+    return list(sizes.index[sizes.index.isin(sizes[sizes > 0].nlargest(count).index)])
+
+
+def metrics(intervals: pd.DataFrame) -> Picture:
+    names, by_metric = largest(intervals, _MOST_LINES), intervals.groupby("metric", sort=False)
     figure, plots = panels(len(by_metric))
     height = (1 + _INCHES_PER_LINE * len(names)) * -(-len(plots) // 2)
     figure.set_figheight(max(height, 2))
     for at, (axes, (metric, found)) in enumerate(zip(plots, by_metric, strict=True)):
-        own = found.dropna(subset="group").set_index("group").loc[names]
+        own = found.set_index(titles(found)).loc[names]
         axes.hlines(range(len(names)), own["low"], own["high"])
         axes.plot(own["value"], range(len(names)), "o")
-        axes.axvline(found["value"].iloc[0], color="0.3", linestyle=":")
+        if "within" not in found:
+            axes.axvline(found["value"].iloc[0], color="0.3", linestyle=":")
         axes.set_title(str(metric), fontsize="medium")
         _label_lines(axes, [""] * len(names) if at % 2 else names)
         axes.locator_params(axis="x", nbins=5)
         if metric in RATES:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-    which = f"The {len(names)} largest groups" if len(names) < len(rows) else "Each group"
-    return picture(figure, f"{which}, with 95% intervals. The dotted line is everyone's value.")
+    which = f"The {len(names)} largest groups" if len(names) == _MOST_LINES else "Each group"
+    line = "" if "within" in intervals else " The dotted line is everyone's value."
+    return picture(figure, f"{which}, with 95% intervals.{line}")
+
+
+def _legend(figure: Figure, names: Sequence[str]) -> str:
+    """Name the first plot's curves, and say whose they are."""
+    lines, labels = figure.axes[0].get_lines()[: len(names)], [name[:48] for name in names]
+    figure.legend(
+        lines, labels, loc="outside lower center", ncols=min(3, len(names)), frameon=False
+    )
+    return f"the {len(names)} largest groups" if len(names) == MOST_CURVES else "each group"
+
+
+def thresholds(table: pd.DataFrame, names: Sequence[str]) -> Picture:
+    rates, by_title = [each for each in RATES if each in table], table.groupby(titles(table))
+    figure, plots = panels(len(rates), columns=3)
+    for axes, rate in zip(plots, rates, strict=True):
+        for own in map(by_title.get_group, names):
+            axes.plot(own["threshold"], own[rate])
+        axes.set(xlabel="threshold", ylabel=rate, ylim=(0, 1.02))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    who = _legend(figure, names)
+    return picture(figure, f"The rates of {who}, were scores from the threshold up selected.")
+
+
+def calibration(table: pd.DataFrame, names: Sequence[str]) -> Picture:
+    figure, (axes,) = panels()
+    figure.set_size_inches(9.8, 5)
+    for own in map(table.groupby(titles(table)).get_group, names):
+        (line,) = axes.plot(own["score"], own["value"], "o-", markersize=4)
+        axes.vlines(own["score"], own["low"], own["high"], color=line.get_color(), alpha=0.4)
+    axes.plot([0, 1], [0, 1], ":", color="0.3")
+    axes.set(xlabel="mean score", ylabel="share that is truly positive")
+    who = _legend(figure, names)
+    return picture(figure, f"Calibration of {who}, with 95% intervals. The dotted line is perfect.")
 
 
 def constraints(results: Sequence[RequirementResult]) -> list[Picture]:

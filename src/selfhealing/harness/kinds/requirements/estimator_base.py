@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -15,31 +16,41 @@ import torch
 from pydantic import PositiveInt
 from scipy import sparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
+from torch import Tensor, nn
 
 from selfhealing._registry.constraints import constraints_of
 from selfhealing._registry.lookup import describe
 from selfhealing._tables.copies import as_few_columns
 from selfhealing._torch.state import seeded
-from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Part, Task
+from selfhealing.api.requirements import Task
 from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.requirements import corrected
+from selfhealing.harness.kinds.requirements.corrected import CorrectedModel
+from selfhealing.harness.kinds.requirements.correcting import (
+    check_correctable,
+    honest_scores,
+    membership_model,
+    on_scores,
+    refuse_seen_rows,
+)
 from selfhealing.harness.kinds.requirements.features import (
     columns_at,
-    encoded,
     group_positions,
-    scaled,
     with_days,
+    with_inputs,
 )
-from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
+from selfhealing.harness.kinds.requirements.fitting import fitted, requirements_on, trainer_of
 from selfhealing.harness.kinds.requirements.held_out import (
+    by_id,
     checked_share,
     copies_in,
     divided,
+    merged,
     people_of,
     share_to_decide,
 )
@@ -48,13 +59,22 @@ from selfhealing.harness.kinds.requirements.labels_and_groups import (
     from_other_frame,
     group_numbers,
 )
-from selfhealing.harness.kinds.requirements.result import Trained
+from selfhealing.harness.kinds.requirements.probes import probe_rows
+from selfhealing.harness.kinds.requirements.result import Trained, assessed
+from selfhealing.harness.kinds.requirements.scorer import (
+    Form,
+    Scorer,
+    check_estimator_kind,
+    is_frozen,
+    labels_for,
+)
 from selfhealing.harness.kinds.requirements.table_defaults import table_defaults
-from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork, table_notes
+from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork
 from selfhealing.harness.kinds.requirements.tasks import with_strata
 from selfhealing.harness.verdicts.decisions import Guarantee
 
 NOTE = "estimator"
+_TRAINING = ("epochs", "batch_size", "learning_rate")
 _Self = TypeVar("_Self", bound="ConstrainedEstimator")
 
 
@@ -67,6 +87,9 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        if isinstance(self.estimator, BaseEstimator):
+            own = get_tags(self.estimator).input_tags
+            tags.input_tags.allow_nan, tags.input_tags.sparse = own.allow_nan, own.sparse
         return tags
 
     def _task(self, y: Any, size: int, sample_weight: Any, previous: Any) -> Task:
@@ -83,6 +106,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
         check_order({"X": X, "y": y, **columns})
+        form = self._form(X := from_other_frame(X))
         X = self._rows(X, reset=True)
         positions = group_positions(self.groups, self._names)
         if how.group_is_feature and not positions:
@@ -93,47 +117,123 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             chosen = trainer_of(self.trainer, self.requirements, {})[1]
             task = with_strata(task, chosen, columns["within"], partial(self._column, X))
-            task = self._divided(task, X, columns["ids"], bool(chosen and how.confidence))
+            task, people = self._divided(task, X, columns["ids"], chosen, how)
             if len(task.train) < 2:
                 raise InputError(f"training needs two or more rows, not {len(task.train)} sample")
-            task, factors = _with_inputs(task, X, positions, how.group_is_feature)
-            network, classes = self._network(task, [len(task.columns) or X.shape[1], *how.hidden])
-            trainer = trainer_of(
-                self.trainer, self.requirements, *self._options(task, bool(chosen))
-            )[0]
-            self.result_: Trained = fitted(trainer, network, task, chosen, how)()
-        if factors is not None:  # from now on the network takes the matrix as it is
-            network.get_parameter("layers.0.weight").data.mul_(factors)
-        self.model_ = TableModel(network, task.encoding, classes)
+            once = (
+                merged(task, people)
+                if task.held_out and chosen and columns["ids"] is None
+                else task
+            )
+            if self.estimator is None:
+                self._fit_own(once, X, positions, chosen, how)
+            else:
+                check_correctable(chosen)
+                scorer = self._scorer(X, form, [] if how.group_is_feature else positions, task)
+                scorer, scores = honest_scores(scorer, X, task, people, bool(chosen))
+                if chosen and how.confidence and is_frozen(self.estimator):
+                    refuse_seen_rows(scores, X, task, people)
+                self._fit_correction(scorer, scores, once, X, positions, chosen, how)
         if not self.result_.met:
             warnings.warn(self.result_.verdict, stacklevel=3)
         return self
 
+    def _fit_own(
+        self, task: Task, X: Any, positions: list[int], chosen: Sequence[Any], how: _Settings
+    ) -> None:
+        task, factors = with_inputs(task, X, positions, how.group_is_feature)
+        network, classes = self._network(task, [len(task.columns) or X.shape[1], *how.hidden])
+        trainer, free = self._trainer(task, bool(chosen), not how.hidden), deepcopy(network)
+
+        def unconstrained() -> nn.Module:
+            trainer.fit(free, task, [])
+            return free
+
+        self.result_: Trained = fitted(
+            trainer, network, task, chosen, how, None if how.hidden else unconstrained
+        )()
+        self.model_: TableModel | CorrectedModel
+        self.model_ = TableModel(network.taking_unscaled(factors), task.encoding, classes)
+
+    def _fit_correction(
+        self,
+        scorer: Scorer,
+        scores: Tensor,
+        task: Task,
+        X: Any,
+        positions: list[int],
+        chosen: Sequence[Any],
+        how: _Settings,
+    ) -> None:
+        seen = how.group_is_feature
+        membership = membership_model(task, X, positions, seen, how.hidden) if chosen else None
+        if membership is None and how.hidden:
+            raise InputError(
+                "beside `estimator`, `hidden` shapes the model of the groups: none is needed"
+            )
+        blank, classes = self._network(task, [1])
+        model = CorrectedModel(scorer, membership, blank, classes, probe_rows(X))
+        model, task = on_scores(model, scores, X, task)
+        if chosen:
+            trainer, free = self._trainer(task, True, linear=True), deepcopy(model.network)
+            self.result_ = fitted(trainer, model.network, task, chosen, how, lambda: free)()
+        elif any(getattr(self, key) is not None for key in _TRAINING):
+            raise InputError(
+                "without requirements nothing is trained: leave out epochs and the like"
+            )
+        else:
+            self.result_ = assessed(
+                model.network, task, requirements_on(task, (), how), task.train, how
+            )
+        self.model_, self.estimator_ = model, scorer.estimator
+
+    def _scorer(self, X: Any, form: Form, unseen: list[int], task: Task) -> Scorer:
+        check_estimator_kind(self.estimator, bool(task.classes))
+        names = [name for at, name in enumerate(self._names) if at not in unseen]
+        classes = labels_for(self.estimator, self.classes_.tolist()) if task.classes else []
+        scorer = Scorer(self.estimator, form, unseen if form == "sparse" else names, classes)
+        frozen = isinstance(self.estimator, FrozenEstimator)
+        return scorer.as_given(len(names), task.classes) if frozen else scorer
+
+    def _form(self, X: Any) -> Form:
+        """How the estimator is to get its rows."""
+        if sparse.issparse(X):
+            return "sparse"
+        listed = isinstance(X, list | tuple) or getattr(X, "ndim", 2) == 1
+        first = next(iter(X), None) if listed else None
+        if self.estimator is not None and isinstance(first, str):
+            return "texts"
+        named = isinstance(X, pd.DataFrame) and all(isinstance(each, str) for each in X.columns)
+        return "frame" if named or isinstance(first, Mapping) else "array"
+
     def _column(self, X: Any, name: Any) -> Any:
         return columns_at(X, group_positions(name, self._names))
 
-    def _divided(self, task: Task, X: Any, ids: Any, decides: bool) -> Task:
-        rows = task.train.samples.ids
+    def _divided(
+        self, task: Task, X: Any, ids: Any, chosen: Sequence[Any], how: _Settings
+    ) -> tuple[Task, Tensor]:
+        """`task` with its held-out rows, and who each row of `X` is of."""
+        rows, decides = task.train.samples.ids, bool(chosen and how.confidence)
         auto = isinstance(self.held_out, str) and self.held_out == "auto"
         share = share_to_decide(len(rows)) * decides if auto else checked_share(self.held_out or 0)
-        if not share:
+        if not share and not (chosen and self.estimator is not None):
             if ids is not None:
                 raise InputError("`ids` say how to divide the rows, and none are held out")
-            return task
+            return task, torch.arange(X.shape[0])
         if ids is not None:
-            return divided(task, share, people_of(ids, X.shape[0])[rows])
-        table = pd.DataFrame(as_few_columns(X)) if sparse.issparse(X) else X
-        copies = copies_in(task.train, inputs=table.iloc[rows.numpy()])
-        return divided(task, share, copies, merge=decides)
+            people = people_of(ids, X.shape[0])
+        else:
+            table = pd.DataFrame(as_few_columns(X)) if sparse.issparse(X) else X
+            people = by_id(copies_in(task.train, inputs=table.iloc[rows.numpy()]), rows)
+        return divided(task, share, people[rows]) if share else task, people
 
-    def _options(self, task: Task, bound: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The trainer's options that the user gave, and our defaults for the others."""
-        keys = ("epochs", "batch_size", "learning_rate")
-        given = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+    def _trainer(self, task: Task, bound: bool, linear: bool) -> Any:
+        """With the options that the user gave, and our defaults for the others."""
+        given = {key: getattr(self, key) for key in _TRAINING if getattr(self, key) is not None}
         own = self.trainer if isinstance(self.trainer, Mapping) else {}
-        if "optimiser" in own or "local_steps" in own:
-            return given, {}
-        return given, table_defaults(task, linear=not self.hidden, bound=bound)
+        plain = "optimiser" not in own and "local_steps" not in own
+        defaults = table_defaults(task, linear, bound) if plain else {}
+        return trainer_of(self.trainer, self.requirements, given, defaults)[0]
 
     @property
     def _names(self) -> list[str]:
@@ -142,35 +242,47 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _rows(self, X: Any, reset: bool = False) -> Any:
         """A frame with the columns' names from `fit`, or a sparse matrix."""
-        X = from_other_frame(X)
+        if self._form(X := from_other_frame(X)) == "texts":
+            X = pd.DataFrame(list(X))
+        by_name = not reset and (isinstance(self.model_, CorrectedModel) or self.model_.encoding)
         if isinstance(X, list | tuple) and len(X) and isinstance(X[0], list | tuple | Mapping):
             X = pd.DataFrame(list(X))
         named = isinstance(X, pd.DataFrame) and all(isinstance(each, str) for each in X.columns)
-        if named and not reset and hasattr(self, "feature_names_in_") and self.model_.encoding:
-            return with_days(X)  # columns are found by name, so the groups' may be absent
+        if named and by_name and hasattr(self, "feature_names_in_"):
+            return X  # columns are found by name, so the groups' may be absent
         if isinstance(X, np.ndarray) and X.dtype.kind in "OU" and X.ndim == 2:
             X = pd.DataFrame(X) if any(isinstance(each, str) for each in X.flat) else X
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
-            return with_days(X.set_axis(self._names, axis=1))
+            return X.set_axis(self._names, axis=1)
         X = validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=float, ensure_all_finite="allow-nan"
         )
         if isinstance(X, np.ndarray):
             return pd.DataFrame(X, columns=self._names)
-        if reset or not self.model_.encoding:
+        fitted_sparse = (
+            not reset
+            and isinstance(self.model_, CorrectedModel)
+            and self.model_.scorer.form == "sparse"
+        )
+        if fitted_sparse or not by_name:
             return sparse.csr_array(X)
         return pd.DataFrame(X.toarray(), columns=self._names)
 
     def _scores(self, X: Any) -> Tensor:
         check_is_fitted(self, "model_")
-        return self.model_.scores(self._rows(X))
+        rows = self._rows(X)
+        return self.model_.scores(with_days(rows) if isinstance(self.model_, TableModel) else rows)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the weights, the encoding, the settings and the verdict as one safetensors file."""
+        """Write the weights, the encoding, the settings and the verdict as one safetensors file.
+
+        With an `estimator`, the file holds the correction alone. Keep `estimator_` as you would
+        any other.
+        """
         check_is_fitted(self, "model_")
-        model, settings = self.model_, self.get_params()
-        assert isinstance(model.network, TableNetwork)
+        record, settings = self.model_.record(), self.get_params(deep=False)
+        del settings["estimator"]
         settings["requirements"] = list(map(_described, constraints_of(self.requirements)))
         if isinstance(weights := settings.get("class_weight"), dict):
             settings["class_weight"] = {str(name): each for name, each in weights.items()}
@@ -179,17 +291,29 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
             "columns": [self.n_features_in_, self._names * hasattr(self, "feature_names_in_")],
             "result": self.result_.summary(),
         }
-        notes = table_notes({"widths": model.network.widths}, model.encoding, model.classes)
-        Record(model.network.state_dict(), {**notes, NOTE: own}).save(path, NOTE)
+        Record(record.tensors, {**record.notes, NOTE: own}).save(path, NOTE)
 
     @classmethod
-    def load(cls: type[_Self], path: str | PathLike[str]) -> _Self:
-        """Read what `save` wrote. Nothing is unpickled, and no code in the file runs."""
+    def load(cls: type[_Self], path: str | PathLike[str], model: Any = None) -> _Self:
+        """Read what `save` wrote. Nothing is unpickled, and no code in the file runs.
+
+        A correction needs its fitted estimator as `model`, and refuses any other.
+        """
         record = Record.read(Path(path).expanduser())
-        if (own := record.notes.get(NOTE)) is None or set(own["settings"]) != {*cls().get_params()}:
+        if (own := record.notes.get(NOTE)) is None or {*own["settings"], "estimator"} != {
+            *cls().get_params()
+        }:
             raise InputError(f"{path} holds no {cls.__name__}: try sh.load_models")
         loaded = cls(**own["settings"])
-        loaded.model_ = TableModel.of(record)
+        if corrected.NOTE in record.notes:
+            loaded.model_, loaded.estimator_ = CorrectedModel.of(record, model), model
+            loaded.estimator = (
+                model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
+            )
+        elif model is None:
+            loaded.model_ = TableModel.of(record)
+        else:
+            raise InputError(f"{path} holds its whole model: leave out `model`")
         loaded.result_ = Trained.of(loaded.model_.network, own["result"])
         loaded.n_features_in_, names = own["columns"]
         if names:
@@ -226,23 +350,3 @@ def _grouped(task: Task, X: Any, positions: list[int], sensitive: Any) -> Task:
         raise InputError(f"there are {X.shape[0]} rows but {len(groups)} groups")
     part = replace(task.train, groups=groups[task.train.samples.ids])
     return replace(task, train=part, groups=names)
-
-
-def _with_inputs(
-    task: Task, X: Any, positions: list[int], seen: bool
-) -> tuple[Task, Tensor | None]:
-    """`task` with `X` as its inputs and, if that is sparse, the factors that scaled it."""
-    training, factors = task.train.samples.ids, None
-    if sparse.issparse(X):
-        source, factors = scaled(X, training, [] if seen else positions)
-    else:
-        groups = list(X.columns[positions])
-        used = X if seen else X.drop(columns=groups)
-        source, encoding = encoded(used, training, task.train.weights, groups)
-        task = replace(task, columns=encoding.features, encoding=encoding)
-
-    def filled(part: Part) -> Part:
-        return replace(part, samples=Samples(source, part.samples.labels, part.samples.ids))
-
-    held_out = filled(task.held_out) if task.held_out else None
-    return replace(task, train=filled(task.train), held_out=held_out), factors

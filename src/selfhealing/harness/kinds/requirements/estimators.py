@@ -40,8 +40,11 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
     Args:
         requirements: Constraint plugins, such as `{"name": "demographic-parity", "level": 0.05}`.
         groups: A column of `X` by name or position, or several, whose combinations are the groups.
+        estimator: A scikit-learn classifier or pipeline that gives scores. A copy is fitted, unless
+            it is a `FrozenEstimator`, and its scores are corrected. By default the model is ours.
         group_is_feature: Whether the model sees those columns. If not, `predict` needs none.
-        hidden: The width of each hidden layer. With none, the model is linear.
+        hidden: The width of each hidden layer. With none, the model is linear. Beside `estimator`,
+            this is the model from which the correction guesses a row's group.
         confidence: With which all that is called met holds in the population. With None, all rows
             are trained on, to the levels as stated, and `met` speaks only of them.
         held_out: The share of rows on which to decide. `"auto"` is half, or less of a large table.
@@ -59,6 +62,7 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
         requirements: Any = (),
         *,
         groups: Any = None,
+        estimator: Any = None,
         group_is_feature: bool = False,
         hidden: Sequence[int] = (),
         confidence: float | None = 0.95,
@@ -71,7 +75,7 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
         learning_rate: float | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.requirements, self.groups = requirements, groups
+        self.requirements, self.groups, self.estimator = requirements, groups, estimator
         self.group_is_feature, self.hidden = group_is_feature, hidden
         self.confidence, self.held_out, self.exceptions = confidence, held_out, exceptions
         self.class_weight, self.trainer, self.random_state = class_weight, trainer, random_state
@@ -151,6 +155,7 @@ class ConstrainedRegressor(RegressorMixin, ConstrainedEstimator):  # type: ignor
         requirements: Any = (),
         *,
         groups: Any = None,
+        estimator: Any = None,
         group_is_feature: bool = False,
         hidden: Sequence[int] = (),
         confidence: float | None = 0.95,
@@ -162,7 +167,7 @@ class ConstrainedRegressor(RegressorMixin, ConstrainedEstimator):  # type: ignor
         learning_rate: float | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.requirements, self.groups = requirements, groups
+        self.requirements, self.groups, self.estimator = requirements, groups, estimator
         self.group_is_feature, self.hidden = group_is_feature, hidden
         self.confidence, self.held_out, self.exceptions = confidence, held_out, exceptions
         self.trainer, self.random_state = trainer, random_state

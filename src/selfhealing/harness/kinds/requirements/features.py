@@ -1,7 +1,7 @@
 """An estimator's `X`, from raw columns or a sparse matrix, as inputs for a network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from selfhealing._tables.encoders import MOST_CATEGORIES, fitted_encoding
 from selfhealing._tables.encoding import MISSING, Encoding, categories_of, find_column
-from selfhealing.api.data import Rows
+from selfhealing.api.data import Rows, Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.requirements import Part, Task
 from selfhealing.harness.kinds.requirements.tasks import SparseRows
 
 _MOST_DENSE = 1000
@@ -25,7 +26,7 @@ _TIMES = ("datetime64", "datetime", "date")
 
 
 @dataclass(frozen=True)
-class _DenseRows:
+class DenseRows:
     features: Tensor
 
     def __getitem__(self, rows: Tensor) -> Tensor:
@@ -50,8 +51,10 @@ def columns_at(X: Any, positions: list[int]) -> Any:
     return X.iloc[:, positions] if isinstance(X, pd.DataFrame) else X[:, positions].toarray()
 
 
-def with_days(frame: pd.DataFrame) -> pd.DataFrame:
-    """`frame` with its dates and durations as numbers of days."""
+def with_days(frame: Any) -> Any:
+    """`frame` with its dates and durations as numbers of days. A matrix stays as it is."""
+    if not isinstance(frame, pd.DataFrame):
+        return frame
     days, day = {}, pd.Timedelta(days=1)
     for name, cells in frame.items():
         if cells.dtype.kind == "m":
@@ -79,7 +82,7 @@ def encoded(
     typed = {k: cells.astype(object) if k in coded else _typed(cells) for k, cells in seen.items()}
     own = None if weights is None else weights.numpy()
     encoding = fitted_encoding(pd.DataFrame(typed), MISSING, own)
-    return _DenseRows(encoding.encode(frame)), encoding
+    return DenseRows(encoding.encode(frame)), encoding
 
 
 def scaled(matrix: Any, training: Tensor, unused: Sequence[int]) -> tuple[Rows, Tensor]:
@@ -90,3 +93,24 @@ def scaled(matrix: Any, training: Tensor, unused: Sequence[int]) -> tuple[Rows, 
     factors[list(unused)] = 0
     product = sparse.csr_array(matrix @ sparse.diags_array(factors))
     return SparseRows(product, dense=matrix.shape[1] <= _MOST_DENSE), torch.from_numpy(factors)
+
+
+def with_inputs(task: Task, X: Any, positions: list[int], seen: bool) -> tuple[Task, Tensor | None]:
+    """`task` with `X` as its inputs and, if that is sparse, the factors that scaled it."""
+    training, factors = task.train.samples.ids, None
+    if sparse.issparse(X):
+        source, factors = scaled(X, training, [] if seen else positions)
+    else:
+        groups = list(X.columns[positions])
+        used = with_days(X if seen else X.drop(columns=groups))
+        source, encoding = encoded(used, training, task.train.weights, groups)
+        task = replace(task, columns=encoding.features, encoding=encoding)
+    return with_source(task, source), factors
+
+
+def with_source(task: Task, source: Rows) -> Task:
+    def filled(part: Part) -> Part:
+        return replace(part, samples=Samples(source, part.samples.labels, part.samples.ids))
+
+    held_out = filled(task.held_out) if task.held_out else None
+    return replace(task, train=filled(task.train), held_out=held_out)

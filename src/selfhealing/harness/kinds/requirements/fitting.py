@@ -18,6 +18,7 @@ from selfhealing.api.options import parse
 from selfhealing.api.requirements import Constraint, Requirement, Task
 from selfhealing.api.scores import placement
 from selfhealing.api.text import TextTrainer
+from selfhealing.harness.kinds.requirements.path import weakest_that_passes
 from selfhealing.harness.kinds.requirements.result import Trained, assessed, with_history
 from selfhealing.harness.verdicts.decisions import Guarantee
 from selfhealing.harness.verdicts.margins import SamplingMargins
@@ -75,15 +76,17 @@ def fitted(
     task: Task,
     constraints: Sequence[Constraint],
     guarantee: Guarantee,
+    unconstrained: Callable[[], nn.Module] | None = None,
 ) -> Callable[[], Trained]:
     """Train `model` in place. Call what this returns to measure it.
 
     It is measured against the trainer's own requirements or, if that takes none, `constraints`.
-    Of the held-out rows, training learns only how many there are.
+    Of the held-out rows, training learns only how many there are. For a linear model, give the
+    `unconstrained` one too: those rows then choose the weakest correction of it that they pass.
     """
     few = task.train.samples.take(slice(4))[0].to(*placement(model))
     if not (task.classes and gives_probabilities(model, few)):
-        return _fitted(trainer, model, task, constraints, guarantee)
+        return _fitted(trainer, model, task, constraints, guarantee, unconstrained)
     if (loss := task.loss) is not None:  # the user's own, which takes the model's own output
         task = replace(task, loss=lambda logits, labels: loss(_squashed(logits), labels))
     measure = _fitted(trainer, AsLogits(model), task, constraints, guarantee)
@@ -113,14 +116,22 @@ def _fitted(
     task: Task,
     constraints: Sequence[Constraint],
     guarantee: Guarantee,
+    unconstrained: Callable[[], nn.Module] | None = None,
 ) -> Callable[[], Trained]:
     if isinstance(trainer, ConstrainedTrainer):
         wanted, margins = requirements_on(task, trainer.requirements, guarantee), None
         if guarantee.confidence and task.held_out:
             margins = SamplingMargins(guarantee.confidence, len(task.held_out))
         history = trainer.fit(model, task, wanted, margins)
-        arguments = (model, task, wanted, history.checked, guarantee, trainer.tolerance)
-        return lambda: with_history(assessed(*arguments), task, history)
+        judging, tolerance = guarantee, trainer.tolerance
+        on_outputs = all(getattr(each, "from_predictions", False) for each in trainer.requirements)
+        if unconstrained and margins and wanted and history.selected and on_outputs:
+            confidence = weakest_that_passes(model, unconstrained, task, wanted, margins, tolerance)
+            judging = guarantee.model_copy(update={"confidence": confidence})
+        judge = partial(assessed, model, task, wanted, history.checked, judging, tolerance)
+        return lambda: with_history(
+            replace(judge(), confidence=guarantee.confidence), task, history
+        )
     part = task.train
     if task.loss is not None or part.labelled is not None or part.weights is not None:
         raise InputError(

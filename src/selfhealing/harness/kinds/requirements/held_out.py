@@ -58,12 +58,8 @@ def one_each(people: Tensor) -> Tensor:
     return chosen
 
 
-def divided(task: Task, share: float, people: Tensor, merge: bool = False) -> Task:
-    """`task` with this share of each group's people held out, one row of each.
-
-    With `merge`, a person's rows are copies. In training they become one row of their joint
-    weight, which leaves the loss as it was and lets requirements count that row once.
-    """
+def divided(task: Task, share: float, people: Tensor) -> Task:
+    """`task` with this share of each group's people held out, one row of each."""
     part, counted = task.train, one_each(people)
     groups = torch.zeros(len(part)) if part.groups is None else part.groups
     order, chosen = torch.randperm(len(part)), torch.zeros(len(part), dtype=torch.bool)
@@ -73,12 +69,26 @@ def divided(task: Task, share: float, people: Tensor, merge: bool = False) -> Ta
         rows = order[shuffled == group]
         chosen[rows[: int(share * len(rows))]] = True
     training = ~torch.isin(people, people[chosen])
-    if merge and not counted.all():
-        weights = people.bincount(part.weights).double()[people]
-        part, training = replace(part, weights=weights), training & counted
     held_out = part.take(chosen) if chosen.any() else None
     notes = (*task.notes, *repeats_note(int((~counted).sum())))
     return replace(task, train=part.take(training), held_out=held_out, notes=notes)
+
+
+def by_id(people: Tensor, ids: Tensor) -> Tensor:
+    """From a number for each row of a part to one for each of its samples' `ids`."""
+    return people.new_zeros(int(ids.max()) + 1).index_copy_(0, ids, people)
+
+
+def merged(task: Task, copies: Tensor) -> Task:
+    """`task` with a training row's copies as its weight, so that requirements count it once.
+
+    `copies` has a number for each of the samples' ids.
+    """
+    own = copies[task.train.samples.ids]
+    if (kept := one_each(own)).all():
+        return task
+    part = replace(task.train, weights=own.bincount(task.train.weights).double()[own])
+    return replace(task, train=part.take(kept))
 
 
 def without_copies(task: Task) -> Task:

@@ -39,3 +39,9 @@ def table_defaults(task: Task, linear: bool, bound: bool) -> dict[str, Any]:
         "batch_size": size,
         "epochs": 60 if size == rows else max(5, min(20, _MOST_STEPS * size // rows)),
     }
+
+
+def membership_defaults(task: Task, linear: bool) -> dict[str, Any]:
+    """For the model of a row's group. It must hold on new rows, so it is brief and decays."""
+    found = {**table_defaults(task, linear, bound=False), "epochs": 8}
+    return {**found, "optimiser_options": {**found["optimiser_options"], "weight_decay": 1e-4}}

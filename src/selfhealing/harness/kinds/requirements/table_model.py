@@ -45,6 +45,12 @@ class TableNetwork(nn.Module):
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float64))
 
+    def taking_unscaled(self, factors: Tensor | None) -> "TableNetwork":
+        """Fold in the `factors` that its inputs were scaled by in training."""
+        if factors is not None:
+            self.get_parameter("layers.0.weight").data.mul_(factors)
+        return self
+
     def forward(self, inputs: Tensor) -> Tensor:
         for at, layer in enumerate(self.layers):
             inputs = layer(inputs.relu() if at else inputs)
@@ -91,6 +97,10 @@ class TableModel:
                 yield self.encoding.encode(rows.iloc[start:end])
             elif matrix is not None:
                 yield matrix[torch.arange(start, end)]
+
+    def record(self) -> Record:
+        notes = table_notes({"widths": self.network.widths}, self.encoding, self.classes)
+        return Record(self.network.state_dict(), notes)
 
     @classmethod
     def of(cls, record: Record, network: nn.Module | None = None) -> "TableModel":

@@ -27,9 +27,11 @@ from selfhealing.harness.kinds.requirements.fine_tuning import fine_tuned
 from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
 from selfhealing.harness.kinds.requirements.held_out import (
     USUAL_SHARE,
+    by_id,
     checked_share,
     copies_in,
     divided,
+    merged,
     people_of,
     share_to_decide,
     without_copies,
@@ -162,8 +164,10 @@ def _held_out(task: Task, given: Any, ids: Any, decides: bool, merge: bool) -> T
             raise InputError("this data has a test part of its own, so held_out can't be a share")
         task = replace(task, held_out=None)
     if task.held_out is None and share:
+        rows = task.train.samples.ids
         people = copies_in(task.train) if ids is None else people_of(ids, len(task.train))
-        return divided(task, share, people, merge and ids is None)
+        task = divided(task, share, people)
+        return merged(task, by_id(people, rows)) if merge and ids is None else task
     if ids is not None:
         raise InputError("`ids` say how to divide the data: give held_out as a share")
     if task.strata and task.held_out is not None:

@@ -1,0 +1,106 @@
+"""Preparing the correction of a user's estimator: honest scores, and who each row may be."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from sklearn.frozen import FrozenEstimator
+from torch import Tensor, nn
+
+from selfhealing._registry.lookup import describe
+from selfhealing._tables.encoders import NoColumns
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.requirements import Constraint, Part, Task
+from selfhealing.harness.kinds.requirements.corrected import CorrectedModel
+from selfhealing.harness.kinds.requirements.features import DenseRows, with_inputs, with_source
+from selfhealing.harness.kinds.requirements.fitting import trainer_of
+from selfhealing.harness.kinds.requirements.held_out import one_each
+from selfhealing.harness.kinds.requirements.scorer import Scorer, is_frozen, rows_at
+from selfhealing.harness.kinds.requirements.seen_rows import looks_fitted_on
+from selfhealing.harness.kinds.requirements.table_defaults import membership_defaults
+from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork
+from selfhealing.harness.kinds.requirements.tasks import SparseRows
+
+FROZEN_NOTE = "This holds only if the frozen estimator was fitted and tuned on none of these rows."
+
+
+def check_correctable(constraints: Sequence[Constraint]) -> None:
+    for each in constraints:
+        if not getattr(each, "from_predictions", False) or getattr(each, "previous", None):
+            name = describe("constraint", each)["name"]
+            raise InputError(f"{name} runs a model on its inputs, and a correction has only scores")
+
+
+def honest_scores(
+    scorer: Scorer, rows: Any, task: Task, people: Tensor, corrected: bool
+) -> tuple[Scorer, Tensor]:
+    """The fitted estimator and, by id, scores of rows that it hadn't seen if it is `corrected`."""
+    if isinstance(scorer.estimator, FrozenEstimator):
+        return scorer, scorer.scores(rows)
+    final, ids = scorer.fitted(rows, task.train), task.train.samples.ids
+    scores = torch.zeros(rows.shape[0], len(scorer.classes) or 1, dtype=torch.float64)
+    if task.held_out is not None:
+        scores[task.held_out.samples.ids] = final.scores(rows_at(rows, task.held_out.samples.ids))
+    if corrected:
+        scores[ids] = scorer.cross_fitted(rows, task.train, people[ids])
+    else:
+        scores[ids] = final.scores(rows_at(rows, ids))
+    return final, scores
+
+
+def refuse_seen_rows(scores: Tensor, rows: Any, task: Task, people: Tensor) -> None:
+    ids = torch.cat([each.samples.ids for each in (task.train, task.held_out) if each])
+    ids = ids[one_each(people[ids])]  # copies' residuals agree, wherever they were drawn
+    features: Any = None
+    with suppress(NoColumns):
+        source = with_inputs(task, rows, [], False)[0].train.samples.source
+        features = (
+            source.matrix[ids.numpy()] if isinstance(source, SparseRows) else source[ids].numpy()
+        )
+    if looks_fitted_on(scores[ids], task.train.samples.labels[ids], features):
+        raise InputError(
+            "the frozen estimator fits these rows as only its training rows would: give rows "
+            "that it never saw, or give it unfrozen so that a copy is fitted"
+        )
+
+
+def membership_model(
+    task: Task, rows: Any, positions: list[int], seen: bool, hidden: Sequence[int]
+) -> TableModel | None:
+    """A model of the cell that a row is in: its group, its stratum and its previous decision."""
+    part = task.train
+    columns = [each for each in (part.groups, part.strata, part.previous) if each is not None]
+    if not columns:
+        return None
+    kinds, cells = torch.stack(columns, 1).unique(dim=0, return_inverse=True)
+    labels = cells.new_zeros(rows.shape[0]).index_copy_(0, part.samples.ids, cells)
+    names = tuple(map(str, range(len(kinds))))
+    own = Task(Part(Samples(torch.zeros(0), labels, part.samples.ids)), classes=names)
+    if seen and len(columns) == 1 and isinstance(rows, pd.DataFrame):  # nothing is left to guess
+        rows, positions = rows.iloc[:, positions], list(range(len(positions)))
+    try:
+        own, factors = with_inputs(own, rows, positions, seen)
+    except NoColumns:
+        return None
+    network = TableNetwork([len(own.columns) or rows.shape[1], *hidden, max(2, len(kinds))])
+    trainer_of("primal-dual", (), {}, membership_defaults(own, not hidden))[0].fit(network, own, [])
+    return TableModel(network.taking_unscaled(factors), own.encoding, names)
+
+
+def on_scores(
+    model: CorrectedModel, scores: Tensor, rows: Any, task: Task
+) -> tuple[CorrectedModel, Task]:
+    """`model` with a correction that changes nothing yet, and `task` with that one's inputs."""
+    features, blank = model.features(scores, rows), model.network
+    network = TableNetwork(
+        [features.shape[1], blank.widths[-1]], float(blank.mean), float(blank.scale)
+    )
+    nn.init.eye_(network.get_parameter("layers.0.weight"))
+    notes = (*task.notes, *[FROZEN_NOTE] * is_frozen(model.scorer.estimator))
+    return replace(model, network=network), replace(
+        with_source(task, DenseRows(features)), notes=notes
+    )
