@@ -69,7 +69,7 @@ def _steps(column: Any) -> Any:
 def _too_balanced(residuals: NDArray[np.float64], features: Any) -> bool:
     """Whether the score statistic is too small for χ², which is the least that new rows give."""
     constant = sparse.csc_array(np.ones((len(residuals), 1)))
-    terms = sparse.hstack([constant, features]).multiply(residuals[:, None])
+    terms: Any = sparse.hstack([constant, features]).multiply(residuals[:, None])
     sums, products = np.asarray(terms.sum(0)).ravel(), (terms.T @ terms).toarray()
     solution, _, rank, _ = np.linalg.lstsq(products, sums, rcond=1e-10)
     return bool(stats.chi2.cdf(sums @ solution, rank) < _FALSE_ALARM)
