@@ -57,7 +57,7 @@ def fit(name, model, train, threat, minutes, trainer):
     if name == "all-weights":
         options = {**ALL_WEIGHTS, **threat, "minutes": minutes, **trainer}
         with seeded(0):
-            return model, build("trainer", options).fit(model, Splits(train, train, ()))
+            return model, build("trainer", options).train(model, Splits(train, train, ()))
     aim = {} if "preset" in FITS[name] else {"threat": threat, "minutes": minutes}
     healed = sh.heal(model, train, **aim, **FITS[name], trainer=trainer or None)
     return healed, dict(healed.recipe.tuning)

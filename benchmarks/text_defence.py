@@ -7,14 +7,13 @@ The step `fit` writes CONTROLLER, and the others read it. Times are the process'
 
 import sys
 import time
-from functools import partial
 
+from selfhealing.harness.kinds.robustness.text_measures import overhead
 from torch import nn
 
 import selfhealing as sh
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded
-from selfhealing.harness.kinds.robustness.text_measures import overhead
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ATTACKS = {
@@ -52,7 +51,7 @@ def run(step, file, data):
     elif step == "lora-at":
         with seeded(0):
             texts = data.train.split(LORA_TEXTS, 0)[0]
-            build("trainer", LORA_AT).fine_tune(reader, texts, partial(build, "attack"))
+            build("trainer", LORA_AT).train(reader, texts)
         print(f"lora-at trained in {time.process_time() - start:.0f} s")
         show(step, reader.model, data.test.split(100, 0)[0], "edits")
     elif step == "clean":

@@ -8,7 +8,7 @@ from .harness.evaluation.result import Result as Result
 from .harness.healing.export import export as export
 from .harness.healing.files import load as load
 from .harness.healing.files import save as save
-from .harness.healing.fit import heal as heal
+from .harness.healing.heal import heal as heal
 from .harness.healing.healed import Healed as Healed
 from .harness.inputs.published import pretrained as pretrained
 from .harness.kinds.navigation.grid import NavigationEnv as NavigationEnv

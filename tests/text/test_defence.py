@@ -6,20 +6,24 @@ import json
 import logging
 import pickle
 import string
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import selfhealing as sh
+from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.text_healed import Respelled
-from selfhealing.harness.healing.text_lexicon import Lexicon
-from selfhealing.harness.healing.text_speller import Pieces, Speller
-from selfhealing.harness.healing.text_votes import Ballots
+from selfhealing.harness.modalities.text.lexicon import Lexicon
+from selfhealing.harness.modalities.text.speller import Pieces, Speller
+from selfhealing.harness.modalities.text.votes import Ballots
+from selfhealing.harness.modalities.text.word_control import WordControl
 from selfhealing.plugins.attacks.text.edits import Edits
 
 
@@ -56,7 +60,10 @@ def test_attacks_find_the_few_slips_that_the_defence_misreads(attack, healed, tr
     words = {"the": 1.0, "boring": 1.0, "borngs": 9.0, "great": 1.0, "plot": 1.0}
     speller = Speller(healed.speller.pieces, Lexicon(words))
     votes = torch.zeros(6, 2).index_put_((torch.tensor(3), torch.tensor(1)), torch.tensor(99.0))
-    model, texts = Respelled(healed, speller, votes), ["the boring plot", "the great plot"]
+    model, texts = (
+        healed.with_outer(WordControl(speller, votes)),
+        ["the boring plot", "the great plot"],
+    )
     known = [
         all(logits(model, tokenizer, [f"the {s} plot" for s in every_slip(w)]).argmax(1) == label)
         for label, w in enumerate(["boring", "great"])
@@ -72,15 +79,17 @@ def test_attacks_find_the_few_slips_that_the_defence_misreads(attack, healed, tr
 def test_it_saves_loads_and_serves_raw_strings_without_a_warning(
     healed, trained, tokenizer, tmp_path, caplog, monkeypatch
 ):
-    voting = Respelled(
-        healed, healed.speller, torch.randn(1 + len(healed.speller.lexicon.weights), 2)
+    voting = healed.with_outer(
+        WordControl(healed.speller, torch.randn(1 + len(healed.speller.lexicon.weights), 2))
     )
     sh.save(voting, tmp_path / "words")
     loaded, texts = sh.load(tmp_path / "words", trained), ["the plot was sueprb", "awfl", ""]
     clean = logits(voting, tokenizer, ["the plot was superb", "awful", ""])
     torch.testing.assert_close(logits(loaded, tokenizer, texts), clean)
     torch.testing.assert_close(logits(pickle.loads(pickle.dumps(loaded)), tokenizer, texts), clean)
-    assert not torch.allclose(logits(Respelled(healed, healed.speller), tokenizer, texts), clean)
+    assert not torch.allclose(
+        logits(healed.with_outer(WordControl(healed.speller)), tokenizer, texts), clean
+    )
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     served = transformers.pipeline("text-classification", loaded, tokenizer=tokenizer)(texts)
     assert [each["score"] for each in served] == pytest.approx(clean.softmax(1).amax(1).tolist())
@@ -144,7 +153,7 @@ def test_a_defences_figures_do_not_depend_on_the_others_in_the_run(
 ):
     pd.DataFrame({"text": reviews[0], "label": reviews[1]}).to_csv(tmp_path / "a.csv", index=False)
     common = f"data = 'a.csv'\nmodel = '{saved}'\nsamples = 16\n"
-    common += "threats = [{name = 'edits', queries = 5}]\n"
+    common += "threats = [{name = 'edits', queries = 20}]\n"
     pd_row, fitted = "{name = 'PD', preset = 'paper-pid'}", "{name = 'fitted', threat = 'edits'}"
     found = []
     for name, defences in (("one", [pd_row]), ("two", [fitted, pd_row])):
@@ -156,3 +165,54 @@ def test_a_defences_figures_do_not_depend_on_the_others_in_the_run(
         found.append({row["defence"]: row["robust"] for row in json.loads(shown)["rows"]})
     assert found[1].pop("fitted")["value"] > found[1]["none"]["value"]
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("name", ["edits", "pid"])
+def test_a_format_1_controller_gives_the_scores_that_it_did(name, tiny):
+    folder, model = Path(__file__).parents[1] / "stored/format-1/text", tiny("distilbert")
+    model.load_state_dict(load_file(folder / "weights.safetensors"))
+    known, healed = (
+        load_file(folder / "scores.safetensors"),
+        sh.load(folder / f"{name}.safetensors", model),
+    )
+    found = healed(input_ids=known["input_ids"], attention_mask=known["attention_mask"]).logits
+    torch.testing.assert_close(found, known[name], atol=1e-4, rtol=1e-4)
+    assert type(healed) is sh.Healed
+
+
+def test_case_85_a_path_is_read_as_for_tensors(trained, tokenizer, reviews, tmp_path):
+    names = [trained.config.id2label[label] for label in reviews[1]]
+    pd.DataFrame({"text": reviews[0], "label": names}).to_csv(tmp_path / "a.csv", index=False)
+    part = build("dataset", {"name": "texts", "path": tmp_path / "a.csv"}).texts().train
+    options = {"tokenizer": tokenizer, "embedding": {"name": "tucker", "rank": 8}}
+    by_path, by_hand = (sh.heal(trained, data, **options) for data in (tmp_path / "a.csv", part))
+    torch.testing.assert_close(*(logits(m, tokenizer, reviews[0][:5]) for m in (by_path, by_hand)))
+
+
+def test_case_85_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, reviews, tmp_path):
+    settings = LoraConfig(target_modules=["q_lin"], task_type="SEQ_CLS")
+    model = get_peft_model(copy.deepcopy(trained), settings)
+    before = weights_digest(model)
+    sh.save(sh.heal(model, reviews, tokenizer=tokenizer, threat="edits"), tmp_path / "a")
+    healed = sh.load(tmp_path / "a", model)
+    assert logits(healed, tokenizer, ["it was sueprb", "awfl"]).argmax(1).tolist() == [1, 0]
+    assert weights_digest(model) == before
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"bounds": (0, 2)}, "bounds doesn't apply to texts"),
+        ({"batch_size": 4}, "batch_size doesn't apply to texts"),
+        ({"smoothing": {"sigma": 1}}, "smoothing doesn't apply to texts"),
+        ({"eps": 0.1}, "not a norm"),
+        ({"threat": "edits", "trainer": "lora"}, "would ignore the threat"),
+        ({"threat": "edits", "trainer": {"attack": "single-slip"}}, "an attack of its own"),
+        ({"threat": "edits", "trainer": {"minutes": 2}, "minutes": 1}, "minutes is for"),
+    ],
+)
+def test_case_85_an_option_that_would_be_dropped_is_refused(
+    trained, tokenizer, reviews, given, cause
+):
+    with pytest.raises(sh.InputError, match=cause):
+        sh.heal(trained, reviews, tokenizer=tokenizer, **given)

@@ -41,7 +41,7 @@ def test_blocks_are_found_and_padding_changes_nothing(
 
 
 def test_fitting_sees_the_real_tokens_of_correct_texts_only(trained, tokenizer, reviews):
-    texts, labels = reviews[0][:60], reviews[1][:60]
+    texts, labels, trained = reviews[0][:60], reviews[1][:60], copy.deepcopy(trained)
     labels[:10] = [1 - label for label in labels[:10]]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     real = batch["attention_mask"][10:].bool()

@@ -118,7 +118,7 @@ def test_trainers_mend_a_model_through_low_rank_updates(name, trained, tokenizer
     data = Texts.of([(text,) for text in reviews[0][:64]], torch.tensor(reviews[1][:64]))
     reader.model.classifier.weight.data.zero_()
     trainer = build("trainer", {"name": name, "batch_size": 4, "learning_rate": 0.01, "rank": 2})
-    trainer.fine_tune(reader, data, lambda spec: build("attack", {"name": spec, "queries": 4}))
+    trainer.train(reader, data)
     assert (reader.scores(reader.encode(data.texts)).argmax(1) == data.labels).float().mean() > 0.9
     before, after = trained.state_dict(), reader.model.state_dict()
     assert before.keys() == after.keys()

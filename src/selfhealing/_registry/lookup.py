@@ -171,11 +171,15 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
     return plugin
 
 
-def describe(kind: str, plugin: object) -> dict[str, Any]:
-    """The mapping from which `build` makes `plugin` again, if its class is registered."""
+def name_of(kind: str, plugin: object) -> str:
+    """The name under which the plugin's class is registered, or else where that class is."""
     cls = type(plugin)
     target = f"{cls.__module__}:{cls.__qualname__}"
     entries = installed().entries[kind].items()
-    name = next((name for name, each in entries if each.ref.target in (target, cls)), target)
+    return next((name for name, each in entries if each.ref.target in (target, cls)), target)
+
+
+def describe(kind: str, plugin: object) -> dict[str, Any]:
+    """The mapping from which `build` makes `plugin` again, if its class is registered."""
     options = plugin.model_dump(mode="json") if isinstance(plugin, BaseModel) else {}
-    return {"name": name, **options}
+    return {"name": name_of(kind, plugin), **options}

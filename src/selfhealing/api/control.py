@@ -173,7 +173,7 @@ class System:
     """The frozen model as a controller sees it while fitting."""
 
     sites: Sequence[Site]
-    rollout: Callable[[Tensor], Rollout]
+    rollout: Callable[[Any], Rollout]
     """Binds a batch of inputs."""
     batches: Callable[[], Iterator[tuple[Tensor, Tensor | None]]]
     """Starts a pass over the fitting data, as (inputs, labels)."""
@@ -193,13 +193,13 @@ class ModelSummary:
 
 
 @runtime_checkable
-class Adapts(Protocol):
+class ModelDependent(Protocol):
     """An embedding or a trainer with options that follow the model, unless they are given."""
 
-    def for_model(self, outline: ModelSummary) -> Any:
+    def for_model(self, summary: ModelSummary) -> Any:
         """A copy with those options filled in.
 
-        An embedding whose `at_every_layer` is then True is fitted at the outline's sites.
+        An embedding whose `at_every_layer` is then True is fitted at the summary's sites.
         """
 
 

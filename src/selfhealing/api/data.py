@@ -119,6 +119,8 @@ class Splits:
     """The range of valid input values, or None where there is none."""
     undivided: Samples | None = None
     """All samples, where the data came without parts. It is the test set if nothing is fitted."""
+    held_out: Samples | None = None
+    """Samples that the caller kept out of `train`, on which a trainer may check its progress."""
 
     def mapped(self, change: Callable[[Samples], Samples]) -> "Splits":
         """The task with `change` made to each of its parts."""
@@ -149,5 +151,9 @@ class Model(Protocol):
 
 @runtime_checkable
 class Trainer(Protocol):
-    def train(self, model: nn.Module, data: Splits) -> None:
-        """Fit `model` in place on `data.train`. The caller seeds torch's global generator."""
+    def train(self, model: Any, data: Any) -> Any:
+        """Fit `model` in place. The caller seeds torch's global generator.
+
+        For tensors these are a module and `Splits`, of which it learns from `train`. It may
+        return a record of how training went, and `heal` keeps one that maps names to numbers.
+        """

@@ -109,7 +109,7 @@ class Specifications:
 
     @_hookspec
     def register_trainers(self) -> Iterable[Ref]:
-        """Ways to fit a model's weights: `data.Trainer` or `text.TextTrainer`."""
+        """Ways to fit a model's weights: `data.Trainer`, of which `text.TextTrainer` is one."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""A modality says what an input is: how it is read, scored, attacked and checked."""
+"""A modality says what an input is: how it is read, scored, attacked, checked and healed."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -77,6 +77,10 @@ class Modality(Plugin):
     def bound(self, model: nn.Module) -> "Modality":
         """This modality with whatever it must look up for `model`, such as a tokenizer."""
         return self
+
+    def healer(self) -> Any:
+        """A `selfhealing.healers.Healer`, or None for the general one."""
+        return None
 
     def read(self, data: Any, model: nn.Module) -> Samples:
         """The user's data, checked. By default it is a pair of a list and its labels."""

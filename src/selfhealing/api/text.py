@@ -1,13 +1,14 @@
 """Labelled texts, and the protocols of plugins that work on text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from selfhealing._tables.encoding import folded
+from selfhealing.api.options import Plugin
 from selfhealing.api.reader import Reader, Text, TextTarget
 
 
@@ -93,7 +94,9 @@ class Rewriter(Protocol):
         """One proposal per text. The caller seeds the global generators."""
 
 
-@runtime_checkable
-class TextTrainer(Protocol):
-    def fine_tune(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
-        """Fit `reader.model` in place. `attack` builds an attack from its name or table."""
+class TextTrainer(Plugin):
+    """A `Trainer` of language models."""
+
+    def train(self, model: Reader, data: Texts) -> None:
+        """Fit `model.model` in place."""
+        raise NotImplementedError

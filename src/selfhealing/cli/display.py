@@ -1,6 +1,5 @@
 """Tables on stdout and progress on stderr."""
 
-import sys
 from contextlib import AbstractContextManager
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.text import Text
 
-from selfhealing._progress.display import Activity, Display, shown_by
+from selfhealing._progress.display import showing
 from selfhealing.harness.report.parts import Table
 
 Overwrite = Annotated[
@@ -35,15 +34,6 @@ def print_table(table: Table) -> None:
         console.print(Text(note if index else f"\n{note}"))
 
 
-class _Announcing(Display):
-    """In a log, it also names each outermost step as it begins, however quick."""
-
-    def enter(self, activity: Activity) -> None:
-        if not self.activities and not sys.stderr.isatty():
-            print(activity.label, file=sys.stderr, flush=True)
-        super().enter(activity)
-
-
 def progress() -> AbstractContextManager[None]:
     """Show the progress of a command."""
-    return shown_by(_Announcing())
+    return showing("every step")

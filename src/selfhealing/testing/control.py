@@ -10,7 +10,7 @@ from selfhealing._registry.lookup import build
 from selfhealing.api.control import Controller, Embedding
 from selfhealing.api.errors import brief
 from selfhealing.harness.healing.files import restored_law, to_record
-from selfhealing.harness.healing.fit import heal
+from selfhealing.harness.healing.heal import heal
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.testing import toys
 

@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing._registry.lookup import build
 from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
 from selfhealing.api.requirements import Batch, Constraint, Part, Task
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.table import TableSource
-from selfhealing.api.text import Rewriter, TextModel, TextSource, TextTrainer
+from selfhealing.api.text import TextModel, TextSource, TextTrainer
 from selfhealing.testing import toys
 
 
@@ -67,11 +65,11 @@ def check_model(plugin: Any) -> Iterator[str]:
 
 
 def check_trainer(trainer: Any) -> Iterator[str]:
-    toys.expect(trainer, Trainer, TextTrainer)
+    toys.expect(trainer, Trainer)
     if isinstance(trainer, TextTrainer):
         reader, texts = toys.language_model(), toys.sentences()
         before = deepcopy(reader.model.state_dict())
-        trainer.fine_tune(reader, texts, partial(build, "attack", protocol=Rewriter))
+        trainer.train(reader, texts)
         after = reader.model.state_dict()
         if before.keys() != after.keys() or all(before[k].equal(after[k]) for k in before):
             yield "It must change the model's own weights, and leave it no others: merge them."

@@ -15,14 +15,14 @@ from selfhealing.harness.inputs.labels import _imagenet, output_columns
     ("options", "cause"),
     [
         ({"norm": "l2", "threat": {"eps": 0.5}}, "norm goes with eps"),
-        ({"norm": "l2", "corruption": "blur"}, "norm goes with eps"),
+        ({"norm": "l2", "threat": "blur"}, "norm goes with eps"),
         ({"threat": {"eps": 0.1, "target": 1}, "target": 2}, "give the target once"),
         ({"threat": [{"eps": 0.1}, {"eps": 1, "norm": "l2"}], "curve": True}, "a union has no"),
         ({"eps": 0.1, "attacks": ["pgd"], "effort": "thorough"}, "effort changes none"),
         ({"eps": 0, "curve": True}, "curve doesn't apply to a budget of 0"),
         ({"threat": {"eps": 0.1, "channels": "last"}}, "treats all values alike"),
         *(
-            ({"corruption": "blur", key: value}, f"{key} doesn't apply to a corruption")
+            ({"threat": "blur", key: value}, f"{key} doesn't apply to a corruption")
             for key, value in {"attacks": ["pgd"], "effort": "quick", "rho": 0.1}.items()
         ),
     ],

@@ -218,11 +218,11 @@ def test_the_verdict_follows_the_paired_test():
 
 
 def test_corruptions_are_threats_too(mlp, data):
-    blurred = sh.evaluate(mlp, data, corruption={"name": "blur", "sigma": 1.2})
+    blurred = sh.evaluate(mlp, data, threat={"name": "blur", "sigma": 1.2})
     right = (mlp(blurred.adversarial).argmax(1) == data[1]) & (mlp(data[0]).argmax(1) == data[1])
     assert blurred.samples["robust"].tolist() == right.tolist()
     assert blurred.robust.value < blurred.clean.value
     torch.testing.assert_close(blurred.adversarial.sum((2, 3)), data[0].sum((2, 3)))
-    noisy = sh.evaluate(sh.heal(mlp, data), data, corruption="gaussian-noise", bounds=None)
+    noisy = sh.evaluate(sh.heal(mlp, data), data, threat="gaussian-noise", bounds=None)
     assert float((noisy.adversarial - data[0]).std()) == pytest.approx(0.1, rel=0.05)
     assert noisy.adversarial.equal(noisy.baseline.adversarial)

@@ -1,5 +1,4 @@
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +6,7 @@ from scipy import stats
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.smoothing import Vote
 
 THREAT = {"norm": "linf", "eps": 0.12}
 
@@ -77,9 +76,8 @@ def test_a_linear_classifiers_certificate_is_just_inside_its_true_distance():
     model, gap = nn.Linear(2, 1, bias=False), torch.linspace(-0.5, 0.5, 11)
     model.weight.data = torch.tensor([[1.0, 0.0]])
     x = torch.stack([gap, gap], 1)
-    plain = sh.heal(model, x, embedding={"name": "pca", "rank": 2})
-    recipe = replace(plain.recipe, smoothing={"sigma": 0.25, "draws": 20_000}, bounds=None)
-    smoothed = Smoothed(model, plain.sites, plain.law, recipe)
+    plain = sh.heal(model, x, embedding={"name": "pca", "rank": 2}, bounds=None)
+    smoothed = plain.with_outer(Vote.of({"sigma": 0.25, "draws": 20_000}))
     classes, radii = smoothed.certify(x)
     assert classes.tolist() == [0] * 5 + [-1] + [1] * 5
     assert (radii <= gap.abs() + 1e-3).all()

@@ -105,7 +105,7 @@ def test_a_sweep_of_own_code_survives_a_killed_worker(cluster, project, run, mon
     monkeypatch.setattr(Tensors, "shard_size", lambda *_: 10)
     (project / "own_network.py").write_text(OWN_MODULE)
     (project / "mine.py").write_text(OWN_ATTACK)
-    own = ["plugins=['mine.py']", "attacks=['mine']", "sweep={seed=[0, 1]}"]
+    own = ["plugins=['mine.py']", "attacks=['mine']", "effort=standard", "sweep={seed=[0, 1]}"]
     arguments = [part for each in own for part in ("--set", each)]
     serial = run(*arguments, out="serial")
 

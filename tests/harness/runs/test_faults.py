@@ -102,3 +102,19 @@ def test_a_format_1_controller_of_a_hub_model_gives_the_scores_that_it_did(tmp_p
     model.classifier[1].bias.data[0] += 1e-4
     with pytest.raises(sh.InputError, match="the weights differ"):
         sh.load(folder / "controller.safetensors", model)
+
+
+@pytest.mark.parametrize("name", ["threat", "smoothed"])
+def test_a_format_1_controller_that_was_trained_gives_the_scores_that_it_did(name):
+    folder, widths = FORMAT_1 / "fitted", [1, *[4] * 7]
+    layers = [
+        m for n in widths for m in (nn.Conv2d(n, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
+    ]
+    model = nn.Sequential(*layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(64, 10))
+    model.load_state_dict(safetensors.torch.load_file(folder / "weights.safetensors"))
+    known = safetensors.torch.load_file(folder / "scores.safetensors")
+    healed = sh.load(folder / f"{name}.safetensors", model)
+    torch.testing.assert_close(
+        healed.controlled(known["inputs"]), known[name], atol=1e-4, rtol=1e-4
+    )
+    assert hasattr(healed, "certify") == (name == "smoothed")

@@ -10,7 +10,14 @@ from selfhealing.harness.runs import runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:the folder's earlier run")
 FORMAT_1 = Path(__file__).parents[2] / "stored/format-1"
-PLAIN = ("--set", "defences=[]", "--set", 'attacks=[{name="pgd", steps=2}]')
+PLAIN = (
+    "--set",
+    "defences=[]",
+    "--set",
+    'attacks=[{name="pgd", steps=2}]',
+    "--set",
+    "effort=standard",
+)
 
 
 @pytest.fixture(autouse=True)

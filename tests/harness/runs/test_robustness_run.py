@@ -100,7 +100,7 @@ def _other_code(project):
         (_other_data, "seed=0", 2),
         (_other_code, "seed=0", 2),
         (None, "threats.0.eps=0.02", 2),
-        (None, "attacks=['pgd']", 2),
+        (None, "attacks=['cascade']", 2),
         (None, "defences.0.controller.c=3", 1),
         (None, "defences.0.name=mine", 0),
     ],

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.rollout import bind
 from selfhealing.plugins.controllers.pmp import Problem
 
 SITES = ["input", "0", "1"]

@@ -30,7 +30,7 @@ def test_it_recovers_from_wrecked_weights(value, last, mlp, digits, monkeypatch)
         run(self)
 
     monkeypatch.setattr(TrainingLoop, "run", watched)
-    report = GuardedTraining(eps=0.1, epochs=8).fit(model, digits)
+    report = GuardedTraining(eps=0.1, epochs=8).train(model, digits)
     assert report["recoveries"] == (not last)
     clean, robust = accuracies(model, digits)
     assert clean > 0.9
@@ -46,8 +46,8 @@ class Outwitted(GuardedTraining):
 
 def test_it_lengthens_an_attack_that_a_longer_one_beats(mlp, digits):
     models = copy.deepcopy(mlp), copy.deepcopy(mlp)
-    assert GuardedTraining(eps=0.1, epochs=8).fit(models[0], digits)["attack_steps"] == 1
-    assert Outwitted(eps=0.1, epochs=8).fit(models[1], digits)["attack_steps"] == 2
+    assert GuardedTraining(eps=0.1, epochs=8).train(models[0], digits)["attack_steps"] == 1
+    assert Outwitted(eps=0.1, epochs=8).train(models[1], digits)["attack_steps"] == 2
     assert accuracies(models[1], digits)[1] > accuracies(models[0], digits)[1] - 0.05
 
 

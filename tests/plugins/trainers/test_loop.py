@@ -4,7 +4,6 @@ import re
 import sys
 from copy import deepcopy
 from functools import partial
-from itertools import count
 
 import pytest
 import torch
@@ -108,7 +107,7 @@ def test_fine_tuning_on_attacks_resumes_within_an_epoch(steps, tmp_path, monkeyp
     def tuned():
         reader = deepcopy(first)
         with checkpointing(tmp_path), seeded(0):
-            trainer.fine_tune(reader, texts, partial(build, "attack"))
+            trainer.train(reader, texts)
         return reader.model.state_dict()
 
     whole = tuned()
@@ -165,20 +164,17 @@ def test_train_fine_tunes_a_language_model():
 
 @pytest.fixture
 def slow(monkeypatch):
-    """A clock on which each reading takes a second."""
-    monkeypatch.setattr(progress, "monotonic", count().__next__)
+    """Any work counts as long."""
+    for name in ("QUIET_SECONDS", "TERMINAL_SECONDS", "LOG_SECONDS"):
+        monkeypatch.setattr(progress, name, 0)
 
 
-def test_long_training_shows_its_step_loss_and_time_left(digits, slow, capsys):
+def test_long_training_logs_its_step_loss_and_time_left_in_whole_lines(digits, slow, capsys):
     trained({"name": "erm"}, digits, None)
     out, err = capsys.readouterr()
     assert not out
-    assert re.match(r"Training: \d+/15, epoch 1 of 3, loss 2\.\d+, .+, 0:00:\d\d left\n", err)
-
-
-def test_the_time_left_follows_from_the_rate():
-    activity = progress.Activity("Work", 1000, done=400, seconds=10.0, resumed_at=350)
-    assert str(activity) == "Work: 400/1,000, 5.0/s, 0:02:00 left"
+    assert "\r" not in err
+    assert re.search(r"\nTraining: 2/15, epoch 1 of 3, loss 2\.\d+, .+, \d\d:\d\d left\n", err)
 
 
 def test_a_terminal_keeps_one_line_and_clears_it(slow, capsys, monkeypatch):
@@ -190,8 +186,8 @@ def test_a_terminal_keeps_one_line_and_clears_it(slow, capsys, monkeypatch):
 
 
 def test_quick_work_and_silenced_work_show_nothing(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "monotonic", count(step=0.01).__next__)
     list(progress.track(range(100), "Quick"))
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setenv("SELFHEALING_PROGRESS", "0")
     list(progress.track(range(1000), "Silenced"))
     assert not capsys.readouterr().err

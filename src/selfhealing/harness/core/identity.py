@@ -46,14 +46,6 @@ def identified(key: str) -> bool:
     return not key.startswith(_UNIDENTIFIED)
 
 
-def settings_digest(*parts: Any) -> str:
-    """As `digest`, without what a restarted script makes afresh: its models and mutable state.
-
-    It is for a file that the user named, where it can catch a mistake but never picks the file.
-    """
-    return _hashed(_SettingsDescription().of(parts))
-
-
 def weights_digest(model: nn.Module) -> str:
     """A hash of a model's named weights and buffers alone."""
     state = model.state_dict()
@@ -131,16 +123,13 @@ class _Description:
         if isinstance(part, property | cached_property):
             return ["property", self.of(part.fget if isinstance(part, property) else part.func)]
         if isinstance(part, ModuleType):
-            return [part.__name__, self.source(getattr(part, "__file__", None))]
+            return [part.__name__, provenance.source_digest(getattr(part, "__file__", None))]
         return self._class(part) if isinstance(part, type) else None
-
-    def source(self, file: str | None) -> str | None:
-        return provenance.source_digest(file)
 
     def _function(self, function: FunctionType) -> Any:
         code = function.__code__
         reached = provenance.captured(function)
-        found = [function.__qualname__, self.source(code.co_filename)]
+        found = [function.__qualname__, provenance.source_digest(code.co_filename)]
         if not provenance.is_installed(code.co_filename):
             reached |= provenance.referred_to(function)
             found.append(self.of(code))
@@ -149,7 +138,7 @@ class _Description:
     def _class(self, cls: type) -> Any:
         name, file = [cls.__module__, cls.__qualname__], provenance.file_of(cls)
         if file is not None and provenance.is_installed(file):
-            return [name, self.source(file)]
+            return [name, provenance.source_digest(file)]
         members = {key: self.held(each) for key, each in provenance.members(cls).items()}
         return [name, members, self.of(cls.__bases__)]
 
@@ -205,28 +194,6 @@ class _Description:
         make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
         content = self._attributes(state) if type(state) is dict else self.of(state)
         return [self.of([make, arguments, list(items or ()), list(pairs or ())]), content]
-
-
-class _SettingsDescription(_Description):
-    def source(self, file: str | None) -> None:
-        return None
-
-    def module(self, module: nn.Module) -> Any:
-        return type(module).__name__
-
-    def _function(self, function: FunctionType) -> Any:
-        reached = provenance.captured(function) | provenance.referred_to(function)
-        numbers = {name: each for name, each in reached.items() if type(each) in _PLAIN}
-        return [self.of(function.__code__), numbers]
-
-    def held(self, part: Any) -> Any:
-        return self.of(part)
-
-    def reduced(self, part: Any) -> Any:
-        try:
-            return super().reduced(part)
-        except _Opaque:
-            return type(part).__qualname__
 
 
 def _tensor(tensor: Tensor) -> list[Any]:

@@ -1,7 +1,6 @@
 """`evaluate`: clean, oblivious and robust accuracy, with a verdict."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from selfhealing._models.prepared import preparation_of, runnable
-from selfhealing._registry.lookup import Spec, installed
+from selfhealing._registry.lookup import Spec
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
@@ -21,6 +20,7 @@ from selfhealing.harness.evaluation.settings import Effort, Evaluation, check_al
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.healer import modality_kind
 from selfhealing.harness.inputs.published import read_for
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.texts import as_module, reads_text
@@ -38,7 +38,6 @@ def evaluate(
     bounds: Bounds | Mapping[str, Any] = UNIT,
     attacks: Sequence[Spec] | None = None,
     effort: Effort = "standard",
-    corruption: Spec | None = None,
     curve: bool = False,
     rho: float | None = None,
     planted: bool = False,
@@ -60,13 +59,13 @@ def evaluate(
             array that broadcasts over a sample. A budget of 0 fixes a value. For a DataFrame,
             a mapping from column names, as `bounds` may be too.
         threat: In place of `norm` and `eps`: a threat's table, such as
-            `{"name": "patch", "size": 5}`, or a list of threats that a sample must all survive.
+            `{"name": "patch", "size": 5}`, a corruption such as `"blur"`,
+            or a list of threats that a sample must all survive.
         target: The class that the attacker must reach, or one for each sample.
         bounds: The range of valid input values, as two numbers or arrays, or None if it has none.
         attacks: Attacks to run in place of the default suite.
         effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite and for
             attacks that have such an option.
-        corruption: A corruption such as `"blur"`, as the threat in place of `norm` and `eps`.
         curve: Also find each sample's least perturbation, for `Result.curve`.
         rho: Also measure `probabilistic`: the share of samples that are right on all but this
             fraction of uniformly random perturbations.
@@ -78,9 +77,9 @@ def evaluate(
     """
     if norm is not None and eps is None:
         raise InputError('norm goes with eps: in a threat, write it as {"norm": ..., "eps": ...}')
-    threats = [corruption, threat, None if eps is None else {"norm": norm or "linf", "eps": eps}]
+    threats = [threat, None if eps is None else {"norm": norm or "linf", "eps": eps}]
     if len(threats := [each for each in threats if each is not None]) > 1:
-        raise InputError("give one of eps, threat and corruption: a list as threat is a union")
+        raise InputError("give either eps or a threat: a list as threat is a union")
     given, bounds = for_frame(next(iter(threats), None), bounds, data)
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
     options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
@@ -105,7 +104,7 @@ def evaluate(
     candidates = [Candidate(name, each) for name, each in zip(names, models, strict=False)]
     assessment = Assessment(modality, samples, parsed, seed, classes)
     assessment.check(models[0])
-    result = assessment.submit(candidates)()()[-1]
+    result = assessment.run(candidates)[-1]
     first = data[0] if isinstance(data, tuple | list) else None
     if several:
         return _presented(result, several.unpacked)
@@ -114,12 +113,7 @@ def evaluate(
 
 def modality_for(model: nn.Module, options: Mapping[str, Any]) -> Modality:
     """The modality of the model's inputs, with those of `options` that it takes."""
-    entries = installed().entries["modality"]
-    name = "tensors" if options.get("tokenizer") is None else "texts"
-    for entry in entries.values():
-        with suppress(InputError):  # one that is broken or not installed stops no other
-            name = entry.ref.name if entry.load().accepts(model) else name
-    kind: type[Modality] = entries[name].load()
+    name, kind = modality_kind(model, options.get("tokenizer") is not None)
     defaults = Evaluation().model_dump()
     for key, value in options.items():
         if key not in kind.model_fields and not _same(value, defaults.get(key)):

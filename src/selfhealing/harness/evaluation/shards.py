@@ -14,7 +14,7 @@ from selfhealing.harness.core.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.judge import Judge, Judgement
 from selfhealing.harness.evaluation.stability import RANDOM, instability, stateful
-from selfhealing.harness.healing.smoothed import Smoothed
+from selfhealing.harness.healing.smoothing import vote_of
 
 WORST = "adversarial"
 """The key of the worst inputs: in a record's tensors or, if they aren't tensors, in its notes."""
@@ -46,7 +46,7 @@ class Shard:
             aims = labels if self.targets is None else self.targets.to(labels)
             criterion = criterion_for(labels, self.targets is not None)
             # A smoothed model's vote counts as deterministic. Its voter is random by design.
-            voter = model.voter if isinstance(model, Smoothed) else model
+            voter = vote.voter if (vote := vote_of(model)) else model
             probed = Target(self.modality.scorer(voter, inputs), counter)
             findings = list(instability(model, probed, inputs, changed))
             findings = [each for each in findings if each != RANDOM or voter is model]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -52,6 +52,16 @@ class Candidate:
     """Scoped to this model. Shards found in it aren't run again."""
 
 
+class AllStarted(NamedTuple):
+    results: Callable[[], list[Result]]
+    """Waits for the work, and gives a result for each candidate."""
+
+
+class UndefendedStarted(NamedTuple):
+    start_defences: Callable[[], AllStarted]
+    """Waits for the undefended model, whose examples the defences meet."""
+
+
 @dataclass(frozen=True)
 class Assessment:
     """Some test samples under one threat, on which an undefended model and its defences compete."""
@@ -80,15 +90,19 @@ class Assessment:
             if (targets := self._targets(member)) is not None:
                 check_labels(targets, classes, "targets")
 
-    def submit(self, candidates: Sequence[Candidate]) -> Callable[[], Callable[[], list[Result]]]:
-        """Start on the first candidate, the undefended model. Call what this returns to start on
-        the defences, and what that returns for every result. Workers begin at once."""
+    def run(self, candidates: Sequence[Candidate]) -> list[Result]:
+        """A result for each candidate. The first is the undefended model."""
+        return self.submit(candidates).start_defences().results()
+
+    def submit(self, candidates: Sequence[Candidate]) -> UndefendedStarted:
+        """`run` in steps, so that workers can have several assessments under way."""
         if isinstance(self.threat, Precomputed):
-            return self._submit_sets(candidates)
+            started = self._submit_sets(candidates)
+            return UndefendedStarted(lambda: started)
         plain, *defences = candidates
         pending = [self.submit_evaluation(plain, threat) for threat in members(self.threat)]
 
-        def start_defences() -> Callable[[], list[Result]]:
+        def start_defences() -> AllStarted:
             started = []
             for threat, undefended in zip(members(self.threat), pending, strict=True):
                 baseline = undefended()
@@ -103,9 +117,9 @@ class Assessment:
                 settings = threat_settings(self.threat)
                 return [worst_case(each, settings) for each in zip(*by_member, strict=True)]
 
-            return results
+            return AllStarted(results)
 
-        return start_defences
+        return UndefendedStarted(start_defences)
 
     def submit_evaluation(
         self, candidate: Candidate, threat: Any, other: Result | None = None, search: bool = True
@@ -128,9 +142,7 @@ class Assessment:
         records = candidate.store.start_all(jobs, label)
         return lambda: replace(self._assembled(records(), threat, size), baseline=other)
 
-    def _submit_sets(
-        self, candidates: Sequence[Candidate]
-    ) -> Callable[[], Callable[[], list[Result]]]:
+    def _submit_sets(self, candidates: Sequence[Candidate]) -> AllStarted:
         """Plain accuracy on the test samples, and on as many of each corrupted copy."""
         sets, count = self.threat.sets(), len(self.samples)
         copies = [each.samples.split(count, self.seed)[0] for each in sets]
@@ -152,7 +164,7 @@ class Assessment:
             )
             return [plain, *(replace(each, baseline=plain) for each in healed)]
 
-        return lambda: results
+        return AllStarted(results)
 
     def _paired(self, plain: Candidate, threat: Any, defended: Result) -> Result:
         """`defended`, beside an undefended model that has met its worst inputs too."""

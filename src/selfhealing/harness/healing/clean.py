@@ -1,36 +1,35 @@
-"""Fitting embeddings to clean states, and choosing their ranks and sites on held-out samples."""
+"""Fitting embeddings to clean states, and choosing their size on held-out samples."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cache
-from math import sqrt
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 
-from torch import Tensor, nn
+from torch import nn
 
 from selfhealing._progress.display import track
-from selfhealing.api.control import Law, Learnable, SignalController, Site, System
+from selfhealing.api.control import Controller, Law, Learnable, SignalController, Site, System
+from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
-from selfhealing.harness.healing.fitting import Fitting
+from selfhealing.harness.core.identity import digest
+from selfhealing.harness.healing.allowance import HeldOut, stated_cost
+from selfhealing.harness.healing.embedding_fits import EmbeddingFits
 from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.healer import BATCH_SIZE, FittingData, Healer
 from selfhealing.harness.healing.holdout import (
     Holdout,
     smallest_share,
     warn_if_idle,
-    warn_of_nothing,
     warn_of_too_few,
 )
-from selfhealing.harness.healing.settings import Healing
-from selfhealing.harness.healing.trial import HeldOutTrial
-from selfhealing.harness.inputs.batches import Batch
+from selfhealing.harness.healing.settings import SUBSPACE_ALLOWANCE, HealSettings
+from selfhealing.harness.inputs.batches import AnyBatch
 
 _FEWEST_HELD_OUT = 3
-_PRICE = 0.1
-"""A site that stores as many values as the model has weights must gain this much accuracy."""
-_SMALL_MODEL = 100_000
-"""A smaller model is priced as if it had this many weights, since nobody minds 400 kB."""
+_COSTED_SAMPLES = 128
+"""The cost of a size that the user fixed is measured on this many. A solver makes it slow."""
 
-_Kept = tuple[int, ...]
+Kept = tuple[int, ...]
 """The indices of some of the sites."""
 
 
@@ -39,98 +38,109 @@ class CleanFit:
 
     def __init__(
         self,
+        healer: Healer,
         model: nn.Module,
-        system_at: Callable[[Sequence[Site]], System],
+        data: FittingData,
         sites: Sequence[Site],
-        how: Healing,
+        settings: HealSettings,
         recipe: Recipe,
     ) -> None:
-        self._model, self._system_at, self._how, self._recipe = model, system_at, how, recipe
-        self._sites, self._every = sites, tuple(range(len(sites)))
-        self._fitting = Fitting.start(sites, how.embedding, how.controller)
-        self._law_maker = cache(self._prepared)
-        self._law_maker(self._every)  # which refuses what the controller can't do, before any work
+        self.healer, self.model, self.data, self.sites = healer, model, data, sites
+        self.settings, self._recipe, self.every = settings, recipe, tuple(range(len(sites)))
+        self.system, self._laws = self._system(self.every), dict[Kept, Callable[..., Law]]()
+        self._law_maker(self.every)  # which refuses what the controller can't do, before any work
+        opened = getattr(settings.embedding, "share_apart", lambda: (settings.embedding, 1.0))
+        self.share: float
+        embedding, self.share = opened()
+        self._embedding = embedding
+        self.embeddings = EmbeddingFits.start(sites, embedding, settings.controller)
 
-    def fit(self, stream: Iterable[Batch]) -> Healed:
-        stream, how = track(stream, "Fitting embeddings"), self._how
-        if how.embedding.sized:
-            self._absorb(inputs for inputs, _ in stream)
-            return self._healed(self._every, 1.0)
-        held = Holdout()
-        if not self._absorb(held.rest(stream)) or len(held) < _FEWEST_HELD_OUT:
+    def fit(
+        self, stream: Iterator[AnyBatch], reused: MutableMapping[str, EmbeddingFits] | None = None
+    ) -> Healed:
+        """`reused` keeps the last fit, for defences that differ only in their gains or share."""
+        settings, stream = self.settings, track(stream, "Fitting embeddings")
+        trained = settings.trainer is not None  # and its cost is measured after that
+        if settings.embedding.sized and not settings.tune:
+            if trained:
+                self.healer.absorb(self, stream)
+                return self.healed(self.share)
+            if settings.max_drop is None:
+                return self._of_fixed_size(stream, reused)
+        holdout = Holdout()
+        rest = holdout.rest(stream)
+        if (first := next(rest, None)) is not None:
+            self.healer.absorb(self, chain([first], rest))
+        if first is None or len(holdout) < _FEWEST_HELD_OUT:
             raise InputError("too few samples to choose ranks: give more, or the embedding's rank")
-        trial = HeldOutTrial(self._model, held, how.batch_size)
-        # A controller's own signals are fitted over all the sites, so none can be left out.
-        choosing = (
-            how.sites is None
-            and not how.threat
-            and not isinstance(how.controller, SignalController)
-        )
-        if warn_of_too_few(len(held), how.max_drop):
-            return self._idle() if choosing else self._healed(self._every, 1.0, share=1.0, drop=0)
-        healed = self._paying(trial) if choosing else self._smallest(self._every, trial)
-        if healed is None:
-            warn_of_nothing("no site pays for itself on held-out samples")
-        else:
-            warn_if_idle(healed.law, how.max_drop)
-        return healed or self._idle()
+        size = settings.batch_size or BATCH_SIZE
+        held = HeldOut(self.healer.scorer, self.model, holdout.batches(size))
+        if settings.embedding.sized and not settings.tune:
+            return self.costed(self.healed(self.share), held)
+        return self.healer.sized(self, held)
 
-    def _paying(self, trial: HeldOutTrial) -> Healed | None:
-        """Try without each site, the largest first. The others' ranks are then chosen afresh."""
-        kept = self._every
-        best: Healed | None = self._smallest(kept, trial)
-        assert best is not None
-        sizes, right = [_stored(each) for each in best.law.projections], trial.withstood(best)
-        weights = max(_SMALL_MODEL, sum(each.numel() for each in self._model.parameters()))
-        for index in track(sorted(kept, key=lambda each: -sizes[each]), "Choosing sites"):
-            others = tuple(each for each in kept if each != index)
-            without = self._smallest(others, trial) if others else None
-            found = trial.withstood(without or self._model)
-            saved = _stored(best and best.law) - _stored(without and without.law)
-            if not _gains(right - found, _PRICE * max(0, saved) / weights):
-                kept, best, right = others, without, found
-        return best
+    def smallest(self, held: HeldOut, least: float = 0.0) -> Healed:
+        """At the least share of the spectrum, from `least`, that `max_drop` allows."""
+        allowance = self.settings.allowance()
+        if warn_of_too_few(len(held), allowance):
+            return self.healed(1.0).noting(share=1.0, drop=0)
+        healed = self.smallest_at(self.every, held, least)
+        warn_if_idle(healed.law, allowance)
+        return healed
 
-    def _smallest(self, kept: _Kept, trial: HeldOutTrial) -> Healed:
+    def smallest_at(self, kept: Kept, held: HeldOut, least: float = 0.0) -> Healed:
         tuning = smallest_share(
-            lambda each: trial.lost(self._healed(kept, each)), self._how.max_drop
+            lambda share: held.lost(self.healed(share, kept)), self.settings.allowance(), least
         )
-        return self._healed(kept, tuning["share"], **tuning)
+        return self.healed(tuning["share"], kept).noting(**tuning)
 
-    def _idle(self) -> Healed:
-        """The smallest controller that changes nothing."""
-        sizes = [_stored(fit.projection(1.0)) for fit in self._fitting.fits]
-        return self._healed((sizes.index(min(sizes)),), 1.0, share=1.0, drop=0)
+    def healed(
+        self, share: float, kept: Kept | None = None, controller: Controller | None = None
+    ) -> Healed:
+        kept, fits = kept or self.every, self.embeddings.fits
+        chosen = fits if kept == self.every else [fits[index] for index in kept]
+        projections, system = [fit.projection(share) for fit in chosen], self._system(kept)
+        if isinstance(self._embedding, Learnable):
+            self._embedding.learn(system, projections)
+        make_law = controller.prepare(system) if controller else self._law_maker(kept)
+        law = make_law(projections).to(placement(self.model)[0])
+        return Healed(self.model, system.sites, law, self._recipe)
 
-    def _healed(self, kept: _Kept, at: float, /, **tuning: float) -> Healed:
-        fits = self._fitting.fits
-        chosen = fits if kept == self._every else [fits[index] for index in kept]
-        projections, system = [fit.projection(at) for fit in chosen], self._system(kept)
-        if isinstance(self._how.embedding, Learnable):
-            self._how.embedding.learn(system, projections)
-        law = self._law_maker(kept)(projections).to(placement(self._model)[0])
-        return Healed(self._model, system.sites, law, replace(self._recipe, tuning=tuning))
+    def _of_fixed_size(
+        self, stream: Iterator[AnyBatch], reused: MutableMapping[str, EmbeddingFits] | None
+    ) -> Healed:
+        """Every sample is fitted on, so the cost is measured on the first of those."""
+        first = list(islice(stream, -(-_COSTED_SAMPLES // len(self.data.example))))
+        controller = self.settings.controller
+        signals = type(controller).__name__ if isinstance(controller, SignalController) else ""
+        key = "" if reused is None else digest(self.sites, self._embedding, signals)
+        if reused is not None and key in reused:
+            self.embeddings = reused[key]
+        else:
+            self.healer.absorb(self, chain(first, stream))
+        if reused is not None and self.share < 1:
+            reused.clear()
+            reused[key] = self.embeddings
+        healed, held = self.healed(self.share), None
+        few = [(x[:_COSTED_SAMPLES], y if y is None else y[:_COSTED_SAMPLES]) for x, y in first]
+        with suppress(InputError):  # a model without class scores has no accuracy to lose
+            held = HeldOut(self.healer.scorer, self.model, few)
+        return self.costed(healed, held) if held else healed
 
-    def _system(self, kept: _Kept) -> System:
-        return self._system_at([self._sites[index] for index in kept])
+    def costed(self, healed: Healed, held: HeldOut) -> Healed:
+        cost = stated_cost(held.lost(healed), self.settings.max_drop, SUBSPACE_ALLOWANCE)
+        return healed.noting(**cost)
 
-    def _prepared(self, kept: _Kept) -> Callable[[Sequence[nn.Module]], Law]:
-        return self._how.controller.prepare(self._system(kept))
+    def _system(self, kept: Kept) -> System:
+        sites, data = [self.sites[index] for index in kept], self.data
+        return System(
+            sites,
+            lambda batch: self.healer.rollout(self.model, sites, batch),
+            data.batches,
+            lambda: Splits(data.samples, data.samples, (), self._recipe.bounds),
+        )
 
-    def _absorb(self, stream: Iterable[Tensor]) -> int:
-        """Show the clean states to their fits, and count the samples."""
-        count, system = 0, self._system(self._every)
-        for inputs in stream:
-            self._fitting.watch(system.rollout(inputs))
-            count += len(inputs)
-        return count
-
-
-def _gains(difference: Tensor, price: float) -> bool:
-    """Whether the mean of a paired difference is above `price` by more than its standard error."""
-    values = difference.float()
-    return float(values.mean()) - float(values.std()) / sqrt(len(values)) > price
-
-
-def _stored(module: nn.Module | None) -> int:
-    return sum(each.numel() for each in module.state_dict().values()) if module else 0
+    def _law_maker(self, kept: Kept) -> Callable[[Sequence[nn.Module]], Law]:
+        if kept not in self._laws:
+            self._laws[kept] = self.settings.controller.prepare(self._system(kept))
+        return self._laws[kept]

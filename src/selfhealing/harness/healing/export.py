@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from os import PathLike
@@ -21,14 +21,10 @@ from selfhealing.api.scores import placement, score_tensor
 from selfhealing.harness.core.guard import frozen, without_tf32
 from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.smoothed import Smoothed
-from selfhealing.harness.healing.text_healed import Respelled
+from selfhealing.harness.healing.healer import healer_for
 from selfhealing.harness.healing.traced import Traceable
-from selfhealing.harness.inputs.batches import batches
-from selfhealing.harness.inputs.scorer import run_checked
 
 _INPUT, _OUTPUT = "input", "scores"
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 """Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
 _TOLERANCE, _ROUNDINGS = 1e-3, 16
@@ -52,10 +48,13 @@ def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
     check_format(file)
     _check_exportable(healed)
     with frozen(healed, 0), without_autocast(placement(healed)[0]):
-        inputs = _inputs(healed, example)
+        healer = healer_for(healed.model, texts=healed.sites[0].tokens)
+        traceable = Traceable(healed.model, healed.sites, healed.law, healed.folds)
+        module, inputs, free_axes = healer.graph(traceable, example)
+        module.training = traceable.training = False
         try:
             with _quiet():
-                program = _traced(healed, _resized(inputs, _TRACED_BATCH))
+                program = _traced(module, _resized(inputs, _TRACED_BATCH), free_axes)
                 content, run = _FORMATS[file.suffix.lower()](program, list(inputs))
             with without_tf32():
                 for size in _CHECKED_BATCHES:
@@ -77,10 +76,8 @@ def check_format(file: Path) -> None:
 def _check_exportable(healed: Healed) -> None:
     if not isinstance(healed, Healed):
         raise InputError(f"export takes what heal returned, not {type(healed).__name__}")
-    if isinstance(healed, Smoothed):
-        raise InputError("smoothing can't be exported: it draws noise until each vote is clear")
-    if isinstance(healed, Respelled):
-        raise InputError("this controller mends words, which no graph can do: use save and load")
+    if healed.outer is not None:
+        raise InputError(healed.outer.why_no_graph)
     if healed.law.iterative:
         raise InputError(
             f"the controller {healed.recipe.controller['name']} can't be exported, since it runs "
@@ -92,23 +89,6 @@ def _named(healed: Healed) -> str:
     return f"this model under the controller {healed.recipe.controller['name']}"
 
 
-def _inputs(healed: Healed, example: Any) -> _Inputs:
-    device, dtype = placement(healed)
-    if not healed.sites[0].tokens:
-        first = next(batches(example, healed, max(_CHECKED_BATCHES)))[0]
-        run_checked(healed, first)
-        return {_INPUT: first.to(dtype or first.dtype)}
-    if not isinstance(example, Mapping) or "input_ids" not in example:
-        raise InputError("a language model takes tokenizer(texts, padding=True) as the example")
-    try:
-        given = (key for key in _TEXT_INPUTS if key in example)
-        found = {key: torch.atleast_2d(torch.as_tensor(example[key])) for key in given}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the example's texts need padding=True: {brief(error)}") from None
-    found.setdefault("attention_mask", torch.ones_like(found["input_ids"]))
-    return {key: found[key].to(device) for key in _TEXT_INPUTS if key in found}
-
-
 def _resized(inputs: _Inputs, size: int) -> _Inputs:
     return {key: each[torch.arange(size) % len(each)] for key, each in inputs.items()}
 
@@ -117,37 +97,10 @@ def _call(inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Inputs]:
     return ((inputs[_INPUT],), {}) if _INPUT in inputs else ((), inputs)
 
 
-class _Scores(nn.Module):
-    """A plain tensor, since a library's own output type would need that library to be loaded."""
-
-    def __init__(self, healed: Healed) -> None:
-        super().__init__()
-        self.healed = Traceable(healed.model, healed.sites, healed.law)
-        self.training = self.healed.training = False
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return score_tensor(self.healed(inputs))
-
-
-class _TextScores(_Scores):
-    """The exporter needs each argument by name."""
-
-    def forward(  # type: ignore[override]
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
-    ) -> Tensor:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return score_tensor(
-            self.healed(input_ids=input_ids, attention_mask=attention_mask, **types)
-        )
-
-
-def _traced(healed: Healed, inputs: _Inputs) -> ExportedProgram:
+def _traced(module: nn.Module, inputs: _Inputs, free_axes: int) -> ExportedProgram:
     def trace(strict: bool) -> ExportedProgram:
-        module, axes = (_TextScores, (0, 1)) if healed.sites[0].tokens else (_Scores, (0,))
-        shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for _ in inputs)
-        return torch.export.export(
-            module(healed), *_call(inputs), dynamic_shapes=shapes, strict=strict
-        )
+        shapes = tuple(dict.fromkeys(range(free_axes), Dim.DYNAMIC) for _ in inputs)
+        return torch.export.export(module, *_call(inputs), dynamic_shapes=shapes, strict=strict)
 
     try:
         return trace(strict=False)

@@ -14,31 +14,28 @@ from selfhealing._models.prepared import runnable
 from selfhealing._registry.lookup import build, installed
 from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
-from selfhealing.api.reader import probe_ids
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.core.storage import Record, under
-from selfhealing.harness.healing.fitting import fitted_sites
+from selfhealing.harness.healing.embedding_fits import fitted_sites
 from selfhealing.harness.healing.healed import Healed, Recipe
-from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.healing.healer import Healer, healer_for
 from selfhealing.harness.healing.migrations import as_first_released
-from selfhealing.harness.healing.smoothed import Smoothed
-from selfhealing.harness.healing.text_healed import served, speller_tensors
-from selfhealing.harness.inputs.scorer import run_checked
+from selfhealing.harness.healing.rollout import INPUT
 
 FORMAT = 1
 
 
 def save(healed: Healed, path: str | PathLike[str]) -> None:
-    """Write the controller of a model that `heal` returned."""
+    """Write the controller of a model that `heal` returned. It replaces only a controller."""
     if not isinstance(healed, Healed):
         raise InputError(f"save takes what heal returned, not {type(healed).__name__}")
     for kind in ("embedding", "controller"):
         name = getattr(healed.recipe, kind)["name"]
         if name not in installed().entries[kind]:
             raise InputError(f"the {kind} {name} isn't registered, so it couldn't be loaded again")
-    to_record(healed).write(Path(path).expanduser())
+    to_record(healed).save(path, "recipe")
 
 
 def load(path: str | PathLike[str], model: nn.Module) -> Healed:
@@ -51,8 +48,10 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
     with frozen(model := runnable(model), 0):
         recipe = Recipe(**record.notes["recipe"])
         other = f"{path} was fitted to a different model"
+        healer = healer_for(model, texts=record.notes["sites"][0].get("tokens", False))
         if weights_digest(model) != recipe.weights:
-            saved, probed = record.tensors["behaviour"][0], partial(_probed, recipe.input_shape)
+            saved = record.tensors["behaviour"][0]
+            probed = partial(_probed, healer, recipe.input_shape)
             if (old := as_first_released(model, recipe, saved, probed)) is None:
                 raise InputError(f"{other}: the weights differ")
             model = old
@@ -61,7 +60,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
             site["name"] for site in record.notes["sites"] if site["name"] not in modules
         ]:
             raise InputError(f"{other}: this one has no submodule {absent[0]!r}")
-        if not _alike(record.tensors["behaviour"], behaviour(model, recipe.input_shape)):
+        if not _alike(record.tensors["behaviour"], behaviour(healer, model, recipe.input_shape)):
             raise InputError(f"{other}: the weights are the same, but the outputs differ")
         return from_record(record, model)
 
@@ -73,10 +72,10 @@ def to_record(healed: Healed) -> Record:
         "sites": [asdict(site) for site in healed.sites],
     }
     tensors = {f"law.{name}": each for name, each in healed.law.state_dict().items()}
-    tensors |= speller_tensors(healed)
-    return Record(
-        {**tensors, "behaviour": behaviour(healed.model, healed.recipe.input_shape)}, notes
-    )
+    tensors |= healed.outer.stored() if healed.outer else {}
+    healer = healer_for(healed.model, texts=healed.sites[0].tokens)
+    tensors["behaviour"] = behaviour(healer, healed.model, healed.recipe.input_shape)
+    return Record(tensors, notes)
 
 
 def from_record(record: Record, model: nn.Module) -> Healed:
@@ -85,8 +84,9 @@ def from_record(record: Record, model: nn.Module) -> Healed:
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)
     law = restored_law(record, sites, embedding, controller).to(placement(model)[0])
-    kind = Smoothed if recipe.smoothing else Healed
-    return served(kind(model, sites, law.requires_grad_(False), recipe), record.tensors)
+    healed = Healed(model, sites, law.requires_grad_(False), recipe)
+    outer = healer_for(model, texts=sites[0].tokens).outer_control(healed, record.tensors)
+    return healed.with_outer(outer) if outer else healed
 
 
 def restored_law(
@@ -101,24 +101,15 @@ def restored_law(
     return controller.restore(projections, own)
 
 
-def behaviour(model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
+def behaviour(healer: Healer, model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
     """Two passes over a fixed input, which tell apart models that share their weights."""
     with frozen(model, 0):
-        flat = [_probed(input_shape, model).flatten()[:4096] for _ in range(2)]
+        flat = [_probed(healer, input_shape, model).flatten()[:4096] for _ in range(2)]
     return torch.stack(flat).float().nan_to_num().cpu()
 
 
-def _probed(input_shape: Sequence[int] | None, model: nn.Module) -> Tensor:
-    """The input comes from a formula, since a generator's stream may change between releases."""
-    device, dtype = placement(model)
-    if input_shape is None:
-        ids = probe_ids(model, 8)
-        output = main_tensor(model(input_ids=ids, attention_mask=torch.ones_like(ids)))
-    else:
-        shape = torch.Size([2, *input_shape])
-        steps = torch.arange(shape.numel(), dtype=torch.float64)
-        probe = (steps * 0.6180339887498949 % 1).reshape(shape).to(device, dtype or torch.float32)
-        output = main_tensor(run_checked(model, probe))
+def _probed(healer: Healer, input_shape: Sequence[int] | None, model: nn.Module) -> Tensor:
+    output = main_tensor(healer.probe(model, input_shape))
     return torch.zeros(0) if output is None else output
 
 

@@ -1,22 +1,21 @@
 """The module that `heal` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.control import Law, Site, Steer
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
-from selfhealing.harness.healing.loop import bind
-from selfhealing.harness.healing.merging import find_merges, merged_pass
+from selfhealing.harness.healing.folding import Folds
+from selfhealing.harness.healing.hooks import in_eval_mode_for_a_pass
+from selfhealing.harness.healing.methods import under_control
+from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.traced import TraceableCache
-
-_SHOWN = {"config", "device", "dtype", "name_or_path", "main_input_name", "get_input_embeddings"}
-"""What transformers' pipelines ask a model for. None of it runs the model without control."""
 
 
 @dataclass(frozen=True)
@@ -28,37 +27,87 @@ class Recipe:
     weights: str
     """The digest of the model's weights at the time."""
     input_shape: Sequence[int] | None
-    """None for a model that takes token ids."""
+    """None for a model whose inputs aren't tensors of one shape."""
     tuning: Mapping[str, float] = field(default_factory=dict)
-    """Where `heal` chose the ranks: the share of variance, and the held-out accuracy lost."""
+    """What fitting chose and measured. `drop` is the clean accuracy that it costs."""
     threat: Mapping[str, Any] | None = None
     """The threat that it was fitted against."""
     bounds: Bounds = None
     smoothing: Mapping[str, Any] | None = None
 
 
+class OuterControl(nn.Module):
+    """Control around the model's pass: on its inputs, its scores, or how often it runs.
+
+    Its public attributes are the healed model's too.
+    """
+
+    why_no_graph: ClassVar[str]
+    """What `export` refuses it with."""
+    _owner: tuple["Healed"]  # in a tuple, so that it doesn't become a submodule
+
+    @property
+    def healed(self) -> "Healed":
+        return self._owner[0]
+
+    def model_inputs(self, inputs: Any) -> Any:
+        """What the model gets for `inputs`."""
+        return inputs
+
+    def description(self) -> list[str]:
+        return []
+
+    def stored(self) -> dict[str, Tensor]:
+        """What `Healer.outer_control` rebuilds it from."""
+        return {}
+
+
 class Healed(nn.Module):
     """A frozen model under closed-loop control. Call it as you would call the model.
 
     The model is shared, not copied. It carries hooks only while a call is under way, and runs in
-    eval mode then, since the controller was fitted to that.
+    eval mode then, since the controller was fitted to that. Its attributes are reachable here, and
+    its methods run under control or raise an error.
     """
 
     def __init__(self, model: nn.Module, sites: Sequence[Site], law: Law, recipe: Recipe) -> None:
         super().__init__()
         self.model, self.sites, self.law, self.recipe = model, tuple(sites), law.eval(), recipe
         self.training, self.traceable = False, TraceableCache()
-        self.merges = find_merges(model, self.sites, self.law, recipe.input_shape)
+        self.folds = Folds.found(model, self.sites, self.law, recipe.input_shape)
+        self.outer: OuterControl | None = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name) if name in _SHOWN else super().__getattr__(name)
+        with suppress(AttributeError):
+            return super().__getattr__(name)
+        if not name.startswith("_") and "model" in (parts := vars(self).get("_modules", {})):
+            if "outer" in parts and hasattr(parts["outer"], name):
+                return getattr(parts["outer"], name)
+            with suppress(AttributeError):
+                return under_control(parts["model"], name, self)
+        raise AttributeError(f"neither the healed model nor the model has {name!r}")
 
     def can_generate(self) -> bool:
-        """Pipelines ask. Generation would call the model directly, without control."""
+        """transformers' pipelines ask."""
         return False
 
+    def with_outer(self, outer: OuterControl | None) -> "Healed":
+        """The same law, inside `outer`."""
+        healed = Healed(self.model, self.sites, self.law, self.recipe)
+        if outer is not None:
+            healed.outer, outer._owner = outer.eval(), (healed,)
+        return healed
+
+    def noting(self, **figures: float) -> "Healed":
+        """Itself, with `figures` in its summary."""
+        self.recipe = replace(self.recipe, tuning={**self.recipe.tuning, **figures})
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.outer or self.controlled)(*args, **kwargs)
+
     def controlled(self, *args: Any, **kwargs: Any) -> Any:
-        """One pass of the model under control."""
+        """One pass of the model under the law."""
         if not torch.compiler.is_dynamo_compiling():
             return self._eager_pass(*args, **kwargs)
         if self.law.iterative:  # a solver's steps depend on the input, so it stays eager
@@ -69,22 +118,17 @@ class Healed(nn.Module):
         return self.traceable.module(*args, **kwargs)
 
     def _eager_pass(self, *args: Any, **kwargs: Any) -> Any:
-        with in_eval_mode(self.model):
-            if self.merges:
-                return merged_pass(self.model, self.sites, self.law, self.merges, args, kwargs)
-            return self.law(bind(self.model, self.sites, args, kwargs))
+        with in_eval_mode_for_a_pass(model := self.model):
+            if self.folds.places:
+                return self.folds.run(model, self.sites, self.law, args, kwargs)
+            return self.law(bind(model, self.sites, args, kwargs))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.controlled(*args, **kwargs)
-
-    def altered(
-        self, inputs: Tensor | Mapping[str, Tensor], alter: Callable[[int, Tensor, Tensor], Tensor]
-    ) -> Any:
+    def altered(self, inputs: Any, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
         """The output when `alter(index, state, steered)` has the last word at each site.
 
         It acts on the law's last rollout only, so a solver finds the controls that it always does.
         """
-        args, kwargs = ([inputs], {}) if isinstance(inputs, Tensor) else ([], inputs)
+        args, kwargs = ([], inputs) if isinstance(inputs, Mapping) else ([inputs], {})
         rollout = bind(self.model, self.sites, args, kwargs)
         last: list[Steer] = []
 
@@ -92,16 +136,14 @@ class Healed(nn.Module):
             last[:] = [steer]
             return rollout(steer)
 
-        with in_eval_mode(self.model):
+        with in_eval_mode_for_a_pass(self.model):
             if type(self.law).forward is Law.forward:
                 last.append(self.law.steer)
             else:
                 self.law(replace(rollout, run=noted))
             return rollout(lambda index, state: alter(index, state, last[0](index, state)))
 
-    def states(
-        self, inputs: Tensor | Mapping[str, Tensor], controlled: bool = True
-    ) -> list[Tensor]:
+    def states(self, inputs: Any, controlled: bool = True) -> list[Tensor]:
         """The state that leaves each site, with the controller on or off."""
         seen: dict[int, Tensor] = {}
 
@@ -109,24 +151,27 @@ class Healed(nn.Module):
             seen[index] = (steered if controlled else state).detach().clone()
             return steered if controlled else state
 
-        if isinstance(inputs, Tensor):
+        if isinstance(inputs, Tensor) and not self.sites[0].tokens:
             inputs = inputs.to(placement(self.model)[1] or inputs.dtype, copy=True)
         with torch.no_grad():
-            self.altered(inputs, watch)
+            self.altered(
+                self.outer.model_inputs(inputs) if self.outer and controlled else inputs, watch
+            )
         return [seen[index] for index in range(len(self.sites))]
 
     def describe(self) -> list[str]:
         """A line per site on its embedding."""
         pairs = zip(self.sites, self.law.projections, strict=False)
-        return [projection.extra_repr() or site.name for site, projection in pairs]
+        lines = [projection.extra_repr() or site.name for site, projection in pairs]
+        return [*(self.outer.description() if self.outer else ()), *lines]
 
     def summary(self) -> dict[str, Any]:
-        """What fitting chose, as JSON values."""
-        return {
-            "sites": self.describe(),
-            "controller": self.recipe.controller,
-            **self.recipe.tuning,
-        }
+        """What fitting chose, as JSON values. `drop` is the clean accuracy that it costs."""
+        recipe = self.recipe
+        return {"sites": self.describe(), "controller": recipe.controller, **recipe.tuning}
 
     def extra_repr(self) -> str:
-        return f"sites={[site.name for site in self.sites]}"
+        cost = self.recipe.tuning.get("drop")
+        return f"sites={[site.name for site in self.sites]}" + (
+            "" if cost is None else f", clean accuracy lost={cost:.1%}"
+        )

@@ -2,16 +2,18 @@
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from math import ceil, inf, log
+from typing import Any
 
 import torch
 from scipy import stats
 from torch import Tensor
 
 from selfhealing.api.control import Law
-from selfhealing.harness.inputs.batches import Batch
+from selfhealing.api.data import Listed
+from selfhealing.harness.inputs.batches import AnyBatch, joined
 
 _HELD_SHARE = 0.2
 _MOST_HELD = 2000
@@ -36,30 +38,38 @@ class Holdout:
     """
 
     def __init__(self) -> None:
-        self._held: list[tuple[float, Tensor, Tensor | None]] = []
+        self._held: list[tuple[float, Any, Tensor | None]] = []
 
-    def rest(self, stream: Iterable[Batch]) -> Iterator[Tensor]:
-        """Yield the inputs that are not held out."""
+    def rest(self, stream: Iterable[AnyBatch]) -> Iterator[AnyBatch]:
+        """Yield the samples that are not held out."""
         for inputs, labels in stream:
-            room = max(_LEAST_ROOM, min(_MOST_HELD, _MOST_BYTES // inputs[0].nbytes))
-            keys = torch.rand(len(inputs))
-            for row in (keys < _HELD_SHARE).nonzero()[:, 0].tolist():
-                label = None if labels is None else labels[row].clone()
-                self._held.append((float(keys[row]), inputs[row].clone(), label))
+            room = _MOST_BYTES // getattr(inputs[0], "nbytes", 1)
+            room, keys = max(_LEAST_ROOM, min(_MOST_HELD, room)), torch.rand(len(inputs))
+            for row in (keys < _HELD_SHARE).nonzero():
+                self._held.append((float(keys[row]), *_rows(inputs, labels, row)))
             self._held.sort(key=lambda entry: entry[0])
-            released = [entry[1][None] for entry in self._held[room:]]
+            released = [entry[1:] for entry in self._held[room:]]
             del self._held[room:]
-            if len(rest := torch.cat([inputs[(keys >= _HELD_SHARE).to(inputs.device)], *released])):
+            passed = _rows(inputs, labels, (keys >= _HELD_SHARE).nonzero()[:, 0])
+            if len((rest := _together([passed, *released]))[0]):
                 yield rest
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        for start in range(0, len(self), size):
-            part = self._held[start : start + size]
-            labels = [label for _, _, label in part if label is not None]
-            yield torch.stack([entry[1] for entry in part]), torch.stack(labels) if labels else None
+    def batches(self, size: int) -> list[AnyBatch]:
+        held = [entry[1:] for entry in self._held]
+        return [_together(held[start : start + size]) for start in range(0, len(held), size)]
+
+
+def _rows(inputs: Any, labels: Tensor | None, rows: Tensor) -> AnyBatch:
+    chosen = inputs[rows] if isinstance(inputs, Tensor) else Listed(inputs)[rows]
+    return chosen, None if labels is None else labels[rows]
+
+
+def _together(batches: Sequence[AnyBatch]) -> AnyBatch:
+    inputs, labels = zip(*batches, strict=True)
+    return joined(inputs), None if labels[0] is None else joined(labels)
 
 
 def loss_bound(lost: Tensor) -> float:
@@ -108,16 +118,13 @@ def warn_of_nothing(cause: str, remedy: str = _FOR_CLEAN_FITS) -> None:
 
 
 def smallest_share(
-    loss: Callable[[float], Tensor], allowed: float, least: float = 0.0
+    loss: Callable[[float], Tensor], allowed: float, least: float
 ) -> dict[str, float]:
     """Bisect for the least share of the spectrum whose `loss` is affordable."""
     low, high, loss = bisect_left(_SHARES, least), len(_SHARES) - 1, cache(loss)
     while low < high:
         middle = (low + high) // 2
-        lost = loss(_SHARES[middle])
-        if warn_of_too_few(len(lost), allowed):
-            break
-        if affordable(lost, allowed):
+        if affordable(loss(_SHARES[middle]), allowed):
             high = middle
         else:
             low = middle + 1

@@ -1,21 +1,26 @@
-"""Forward hooks that last for one pass, in eager mode and inside a compiled graph."""
+"""Changes to a shared model that last for one pass, and that other threads don't meet."""
 
-import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain
-from threading import Lock, get_ident
+from threading import Lock, RLock, get_ident, local
 from typing import Any
 
 import torch
 from torch import nn
 
-from selfhealing._torch.state import set_mode
+from selfhealing._torch.state import in_eval_mode
 
 Hook = Callable[[Any, Any], Any]
 """Maps a module's arguments and output to the output that replaces it."""
+
+_lock, _thread = RLock(), local()
+_replacing = Counter[nn.Module]()
+"""How many passes have replaced each module's `forward`."""
+_passes: dict[nn.Module, tuple[int, ExitStack]] = {}
+"""How many passes each model is in, and what puts its modes back."""
 
 
 @contextmanager
@@ -32,6 +37,60 @@ def hooked(hooks: Mapping[nn.Module, Hook]) -> Iterator[None]:
         for module in hooks:
             stack.callback(module.register_forward_hook(call).remove)
         yield
+
+
+@contextmanager
+def replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Run each module's replacement in place of its `forward`, for this thread and block only."""
+    outer = getattr(_thread, "forwards", {})
+    with _lock:
+        for module in forwards:
+            if not _replacing[module]:
+                vars(module)["forward"] = partial(_dispatch, module)
+            _replacing[module] += 1
+    _thread.forwards = {**outer, **forwards}
+    try:
+        with EAGER:
+            yield
+    finally:
+        _thread.forwards = outer
+        with _lock:
+            for module in forwards:
+                _replacing[module] -= 1
+                if not _replacing[module]:
+                    del vars(module)["forward"], _replacing[module]
+
+
+def _dispatch(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    own = getattr(_thread, "forwards", {}).get(module)
+    return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether someone else has put a `forward` on this very module."""
+    own = vars(module).get("forward")
+    return own is not None and getattr(own, "func", None) is not _dispatch
+
+
+@contextmanager
+def in_eval_mode_for_a_pass(model: nn.Module) -> Iterator[None]:
+    """Threads share the model's modes, so the last pass to end puts them back."""
+    with _lock:
+        passes, stack = _passes.get(model) or (0, ExitStack())
+        modules = [model]
+        for module in modules:  # quicker than `modules()`, which builds every name
+            modules += [each for each in module._modules.values() if each is not None]
+        if any(module.training for module in modules):
+            stack.enter_context(in_eval_mode(model))
+        _passes[model] = passes + 1, stack
+    try:
+        yield
+    finally:
+        with _lock:
+            if (passes := _passes.pop(model)[0] - 1) == 0:
+                stack.close()
+            else:
+                _passes[model] = passes, stack
 
 
 class _Eager:
@@ -60,40 +119,3 @@ class _Eager:
 
 
 EAGER = _Eager()
-
-
-class Wired(nn.Module):
-    """A copy of a model that shares its tensors, in eval mode, with lasting hooks at `names`.
-
-    A compiler can't trace the adding of a hook, but it can trace one that is already there.
-    """
-
-    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
-        super().__init__()
-        self.model = copy.deepcopy(model, {id(each): each for each in shared_tensors(model)})
-        self.switchboard = _Switchboard()
-        for name in names:
-            hook = partial(_relay, self.switchboard, name)
-            self.model.get_submodule(name).register_forward_hook(hook)
-        set_mode(self, False)
-
-    def forward(
-        self, hooks: Mapping[str, Hook], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        self.switchboard.hooks = hooks
-        output = self.model(*args, **kwargs)
-        self.switchboard.hooks = None
-        return output
-
-
-def shared_tensors(model: nn.Module) -> list[torch.Tensor]:
-    return list(chain(model.parameters(), model.buffers()))
-
-
-class _Switchboard:
-    hooks: Mapping[str, Hook] | None = None
-
-
-def _relay(board: _Switchboard, name: str, _module: nn.Module, args: Any, output: Any) -> Any:
-    assert board.hooks is not None
-    return board.hooks[name](args, output)

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
 from selfhealing.harness.healing.hooks import hooked
-from selfhealing.harness.healing.loop import INPUT
+from selfhealing.harness.healing.rollout import INPUT
+from selfhealing.harness.inputs.batches import joined
 from selfhealing.harness.inputs.scorer import run_checked
 
 _Shapes = dict[str, list[torch.Size | None]]
@@ -19,15 +22,20 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 _PASSIVE = (nn.Flatten, nn.Unflatten, nn.Identity, *_DROPOUTS)
 _PROBES = (2, 3)
 """Two batch sizes. The axis that differs between their passes is the one that counts samples."""
+_RECOMPUTED = (
+    "runs under gradient checkpointing, which would run it again without control: switch that "
+    "off in eval mode"
+)
 _BODY_SHARE = 0.8
 """A child with this share of the weights is the network's body, and its blocks are the sites."""
 
 
-def find_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -> list[Site]:
+def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> list[Site]:
     """The named sites, or else the input and the top-level blocks, in the order they run."""
     usable = _usable(model, example)
     if names is None:
-        names = [INPUT, *_default_names(model, usable)]
+        _refuse_checkpointing(usable)
+        names = [INPUT] * (INPUT in usable) + _default_names(model, usable)
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise InputError("sites is empty: name at least one, such as 'input'")
@@ -41,12 +49,12 @@ def find_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -
     return [site for name, site in usable.items() if name in names and isinstance(site, Site)]
 
 
-def layer_sites(model: nn.Module, example: Tensor) -> list[Site]:
+def layer_sites(model: nn.Module, example: Any) -> list[Site]:
     """A site after each layer before the head, or after the normalisation that follows it.
 
     That puts control just before each activation, where it can still change what fires.
     """
-    usable = _usable(model, example)
+    _refuse_checkpointing(usable := _usable(model, example))
     mixing = [name for name in usable if name != INPUT and _is_layer(model.get_submodule(name))]
     holders = {name[:end] for name in mixing for end, each in enumerate(name) if each == "."}
     found: list[Site] = []
@@ -62,16 +70,28 @@ def layer_sites(model: nn.Module, example: Tensor) -> list[Site]:
     return found[:-1]
 
 
-def _usable(model: nn.Module, example: Tensor) -> dict[str, Site | str]:
+def _refuse_checkpointing(usable: dict[str, Site | str]) -> None:
+    if inside := [name for name, site in usable.items() if site == _RECOMPUTED]:
+        raise InputError(f"the submodule {inside[-1]!r} {_RECOMPUTED}")
+
+
+def _usable(model: nn.Module, example: Any) -> dict[str, Site | str]:
     """Each module that runs, in the order that they finish: its site, or why it has none."""
-    few, more = (_watch(model, example[:1].repeat_interleave(n, 0)) for n in _PROBES)
-    return {name: _site(model, name, few[name], more.get(name, [])) for name in few}
+    (few, repeated), (more, _) = (_watch(model, joined([example[:1]] * n)) for n in _PROBES)
+    return {
+        name: _RECOMPUTED if name in repeated else _site(model, name, few[name], more.get(name, []))
+        for name in few
+    }
 
 
-def _watch(model: nn.Module, inputs: Tensor) -> _Shapes:
-    shapes: _Shapes = {INPUT: [inputs.shape]}
+def _watch(model: nn.Module, inputs: Any) -> tuple[_Shapes, set[str]]:
+    """The shapes that each module returned, and the modules under gradient checkpointing."""
+    shapes: _Shapes = {INPUT: [inputs.shape]} if isinstance(inputs, Tensor) else {}
+    repeated = set[str]()
 
     def note(name: str, _args: Any, output: Any) -> None:
+        if any(frame.f_code.co_filename == checkpoint.__file__ for frame, _ in walk_stack(None)):
+            repeated.add(name)
         tensor = main_tensor(output)
         floating = tensor is not None and tensor.is_floating_point() and not tensor.is_nested
         shapes.setdefault(name, []).append(
@@ -79,8 +99,8 @@ def _watch(model: nn.Module, inputs: Tensor) -> _Shapes:
         )
 
     with hooked({module: partial(note, name) for name, module in hookable(model)}):
-        run_checked(model, inputs)
-    return shapes
+        run_checked(model, inputs) if isinstance(inputs, Tensor) else model(inputs)
+    return shapes, repeated
 
 
 def hookable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

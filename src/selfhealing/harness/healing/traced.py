@@ -6,20 +6,38 @@ from typing import Any
 from torch import nn
 
 from selfhealing.api.control import Law, Site
-from selfhealing.harness.healing.hooks import Wired, shared_tensors
-from selfhealing.harness.healing.loop import INPUT, bind
+from selfhealing.harness.healing.folding import Folds
+from selfhealing.harness.healing.rollout import INPUT, bind
+from selfhealing.harness.healing.wired import Wired, shared_tensors
 
 
 class Traceable(nn.Module):
     """The law around a wired copy of the model. It shares every tensor with them."""
 
-    def __init__(self, model: nn.Module, sites: Sequence[Site], law: Law) -> None:
+    def __init__(
+        self, model: nn.Module, sites: Sequence[Site], law: Law, folds: Folds | None = None
+    ) -> None:
+        """With `folds`, those layers get weights of their own, which later changes don't reach."""
         super().__init__()
-        self.wired = Wired(model, [site.name for site in sites if site.name != INPUT])
-        self.sites, self.law = tuple(sites), law
+        steps = folds.steps(model, law) if folds else {}
+        self.steered = [index for index in range(len(sites)) if index not in steps]
+        self.sites, self.law = tuple(sites[index] for index in self.steered), law
+        self.wired = Wired(model, [site.name for site in self.sites if site.name != INPUT])
+        self.all_steered = not steps
+        for index, place in folds.places.items() if folds else ():
+            if index in steps:
+                layer = self.wired.model.get_submodule(place.layer)
+                layer.weight, layer.bias = (nn.Parameter(t, False) for t in steps[index].folded())
+                if place.norm:
+                    self.wired.model.set_submodule(place.norm, nn.Identity())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.law(bind(self.wired, self.sites, args, kwargs))
+        if not self.sites:
+            return self.wired({}, args, kwargs)
+        rollout = bind(self.wired, self.sites, args, kwargs)
+        if self.all_steered:
+            return self.law(rollout)
+        return rollout(lambda place, state: self.law.steer(self.steered[place], state))
 
 
 class TraceableCache:

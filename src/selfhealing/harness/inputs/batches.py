@@ -1,6 +1,7 @@
 """Users' data, in any of its accepted forms, as checked batches for a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
 
 Batch = tuple[Tensor, Tensor | None]
+AnyBatch = tuple[Any, Tensor | None]
+"""Inputs of any modality, which are a tensor or a list, and their labels."""
 _FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoader"
 
 
@@ -35,6 +38,11 @@ def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
         yield inputs.to(device), None if labels is None else labels.to(device)
     if not seen:
         raise InputError("the data is empty")
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Several batches as one."""
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [*chain(*parts)]
 
 
 def batch_size_for(inputs: Tensor) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from selfhealing._language.text_function import FunctionReader, TextFunction
-from selfhealing.api.data import class_labels
+from selfhealing.api.data import Listed, Samples, class_labels
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
-from selfhealing.api.reader import Reader, Text, Tokens
+from selfhealing.api.reader import Reader, Text
 from selfhealing.api.text import Texts, label_name
 from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import columns_by_name
@@ -65,10 +64,12 @@ def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor 
     if isinstance(data, Texts):
         return list(data.texts), data.labels
     texts, labels = _split(data)
-    return texts, _labels(labels, len(texts), names)
+    return texts, numbered_labels(labels, len(texts), names)
 
 
 def _split(data: Any) -> tuple[list[Text], Any]:
+    if isinstance(data, Samples) and isinstance(data.source, Listed):
+        return data.take()
     if isinstance(data, Texts):
         return list(data.texts), data.labels
     if isinstance(data, DataLoader):
@@ -85,46 +86,6 @@ def _split(data: Any) -> tuple[list[Text], Any]:
     return texts, labels
 
 
-def token_rows(data: Any, model: nn.Module, tokenizer: Any) -> tuple[list[Tokens], Tensor | None]:
-    """Unpadded tokens and labels, from texts or from batches that are tokenized already."""
-    names = Reader(model, None).names
-    if not _tokenized(data):
-        texts, labels = labelled_texts(data, names)
-        return reader_of(model, tokenizer).encode(texts), labels
-    rows: list[Tokens] = []
-    given: list[Any] = []
-    batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
-    for batch in map(_fields, batches):
-        single = np.ndim(batch["input_ids"][0]) == 0
-        batch = {key: [each] for key, each in batch.items()} if single else batch
-        given += [_listed(each) for each in batch.get("labels", batch.get("label", []))]
-        for row, ids in enumerate(batch["input_ids"]):
-            real = (
-                _listed(batch["attention_mask"][row])
-                if "attention_mask" in batch
-                else [1] * len(ids)
-            )
-            keys = batch.keys() & {"input_ids", "token_type_ids"}
-            rows.append({k: list(compress(_listed(batch[k][row]), real)) for k in sorted(keys)})
-    return rows, _labels(given or None, len(rows), names)
-
-
-def _tokenized(data: Any) -> bool:
-    first = next(iter(data), None) if isinstance(data, DataLoader | Dataset) else data
-    first = first[0] if isinstance(first, tuple | list) and len(first) else first
-    return isinstance(first, Tensor) or (isinstance(first, Mapping) and "input_ids" in first)
-
-
-def _fields(batch: Any) -> dict[str, Any]:
-    first, *rest = batch if isinstance(batch, tuple | list) else [batch]
-    fields = dict(first) if isinstance(first, Mapping) else {"input_ids": first}
-    return fields | dict(zip(("attention_mask", "labels")[len(rest) < 2 :], rest, strict=False))
-
-
-def _listed(values: Any) -> Any:
-    return values.tolist() if hasattr(values, "tolist") else values
-
-
 def _text(given: Any, row: int) -> Text:
     parts = tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
     if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
@@ -132,10 +93,10 @@ def _text(given: Any, row: int) -> Text:
     return tuple(map(str, parts))
 
 
-def _labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
+def numbered_labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
     if given is None:
         return None
-    values = [_listed(each) for each in given]
+    values = [each.tolist() if hasattr(each, "tolist") else each for each in given]
     if len(values) != count:
         raise InputError(f"there are {count} texts but {len(values)} labels")
     if any(isinstance(each, str) for each in values):

@@ -41,14 +41,14 @@ class Residual(Networks):
     def at_every_layer(self) -> bool:
         return self.form == "affine"
 
-    def for_model(self, outline: ModelSummary) -> "Residual":
+    def for_model(self, summary: ModelSummary) -> "Residual":
         untouched = (self.channels, self.hidden) == (Residual().channels, Residual().hidden)
         asked = self.rank is not None or self.subspace is not None
         if self.form == "network" or (
-            self.form == "auto" and not asked and not (outline.deep and untouched)
+            self.form == "auto" and not asked and not (summary.deep and untouched)
         ):
             return self.model_copy(update={"form": "network"})
-        rank = self.rank or rank_within(outline.sites, self.size * outline.weights)
+        rank = self.rank or rank_within(summary.sites, self.size * summary.weights)
         return self.model_copy(update={"form": "affine", "rank": rank})
 
     def start(self, site: Site) -> Fit:

@@ -55,6 +55,10 @@ class Linear(Plugin):
     def sized(self) -> bool:
         return self.rank is not None or self.variance is not None
 
+    def share_apart(self) -> tuple["Linear", float]:
+        """The embedding without its `variance`, and that, so that one fit serves any share."""
+        return self.model_copy(update={"variance": None}), self.variance or 1.0
+
 
 class Moments:
     """The mean of a stream and Gram matrices about it, in float64 on the CPU.

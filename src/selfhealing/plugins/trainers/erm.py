@@ -47,10 +47,11 @@ class ERM(Plugin):
         """The loss of one batch, when the share `done` of training is over."""
         return task_loss(class_scores(model(x)), y)
 
-    def train(self, model: nn.Module, data: Splits) -> None:
+    def train(self, model: nn.Module, data: Splits) -> dict[str, float]:
         self.check_data(data)
         with channels_last(model, data.train):
             OneCycleLoop(self, model, data).run()
+        return {}
 
     def check_data(self, data: Splits) -> None:
         if self.augment and len(data.shape) != 3:

@@ -73,13 +73,10 @@ class GuardedTraining(PGDTraining):
     """Train in bfloat16 where the hardware has it and its rounding is small beside the attack.
     The default is to, except where `heal` finds a shallow model."""
 
-    def for_model(self, outline: ModelSummary) -> "GuardedTraining":
-        return self._filled(_DEEP if outline.deep else _SHALLOW)
+    def for_model(self, summary: ModelSummary) -> "GuardedTraining":
+        return self._filled(_DEEP if summary.deep else _SHALLOW)
 
-    def train(self, model: nn.Module, data: Splits) -> None:
-        self.fit(model, data)
-
-    def fit(self, model: nn.Module, data: Splits) -> dict[str, float]:
+    def train(self, model: nn.Module, data: Splits) -> dict[str, float]:
         """Train, and return the held-out accuracies of the weights kept, and the recoveries."""
         self.check_data(data)
         with channels_last(model, data.train):
@@ -95,10 +92,12 @@ class GuardedTraining(PGDTraining):
 
 class _GuardedLoop(OneCycleLoop):
     def __init__(self, trainer: GuardedTraining, model: nn.Module, data: Splits) -> None:
-        count = min(trainer.held_out, int(_HELD_SHARE * len(data.train)))
-        held, rest = data.train.split(count, int(torch.randint(2**31, ())))
-        held, rest = (held, rest) if count >= _FEWEST_HELD else (data.train, data.train)
-        self.held = held.part(torch.randperm(len(held)))
+        held, rest = data.held_out, data.train
+        if held is None:
+            count = min(trainer.held_out, int(_HELD_SHARE * len(rest)))
+            parts = rest.split(count, int(torch.randint(2**31, ())))
+            held, rest = parts if count >= _FEWEST_HELD else (rest, rest)
+        self.held = held.part(torch.randperm(len(held))[: trainer.held_out])
         super().__init__(trainer, model, replace(data, train=rest))
         self.options = self.present = trainer
         """As they were given, and as the recoveries have changed them."""

@@ -1,6 +1,6 @@
 """Fine-tuning a language model with LoRA (Hu et al., 2022): plain, on attacks, or by FreeLB."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any, cast
@@ -10,15 +10,16 @@ from peft import LoraConfig, get_peft_model
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, Plugin
+from selfhealing.api.options import Number
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss
-from selfhealing.api.text import Rewriter, Texts
+from selfhealing.api.text import Rewriter, Texts, TextTrainer
 from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
 
-class LoRA(Plugin):
+class LoRA(TextTrainer):
     """Trains the head and a low-rank update of every linear layer, then merges the updates."""
 
     epochs: PositiveInt = 3
@@ -27,7 +28,8 @@ class LoRA(Plugin):
     """The peak rate of AdamW, on a one-cycle schedule."""
     rank: PositiveInt = 8
 
-    def fine_tune(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
+    def train(self, model: Reader, data: Texts) -> None:
+        reader = model
         if hasattr(reader.model, "label_ids"):
             raise InputError("a model that answers in label words has no head to fine-tune")
         names = [name for name, _ in reader.model.named_children()]
@@ -42,13 +44,11 @@ class LoRA(Plugin):
         )
         adapted: Any = get_peft_model(cast(Any, reader.model), settings)
         try:
-            _LoRALoop(self, replace(reader, model=adapted), data, attack).run()
+            _LoRALoop(self, replace(reader, model=adapted), data).run()
         finally:
             adapted.merge_and_unload().eval().zero_grad()
 
-    def examples(
-        self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter], epoch: int
-    ) -> Texts:
+    def examples(self, reader: Reader, data: Texts, epoch: int) -> Texts:
         """The texts of one epoch."""
         return data
 
@@ -61,14 +61,12 @@ class LoRA(Plugin):
 
 
 class _LoRALoop(FineTuningLoop):
-    def __init__(
-        self, trainer: LoRA, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]
-    ) -> None:
+    def __init__(self, trainer: LoRA, reader: Reader, data: Texts) -> None:
         super().__init__(trainer, reader, data, trainer.epochs)
-        self.options, self.attack = trainer, attack
+        self.options = trainer
 
     def draw_examples(self) -> Texts:
-        return self.options.examples(self.reader, self.data, self.attack, self.epoch)
+        return self.options.examples(self.reader, self.data, self.epoch)
 
 
 class AttackTraining(LoRA):
@@ -81,10 +79,8 @@ class AttackTraining(LoRA):
     clean_epochs: NonNegativeInt = 1
     """Epochs before the first attack. The last epoch is always attacked."""
 
-    def examples(
-        self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter], epoch: int
-    ) -> Texts:
-        attacker = attack(self.attack)
+    def examples(self, reader: Reader, data: Texts, epoch: int) -> Texts:
+        attacker = build("attack", self.attack, Rewriter)
         if not epoch:
             attacker.check()
         if epoch < min(self.clean_epochs, self.epochs - 1):

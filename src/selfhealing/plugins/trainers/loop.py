@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
-from selfhealing._progress.display import Activity, progress_of
+from selfhealing._progress.display import progress_bar
 from selfhealing._torch.state import in_eval_mode, random_state, seeded, set_random_state
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
@@ -81,16 +81,16 @@ class TrainingLoop:
     def run(self) -> None:
         """Train the model in place, and leave it in eval mode."""
         checkpoint = self._resume()
-        activity = Activity(self.label, None, detail=self._detail)
-        with torch.enable_grad(), progress_of(activity) as reached:
+        with torch.enable_grad(), progress_bar(self.label) as bar:
             while self.batches or self.continues():
                 self.batches = self.batches or self.draw_batches()
                 before = self.epoch * len(self.batches)
-                if activity.total is None:
-                    activity.resumed_at = before + self.steps_done
+                if bar.total is None:  # an earlier process's steps say nothing about the rate
+                    bar.n = bar.last_print_n = bar.initial = before + self.steps_done
                 for done in self._steps(checkpoint):
-                    activity.total = self.planned_steps()
-                    reached(before + done)
+                    bar.total = self.planned_steps()
+                    if bar.update(before + done - bar.n) or done == 1:  # reading the loss is slow
+                        bar.set_postfix_str(self._detail(), refresh=False)
                 self._check(self.loss_sum)
                 self.finish_epoch()
                 self.epoch, self.steps_done, self.batches = self.epoch + 1, 0, []

@@ -1,6 +1,6 @@
 """Fitting a text controller's weights on attacks against the closed loop, as it stands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import ceil
 from time import monotonic
 from typing import Any
@@ -9,10 +9,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from selfhealing.api.options import Number, Plugin
+from selfhealing._registry.lookup import build
+from selfhealing.api.options import Number
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss
-from selfhealing.api.text import Rewriter, Texts
+from selfhealing.api.text import Rewriter, Texts, TextTrainer
 from selfhealing.plugins.attacks.text.edits import Edits
 from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
@@ -20,7 +21,7 @@ _ROUND = 128
 """Texts that are attacked together, between updates."""
 
 
-class AttackRounds(Plugin):
+class AttackRounds(TextTrainer):
     """In rounds: attack some texts, then train on those. Only weights that need a gradient move."""
 
     attack: Any = "edits"
@@ -38,12 +39,12 @@ class AttackRounds(Plugin):
     batch_size: PositiveInt = 16
     learning_rate: Number = Field(default=1e-3, gt=0)
 
-    def fine_tune(self, reader: Reader, data: Texts, attack: Callable[[Any], Rewriter]) -> None:
+    def train(self, model: Reader, data: Texts) -> None:
         specs = self.attack if isinstance(self.attack, list | tuple) else [self.attack]
-        attacks = [self._cheap(attack(spec)) for spec in specs]
+        attacks = [self._cheap(build("attack", spec, Rewriter)) for spec in specs]
         for each in attacks:
             each.check()
-        _RoundsLoop(self, reader, data, attacks).run()
+        _RoundsLoop(self, model, data, attacks).run()
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
         with TextTarget.rough(reader).precision():

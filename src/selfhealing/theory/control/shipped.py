@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._progress.display import shown_by
+from selfhealing._progress.display import showing
 from selfhealing._registry.lookup import Spec, build
 from selfhealing.api.control import Controller, Law, Rollout, Site, Steer, System
 from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.healing.fit import heal
+from selfhealing.harness.healing.heal import heal
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.rollout import bind
 from selfhealing.plugins.embeddings.pca import PCA
 from selfhealing.theory.control.draws import Array, off
 from selfhealing.theory.control.networks import Network
@@ -43,7 +43,7 @@ def healed_on(
     """The chain of `blocks`, with a site before each, fitted on `points`."""
     sites = ["input", *map(str, range(len(blocks) - 1))]
     model, data = nn.Sequential(*blocks), (torch.tensor(points), torch.zeros(len(points)).long())
-    with shown_by(None):
+    with showing("nothing"):
         return heal(model, data, sites=sites, embedding=embedding, controller=controller)
 
 

@@ -1,15 +1,13 @@
 """`train` on a language model: fine-tuning, with the accuracy on held-out texts."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from selfhealing._registry.lookup import build
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader
 from selfhealing.api.scores import task_loss
-from selfhealing.api.text import Rewriter, Texts, TextTrainer
+from selfhealing.api.text import Texts, TextTrainer
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of
 from selfhealing.harness.kinds.requirements.held_out import USUAL_SHARE, checked_share
@@ -27,7 +25,7 @@ def fine_tuned(
         other, texts = texts.split(int(share * len(texts)), seed)
     else:
         other = _texts(held_out, reader)
-    trainer.fine_tune(reader, texts, partial(build, "attack", protocol=Rewriter))
+    trainer.train(reader, texts)
     model.eval()
     losses, accuracy = {}, {}
     for name, part in {"train": texts, "held_out": other}.items():

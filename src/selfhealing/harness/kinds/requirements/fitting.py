@@ -56,7 +56,7 @@ def trainer_of(
     trainer = build("trainer", named)
     if texts and not isinstance(trainer, TextTrainer):
         raise InputError("a language model needs the trainer 'lora', 'lora-at' or 'freelb'")
-    if not texts and isinstance(trainer, TextTrainer) and not isinstance(trainer, Trainer):
+    if not texts and isinstance(trainer, TextTrainer):
         raise InputError("this trainer fine-tunes a language model, which this model is not")
     if not texts and isinstance(build("trainer", trainer, Trainer), ConstrainedTrainer):
         return trainer, trainer.requirements

@@ -7,30 +7,36 @@ from typing import Annotated, Any, cast
 from pydantic import (
     BeforeValidator,
     Field,
+    PlainSerializer,
+    PlainValidator,
     PositiveInt,
     PrivateAttr,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from selfhealing._registry.fields import Built
 from selfhealing._registry.lookup import describe, installed
-from selfhealing.api.data import Dataset, Model, Trainer
+from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
-from selfhealing.api.text import TextModel, TextSource, TextTrainer
+from selfhealing.api.text import TextSource
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.healing.settings import Healing, Loop
-from selfhealing.harness.healing.text_settings import TextHealing
-from selfhealing.harness.inputs.shorthands import as_table, data_table, model_table
-from selfhealing.harness.inputs.threats import ThreatField
-from selfhealing.harness.modalities.text.modality import TextThreat
+from selfhealing.harness.healing.settings import HealSettings, with_preset
+from selfhealing.harness.inputs.shorthands import data_table
+from selfhealing.harness.inputs.threats import threat_settings
+from selfhealing.harness.modalities.setup import Setup
+from selfhealing.harness.modalities.tensors.experiments import TensorSetup
+from selfhealing.harness.modalities.text.experiments import TextSetup
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.sweep import flattened, settings
 
 UNDEFENDED = "none"
 
 
-class Named(Loop):
+class Defence(HealSettings):
     name: str = ""
     """Its name in tables. The default is its embedding's and its controller's."""
 
@@ -44,15 +50,49 @@ class Named(Loop):
         return "controllers/" + re.sub(r"[^\w+-]+", "-", self.title.lower())[:80] + ".safetensors"
 
 
-class Defence(Named, Healing):
-    pass
+def setup_of(data: object) -> type[Setup]:
+    return TextSetup if isinstance(data, TextSource) else TensorSetup
 
 
-class Swept(Experiment):
-    """The keys that experiments on images and on texts share."""
+def on_texts(settings: Mapping[str, Any]) -> bool:
+    """Whether an experiment's data set holds texts."""
+    try:
+        name = str(data_table(settings.get("data")).get("name"))
+        return hasattr(installed().find("dataset", name).load(), "texts")
+    except ValueError:  # which the schema reports, with its key
+        return False
 
-    defences: tuple[Named, ...]
-    threats: tuple[Any, ...]
+
+def _data(spec: Any) -> dict[str, Any]:
+    """A table needs no groups here."""
+    table = data_table(spec)
+    return {"group": (), **table} if table.get("name") == "table" else table
+
+
+def _model(spec: Any, info: ValidationInfo) -> Any:
+    return setup_of(info.data.get("data")).built_model(spec)
+
+
+def _threat(spec: Any, info: ValidationInfo) -> Any:
+    return setup_of(info.data.get("data")).threat(spec)
+
+
+def _defence(table: Any, info: ValidationInfo) -> Any:
+    healer = setup_of(info.data.get("data")).healer()
+    return healer.completed(with_preset(table)) if isinstance(table, Mapping) else table
+
+
+class Robustness(Evaluation, Experiment):
+    """The data set decides the modality, and that reads the keys after it."""
+
+    data: Annotated[Any, Built("dataset"), BeforeValidator(_data)]
+    model: Annotated[Any, Built("model"), BeforeValidator(_model)]
+    trainer: Annotated[Trainer, Built("trainer")] | None = None
+    """The default is `erm` for a model of tensors without weights, and none otherwise."""
+    defences: tuple[Annotated[Defence, BeforeValidator(_defence)], ...] = cast(Any, ({},))
+    threats: tuple[
+        Annotated[Any, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
+    ] = Field(default=cast(Any, None), min_length=1)
     target: int | str | tuple[int, ...] | None = None
     """The class that attackers must reach, by number or name, or one for each test sample."""
     fit_samples: PositiveInt | None = None
@@ -77,7 +117,7 @@ class Swept(Experiment):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _swept(cls, given: Any, validate: Callable[[Any], "Swept"]) -> "Swept":
+    def _swept(cls, given: Any, validate: Callable[[Any], "Robustness"]) -> "Robustness":
         """From the keys as written, so that defaults follow the swept values."""
         if isinstance(given, Mapping) and isinstance(models := given.get("model"), list) and models:
             sweep = given.get("sweep", {})  # a list of models is a sweep over them
@@ -89,69 +129,18 @@ class Swept(Experiment):
                 experiment._variants.append((label, swept, parse(cls, changed, f"sweep {label}")))
         return experiment
 
+    @field_validator("threats", mode="before")
+    @classmethod
+    def _default_threats(cls, given: Any, info: ValidationInfo) -> Any:
+        if given is None and not (given := setup_of(info.data.get("data")).default_threats):
+            raise PydanticKnownError("missing")
+        return given
+
     @model_validator(mode="after")
-    def _named_apart(self) -> "Swept":
+    def _consistent(self) -> "Robustness":
+        setup_of(self.data).check_keys(self)
         files = [defence.file for defence in self.defences]
         for defence in self.defences:
             if files.count(defence.file) > 1 or defence.title == UNDEFENDED:
                 raise InputError(f"the defence name {defence.title!r} is taken: give each a `name`")
-        return self
-
-
-def _data(spec: Any) -> dict[str, Any]:
-    """A table needs no groups here."""
-    table = data_table(spec)
-    return {"group": (), **table} if table.get("name") == "table" else table
-
-
-class Robustness(Evaluation, Swept):
-    data: Annotated[Dataset, Built("dataset"), BeforeValidator(_data)]
-    model: Annotated[Model, Built("model"), BeforeValidator(model_table)]
-    trainer: Annotated[Trainer, Built("trainer")] | None = None
-    """The default is `erm` for a model without weights, and none otherwise."""
-    defences: tuple[Defence, ...] = Field(default_factory=lambda: (parse(Defence, {}),))
-    threats: tuple[ThreatField, ...] = Field(min_length=1)
-
-    @model_validator(mode="after")
-    def _consistent(self) -> "Robustness":
-        for index, threat in enumerate(self.threats):
-            if threat in self.threats[:index]:
-                raise InputError(f"threat {index} repeats an earlier one")
-        return self
-
-
-def on_texts(settings: Mapping[str, Any]) -> bool:
-    """Whether an experiment's data set holds texts."""
-    try:
-        name = str(data_table(settings.get("data")).get("name"))
-        return hasattr(installed().find("dataset", name).load(), "texts")
-    except ValueError:  # which the schema reports, with its key
-        return False
-
-
-def _language_model(spec: Any) -> dict[str, Any]:
-    """Any name that isn't a plugin's is a Hugging Face model's."""
-    table = as_table(spec)
-    known = installed().has("model", str(table.get("name")))
-    return table if known else {**table, "name": "huggingface-text", "id": table.get("name")}
-
-
-class TextDefence(Named, TextHealing):
-    pass
-
-
-class TextRobustness(Swept):
-    data: Annotated[TextSource, Built("dataset"), BeforeValidator(data_table)]
-    model: Annotated[TextModel, Built("model"), BeforeValidator(_language_model)]
-    trainer: Annotated[TextTrainer, Built("trainer")] | None = None
-    defences: tuple[TextDefence, ...] = Field(default_factory=lambda: (parse(TextDefence, {}),))
-    threats: tuple[TextThreat, ...] = Field(default=cast(Any, ["edits"]), min_length=1)
-
-    @model_validator(mode="after")
-    def _distinct(self) -> "TextRobustness":
-        labels = [threat.settings["label"] for threat in self.threats]
-        if repeated := next((each for each in labels if labels.count(each) > 1), None):
-            raise InputError(
-                f"two threats are called {repeated!r}: write {{label = ..., attacks = [...]}}"
-            )
         return self

@@ -11,13 +11,13 @@ from selfhealing.harness.kinds.robustness.subject import Subject
 def heading(experiment: Any, subject: Subject) -> dict[str, str]:
     """The model, the data and the attacks of one setting."""
     model = _named(describe("model", experiment.model))
-    if subject.trained:
+    if subject.setup.train:
         trainer = describe("trainer", experiment.trainer)["name"] if experiment.trainer else "erm"
         model += f", trained here by {trainer}"
     first = subject.test.take(slice(1))[0]
     size = f" of shape {'×'.join(map(str, first.shape[1:]))}" if hasattr(first, "shape") else ""
     data = f"{_named(describe('dataset', experiment.data))}, {len(subject.test):,} samples{size}"
-    return {"Model": model, "Data": data, "Attacks": subject.attacks()}
+    return {"Model": model, "Data": data, "Attacks": subject.setup.attacks()}
 
 
 def _named(table: Mapping[str, Any]) -> str:

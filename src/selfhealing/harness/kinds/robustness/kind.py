@@ -12,19 +12,15 @@ from selfhealing.harness.kinds.robustness.breakdowns import breakdowns
 from selfhealing.harness.kinds.robustness.experiment import (
     UNDEFENDED,
     Robustness,
-    TextRobustness,
-    on_texts,
 )
 from selfhealing.harness.kinds.robustness.figures import NUMBERS, Row
 from selfhealing.harness.kinds.robustness.gallery import gallery
 from selfhealing.harness.kinds.robustness.outputs import EXAMPLES, hurt
 from selfhealing.harness.kinds.robustness.passages import passage
 from selfhealing.harness.kinds.robustness.run import run_robustness
-from selfhealing.harness.kinds.robustness.tensors import TensorSubject
-from selfhealing.harness.kinds.robustness.texts import TextSubject
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.report.plots import picture
-from selfhealing.harness.runs.folder import Run, StoredRun
+from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
 
 _MOST_GALLERIES, _MOST_PANELS = 6, 12
@@ -175,11 +171,6 @@ def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
             yield picture(gallery(found, **captions), f"{run.name}: {title}" if named else title)
 
 
-def _run(experiment: Robustness | TextRobustness, run: Run) -> dict[str, Any]:
-    on_text = isinstance(experiment, TextRobustness)
-    return run_robustness(experiment, run, TextSubject if on_text else TensorSubject)
-
-
 def _describe(row: Mapping[str, Any]) -> RowSummary:
     return RowSummary(
         row["defence"],
@@ -192,8 +183,8 @@ def _describe(row: Mapping[str, Any]) -> RowSummary:
 
 
 KIND = Kind(
-    lambda given: TextRobustness if on_texts(given) else Robustness,
-    _run,
+    lambda given: Robustness,
+    run_robustness,
     table,
     sections,
     _describe,

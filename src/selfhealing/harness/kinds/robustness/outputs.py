@@ -11,7 +11,7 @@ from selfhealing.harness.core.stats import Comparison
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.inputs.threats import threat_name
-from selfhealing.harness.kinds.robustness.experiment import Swept
+from selfhealing.harness.kinds.robustness.experiment import Robustness
 from selfhealing.harness.runs.folder import Run
 
 EXAMPLES = "examples.safetensors"
@@ -29,13 +29,13 @@ def hurt(row: Mapping[str, Any]) -> bool:
 class Setting:
     """One combination of a sweep's values, or the whole of an experiment without a sweep."""
 
-    experiment: Swept
+    experiment: Robustness
     keys: dict[str, Any]
     """What its rows start with."""
     folder: str
 
     @staticmethod
-    def each(experiment: Swept) -> Iterator["Setting"]:
+    def each(experiment: Robustness) -> Iterator["Setting"]:
         for number, (label, swept, variant) in enumerate(experiment.variants):
             keys = {"setting": label, "sweep": swept} if swept else {}
             yield Setting(variant, keys, f"settings/{number}/" if swept else "")

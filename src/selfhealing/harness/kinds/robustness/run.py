@@ -1,6 +1,6 @@
 """Running a robustness experiment: train, heal, attack, and write the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,32 +10,30 @@ from torch import Tensor
 
 from selfhealing.harness.core.storage import Record, Store
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.submit import Assessment, Candidate
+from selfhealing.harness.evaluation.submit import AllStarted, Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.files import from_record, to_record
+from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.threats import Union, aimed, members
 from selfhealing.harness.kinds.robustness.adversarial import save_adversarial
-from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED, Named, Swept
+from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.kinds.robustness.heading import heading
 from selfhealing.harness.kinds.robustness.outputs import ADVERSARIAL, Outputs, Setting
 from selfhealing.harness.kinds.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.training.checkpoints import checkpointing
 
-Prepare = Callable[[Any, Run, dict[str, Any]], Subject]
-"""Makes a setting's subject. It may keep in the mapping what the next setting can use again."""
 
-
-def run_robustness(experiment: Swept, run: Run, prepare: Prepare) -> dict[str, Any]:
+def run_robustness(experiment: Robustness, run: Run) -> dict[str, Any]:
     """Settings go in groups of one per worker, which keeps all busy and bounds the memory."""
     out, settings, kept = Outputs(), list(Setting.each(experiment)), dict[str, Any]()
     group = run.workers.count if run.workers else 1
     for start in range(0, len(settings), group):
         studies = [
-            _Study(setting, prepare(setting.experiment, run, kept), run, out)
+            _Study(setting, Subject(setting.experiment, run.device, kept), run, out)
             for setting in settings[start : start + group]
         ]
-        attacks = [[start_defences() for start_defences in study.pending] for study in studies]
+        attacks = [[each.start_defences() for each in study.pending] for study in studies]
         for study, results in zip(studies, attacks, strict=True):
             study.report(results)
     return out.write(run)
@@ -49,9 +47,10 @@ class _Study:
         experiment = setting.experiment
         out.headings.append(heading(experiment, subject))
         self.threats = [
-            aimed(subject.bound(each), experiment.target) for each in experiment.threats
+            aimed(subject.setup.bound(each), experiment.target) for each in experiment.threats
         ]
-        self.fixed = [subject.fixed_set(threat) for threat in experiment.threats]
+        fixed = map(subject.setup.fixed_set, experiment.threats)
+        self.fixed = [subject.drawn(each) if each else None for each in fixed]
         self.assessments = [
             Assessment(subject.modality, samples, threat, experiment.seed, subject.classes)
             for threat, samples in zip(
@@ -60,24 +59,22 @@ class _Study:
         ]
         for assessment in self.assessments:
             assessment.check(subject.model)
-        if subject.trained:
+        if subject.setup.train:
             out.keep(setting, "model.safetensors", Record(subject.model.state_dict()))
         store = run.store.within(subject.model, subject.identity)
         self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
-        for defence in experiment.defences:
+        for defence in subject.defences:
             self._fit(defence, store)
         self.pending = [assessment.submit(self.candidates) for assessment in self.assessments]
 
-    def report(self, pending: Sequence[Callable[[], list[Result]]]) -> None:
+    def report(self, pending: Sequence[AllStarted]) -> None:
         shared = []
-        for column, (assessment, own, finish) in enumerate(
+        for column, (assessment, own, started) in enumerate(
             zip(self.assessments, self.fixed, pending, strict=True)
         ):
-            results = finish()
+            results = started.results()
             if own:
-                ordinary = replace(assessment, samples=self.subject.test).submit(
-                    self.candidates
-                )()()
+                ordinary = replace(assessment, samples=self.subject.test).run(self.candidates)
                 results = [
                     replace(result, ordinary=clean.clean)
                     for result, clean in zip(results, ordinary, strict=True)
@@ -111,14 +108,16 @@ class _Study:
                 continue
             if "min_distance" in result.samples:
                 row["curve"] = _curve(result)
-            row |= subject.details(candidate.model, threat, result)
-            if pictures := subject.examples(candidate.model, result):
+            if isinstance(candidate.model, Healed):
+                row["fit"] = candidate.model.summary()
+                row |= {} if self.fixed[column] else subject.details(candidate.model, result)
+            if pictures := subject.setup.examples(candidate.model, subject.test, result):
                 out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
                 bounds = getattr(subject.modality, "bounds", None)
                 plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
                 out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
 
-    def _fit(self, defence: Named, store: Store) -> None:
+    def _fit(self, defence: Defence, store: Store) -> None:
         subject, unnamed = self.subject, defence.model_copy(update={"name": ""})
         scope = store.within(unnamed, subject.fitting, self.setting.experiment.seed)
         with checkpointing(scope.folder, scope.scope):

@@ -4,19 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from selfhealing._torch.state import seeded
 from selfhealing.api.errors import InputError, unknown
-from selfhealing.api.table import TableSource
 from selfhealing.harness.healing.files import load
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.inputs.published import matched
-from selfhealing.harness.kinds.robustness.experiment import Named, Robustness, Swept, TextRobustness
+from selfhealing.harness.healing.healer import healer_of
+from selfhealing.harness.kinds.robustness.experiment import Defence, Robustness, setup_of
 from selfhealing.harness.kinds.robustness.outputs import Setting, hurt
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.runner import checked_experiment
-from selfhealing.harness.training.cache import prepared_model
 
 _EXAMPLES = 5
 """As many as an export is checked on."""
@@ -30,13 +26,16 @@ def healed_of_run(
     if run.results["kind"] != "robustness":
         raise InputError(f"{folder} is a {run.results['kind']} run, which heals no model")
     experiment = checked_experiment(run.json("experiment.json"), folder, "experiment.json")
-    assert isinstance(experiment, Swept)
+    assert isinstance(experiment, Robustness)
     chosen = _setting(list(Setting.each(experiment)), setting)
     named = _defence(chosen, run, defence)
-    model, example = _model(chosen.experiment)
+    unattacked = chosen.experiment.model_copy(update={"attacks": None})
+    setup = setup_of(unattacked.data)(unattacked, torch.device("cpu"), {})
+    model, healer = setup.model, healer_of(setup.modality)
+    args, example = healer.arguments(model, setup.data.test.take(slice(_EXAMPLES))[0])
     if (folder / (weights := chosen.folder + "model.safetensors")).exists():
         model.load_state_dict(run.record(weights).tensors)
-    return named.title, load(folder / chosen.folder / named.file, model), example
+    return named.title, load(folder / chosen.folder / named.file, model), example or args[0]
 
 
 def _setting(settings: list[Setting], number: int | None) -> Setting:
@@ -49,7 +48,7 @@ def _setting(settings: list[Setting], number: int | None) -> Setting:
     raise InputError(f"choose the sweep's setting with --setting: {listed}")
 
 
-def _defence(setting: Setting, run: StoredRun, name: str | None) -> Named:
+def _defence(setting: Setting, run: StoredRun, name: str | None) -> Defence:
     """Without a name, the most robust over the run's threats, of those that hurt under none."""
     defences = {each.title: each for each in setting.experiment.defences}
     if not defences:
@@ -68,17 +67,3 @@ def _defence(setting: Setting, run: StoredRun, name: str | None) -> Named:
             "all the same, name it with --defence"
         )
     return defences[name or max((each for each in defences if each not in harmful), key=robust)]
-
-
-def _model(experiment: Swept) -> tuple[nn.Module, Any]:
-    if isinstance(experiment, TextRobustness):
-        texts = experiment.data.texts()
-        with seeded(experiment.seed):
-            reader = experiment.model.reader(texts.classes, experiment.trainer is not None)
-        return reader.model.eval(), reader.collate(reader.encode(texts.test.texts[:_EXAMPLES]))
-    assert isinstance(experiment, Robustness)
-    source = experiment.data
-    data = source.table().splits() if isinstance(source, TableSource) else source.load()
-    model = prepared_model(experiment.model, None, data, experiment.seed, torch.device("cpu"))
-    training = experiment.trainer is not None or not experiment.model.trained
-    return model, matched(data, model, training=training).test.take(slice(_EXAMPLES))[0]

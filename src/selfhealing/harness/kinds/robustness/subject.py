@@ -1,55 +1,118 @@
-"""What a robustness study needs of a model and its data, whatever their modality."""
+"""One setting's model, trained if the experiment asks, with its data and its defences."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from selfhealing.api.data import Samples
-from selfhealing.api.modality import Modality
+from selfhealing.api.errors import InputError
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.core.identity import digest
+from selfhealing.harness.core.stats import time_ratio
 from selfhealing.harness.evaluation.result import Result
+from selfhealing.harness.evaluation.submit import Assessment
+from selfhealing.harness.healing.files import behaviour
+from selfhealing.harness.healing.heal import fit_controller
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.healer import healer_of
+from selfhealing.harness.kinds.robustness.experiment import Defence, Robustness, setup_of
 
 
 class Subject:
-    """A model in eval mode on its device, trained if the experiment asks, with its data."""
+    def __init__(self, experiment: Robustness, device: torch.device, kept: dict[str, Any]) -> None:
+        self.experiment, self.kept = experiment, kept
+        self.setup = setup = setup_of(experiment.data)(experiment, device, kept)
+        self.model, self.modality, data = setup.model, setup.modality, setup.data
+        self.healer, self.classes = healer_of(self.modality), data.classes
+        if setup.train is None and not experiment.defences:
+            data = replace(data, test=data.undivided or data.test)
+        elif not len(data.train):
+            raise InputError(
+                "the data has no samples to fit on: to evaluate only, set defences = []"
+            )
+        self.test, self.ids = self.drawn(data.test)
+        self.fitting = _subset(data.train, experiment.fit_samples, experiment.seed)
+        self.defences = [self._bound(defence) for defence in experiment.defences]
+        for defence in self.defences:
+            self.healer.check(defence)
+        example = self.test.take(slice(1))[0]
+        if setup.train is not None:
+            # Refusals come before training, but an untrained model's answers on texts mean nothing.
+            for threat in map(
+                setup.bound, experiment.threats if isinstance(example, Tensor) else ()
+            ):
+                Assessment(self.modality, self.test, threat, experiment.seed, self.classes).check(
+                    self.model
+                )
+            setup.train()
+        shape = example.shape[1:] if isinstance(example, Tensor) else None
+        self.identity = [*setup.identity, behaviour(self.healer, self.model, shape)[0].half()]
 
-    modality: Modality
-    model: nn.Module
-    trained: bool
-    """Whether the run trained it, and so keeps its weights."""
-    classes: Sequence[str]
-    test: Samples
-    ids: Tensor
-    """Each test sample's place in the data set."""
-    identity: Sequence[Any]
-    """What the model's answers depend on, beside the module itself."""
-    fitting: Any
-    """The data that defences are fitted on."""
+    def drawn(self, samples: Samples) -> tuple[Samples, Tensor]:
+        """The samples to run on, and each one's place in its data set."""
+        chosen = _subset(samples, self.experiment.samples, self.experiment.seed)
+        return self.modality.read(chosen, self.model), chosen.ids
 
-    def attacks(self) -> str:
-        """The attacks that run, in words."""
-        raise NotImplementedError
-
-    def fit(self, defence: Any) -> Healed:
-        raise NotImplementedError
+    def fit(self, defence: Defence) -> Healed:
+        if self.kept.get("fitted to") != (key := digest(self.model, self.identity, self.fitting)):
+            self.kept.update({"fitted to": key, "embeddings": {}})
+        seed, reused = self.experiment.seed, self.kept["embeddings"]
+        return fit_controller(self.healer, self.model, self.fitting, defence, seed, reused)
 
     def overhead(self, healed: Healed) -> float:
         """The healed forward pass's time over the plain one's."""
-        raise NotImplementedError
+        batch, seconds = self.setup.timed(self.test)
+        with frozen(healed, 0):
+            ours, plain = (self.healer.scorer(each, batch) for each in (healed, healed.model))
+            # Copying to the CPU waits for the device.
+            return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), seconds)
 
-    def bound(self, threat: Any) -> Any:
-        """`threat`, with what it must know of the data."""
-        return threat
+    def details(self, healed: Healed, result: Result) -> dict[str, Any]:
+        """Further keys for a defence's row, among them the error by layer.
 
-    def fixed_set(self, threat: Any) -> tuple[Samples, Tensor] | None:
-        """The samples and their ids, if `threat` is a set of adversarial inputs of its own."""
-        return None
+        That is the mean ‖attacked state − clean state‖ over the clean state's norm, where each
+        system is compared with its own clean trajectory.
+        """
+        assert result.baseline is not None
 
-    def details(self, model: nn.Module, threat: Any, result: Result) -> dict[str, Any]:
-        """Further keys for the row of `model` under `threat`."""
-        return {}
+        def states(samples: Samples, controlled: bool) -> list[Tensor]:
+            size = self.setup.traced
+            batch = self.healer.batches(healed, samples.part(slice(size)), size)[0][0]
+            return self.healer.states(healed, batch, controlled)
 
-    def examples(self, model: nn.Module, result: Result) -> dict[str, Tensor]:
-        """Pictures for the report."""
-        return {}
+        with frozen(healed, 0):
+            plain, clean = states(self.test, False), states(self.test, True)
+            attacked = states(result.baseline.worst, False)
+            own = self.setup.details(healed, result, {"clean": plain, "attacked": attacked})
+            layers = {
+                "sites": [site.name for site in healed.sites],
+                "uncontrolled": _errors(plain, attacked),
+                "oblivious": _errors(clean, states(result.baseline.worst, True)),
+                "adaptive": _errors(clean, states(result.worst, True)),
+            }
+        return {**own, "layers": layers | own.get("layers", {})}
+
+    def _bound(self, defence: Defence) -> Defence:
+        """`defence` with its threat, and the trainer's copy of that, bound to the data."""
+        if defence.threat is None:
+            return defence
+        trainer: Any = defence.trainer
+        if getattr(trainer, "threats", None):
+            threats = tuple(map(self.setup.bound, trainer.threats))
+            trainer = trainer.model_copy(update={"threats": threats})
+        return defence.model_copy(
+            update={"threat": self.setup.bound(defence.threat), "trainer": trainer}
+        )
+
+
+def _errors(clean: list[Tensor], moved: list[Tensor]) -> list[float]:
+    return [
+        float(((b - a).norm(dim=1) / a.norm(dim=1).clamp(min=1e-12)).nanmean())
+        for a, b in zip(clean, moved, strict=True)
+    ]
+
+
+def _subset(samples: Samples, count: int | None, seed: int) -> Samples:
+    return samples if count is None else samples.split(count, seed)[0]

@@ -22,7 +22,7 @@ from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.result import CHANGE
 from selfhealing.harness.evaluation.settings import Evaluation, test_set, with_effort
-from selfhealing.harness.healing.smoothed import ABSTAIN, Smoothed
+from selfhealing.harness.healing.smoothing import ABSTAIN, Vote, vote_of
 from selfhealing.harness.inputs.batches import batch_size_for, batches
 from selfhealing.harness.inputs.labels import as_trained
 from selfhealing.harness.inputs.scorer import Scorer
@@ -30,6 +30,7 @@ from selfhealing.harness.inputs.threats import within
 from selfhealing.harness.modalities.tensors import findings
 from selfhealing.harness.modalities.tensors.default_suite import Suite
 from selfhealing.harness.modalities.tensors.distances import Nearest
+from selfhealing.harness.modalities.tensors.healer import TensorHealer
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
 from selfhealing.harness.modalities.tensors.views import survey
@@ -49,6 +50,9 @@ class Tensors(Modality, Evaluation):
         if self.attacks is None or self.effort == "standard":
             return self
         return self.model_copy(update={"attacks": with_effort(self.attacks, "effort", self.effort)})
+
+    def healer(self) -> TensorHealer:
+        return TensorHealer(self, self.bounds)
 
     def read(self, data: Any, model: nn.Module) -> Samples:
         if not isinstance(data, Samples):
@@ -122,8 +126,8 @@ class Tensors(Modality, Evaluation):
             known = columns["distance"].where(judge.right < 0.5, torch.inf)
             nearest = columns["min_distance"].minimum(known)
             columns["min_distance"] = nearest.where(judge.clean.right >= 0.5, 0)
-        if isinstance(model, Smoothed) and type(judge.criterion) is Criterion:
-            _certify(model, region, judge, evidence)
+        if (vote := vote_of(model)) and type(judge.criterion) is Criterion:
+            _certify(vote, region, judge, evidence)
 
     def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
         if not hasattr(threat, "changes"):
@@ -156,7 +160,7 @@ class Tensors(Modality, Evaluation):
 
     def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
         """A smoothed model is attacked through its noisy voter, and judged by its vote."""
-        attacked = model.voter if isinstance(model, Smoothed) else model
+        attacked = vote.voter if (vote := vote_of(model)) else model
         random = judge.random or attacked is not model
         real = replace(judge.model, forward=Scorer.probe(attacked, region.centre))
         return Suite(judge, region, survey(real, region, random), self.attacks, self.effort)
@@ -166,9 +170,9 @@ class Tensors(Modality, Evaluation):
         return chosen[0] if chosen else build("attack", "fmn") if self.curve else None
 
 
-def _certify(model: Smoothed, region: Region, judge: Judge, evidence: Evidence) -> None:
+def _certify(vote: Vote, region: Region, judge: Judge, evidence: Evidence) -> None:
     """The proven L2 radius of each right answer, and whether it covers the threat's region."""
-    classes, radii = model.certify(judge.inputs)
+    classes, radii = vote.certify(judge.inputs)
     radii = radii * (classes == judge.labels)
     certified = radii > region.longest()
     evidence.counts["certified but broken"] = int((certified & (judge.right == 0)).sum())

@@ -24,6 +24,7 @@ from selfhealing.harness.evaluation.judge import guarded
 from selfhealing.harness.evaluation.settings import Effort, with_effort
 from selfhealing.harness.inputs.labels import as_trained, check_order
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
+from selfhealing.harness.modalities.text.healer import TextHealer
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
 _ORDER_CHECKED, _PROBED = 200, 16
@@ -104,6 +105,9 @@ class TextModality(Modality):
 
     def _reader(self, model: nn.Module) -> Reader:
         return replace(reader_of(model, self.tokenizer), batch_size=self.batch_size)
+
+    def healer(self) -> TextHealer:
+        return TextHealer(self, self.tokenizer)
 
     def read(self, data: Any, model: nn.Module) -> Samples:
         reader = reader_of(model, self.tokenizer)

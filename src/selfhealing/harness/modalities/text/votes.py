@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfhealing.harness.healing.text_lexicon import Lexicon
+from selfhealing.harness.modalities.text.lexicon import Lexicon
 
 _STEPS, _RATE, _DECAY = 100, 0.025, 1.0
 _ATTACKED = 0.8
@@ -93,16 +93,16 @@ def best_scale(
     """The weight of the votes beside the model's `scores`, chosen on held-out texts.
 
     A text counts as protected if its worst tally outvotes a model that is wrong with half its
-    usual lead. Among the weights whose predictions are `allowed`, the best protects most texts
+    usual lead. Among the weights whose scores are `allowed`, the best protects most texts
     beyond those that it spoils.
     """
     (clean, worst), lead = tallies, float(scores.topk(2, dim=1).values.diff().abs().median())
     own = functional.one_hot(labels, scores.shape[1])
 
     def worth(scale: float) -> float:
-        answers = (scores + scale * lead * clean).argmax(1)
+        voted = scores + scale * lead * clean
         protected = (scale * worst - own / 2).argmax(1) == labels
-        right = answers == labels
-        return float((protected & right).sum() + right.sum()) if allowed(answers) else -1.0
+        right = voted.argmax(1) == labels
+        return float((protected & right).sum() + right.sum()) if allowed(voted) else -1.0
 
     return lead * max((scale / 8 for scale in _SCALES), key=worth)

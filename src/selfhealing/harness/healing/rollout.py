@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from selfhealing.api.control import Rollout, Site, Steer, masked, real_positions
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
-from selfhealing.harness.healing.hooks import Wired, hooked
+from selfhealing.harness.healing.hooks import hooked
+from selfhealing.harness.healing.wired import Wired
 
 INPUT = "input"
 

@@ -1,18 +1,20 @@
-"""Control that is merged into a layer's weights gives what control through hooks does."""
+"""Control that is folded into a layer's weights gives what control through hooks does."""
 
 import copy
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import selfhealing as sh
 from selfhealing._torch.state import seeded
-from selfhealing.harness.healing.loop import bind
+from selfhealing.harness.healing.folding import Step
+from selfhealing.harness.healing.rollout import bind
 
 
 class Awkward(nn.Module):
-    """Some of its layers can take a merge, and the others only seem to."""
+    """Some of its layers can take a fold, and the others only seem to."""
 
     def __init__(self):
         super().__init__()
@@ -61,9 +63,9 @@ def through_hooks(healed, x):
     return healed.law(bind(healed.model, healed.sites, [x], {}))
 
 
-def test_only_a_layer_that_feeds_its_site_alone_takes_a_merge(fitted):
-    merged = [fitted[0].sites[index].name for index in fitted[0].merges]
-    assert merged == ["plain_norm", "both", "bare_norm", "line", "dense"]
+def test_only_a_layer_that_feeds_its_site_alone_takes_a_fold(fitted):
+    folded = [fitted[0].sites[index].name for index in fitted[0].folds.places]
+    assert folded == ["plain_norm", "both", "bare_norm", "line", "dense"]
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -91,8 +93,49 @@ def test_a_later_change_to_the_model_and_a_hook_on_it_both_count(fitted):
     assert (healed(x) - before).abs().max() > 0.01
 
 
-def test_a_merged_site_that_is_skipped_is_an_error(fitted):
+class Skipping:
+    def __init__(self, model):
+        vars(self).update(model._modules, plain_norm=nn.Identity())
+
+
+def test_a_folded_site_that_is_skipped_is_an_error(fitted):
     healed = copy.deepcopy(fitted[0])
-    healed.model.plain_norm.forward = lambda x: x
+    healed.model.forward = lambda x: Awkward.forward(Skipping(healed.model), x)
     with pytest.raises(sh.InputError, match="'plain_norm' didn't act"):
         healed(fitted[1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda healed: healed.model.plain.weight.detach().numpy().fill(0.1),
+        lambda healed: healed.model.line.weight.data.neg_(),
+        lambda healed: healed.model.plain_norm.running_var.data.mul_(9),
+        lambda healed: setattr(healed.model.plain_norm, "eps", 50.0),
+        lambda healed: setattr(healed.model, "plain", nn.Conv2d(4, 4, 1)),
+        lambda healed: setattr(healed.model.plain_norm, "forward", torch.tanh),
+        lambda healed: prune.l1_unstructured(healed.model.plain, "weight", 0.9),
+        lambda healed: healed.law.load_state_dict({"projections.1.shift": torch.ones(4)}, False),
+    ],
+)
+@torch.no_grad()
+def test_weights_are_folded_once_and_again_after_any_change(fitted, change, monkeypatch):
+    healed, x, folds = copy.deepcopy(fitted[0]), fitted[1], []
+    monkeypatch.setattr(
+        Step, "folded", lambda step, fold=Step.folded: folds.append(1) or fold(step)
+    )
+    before = [healed(x) for _ in range(3)][-1]
+    assert len(folds) == len(healed.folds.places)
+    change(healed)
+    torch.testing.assert_close(healed(x), through_hooks(healed, x), atol=1e-3, rtol=1e-4)
+    assert (healed(x) - before).abs().max() > 0.01
+
+
+def test_an_export_has_the_folded_weights_and_leaves_the_model_alone(fitted, tmp_path):
+    healed, x = copy.deepcopy(fitted[0]), fitted[1]
+    before = healed.model(x)
+    sh.export(healed, tmp_path / "healed.pt2", x)
+    program = torch.export.load(tmp_path / "healed.pt2")
+    torch.testing.assert_close(program.module()(x), healed(x), atol=1e-3, rtol=1e-4)
+    assert sum("batch_norm" in str(node.target) for node in program.graph.nodes) == 5  # of 7
+    assert healed.model(x).equal(before)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.words import UNSPACED
-from selfhealing.harness.healing.text_lexicon import Lexicon
+from selfhealing.harness.modalities.text.lexicon import Lexicon
 
 _MOST_CACHED, _MOST_BYTES = 2**17, 2**28
 _MARK_BYTES = re.compile("[â\\u0100-\\u0120]")

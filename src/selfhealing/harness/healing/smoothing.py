@@ -5,6 +5,7 @@ Gaussian noise. If that class has probability at least p, no L2 perturbation sho
 changes the answer.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import edges
 from selfhealing.harness.core.guard import own_random_stream
-from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.healed import Healed, OuterControl
 from selfhealing.harness.inputs.batches import batch_size_for
 from selfhealing.harness.inputs.scorer import Scorer
 
@@ -34,17 +35,23 @@ class Smoothing(Options):
     """The chance that any one certificate is wrong."""
 
 
-class Smoothed(Healed):
-    """A healed model that votes. It returns each class's share of the votes."""
+class Vote(OuterControl):
+    """Makes a healed model return each class's share of the votes."""
 
-    @property
-    def smoothing(self) -> Smoothing:
-        return parse(Smoothing, self.recipe.smoothing or {})
+    why_no_graph = "smoothing can't be exported: it draws noise until each vote is clear"
+
+    def __init__(self, smoothing: Smoothing) -> None:
+        super().__init__()
+        self.smoothing = smoothing
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Vote":
+        return cls(parse(Smoothing, settings))
 
     @property
     def voter(self) -> nn.Module:
         """The healed model on one draw of noise: a random classifier with a gradient."""
-        return _Voter(self)
+        return _Voter(self.healed, self.smoothing.sigma)
 
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Tensor:
@@ -75,10 +82,15 @@ class Smoothed(Healed):
         return classes.where(radii > 0, ABSTAIN), radii.clamp(min=0)
 
 
+def vote_of(model: nn.Module) -> Vote | None:
+    """What smooths `model`, if anything does."""
+    return model.outer if isinstance(model, Healed) and isinstance(model.outer, Vote) else None
+
+
 class _Voter(nn.Module):
-    def __init__(self, smoothed: Smoothed) -> None:
+    def __init__(self, smoothed: Healed, sigma: float) -> None:
         super().__init__()
-        self.smoothed, self.sigma = smoothed, smoothed.smoothing.sigma
+        self.smoothed, self.sigma = smoothed, sigma
 
     def forward(self, inputs: Tensor) -> Any:
         noisy, bounds = inputs + self.sigma * torch.randn_like(inputs), self.smoothed.recipe.bounds

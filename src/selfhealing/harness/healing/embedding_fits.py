@@ -16,13 +16,13 @@ def fitted_sites(sites: Sequence[Site], controller: Controller) -> list[Site]:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class EmbeddingFits:
     sites: Sequence[Site]
     controller: Controller
     fits: Sequence[Fit]
 
     @classmethod
-    def start(cls, sites: Sequence[Site], embedding: Embedding, by: Controller) -> "Fitting":
+    def start(cls, sites: Sequence[Site], embedding: Embedding, by: Controller) -> "EmbeddingFits":
         return cls(sites, by, [embedding.start(site) for site in fitted_sites(sites, by)])
 
     def watch(self, rollout: Rollout) -> None:

@@ -1,0 +1,154 @@
+"""`heal`: find the sites, fit their embeddings, close the loop, and train it if that is asked."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._models.prepared import runnable
+from selfhealing._registry.lookup import Spec, describe
+from selfhealing._torch.precision import without_autocast
+from selfhealing._torch.state import seeded
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.scores import placement
+from selfhealing.api.threat import Bounds
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.healing.allowance import HeldOut
+from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.embedding_fits import EmbeddingFits
+from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.healer import BATCH_SIZE, Healer, healer_for
+from selfhealing.harness.healing.settings import HealSettings, with_preset
+from selfhealing.harness.inputs.table_threats import UNIT, for_frame
+from selfhealing.harness.inputs.threats import threat_settings
+from selfhealing.harness.training.checkpoints import checkpointing
+
+_FEWEST_HELD = 8
+
+
+def heal(
+    model: nn.Module,
+    data: Any,
+    *,
+    sites: Sequence[str] | None = None,
+    embedding: Spec | None = None,
+    controller: Spec | None = None,
+    preset: str | None = None,
+    norm: str | None = None,
+    eps: Any = None,
+    threat: Spec | None = None,
+    trainer: Spec | None = None,
+    minutes: float | None = None,
+    smoothing: Mapping[str, float] | None = None,
+    bounds: Bounds = UNIT,
+    max_drop: float | None = None,
+    batch_size: int | None = None,
+    tokenizer: Any = None,
+    tune: bool | Mapping[str, Any] = False,
+    checkpoint: str | PathLike[str] | None = None,
+    seed: int = 0,
+) -> Healed:
+    """Return `model` under closed-loop control, fitted on clean training `data`.
+
+    Args:
+        model: Any module. It is shared with the result and left unchanged.
+        data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
+            (texts, labels). Without labels, the model's own predictions stand in for them.
+            A path or a data set's name stands for its training part.
+        sites: `"input"` and submodules' names. The default is the input and top-level blocks,
+            less those that don't pay for themselves; with a threat, a deep model's every layer.
+        embedding: The model of states that is fitted at each site. The default is `pca`;
+            `residual` with a threat; `tucker` on texts.
+        controller: The rule that steers states towards their embedding. The default is
+            `riccati`; `learned` with a threat; `pid` on texts.
+        preset: `"paper-pmp"` or `"paper-pid"`: the dissertation's embedding and controller.
+        norm: With `eps`, the threat's norm, as in `evaluate`. The default is `"linf"`.
+        eps: The budget of an attacker to fit against, in the data's own units.
+        threat: In place of `norm` and `eps`: any threat, a corruption or a list of those, to
+            fit against through the closed loop. Without one, the embeddings see clean data only.
+        trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
+            the default trainer's.
+        minutes: The time budget for fitting against the threat, by the clock. Without one, the
+            trainer runs its epochs, and the same seed gives the same controller.
+        smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
+            it, whose robustness `evaluate` and its own `certify` can prove.
+        bounds: The range of valid input values. It matters with a threat or smoothing.
+        max_drop: The most clean accuracy (0 to 1) that healing may cost, judged on held-out
+            training data. The default is 0.15 against a threat to tensors, and else 0.02. If you
+            fix the embedding's size or the smoothing, their cost is only stated unless you give it.
+        batch_size: Samples per pass, unless `data` is a DataLoader.
+        tokenizer: A language model's tokenizer. The default is the one published with it.
+        tune: For texts, choose the ranks and gains on held-out training data.
+        checkpoint: A folder in which fitting saves its state, so that the same call resumes.
+        seed: Decides which samples are held out, and all that is random in fitting.
+    """
+    if eps is not None and threat is not None:
+        raise InputError("give either eps or a threat: a list as threat is a union")
+    if eps is None and norm is not None:
+        raise InputError("norm goes with eps: give both, or put the norm in the threat")
+    threat = threat if eps is None else {"norm": norm or "linf", "eps": eps}
+    if not isinstance(model, nn.Module):
+        raise InputError(f"heal takes a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Healed):
+        raise InputError("this model is healed already: heal its `model`")
+    threat, bounds = for_frame(threat, bounds, data)
+    options = {"tokenizer": tokenizer} if tokenizer is not None else {}
+    options |= {} if bounds is UNIT else {"bounds": bounds}
+    healer = healer_for(model := runnable(model), options)
+    given: dict[str, Any] = {
+        "sites": [sites] if isinstance(sites, str) else sites,
+        "preset": preset,
+    }
+    given |= {"embedding": embedding, "controller": controller, "threat": threat}
+    given |= {"trainer": trainer, "minutes": minutes, "smoothing": smoothing, "tune": tune}
+    given |= {"preset": preset, "max_drop": max_drop, "batch_size": batch_size}
+    settings = parse(HealSettings, healer.completed(with_preset(given)))
+    with checkpointing(checkpoint, model, settings, options.get("bounds")):
+        return fit_controller(healer, model, data, settings, seed)
+
+
+def fit_controller(
+    healer: Healer,
+    model: nn.Module,
+    given: Any,
+    settings: HealSettings,
+    seed: int,
+    reused: MutableMapping[str, EmbeddingFits] | None = None,
+) -> Healed:
+    """`heal`, from settings that are already checked."""
+    healer.check(settings)
+    with frozen(model, seed), without_autocast(placement(model)[0]):
+        data = healer.read(given, model, settings)
+        with seeded(seed):
+            sites, settings = healer.sites(model, data, settings)
+        recipe = Recipe(
+            describe("embedding", settings.embedding),
+            describe("controller", settings.controller),
+            weights_digest(model),
+            list(data.example.shape[1:]) if isinstance(data.example, Tensor) else None,
+            threat=threat_settings(settings.threat) if settings.threat else None,
+            bounds=getattr(healer, "bounds", None),
+            smoothing=settings.smoothing.model_dump() if settings.smoothing else None,
+        )
+        clean = CleanFit(healer, model, data, sites, settings, recipe)
+        healed = clean.fit(healer.clean_batches(model, data, settings, seed), reused)
+        if settings.trainer is not None:
+            held, rest = _divided(healer, data.samples)
+            batches = healer.batches(model, held, settings.batch_size or BATCH_SIZE)
+            healed = healer.learn(
+                healed, rest, HeldOut(healer.scorer, model, batches, held), settings
+            )
+        healed.law.requires_grad_(False)
+        return healed
+
+
+def _divided(healer: Healer, samples: Samples) -> tuple[Samples, Samples]:
+    """The held-out samples and the others. Data too small to spare any stands for both."""
+    count = min(healer.most_held, int(healer.held_share * len(samples)))
+    parts = samples.split(count, int(torch.randint(2**31, ())))
+    return parts if count >= _FEWEST_HELD else (samples, samples)

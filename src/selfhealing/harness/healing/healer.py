@@ -1,0 +1,221 @@
+"""All that healing asks of a modality. `Modality.healer` hands over one of these."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._registry.lookup import installed, name_of
+from selfhealing.api.control import Rollout, Site
+from selfhealing.api.data import Listed, Samples, Splits, class_labels
+from selfhealing.api.errors import InputError
+from selfhealing.api.modality import Modality
+from selfhealing.api.options import parse
+from selfhealing.api.scores import placement
+from selfhealing.harness.core.guard import own_random_stream
+from selfhealing.harness.healing.allowance import HeldOut, taken_back
+from selfhealing.harness.healing.healed import Healed, OuterControl
+from selfhealing.harness.healing.rollout import bind
+from selfhealing.harness.healing.settings import HealSettings
+from selfhealing.harness.healing.sites import find_sites
+from selfhealing.harness.inputs.batches import AnyBatch, check_labels, joined
+
+if TYPE_CHECKING:
+    from selfhealing.harness.healing.clean import CleanFit
+
+BATCH_SIZE = 128
+THREAT_ALLOWANCE = 0.15
+"""Robustness costs 5 to 10 points on natural images. Held-out training samples show more, since
+the model has often learned them by heart."""
+
+
+class FittingData:
+    """The user's data, in the one form that every step of healing takes.
+
+    It is a stream until a step needs shuffled passes, and is gathered once for all of those.
+    """
+
+    def __init__(
+        self,
+        stream: Callable[[], Iterator[AnyBatch]],
+        scorer: Callable[[Any], Callable[[Any], Tensor]],
+        samples: Samples | None = None,
+    ) -> None:
+        self._stream, self._scorer, self._given = stream, scorer, samples
+        begun = stream()
+        first = next(begun)
+        self.example = first[0]
+        """The inputs of the first batch."""
+        self._begun: Iterator[AnyBatch] | None = chain([first], begun)
+
+    def batches(self) -> Iterator[AnyBatch]:
+        """One pass, as (inputs, labels or None)."""
+        begun, self._begun = self._begun, None
+        return begun or self._stream()
+
+    @cached_property
+    def samples(self) -> Samples:
+        """All of it. Unlabelled inputs take the model's own predictions."""
+        if self._given is not None:
+            return self._given
+        scores, inputs, labels = self._scorer(self.example), [], []
+        for batch, given in self.batches():
+            inputs.append(batch.cpu() if isinstance(batch, Tensor) else batch)
+            labels.append((scores(batch).argmax(1) if given is None else given).cpu())
+        classes, source = class_labels(torch.cat(labels)), joined(inputs)
+        check_labels(classes, scores(self.example[:2]).shape[1])
+        return Samples.of(source if isinstance(source, Tensor) else Listed(source), classes)
+
+
+@dataclass(frozen=True)
+class Healer:
+    """As it stands, it serves any model that takes a batch as its one argument."""
+
+    modality: Modality
+    held_share: ClassVar[float] = 0.1
+    """Of the data, which training doesn't see, and on which its cost is measured."""
+    most_held: ClassVar[int] = 2000
+
+    @property
+    def name(self) -> str:
+        return name_of("modality", self.modality)
+
+    def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The user's settings with their defaults, and the threat as this modality reads it."""
+        self.refuse(settings, "smoothing", "tune", "minutes", "threat")
+        if "trainer" in settings:
+            return {"embedding": "residual", "controller": "learned", **settings}
+        return {"embedding": "pca", "controller": "riccati", **settings}
+
+    def refuse(self, settings: Mapping[str, Any], *keys: str) -> None:
+        if given := [key for key in keys if key in settings]:
+            raise InputError(f"{given[0]} doesn't apply to {self.name}")
+
+    def check(self, settings: HealSettings) -> None:
+        """Raise `InputError` if one setting would override another."""
+
+    def read(self, data: Any, model: nn.Module, settings: HealSettings) -> FittingData:
+        samples = self.modality.read(data, model)
+        stream = partial(samples.batches, settings.batch_size or BATCH_SIZE)
+        return FittingData(stream, partial(self.scorer, model), samples)
+
+    def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """What the model is called with for `batch`."""
+        return [self.modality.prepare(model, batch)[0]], {}
+
+    def scorer(self, model: nn.Module, batch: Any) -> Callable[[Any], Tensor]:
+        """The function from a batch like `batch` to class scores."""
+        return self.modality.scorer(model, batch)
+
+    def rollout(self, model: nn.Module, sites: Sequence[Site], batch: Any) -> Rollout:
+        return bind(model, sites, *self.arguments(model, batch))
+
+    def sites(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[list[Site], HealSettings]:
+        """The sites, and the settings with all that they leave to the model filled in."""
+        return find_sites(model, data.example, settings.sites), settings
+
+    def clean_batches(
+        self, model: nn.Module, data: FittingData, settings: HealSettings, seed: int
+    ) -> Iterator[AnyBatch]:
+        """What the embeddings are fitted on."""
+        return data.batches()
+
+    def absorb(self, fit: "CleanFit", batches: Iterator[AnyBatch]) -> None:
+        """Show the clean states of `batches` to the embeddings."""
+        for inputs, _ in batches:
+            fit.embeddings.watch(fit.system.rollout(inputs))
+
+    def sized(self, fit: "CleanFit", held: HeldOut) -> Healed:
+        """The healed model at the size that `held` shows to be best."""
+        return fit.smallest(held)
+
+    def batches(self, model: nn.Module, samples: Samples, size: int) -> list[AnyBatch]:
+        return list(samples.batches(size))
+
+    def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
+        """Train the law on `data`, at no more than the allowed cost on `held`."""
+        start = copy.deepcopy(healed.law.state_dict())
+        report = self.train(healed, data, held, settings)
+        allowance = settings.allowance(THREAT_ALLOWANCE)
+        return healed.noting(**report, **taken_back(healed, start, held, allowance))
+
+    def train(
+        self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings
+    ) -> Mapping[str, float]:
+        """Run the trainer, and return what it reports."""
+        assert settings.trainer is not None
+        if not any(weight.requires_grad for weight in healed.law.parameters()):
+            raise InputError("nothing can learn from the threat: use the learned controller")
+        splits = Splits(data, data, (), held_out=held.samples)
+        model, splits = self.training_view(healed, splits, settings)
+        with torch.enable_grad():
+            report = settings.trainer.train(model, splits)
+        healed.law.requires_grad_(False).eval()
+        return report if isinstance(report, Mapping) else {}
+
+    def training_view(
+        self, healed: Healed, data: Splits, settings: HealSettings
+    ) -> tuple[nn.Module, Splits]:
+        """What the trainer is handed."""
+        return LawAlone(healed, self), data
+
+    def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:
+        """What acts around a healed model's pass, from the tensors that it was saved with."""
+        return None
+
+    def probe(self, model: nn.Module, input_shape: Sequence[int] | None) -> Any:
+        """The output on a fixed input, which tells apart models that share their weights."""
+        return None
+
+    def states(self, healed: Healed, batch: Any, controlled: bool) -> list[Tensor]:
+        """Each site's state as (samples, values), for comparing one batch with another."""
+        (inputs,), _ = self.arguments(healed, batch)
+        return [state.flatten(1) for state in healed.states(inputs, controlled)]
+
+    def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, dict[str, Tensor], int]:
+        """For `export`: `model` giving plain scores, its inputs, and how many axes are free."""
+        raise InputError(f"a model of {self.name} can't be exported: use save and load")
+
+
+class LawAlone(nn.Module):
+    """Shows a trainer the law alone, so that it never touches the model's modes or gradients."""
+
+    def __init__(self, healed: Healed, healer: Healer) -> None:
+        super().__init__()
+        self.law, self._run = healed.law, healed.controlled
+        self._arguments = partial(healer.arguments, healed.model)
+
+    def forward(self, batch: Any) -> Any:
+        args, kwargs = self._arguments(batch)
+        with own_random_stream(placement(self)[0]):
+            return self._run(*args, **kwargs)
+
+
+def modality_kind(model: nn.Module, texts: bool) -> tuple[str, type[Modality]]:
+    """The name and class of the modality of the model's inputs."""
+    entries, name = installed().entries["modality"], "texts" if texts else "tensors"
+    for entry in entries.values():
+        with suppress(InputError):  # one that is broken or not installed stops no other
+            accepts = entry.load().accepts(model.model if isinstance(model, Healed) else model)
+            name = entry.ref.name if accepts else name
+    return name, entries[name].load()
+
+
+def healer_of(modality: Modality) -> Healer:
+    return modality.healer() or Healer(modality)
+
+
+def healer_for(model: nn.Module, options: Mapping[str, Any] = {}, texts: bool = False) -> Healer:
+    """The healer of the model's modality, which must take each of `options`."""
+    name, kind = modality_kind(model, texts or "tokenizer" in options)
+    if other := options.keys() - kind.model_fields.keys():
+        raise InputError(f"{min(other)} doesn't apply to {name}")
+    return healer_of(parse(kind, options))

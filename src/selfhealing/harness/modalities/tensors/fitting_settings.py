@@ -1,0 +1,100 @@
+"""The defaults of `heal` on tensors, and how a threat and a time budget reach the trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from selfhealing._registry.lookup import describe, installed, name_of
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.threat import Ball, Corruption
+from selfhealing.harness.healing.settings import HealSettings
+from selfhealing.harness.healing.smoothing import Smoothing
+from selfhealing.harness.inputs.threats import WithTarget, members, parse_threat, without_target
+
+_DEFAULT_TRAINER = "guarded-at"
+_PGD_AT = {"steps": 2, "clean_share": 0.1, "epochs": 6, "batch_size": 64}
+"""A controller starts from a trained model, so `pgd-at` needs less here than from scratch."""
+_CORRUPTION_EPOCHS = 3
+"""A corruption doesn't fight back, so it is learned in half the epochs of an attack."""
+_MOST_TIMED_EPOCHS = 200
+"""On small data, more would only overfit, so fitting then ends before its time budget does."""
+
+
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """The defaults, which depend on whether there is a threat."""
+    threat = parse_threat(settings["threat"]) if "threat" in settings else None
+    if (smoothing := settings.get("smoothing")) is not None:
+        if not isinstance(smoothing, Mapping):
+            raise InputError("smoothing takes a mapping, such as {'sigma': 0.25}")
+        noise = {"name": "gaussian-noise", "std": parse(Smoothing, smoothing, "smoothing").sigma}
+        if threat is not None and describe("corruption", threat) != noise:
+            raise InputError("smoothing fits on its own noise, so give no threat with it")
+        threat = parse_threat(noise)
+    if threat is None:
+        if "trainer" in settings:
+            raise InputError("a trainer needs a threat to fit against")
+        if "minutes" in settings:
+            raise InputError("minutes is the time for fitting against a threat: give one")
+        return {"embedding": "pca", "controller": "riccati", **settings}
+    asked = settings.get("trainer", {})
+    trainer = _timed(_trainer(asked, threat, smoothing is not None), asked, settings.get("minutes"))
+    own = {"threat": threat, "trainer": trainer}
+    return {"embedding": "residual", "controller": "learned", **settings, **own}
+
+
+def check_trainer_meets_threat(settings: HealSettings) -> None:
+    """A trainer with an attack of its own must attack with the threat, and no other may."""
+    threat, trainer = settings.threat, settings.trainer
+    if threat is None:
+        return
+    if any(isinstance(each, WithTarget) for each in members(threat)):
+        raise InputError("fitting defends against every wrong class: give the threat no target")
+    name = name_of("trainer", trainer)
+    if inner := getattr(trainer, "threats", ()):
+        agrees = inner == members(threat) and not getattr(trainer, "eps", 0)
+    elif isinstance(trainer, Ball):
+        agrees = type(threat) is Ball and (trainer.norm, trainer.eps) == (threat.norm, threat.eps)
+    elif not (agrees := isinstance(threat, Corruption)):
+        raise InputError(f"the trainer {name} has no attack, so it would ignore the threat")
+    if not agrees:
+        raise InputError(f"the trainer {name} has a budget of its own: give it as the threat alone")
+
+
+def _trainer(given: Any, threat: Any, smoothing: bool) -> Any:
+    """The trainer's table, with the threat in it if it has an attack of its own."""
+    table = {"name": given} if isinstance(given, str) else given
+    if not isinstance(table, Mapping):
+        return table
+    name = str(table.get("name", "erm" if smoothing else _DEFAULT_TRAINER))
+    if isinstance(threat, Corruption):
+        # The default trainer corrupts for itself. Any other is handed corrupted data.
+        inside = {"threats": (threat,)} if name == _DEFAULT_TRAINER else {}
+        return {"name": name, "epochs": _CORRUPTION_EPOCHS, **inside, **table}
+    options = _options(name)
+    own: dict[str, Any] = {"name": name, **(_PGD_AT if name == "pgd-at" else {})}
+    if type(threat) is Ball and "eps" in options:
+        own |= threat.model_dump()
+    elif "threats" in options:
+        own["threats"] = tuple(map(without_target, members(threat)))
+    elif "eps" in options:
+        raise InputError(f"the trainer {name} takes only a norm and eps as the threat")
+    return {**own, **table}
+
+
+def _timed(trainer: Any, given: Any, minutes: Any) -> Any:
+    """The trainer's table with the time budget, which then decides how many epochs there are."""
+    if minutes is None:
+        return trainer
+    if not isinstance(trainer, Mapping):
+        raise InputError("minutes: give the trainer as a name or a mapping, or set its own minutes")
+    if "minutes" not in _options(trainer["name"]):
+        raise InputError(f"minutes: the trainer {trainer['name']} takes no time budget")
+    if trainer.get("minutes") not in (None, minutes):
+        raise InputError("minutes and the trainer's own minutes differ: give one")
+    epochs = given.get("epochs") if isinstance(given, Mapping) else None
+    epochs = _MOST_TIMED_EPOCHS if epochs is None else epochs
+    return {**trainer, "epochs": epochs, "minutes": minutes}
+
+
+def _options(trainer: str) -> Mapping[str, Any]:
+    return getattr(installed().find("trainer", trainer).load(), "model_fields", {})

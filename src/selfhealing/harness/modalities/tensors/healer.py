@@ -1,0 +1,175 @@
+"""How a model of tensors is healed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._models.probabilities import AsLogits, gives_probabilities
+from selfhealing.api.control import ModelDependent, ModelSummary, SignalController, Site
+from selfhealing.api.data import Samples, Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.region import clipped
+from selfhealing.api.scores import placement, score_tensor
+from selfhealing.api.threat import Bounds, Corruption, Threat, edges
+from selfhealing.harness.healing.allowance import HeldOut, stated_cost
+from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.healed import Healed, OuterControl
+from selfhealing.harness.healing.healer import BATCH_SIZE, THREAT_ALLOWANCE, FittingData, Healer
+from selfhealing.harness.healing.settings import HealSettings
+from selfhealing.harness.healing.sites import find_sites, layer_sites
+from selfhealing.harness.healing.smoothing import Vote
+from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, batches
+from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.scorer import run_checked
+from selfhealing.harness.inputs.threats import members, within
+from selfhealing.harness.modalities.tensors import fitting_settings
+from selfhealing.harness.modalities.tensors.site_trial import on_helpful_sites
+
+_DEEP_LAYERS = 8
+"""With this many layers before the head, there are enough activations between linear controls."""
+_SCALE_SAMPLES = 256
+"""A controller that is then trained needs only the states' rough scale, which this many give."""
+_CHECKED_AT_ONCE = 256
+"""Inputs are read from disk to be checked against the bounds, and large ones must fit."""
+_MOST_VOTED = 256
+"""Held-out samples on which a vote's cost is measured. Each takes at least 32 passes."""
+
+
+@dataclass(frozen=True)
+class TensorHealer(Healer):
+    bounds: Bounds
+
+    def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if "tune" in settings:
+            raise InputError("tune is for texts: for other inputs, give a threat to fit against")
+        return fitting_settings.completed(settings)
+
+    def check(self, settings: HealSettings) -> None:
+        fitting_settings.check_trainer_meets_threat(settings)
+
+    def read(self, data: Any, model: nn.Module, settings: HealSettings) -> FittingData:
+        given = read_for(model, data).train if isinstance(data, str | PathLike) else data
+        stream = partial(batches, given, model, settings.batch_size or BATCH_SIZE)
+        samples = given if isinstance(given, Samples) else None
+        read = FittingData(stream, partial(self.scorer, model), samples)
+        for threat in members(settings.threat):
+            if isinstance(threat, Threat):  # which refuses what doesn't apply, before any work
+                threat.around(read.example, self.bounds)
+        if "bounds" in self.modality.model_fields_set:
+            within(read.example, self.bounds)
+        return read
+
+    def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        device, dtype = placement(model)
+        return [batch.to(device, dtype or batch.dtype, copy=True)], {}
+
+    def sites(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[list[Site], HealSettings]:
+        sites = find_sites(model, data.example, settings.sites)
+        if settings.trainer is None:
+            return sites, settings
+        layers = layer_sites(model, data.example)
+        deep = len(layers) >= _DEEP_LAYERS
+        layers = layers if layers and settings.sites is None else sites
+        # Smoothing's noise is best removed at the input, by a network.
+        small = deep and settings.sites is None and settings.smoothing is None
+        summary = ModelSummary(sum(each.numel() for each in model.parameters()), layers, small)
+        embedding, trainer = settings.embedding, settings.trainer
+        if isinstance(embedding, ModelDependent):
+            embedding = embedding.for_model(summary)
+        everywhere = bool(getattr(embedding, "at_every_layer", False))
+        if isinstance(trainer, ModelDependent):
+            trainer = trainer.for_model(replace(summary, deep=deep and everywhere))
+        filled = settings.model_copy(update={"embedding": embedding, "trainer": trainer})
+        return layers if everywhere else sites, filled
+
+    def clean_batches(
+        self, model: nn.Module, data: FittingData, settings: HealSettings, seed: int
+    ) -> Iterator[AnyBatch]:
+        if settings.trainer is None:
+            return data.batches()
+        samples, size = data.samples, settings.batch_size or BATCH_SIZE
+        for inputs, _ in samples.batches(_CHECKED_AT_ONCE):
+            within(inputs, self.bounds)
+        timed = settings.minutes and settings.embedding.sized
+        if timed or getattr(settings.embedding, "at_every_layer", False):
+            samples = samples.split(_SCALE_SAMPLES, seed)[0]
+            size = min(size, batch_size_for(data.example))
+        return batches(samples, model, size)
+
+    def sized(self, fit: CleanFit, held: HeldOut) -> Healed:
+        settings = fit.settings
+        # A controller's own signals are fitted over all the sites, so none can be left out.
+        if settings.sites or settings.trainer or isinstance(settings.controller, SignalController):
+            return fit.smallest(held)
+        return on_helpful_sites(fit, held)
+
+    def batches(self, model: nn.Module, samples: Samples, size: int) -> list[AnyBatch]:
+        return list(batches(samples, model, min(size, batch_size_for(samples.take(slice(1))[0]))))
+
+    def training_view(
+        self, healed: Healed, data: Splits, settings: HealSettings
+    ) -> tuple[nn.Module, Splits]:
+        model, data = super().training_view(healed, replace(data, bounds=self.bounds), settings)
+        if gives_probabilities(healed.model, data.train.take(slice(4))[0].to(*placement(healed))):
+            model = AsLogits(model)
+        if isinstance(settings.threat, Corruption) and not getattr(settings.trainer, "threats", ()):
+            source = _Corrupted(data.train, settings.threat, self.bounds)
+            data = replace(data, train=Samples.of(source, data.train.labels[data.train.ids]))
+        return model, data
+
+    def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
+        if settings.smoothing is None:
+            return super().learn(healed, data, held, settings)
+        # The noise decides a vote's cost, and less training would only raise it.
+        report = self.train(healed, data, held, settings)
+        smoothed = healed.with_outer(Vote(settings.smoothing))
+        scores = held.scores(smoothed, [torch.cat(held.inputs)[:_MOST_VOTED]])
+        lost = held.before[: len(scores)] - held.right(scores)
+        return smoothed.noting(**report, **stated_cost(lost, settings.max_drop, THREAT_ALLOWANCE))
+
+    def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:
+        return Vote.of(healed.recipe.smoothing) if healed.recipe.smoothing else None
+
+    def probe(self, model: nn.Module, input_shape: Sequence[int] | None) -> Any:
+        """The input comes from a formula, since a generator may change between releases."""
+        shape, (device, dtype) = torch.Size([2, *(input_shape or ())]), placement(model)
+        steps = torch.arange(shape.numel(), dtype=torch.float64)
+        inputs = (steps * 0.6180339887498949 % 1).reshape(shape)
+        return run_checked(model, inputs.to(dtype or torch.float32).to(device))
+
+    def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, dict[str, Tensor], int]:
+        first = next(batches(example, model, 8))[0]
+        run_checked(model, first)
+        return _Scores(model), {"input": first.to(placement(model)[1] or first.dtype)}, 1
+
+
+class _Scores(nn.Module):
+    """A plain tensor, since a library's own output type would need that library to be loaded."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.healed = model
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return score_tensor(self.healed(inputs))
+
+
+@dataclass(frozen=True)
+class _Corrupted:
+    """Inputs that are corrupted afresh each time that they are read."""
+
+    clean: Samples
+    corruption: Corruption
+    bounds: Bounds
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        inputs = self.clean.take(rows)[0]
+        limits = edges(self.bounds, inputs)
+        return clipped(self.corruption.apply(inputs, limits), limits)

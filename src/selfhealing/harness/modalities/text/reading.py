@@ -1,0 +1,58 @@
+"""Texts to heal on: as strings, as batches that are tokenized already, or from a data set."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from selfhealing.api.reader import Tokens
+from selfhealing.api.text import TextSplits, label_name
+from selfhealing.harness.inputs.labels import columns_by_name
+from selfhealing.harness.inputs.texts import labelled_texts, numbered_labels
+
+
+def matched_texts(data: TextSplits, names: Sequence[str]) -> TextSplits:
+    """`data` with the numbers of the model's classes `names`."""
+    columns = columns_by_name(data.classes, list(map(label_name, names)), data.ordered)
+    return data.relabelled(columns, names)
+
+
+def texts_or_tokens(data: Any, names: Sequence[str]) -> tuple[Sequence[Any], Tensor | None]:
+    """Each sample's text or its unpadded tokens, and the labels."""
+    if not _tokenized(data):
+        return labelled_texts(data, names)
+    rows: list[Tokens] = []
+    given: list[Any] = []
+    batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
+    for batch in map(_fields, batches):
+        single = np.ndim(batch["input_ids"][0]) == 0
+        batch = {key: [each] for key, each in batch.items()} if single else batch
+        given += [_listed(each) for each in batch.get("labels", batch.get("label", []))]
+        for row, ids in enumerate(batch["input_ids"]):
+            real = (
+                _listed(batch["attention_mask"][row])
+                if "attention_mask" in batch
+                else [1] * len(ids)
+            )
+            keys = batch.keys() & {"input_ids", "token_type_ids"}
+            rows.append({k: list(compress(_listed(batch[k][row]), real)) for k in sorted(keys)})
+    return rows, numbered_labels(given or None, len(rows), names)
+
+
+def _tokenized(data: Any) -> bool:
+    first = next(iter(data), None) if isinstance(data, DataLoader | Dataset) else data
+    first = first[0] if isinstance(first, tuple | list) and len(first) else first
+    return isinstance(first, Tensor) or (isinstance(first, Mapping) and "input_ids" in first)
+
+
+def _fields(batch: Any) -> dict[str, Any]:
+    first, *rest = batch if isinstance(batch, tuple | list) else [batch]
+    fields = dict(first) if isinstance(first, Mapping) else {"input_ids": first}
+    return fields | dict(zip(("attention_mask", "labels")[len(rest) < 2 :], rest, strict=False))
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
