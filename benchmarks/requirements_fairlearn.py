@@ -8,7 +8,7 @@ ThresholdOptimizer then gets too. All take raw columns, so times include the enc
 COMPAS's Asian and Native American rows (42 in all) count as Other.
 
 Accuracy rises with disparity. The gain at equal disparity is the paired difference in accuracy,
-less the difference in disparity times the slope between our fits at the level and at 1.5 times it.
+less the difference in disparity times the slope between our two fits that are nearest in disparity.
 """
 
 import argparse
@@ -104,16 +104,14 @@ def measured(fit, train, test, group, *settings, **options):
 def compare(name, group, level, seen, splits, boosted):
     frame, labels = table(name)
     own = partial(ours, estimator=booster() if boosted else None)
-    methods = {
-        "ExponentiatedGradient": (reduction if boosted else theirs, level),
-        "ours, confidence=None": (own, level, None),
-        "ours, confidence=None, 1.5 × level": (own, 1.5 * level, None),
-        "ours": (own, level, 0.95),
-    }
-    rivals = {"ExponentiatedGradient": "ours, confidence=None"}
+    rivals = {"ExponentiatedGradient": (reduction if boosted else theirs, level)}
+    factors = [1, 1.5]
     if boosted and seen:
-        rivals["ThresholdOptimizer"] = tight = "ours, confidence=None, 0.2 × level"
-        methods |= {"ThresholdOptimizer": (thresholds, 0), tight: (own, 0.2 * level, None)}
+        rivals["ThresholdOptimizer"], factors = (thresholds, 0), [0.2, *factors]
+    elif boosted and name == "compas":  # where the reduction ends far over its level
+        factors += [2.5]
+    curve = {f"ours, confidence=None, {k} × level": (own, k * level, None) for k in factors}
+    methods = {**rivals, **curve, "ours": (own, level, 0.95)}
     found = {method: [] for method in methods}
     for seed in range(splits):
         x, new_x, y, new_y = train_test_split(frame, labels, test_size=0.3, random_state=seed)
@@ -124,11 +122,11 @@ def compare(name, group, level, seen, splits, boosted):
         accuracy, disparity, seconds, met = np.array(rows).T
         holds = f"{(disparity <= level).sum()} | {met.sum():.0f} | {seconds.mean():.2f}"
         print(f"| {case} | {method} | {accuracy.mean():.2%} | {disparity.mean():.4f} | {holds} |")
-    plain, looser = (np.array(found[method])[:, :2] for method in list(methods)[1:3])
-    rise = (looser - plain).mean(0)
-    for rival, method in rivals.items():
-        differences = (np.array(found[method]) - np.array(found[rival]))[:, :2]
-        gains = 100 * differences @ [1, -rise[0] / rise[1]]
+    for rival in rivals:
+        other, points = np.array(found[rival])[:, :2], [np.array(found[k])[:, :2] for k in curve]
+        nearest, second = sorted(points, key=lambda each: abs((each - other)[:, 1].mean()))[:2]
+        rise = (second - nearest).mean(0)
+        gains = 100 * (nearest - other) @ [1, -rise[0] / rise[1]]
         error = stats.t.ppf(0.975, splits - 1) * stats.sem(gains)
         print(f"{case}: gain on {rival} {gains.mean():+.2f} ± {error:.2f} points", flush=True)
 

@@ -30,6 +30,8 @@ class CorrectedModel:
     network: TableNetwork
     classes: tuple[Any, ...]
     probes: Any
+    usual: Tensor
+    """(2, groups): the chances' means and their spread, since they may vary very little."""
 
     def features(self, scores: Tensor, rows: Any) -> Tensor:
         """The first columns are the scores themselves, in the network's own units."""
@@ -41,7 +43,9 @@ class CorrectedModel:
             own, shares = scores.log_softmax(1), scores.softmax(1)
         if self.membership is None:
             return torch.cat([own, shares], 1)
-        chances = self.membership.scores(with_days(rows)).softmax(1)
+        chances = (self.membership.scores(with_days(rows)).softmax(1) - self.usual[0]) / self.usual[
+            1
+        ]
         products = (chances[:, :, None] * shares[:, None]).flatten(1)
         return torch.cat([own, chances, products], 1)
 
@@ -55,6 +59,7 @@ class CorrectedModel:
         scorer = self.scorer
         tensors = {f"network/{k}": v for k, v in self.network.state_dict().items()}
         tensors |= {"probes": packed(self.probes), "probe scores": scorer.scores(self.probes)}
+        tensors["usual"] = self.usual
         own = {"form": scorer.form, "columns": scorer.columns, "classes": scorer.classes}
         notes = table_notes({"widths": self.network.widths}, None, self.classes)
         notes[NOTE] = {"scorer": own, "width": self.probes.shape[1], "membership": None}
@@ -83,4 +88,4 @@ class CorrectedModel:
         inner = notes["membership"]
         membership = inner and TableModel.of(Record(under("membership/", tensors), inner))
         assert isinstance(plain.network, TableNetwork)
-        return cls(scorer, membership, plain.network, plain.classes, probes)
+        return cls(scorer, membership, plain.network, plain.classes, probes, tensors["usual"])

@@ -16,7 +16,12 @@ from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Constraint, Part, Task
 from selfhealing.harness.kinds.requirements.corrected import CorrectedModel
-from selfhealing.harness.kinds.requirements.features import DenseRows, with_inputs, with_source
+from selfhealing.harness.kinds.requirements.features import (
+    DenseRows,
+    with_days,
+    with_inputs,
+    with_source,
+)
 from selfhealing.harness.kinds.requirements.fitting import trainer_of
 from selfhealing.harness.kinds.requirements.held_out import one_each
 from selfhealing.harness.kinds.requirements.scorer import Scorer, is_frozen, rows_at
@@ -25,6 +30,7 @@ from selfhealing.harness.kinds.requirements.table_defaults import membership_def
 from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork
 from selfhealing.harness.kinds.requirements.tasks import SparseRows
 
+_LEAST_SPREAD = 0.02
 FROZEN_NOTE = "This holds only if the frozen estimator was fitted and tuned on none of these rows."
 
 
@@ -89,6 +95,14 @@ def membership_model(
     network = TableNetwork([len(own.columns) or rows.shape[1], *hidden, max(2, len(kinds))])
     trainer_of("primal-dual", (), {}, membership_defaults(own, not hidden))[0].fit(network, own, [])
     return TableModel(network.taking_unscaled(factors), own.encoding, names)
+
+
+def usual_chances(membership: TableModel | None, rows: Any, task: Task) -> Tensor:
+    if membership is None:
+        return torch.zeros(2, 0)
+    chances = membership.scores(with_days(rows_at(rows, task.train.samples.ids))).softmax(1)
+    spread = (2 * chances.std(0).max()).clamp(min=_LEAST_SPREAD)
+    return torch.stack([chances.mean(0), spread.expand(chances.shape[1])])
 
 
 def on_scores(

@@ -37,6 +37,7 @@ from selfhealing.harness.kinds.requirements.correcting import (
     membership_model,
     on_scores,
     refuse_seen_rows,
+    usual_chances,
 )
 from selfhealing.harness.kinds.requirements.features import (
     columns_at,
@@ -172,7 +173,9 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
                 "beside `estimator`, `hidden` shapes the model of the groups: none is needed"
             )
         blank, classes = self._network(task, [1])
-        model = CorrectedModel(scorer, membership, blank, classes, probe_rows(X))
+        model = CorrectedModel(
+            scorer, membership, blank, classes, probe_rows(X), usual_chances(membership, X, task)
+        )
         model, task = on_scores(model, scores, X, task)
         if chosen:
             trainer, free = self._trainer(task, True, linear=True), deepcopy(model.network)
