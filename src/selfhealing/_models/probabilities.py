@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.outside import is_black_box
 from selfhealing._models.prepared import Preparation, Prepared
 from selfhealing._torch.intercept import Intercept
 from selfhealing._torch.state import in_eval_mode, seeded
@@ -61,7 +62,7 @@ def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
                 far.append(scores_at(factor))
     seen = torch.cat(far).nan_to_num(0.5)
     saturates = bool(seen.min() < _ROUNDING and seen.max() > 1 - _ROUNDING)
-    narrow = last is not None and last.shape[1] <= 2
+    narrow = is_black_box(model) or (last is not None and last.shape[1] <= 2)
     return _from_0_to_1(seen) and (saturates or narrow or _script_ends_squashed(module))
 
 

@@ -10,6 +10,11 @@ from torch import Tensor
 from selfhealing.api.data import IGNORED
 from selfhealing.api.scores import margin, task_loss
 
+_LOSS_RISE = 1.1
+"""With several labels, a sample falls if its loss grows by this factor."""
+_SMALL_LOSS = 0.1
+"""A loss below this, in nats, changes no ranking, however much it grew."""
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -51,6 +56,22 @@ class Criterion:
     measure: ClassVar[str] = "accuracy"
     decisive: ClassVar[bool] = True
     """Whether each sample is simply right or wrong, so that the measure is a share of them."""
+    second_measure: ClassVar[str | None] = None
+    """What a result reports beside `measure`."""
+    kept: ClassVar[str] = "{}"
+    """The name of the column that holds a stage's `answers`, where the measures need them."""
+
+    def shown(self, labels: Tensor) -> Tensor | None:
+        """The labels as a table of samples has them."""
+        return labels
+
+    def columns(self, answers: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What that table has of the answers at each stage: clean, perhaps oblivious, robust."""
+        return {"prediction": answers["clean"], "adversarial_prediction": answers["robust"]}
+
+    def worsened(self, before: Tensor, after: Tensor) -> Tensor:
+        """Where no sample is simply wrong: whether its margin rose enough to count as a fall."""
+        return torch.zeros_like(before, dtype=torch.bool)
 
     def margin(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Higher is better for the attacker, who has succeeded where it is positive.
@@ -68,7 +89,7 @@ class Criterion:
         """Whether the model withstands the attack."""
         return scores.argmax(1) == labels
 
-    def answers(self, scores: Tensor) -> Tensor:
+    def answers(self, scores: Tensor, labels: Tensor) -> Tensor:
         """What a result keeps of the scores."""
         return scores.argmax(1)
 
@@ -118,8 +139,14 @@ class MultiLabel(Criterion):
     def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
         return scores.new_ones(len(scores), dtype=torch.bool)
 
-    def answers(self, scores: Tensor) -> Tensor:
+    def answers(self, scores: Tensor, labels: Tensor) -> Tensor:
         return scores
+
+    def columns(self, answers: dict[str, Tensor]) -> dict[str, Tensor]:
+        return answers
+
+    def worsened(self, before: Tensor, after: Tensor) -> Tensor:
+        return after > (before / _LOSS_RISE).clamp(min=-1 / _SMALL_LOSS)
 
     def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
         return labels.new_empty(len(labels), 0)

@@ -95,6 +95,37 @@ def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
     return scores
 
 
+def amount_scores(output: Any) -> Tensor:
+    """A regressor's outputs as (batch, amounts), followed by their negatives."""
+    amounts = _single(output)
+    amounts = amounts.reshape(len(amounts), -1)
+    return torch.cat([amounts, -amounts], 1)
+
+
+def is_map(output: Any) -> bool:
+    """Whether `output` has scores for each pixel, and none for the whole sample."""
+    parts = [output] if isinstance(output, Tensor) else _parts(output).values()
+    main = main_tensor(output)
+    if main is None or "last_hidden_state" in _parts(output) or any(map(_could_be_scores, parts)):
+        return False
+    return main.is_floating_point() and main.ndim > 2
+
+
+def pixel_scores(output: Any, threshold: float = 0.0) -> Tensor:
+    """A segmenter's output as (batch, classes, height, width), with one score read as above."""
+    scores = _single(main_tensor(output))
+    scores = scores[:, None] if scores.ndim == 3 else scores
+    if scores.shape[1] > 1:
+        return scores
+    return torch.cat([torch.full_like(scores, threshold), scores], 1)
+
+
+def _single(output: Any) -> Tensor:
+    """The output's scores, in at least single precision."""
+    scores = score_tensor(output)
+    return scores if scores.dtype == torch.float64 else scores.float()
+
+
 def margin(scores: Tensor, labels: Tensor) -> Tensor:
     """The best wrong score less the true class's: positive where the model is wrong."""
     own = labels[:, None]

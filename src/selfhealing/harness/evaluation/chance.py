@@ -1,4 +1,4 @@
-"""Clean accuracy near chance, which nearly always means that the model is used wrongly."""
+"""Findings from the finished table: accuracy near chance, and samples that a solver left open."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import pandas as pd
 from selfhealing.api.modality import Finding
 from selfhealing.harness.inputs.labels import NEAR_CHANCE
 
-_FEWEST = 10
+_FEWEST, _MOST_NAMED = 10, 20
 _CAUSES = (
     "The usual causes are a missing or wrong `mean` and `std`, inputs in another range or channel "
     "order, classes that are numbered in another order (see `labels`), weights that weren't "
@@ -23,3 +23,14 @@ def near_chance(table: pd.DataFrame) -> Iterator[Finding]:
     if constant or accuracy <= 1 / max(classes, 2) + NEAR_CHANCE:
         why = "the model gives one answer to everything" if constant else "that is near chance"
         yield Finding("near-chance", f"Clean accuracy is {accuracy:.1%}, and {why}. {_CAUSES}")
+
+
+def undecided(table: pd.DataFrame) -> Iterator[Finding]:
+    if "undecided" in table and (rows := table.index[table["undecided"]].tolist()):
+        named = ", ".join(map(str, rows[:_MOST_NAMED])) + " and others" * bool(rows[_MOST_NAMED:])
+        yield Finding(
+            "undecided-samples",
+            f"The solver ran out of time on {len(rows)} samples, which count as robust but not as "
+            f"certified: rows {named}. The column `undecided` marks them.",
+            trusted=len(rows) <= len(table) // 100,
+        )

@@ -21,14 +21,15 @@ from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import modality_kind
-from selfhealing.harness.inputs.published import read_for
-from selfhealing.harness.inputs.table_threats import UNIT, for_frame
-from selfhealing.harness.inputs.texts import as_module, reads_text
+from selfhealing.harness.inputs.outside import Given, as_tensors
+from selfhealing.harness.inputs.published import pretrained, read_for
+from selfhealing.harness.inputs.table_threats import UNIT
+from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import aimed, parse_threat
 
 
 def evaluate(
-    model: nn.Module | Callable[..., Any],
+    model: Any,
     data: Any,
     *,
     norm: str | None = None,
@@ -41,6 +42,8 @@ def evaluate(
     curve: bool = False,
     rho: float | None = None,
     planted: bool = False,
+    tolerance: float | None = None,
+    ignore_index: int | None = None,
     input: int | str | None = None,
     batch_size: int | None = None,
     tokenizer: Any = None,
@@ -49,8 +52,9 @@ def evaluate(
     """Attack `model` on `data`, and report what survives.
 
     Args:
-        model: Any module that returns class scores. It is left as it was found. On texts, also
-            any function from a list of strings to their scores.
+        model: A module, which is left as it was found; a function from a batch of arrays or
+            strings to their scores; a fitted estimator or `Pipeline` of scikit-learn, XGBoost or
+            LightGBM; or the path of an ONNX or `.pt2` file.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
             (texts, labels). A path or a data set's name stands for its test part. If it has no
             parts, all of it is used or, for a healed model, the fifth that `heal` left out.
@@ -70,6 +74,8 @@ def evaluate(
         rho: Also measure `probabilistic`: the share of samples that are right on all but this
             fraction of uniformly random perturbations.
         planted: Also test whether the attacks find adversarial inputs that are known to exist.
+        tolerance: With amounts as labels, the largest error that still counts as right.
+        ignore_index: With masks as labels, the value of pixels that don't count, if not 255.
         input: For a model with several inputs, the position or key of the one to attack.
         batch_size: Samples per pass. The default suits the input's size.
         tokenizer: A language model's tokenizer. The default is the one published with it.
@@ -80,19 +86,23 @@ def evaluate(
     threats = [threat, None if eps is None else {"norm": norm or "linf", "eps": eps}]
     if len(threats := [each for each in threats if each is not None]) > 1:
         raise InputError("give either eps or a threat: a list as threat is a union")
-    given, bounds = for_frame(next(iter(threats), None), bounds, data)
+    model = pretrained(model) if isinstance(model, str | PathLike) else model
+    given = Given(model, data, next(iter(threats), None), bounds, target)
+    given = as_tensors(given, tolerance is not None)
+    model, data, bounds, target = runnable(given.model), given.data, given.bounds, given.target
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
     options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
-    model = runnable(as_module(model, data))
+    options |= {"tolerance": tolerance, "ignore_index": ignore_index}
     plain = model.model if isinstance(model, Healed) else model
     config = getattr(model, "config", None)
     with frozen(model, seed):
-        classes = preparation_of(plain).labels or list(getattr(config, "id2label", {}).values())
+        classes: Sequence[str] = given.classes or preparation_of(plain).labels or ()
+        classes = classes or list(getattr(config, "id2label", {}).values())
         if isinstance(data, str | PathLike) and not reads_text(model):
             splits = read_for(plain, data)
             data, classes = (plain is model and splits.undivided) or splits.test, splits.classes
         modality = modality_for(model, options)
-        parsed = parse_threat(modality.threat(given))
+        parsed = parse_threat(modality.threat(given.threat))
         check_all_apply(options, parsed, target)
         parsed = aimed(parsed, target)
         models = [model.model, model] if isinstance(model, Healed) else [model]
@@ -106,8 +116,8 @@ def evaluate(
     assessment.check(models[0])
     result = assessment.run(candidates)[-1]
     first = data[0] if isinstance(data, tuple | list) else None
-    if several:
-        return _presented(result, several.unpacked)
+    if present := several.unpacked if several else given.present:
+        return _presented(result, present)
     return _presented(result, lambda x: x.to(first.device)) if isinstance(first, Tensor) else result
 
 

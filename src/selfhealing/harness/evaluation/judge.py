@@ -14,10 +14,6 @@ from selfhealing.harness.core.guard import without_tf32
 _Found = TypeVar("_Found")
 RANDOM_DRAWS = 32
 """Calls of a random model per judgement."""
-_LOSS_RISE = 1.1
-"""Where no sample is simply wrong, one falls if its loss grows by this factor."""
-_SMALL_LOSS = 0.1
-"""A loss below this, in nats, changes no ranking, however much it grew."""
 
 
 class Judgement(NamedTuple):
@@ -54,15 +50,20 @@ class Judge:
 
         def judged(rows: slice) -> list[Tensor]:
             scores, own = self.model(points[rows]), labels[rows]
-            valid = ~scores.isnan().any(1)  # NaN is never a right answer
-            margins = criterion.margin(scores, own)
-            return [criterion.correct(scores, own) & valid, margins, criterion.answers(scores)]
+            valid = ~scores.isnan().flatten(1).any(1)  # NaN is never a right answer
+            margins, answers = criterion.margin(scores, own), criterion.answers(scores, own)
+            return [criterion.correct(scores, own) & valid, margins, answers]
 
         with torch.no_grad(), without_tf32():
             count = RANDOM_DRAWS if self.random else 1
             drawn = [self.counter.batched(len(labels), judged) for _ in range(count)]
         right, margins, answers = (torch.stack(each) for each in zip(*drawn, strict=True))
         return Judgement(right.float().mean(0), margins.mean(0), answers[0])
+
+    def apart(self, rows: Tensor, labels: Tensor) -> "Judge":
+        """A judge for a side search on `rows`. It checks no limits, so it gives no result."""
+        inputs = rows_of(self.inputs, rows)
+        return Judge(self.model, lambda _source, _own, points: points, inputs, labels, self.random)
 
     @property
     def everyone(self) -> Tensor:
@@ -82,11 +83,7 @@ class Judge:
         points = self.validate(source, rows_of(self.inputs, rows), proposals)
         found = self.outcome(points, self.labels[rows])
         fell = self.right[rows] - found.right >= 0.5
-        if not self.criterion.decisive:  # its margin is −1/loss
-            least = torch.maximum(
-                self.margins[rows] / _LOSS_RISE, found.margins.new_tensor(-1 / _SMALL_LOSS)
-            )
-            fell |= found.margins > least
+        fell |= self.criterion.worsened(self.margins[rows], found.margins)
         return points, found, int(fell.sum())
 
     def submit(self, source: str, rows: Tensor, proposals: Any) -> int:

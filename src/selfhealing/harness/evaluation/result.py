@@ -13,7 +13,8 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding
-from selfhealing.harness.core.stats import Comparison, Share
+from selfhealing.api.tasks import Amounts, Masks
+from selfhealing.harness.core.stats import Comparison, Interval, Share
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 
@@ -27,7 +28,7 @@ EXTRAS = ("certified", "probabilistic")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """Accuracy under one threat or, with several labels per sample, mean average precision."""
+    """Accuracy under one threat, or the `measure` that stands for it in another kind of task."""
 
     threat: Mapping[str, Any]
     samples: pd.DataFrame
@@ -67,12 +68,12 @@ class Result:
     def _column(self, name: str) -> Tensor:
         return torch.tensor(self._counted[name].tolist(), dtype=torch.float64)
 
-    def _statistic(self, name: str) -> Callable[[Tensor], float]:
+    def _statistic(self, name: str, aggregate: Any = None) -> Callable[[Tensor], float]:
         # The highest losses needn't give the lowest precision, and robust is the worst case.
         stages = [n for n in _STAGES if n in self.samples] if name == "robust" else [name]
-        measures = [
-            self.criterion.aggregate(self._column("label"), self._column(n)) for n in stages
-        ]
+        labels = self._column("label") if "label" in self.samples else torch.empty(0)
+        aggregate, kept = aggregate or self.criterion.aggregate, self.criterion.kept
+        measures = [aggregate(labels, self._column(kept.format(each))) for each in stages]
         return lambda rows: min(measure(rows) for measure in measures)
 
     def _share(self, name: str) -> Share:
@@ -95,9 +96,29 @@ class Result:
         """The share of samples that survived every attack."""
         return self._share("robust")
 
+    @cached_property
+    def mean_error(self) -> dict[str, Interval] | None:
+        """For a regressor: the mean absolute error, by `"clean"`, `"oblivious"` and `"robust"`."""
+        if not isinstance(self.criterion, Amounts):
+            return None
+        kept, stages = self.criterion.kept, [each for each in _STAGES if each in self.samples]
+        return {each: Interval.of_mean(self._column(kept.format(each)), 0) for each in stages}
+
+    @cached_property
+    def mean_iou(self) -> dict[str, Share] | None:
+        """For a segmenter: the mean intersection over union, by the same three names."""
+        if not isinstance(self.criterion, Masks):
+            return None
+        stages, iou = [each for each in _STAGES if each in self.samples], self.criterion.mean_iou
+        return {n: Share.resampled(self._statistic(n, iou), len(self.samples)) for n in stages}
+
+    @property
+    def _second(self) -> Mapping[str, Interval]:
+        return self.mean_error or self.mean_iou or {}
+
     @property
     def certified(self) -> Share | None:
-        """For a smoothed model: the share that is right, and proven so throughout the ball."""
+        """For trees or a smoothed model: the share that is proven right throughout the threat."""
         return self._share("certified") if "certified" in self.samples else None
 
     @property
@@ -191,12 +212,13 @@ class Result:
         return sign if test.significant else 0, (
             f"went from {baseline.robust.value:.1%} to {self.robust.value:.1%} "
             f"(samples gained: {test.gained}, lost: {test.lost}; exact McNemar {p_value}), and "
-            f"clean accuracy from {baseline.clean.value:.1%} to {self.clean.value:.1%}"
+            f"clean {self.measure} from {baseline.clean.value:.1%} to {self.clean.value:.1%}"
         )
 
     def summary(self) -> dict[str, Any]:
         """Everything but the per-sample data, as JSON values."""
-        oblivious, test = self.oblivious, self.comparison
+        oblivious, test, second = self.oblivious, self.comparison, self.criterion.second_measure
+        figures = {name: asdict(each) for name, each in self._second.items()}
         return {
             "threat": dict(self.threat),
             "measure": self.measure,
@@ -204,6 +226,7 @@ class Result:
             "oblivious": oblivious and asdict(oblivious),
             "robust": asdict(self.robust),
             **{name: asdict(share) for name, share in self._extras().items()},
+            **({second.lower().replace(" ", "_"): figures} if second else {}),
             "comparison": test and asdict(test),
             "trusted": self.trusted,
             "verdict": self.verdict,
@@ -228,11 +251,17 @@ class Result:
             notes.append(f"{left_out} samples are left out, since their label equals the target.")
         notes += [SETS_NOTE] if self.sets else []
         said = [self.verdict] if self.baseline or not self.trusted else []
-        return Table(["", f"{self.measure} [95% interval]"], rows, [*said, *notes])
+        header = ["", f"{self.measure} [95% interval]"]
+        if second := self.criterion.second_measure:
+            header, rows = [*header, second], [[*r, str(self._second.get(r[0], ""))] for r in rows]
+        return Table(header, rows, [*said, *notes])
 
     def __repr__(self) -> str:
         table = self._table()
-        return "\n".join([*(f"{name:<9} {share}" for name, share in table.rows), *table.notes])
+        second = self.criterion.second_measure
+        rows = [["", self.measure, second], *table.rows] if second else table.rows
+        lines = [f"{name:<9} {share:<24} {''.join(rest)}".rstrip() for name, share, *rest in rows]
+        return "\n".join([*lines, *table.notes])
 
     def _repr_html_(self) -> str:
         return table_html(self._table())

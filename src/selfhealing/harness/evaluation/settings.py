@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from selfhealing._registry.fields import Built
 from selfhealing.api.attack import Attack
-from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
@@ -85,9 +84,11 @@ def test_set(data: Any, model: nn.Module, bounds: Bounds) -> tuple[Tensor, Tenso
             raise InputError("evaluate needs labels: give (inputs, labels)")
         if inputs and batch.shape[1:] != inputs[0].shape[1:]:
             raise InputError("evaluate needs inputs of one shape")
+        if labels and classes.shape[1:] != labels[0].shape[1:]:
+            raise InputError("evaluate needs labels of one shape")
         inputs.append(batch.cpu())
         labels.append(classes.cpu())
     joined = torch.cat(inputs)
     if joined.ndim < 2:
         raise InputError(f"inputs must be (samples, features...), not shape {tuple(joined.shape)}")
-    return within(joined, bounds), class_labels(torch.cat(labels))
+    return within(joined, bounds), torch.cat(labels)

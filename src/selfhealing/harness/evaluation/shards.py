@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from selfhealing.api.attack import Target
-from selfhealing.api.criterion import Criterion, MultiLabel, Targeted
+from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.modality import Evidence, Modality
+from selfhealing.api.tasks import criterion_for
 from selfhealing.harness.core.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.judge import Judge, Judgement
@@ -18,10 +19,6 @@ from selfhealing.harness.healing.smoothing import vote_of
 
 WORST = "adversarial"
 """The key of the worst inputs: in a record's tensors or, if they aren't tensors, in its notes."""
-
-
-def criterion_for(labels: Tensor, targeted: bool = False) -> Criterion:
-    return Targeted() if targeted else MultiLabel() if labels.ndim == 2 else Criterion()
 
 
 @dataclass(frozen=True)
@@ -99,9 +96,9 @@ def _figures(
 ) -> dict[str, Tensor]:
     """A sample counts under attack only as far as it counted at every earlier stage."""
     stages = {"clean": clean} | {name: each for name, each in attacked.items() if each}
+    columns = criterion.columns({name: each.answers for name, each in stages.items()})
     if not criterion.decisive:
-        return {name: each.answers for name, each in stages.items()}
-    columns = {"prediction": clean.answers, "adversarial_prediction": stages["robust"].answers}
+        return columns
     right = clean.right
     for name, each in stages.items():
         columns[name] = right = right.minimum(each.right)

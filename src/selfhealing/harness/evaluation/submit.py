@@ -15,17 +15,19 @@ from selfhealing._progress.display import track
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
+from selfhealing.api.tasks import criterion_for
 from selfhealing.api.threat import Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Finished, Record, Store
-from selfhealing.harness.evaluation.chance import near_chance
+from selfhealing.harness.evaluation.chance import near_chance, undecided
 from selfhealing.harness.evaluation.corrupted import check_sets, mean_over_sets
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.shards import WORST, Shard, criterion_for
+from selfhealing.harness.evaluation.shards import WORST, Shard
 from selfhealing.harness.evaluation.stability import RANDOM
 from selfhealing.harness.evaluation.worst import Scattered, worst_case
 from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import columns_by_name
+from selfhealing.harness.inputs.task_labels import check_task
 from selfhealing.harness.inputs.threats import (
     WithTarget,
     members,
@@ -80,10 +82,11 @@ class Assessment:
                 if not isinstance(without_target(member), Precomputed):
                     self.modality.check(model, self.samples, without_target(member))
             few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
-            classes = self.modality.scorer(model, few)(few[:2]).shape[1]
+            scores = self.modality.scorer(model, few)(few[:2])
+        labels, classes = self.samples.labels[self.samples.ids], scores.shape[1]
         if (named := preparation_of(model).labels) and len(named) != classes:
             raise InputError(f"the model has {classes} outputs, but {len(named)} labels")
-        check_labels(self.samples.labels[self.samples.ids], classes)
+        check_task(labels, scores)
         for member in members(self.threat):
             if isinstance(without_target(member), Precomputed):
                 check_sets(self.threat, self.samples, classes)
@@ -178,8 +181,8 @@ class Assessment:
         if not isinstance(threat, WithTarget):
             return None
         labels, target = self.samples.labels[self.samples.ids], threat.target
-        if labels.ndim == 2:
-            raise InputError("a target needs one class per sample, and these have several labels")
+        if labels.ndim > 1:
+            raise InputError("a target needs one class per sample: not several labels, nor amounts")
         if isinstance(target, str):
             if not self.classes:
                 raise InputError(f"the target {target!r} names no one class: give its number")
@@ -208,17 +211,19 @@ class Assessment:
         worst = Samples.of(Scattered(readers, places // size, places % size), labels)
         worst = worst if WORST in {*record.tensors, *record.notes} else self.samples
         names = sorted(parts[0], key=lambda name: (*_FIRST_COLUMNS, name).index(name))
-        columns = {"label": labels} | {n: torch.cat([part[n] for part in parts]) for n in names}
+        criterion = criterion_for(labels)
+        columns = {} if (shown := criterion.shown(labels)) is None else {"label": shown}
+        columns |= {name: torch.cat([part[name] for part in parts]) for name in names}
         table = pd.DataFrame(
             {n: t.numpy() if t.ndim == 1 else t.tolist() for n, t in columns.items()}
         )
-        if (criterion := criterion_for(labels)).decisive:
+        if criterion.decisive:
             if RANDOM.code not in findings:
                 table = table.astype(
                     {n: bool for n in ("clean", "oblivious", "robust") if n in table}
                 )
             table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
-            findings |= {each.code: each for each in near_chance(table)}
+        doubts = [*(near_chance(table) if labels.ndim == 1 else ()), *undecided(table)]
         own = self.modality.columns(without_target(threat), self.samples, worst)
         table = table.assign(**self._names(table), **own)
         checked, concluded = self.modality.conclude(without_target(threat), counts, len(labels))
@@ -226,7 +231,7 @@ class Assessment:
             threat_settings(threat),
             table,
             worst,
-            [*findings.values(), *concluded],
+            [*findings.values(), *doubts, *concluded],
             {key: counts[key] for key in ("forward", "backward")},
             criterion=criterion,
             checked=checked,

@@ -55,6 +55,10 @@ def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
     for name in ("oblivious", *EXTRAS) if decisive else ():
         if name in table:
             table[name] = np.minimum.reduce([each[name].to_numpy() for each in tables])
+    if "oblivious_error" in table:
+        table["oblivious_error"] = np.max([each["oblivious_error"] for each in tables], axis=0)
+    if "undecided" in table:
+        table["undecided"] = table["robust"] & ~table["certified"]
     if len(set(names)) > 1:
         same = [n for n in ("target",) if n in table and all(t[n].equals(table[n]) for t in tables)]
         table = table.drop(columns=[n for n in _OF_ONE_THREAT if n not in same], errors="ignore")

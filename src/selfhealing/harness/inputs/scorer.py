@@ -1,15 +1,24 @@
-"""A user's module as a plain function from inputs to class scores."""
+"""A user's module as a plain function from inputs to scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._models.probabilities import gives_probabilities
 from selfhealing.api.errors import InputError, brief
-from selfhealing.api.scores import class_scores, placement, score_tensor
+from selfhealing.api.scores import (
+    amount_scores,
+    class_scores,
+    is_map,
+    main_tensor,
+    pixel_scores,
+    placement,
+    score_tensor,
+)
 from selfhealing.harness.core.guard import own_random_stream
 
 
@@ -34,23 +43,35 @@ class Scorer:
     dtype: torch.dtype
     threshold: float = 0.0
     """For a head with one output: 0 if it is a logit, 0.5 if it is a probability."""
+    form: Literal["classes", "amounts", "pixels"] = "classes"
 
     @classmethod
-    def probe(cls, model: nn.Module, inputs: Tensor) -> "Scorer":
+    def probe(cls, model: nn.Module, inputs: Tensor, amounts: bool = False) -> "Scorer":
         """Learn the form of the model's output from a few inputs."""
         inputs = inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
         output = run_checked(model, inputs)
-        scores, raw = class_scores(output), score_tensor(output)
         dtype = placement(model)[1] or inputs.dtype
+        form: Any = "amounts" if amounts else "pixels" if is_map(output) else "classes"
+        plain = cls(model, 0, dtype, form=form)
+        scores, raw = plain.read(output), main_tensor(output) if form == "pixels" else output
         if len(scores) != len(inputs):
             raise InputError(
                 f"the model gave {len(scores)} rows of scores for {len(inputs)} inputs"
             )
-        if raw.numel() > len(inputs):
-            return cls(model, scores.shape[1], dtype)
-        if not raw.is_floating_point():
+        if amounts or score_tensor(raw).numel() == scores.numel():
+            return replace(plain, classes=scores.shape[1])
+        if not score_tensor(raw).is_floating_point():
             raise InputError("the model must return class scores, not predicted labels")
-        return cls(model, 2, dtype, 0.5 if gives_probabilities(model, inputs.to(dtype)) else 0.0)
+        one = model if form == "classes" else partial(_first_pixel, model)
+        return cls(
+            model, 2, dtype, 0.5 if gives_probabilities(one, inputs.to(dtype)) else 0.0, form
+        )
+
+    def read(self, output: Any) -> Tensor:
+        """The scores in what the model returned."""
+        if self.form == "amounts":
+            return amount_scores(output)
+        return (class_scores if self.form == "classes" else pixel_scores)(output, self.threshold)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.through(self.model, inputs)
@@ -60,4 +81,8 @@ class Scorer:
         if len(inputs) == 1:  # a model that ends in `squeeze()` would drop its batch axis
             return self.through(run, torch.cat([inputs, inputs]))[:1]
         with own_random_stream(inputs.device):
-            return class_scores(run(inputs.to(self.dtype, copy=True)), self.threshold)
+            return self.read(run(inputs.to(self.dtype, copy=True)))
+
+
+def _first_pixel(model: nn.Module, inputs: Tensor) -> Tensor:
+    return pixel_scores(model(inputs))[:, 1].flatten(1)[:, :1]

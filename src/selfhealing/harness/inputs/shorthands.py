@@ -31,13 +31,15 @@ def model_table(spec: Any) -> dict[str, Any]:
             k: table.pop(k) for k in Conventions.model_fields if k in table and k not in fields
         }
         return {"name": "with-conventions", "model": table, **outer} if outer else table
+    if (suffix := PurePath(name).suffix.lower()) in (".onnx", ".pt2"):
+        return {**table, "name": suffix[1:], "path": name}
     if re.fullmatch(r".+:[\w.]+", name):
         return {**table, "name": "factory", "factory": name}
     path = user_path(PurePath(name))
     if path.is_file():
         raise InputError(
             f"{name} is a file: name the function that builds the model, as in model.py:build, "
-            "and give a file of weights as `weights`"
+            "and give a file of weights as `weights`, or export the model as .onnx or .pt2"
         )
     if name.startswith("timm/") and not path.is_dir():
         return {"pretrained": True, **table, "name": "timm", "id": name.removeprefix("timm/")}

@@ -44,6 +44,10 @@ def for_frame(threat: Any, bounds: Any, data: Any) -> tuple[Any, Any]:
     ):
         return threat, bounds
     encoding = Encoding(columns=tuple(Numeric(name=str(name)) for name in frame.columns))
+    return by_column(threat, bounds, encoding)
+
+
+def by_column(threat: Any, bounds: Any, encoding: Encoding) -> tuple[Any, Any]:
     named = bounds if isinstance(bounds, Mapping) else None
     threat = on_table(parse_threat(threat), encoding, named)
     by_name = all(hasattr(without_target(each), "encoding") for each in members(threat))

@@ -78,7 +78,7 @@ def _split(data: Any) -> tuple[list[Text], Any]:
         data = tuple(zip(*iter(DataLoader(data, batch_size=None)), strict=True))
     paired = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
     given, labels = data if paired else (data, None)
-    if isinstance(given, str | Mapping) or not hasattr(given, "__len__"):
+    if isinstance(given, str | Mapping | Tensor) or not hasattr(given, "__len__"):
         raise InputError(f"data must be {_FORMS}, not {type(given).__name__}")
     texts = [_text(each, row) for row, each in enumerate(getattr(given, "values", given))]
     if len({len(text) for text in texts}) != 1:

@@ -6,15 +6,18 @@ it has left is small beside the distance that it has come. The ideas are those o
 Attack (Liu et al., 2022) and the minimum-margin attack (Gao et al., 2022).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
+from selfhealing.api.criterion import Criterion
 from selfhealing.api.options import Plugin
+from selfhealing.api.tasks import Masks
 from selfhealing.api.threat import Region
+from selfhealing.plugins.attacks import pixels
 from selfhealing.plugins.attacks.climb import climb
 from selfhealing.plugins.attacks.steps import Best
 
@@ -85,6 +88,8 @@ class Cascade(Plugin):
     """How many rounds there are, and how far from breaking a sample may be to enter them."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        if isinstance(target.criterion, Masks):
+            return pixels.attack(target, region, labels, self.effort)
         search = _Search(target, region, labels)
         search.run(SCHEDULES[self.effort])
         if target.draws > 1 and target.criterion.decisive:
@@ -94,6 +99,8 @@ class Cascade(Plugin):
     def refine(
         self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
     ) -> Tensor:
+        if isinstance(target.criterion, Masks):
+            target = replace(target, criterion=pixels.Wavering())
         return climb(target, region, goal, start, steps, size)[0]
 
 
@@ -122,7 +129,9 @@ class _Search:
         rows = alive.repeat_interleave(max(1, rivals.shape[1]))
         if rivals.shape[1]:
             goal = Goal(self.labels[rows], rivals.flatten())
-            first = self.clean[rows, rivals.flatten()] - self.clean[rows, goal.labels]
+            clean, loss = self.clean[alive], self.target.criterion.loss
+            first = torch.stack([loss(clean, Goal(self.labels[alive], r)) for r in rivals.T], 1)
+            first = first.flatten()
         else:
             goal = self.untargeted[rows]
             first = self.target.criterion.margin(self.clean[rows], goal.labels)
@@ -170,7 +179,8 @@ class _Search:
         region, classes = self.region[rows], self.clean.shape[1]
         own = torch.randint_like(rows, classes)
         rival = (own + torch.randint_like(rows, 1, classes)) % classes
-        _, gradient = self.target.rough.gradient(region.random(), Goal(own, rival))
+        plain = replace(self.target.rough, criterion=Criterion())
+        _, gradient = plain.gradient(region.random(), Goal(own, rival))
         return region.project((region.furthest(gradient) + region.random()) / 2)
 
     def _climb(

@@ -16,7 +16,9 @@ _NARROWED_BY = 0.6
 def progress(target: Target, scores: Tensor, goal: Goal) -> Tensor:
     """The goal's margin while the model is right, and the best class's once it is wrong."""
     overall = target.criterion.margin(scores, goal.labels)
-    return overall if goal.rivals is None else torch.where(overall > 0, overall, goal(scores))
+    if goal.rivals is None:
+        return overall
+    return torch.where(overall > 0, overall, target.criterion.loss(scores, goal))
 
 
 def climb(

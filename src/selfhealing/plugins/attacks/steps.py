@@ -20,7 +20,9 @@ def blended(velocity: Tensor, gradient: Tensor, region: Region) -> Tensor:
 def needs_classes(target: Target, name: str) -> None:
     """For attacks that look for any wrong class, and can't go by another criterion."""
     if type(target.criterion) is not Criterion:
-        raise InputError(f"{name} takes neither targets nor several labels: use cascade or pgd")
+        raise InputError(
+            f"{name} takes neither targets nor several labels, amounts or masks: use cascade or pgd"
+        )
 
 
 class Best:

@@ -12,6 +12,9 @@ def register_models() -> Iterator[Ref]:
     yield Ref("preact-resnet", f"{__name__}.resnets:PreActResNet", "Depth 18, 34 or 50")
     yield Ref("wide-resnet", f"{__name__}.resnets:WideResNet", "WRN-depth-width")
     yield Ref("factory", f"{__name__}.factory:Factory", 'Your own, as "module:factory"')
+    target, needs = f"{__name__}.onnx_file:ONNXFile", ("onnx", "onnxruntime")
+    yield Ref("onnx", target, "An ONNX file, run by ONNX Runtime", needs, extra("onnx"))
+    yield Ref("pt2", f"{__name__}.pt2_file:PT2File", "A file that torch.export.save wrote")
     summary = "Another plugin's model, with mean, std, scores or labels"
     yield Ref("with-conventions", f"{__name__}.published:WithConventions", summary)
     yield Ref(

@@ -7,6 +7,7 @@ from torch import nn
 from selfhealing._models.prepared import Conventions
 from selfhealing._registry.fields import Built
 from selfhealing.api.data import Model, Splits
+from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.plugins.models.weights import load_weights
 
@@ -31,6 +32,18 @@ class TrainedModel(Conventions, Plugin):
 
     def build(self, data: Splits) -> nn.Module:
         return self.load()
+
+
+class ModelFile(TrainedModel):
+    path: UserPath
+    """The file. A relative path counts from the experiment file."""
+
+    def load(self) -> nn.Module:
+        if self.weights is not None:
+            raise InputError(f"{self.path.name} holds its own weights: leave out weights")
+        if not self.path.is_file():
+            raise InputError(f"there is no file {self.path}")
+        return super().load()
 
 
 class WithConventions(Conventions, Plugin):

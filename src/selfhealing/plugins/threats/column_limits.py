@@ -35,7 +35,7 @@ class Columns(Plugin):
         return given if self.bounds else {"norm": self.norm, "eps": given["eps"]}
 
     def around(self, inputs: Tensor, bounds: Bounds) -> Region:
-        weights, groups = torch.zeros(inputs.shape[1]), []
+        weights, groups = torch.zeros(inputs.shape[1], dtype=inputs.dtype), []
         low, high = (
             inputs.new_zeros(inputs.shape[1]) + e for e in edges(bounds, inputs) or (-inf, inf)
         )

@@ -67,7 +67,8 @@ class Suite:
             estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
             effort = "standard" if self.effort == "thorough" else "quick"
             self._attack(View("estimated gradient", estimated), trials.ESTIMATED, effort)
-            self.counts[trials.ESTIMATED] += self._broken["estimated gradient"]
+            if not self.survey.black_box:
+                self.counts[trials.ESTIMATED] += self._broken["estimated gradient"]
         else:
             self._attack(exact, trials.EXACT if self.survey.differentiable else None)
         self._exact_sufficed = not len(self.judge.alive)
@@ -134,7 +135,8 @@ class Suite:
         best = max(survey.views, key=lambda view: self._broken[view.name] * view.always)
         base = survey.watchable if best is exact and survey.watchable else best.target
         few = self.region[self.judge.alive[:2]]
-        state = survey.health(trials.SOFTENED, softened(base.forward, 0.2, 99), few)
+        soft = softened(base.forward, 0.2, 99)
+        state = None if survey.black_box else survey.health(trials.SOFTENED, soft, few)
         for name, (layers, widths) in trials.SOFTENINGS.items() if state and state.zero < 1 else ():
             run = partial(trials.graduated, base, layers, widths)
             yield Contender(f"softened, {name}", trials.SOFTENED, run, everyone=layers == 1)

@@ -1,5 +1,6 @@
 """Each sample's least perturbation, from which accuracy at every budget follows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import MinimumNorm
+from selfhealing.api.region import Region
 from selfhealing.harness.evaluation.judge import Judge, guarded
 from selfhealing.harness.modalities.tensors.default_suite import Suite, attack_name
 from selfhealing.harness.modalities.tensors.proposals import validate_proposals
@@ -35,10 +37,10 @@ class Nearest:
                 unlimited = replace(part, radius=part.radius + torch.inf)
                 self._keep(name, self.rows, validate_proposals(name, unlimited, points))
 
-    def confirm(self) -> None:
-        """Run the suite just below each distance, and bisect where it still breaks the sample.
+    def confirm(self, solve: Callable[[Judge, Region], object] | None) -> None:
+        """Search just below each distance, and bisect where that still breaks the sample.
 
-        A minimum-norm attack needs a true gradient, and the suite doesn't.
+        A minimum-norm attack needs a true gradient, and the suite, or `solve`, doesn't.
         """
         judge, radius, suite = self.judge, self.region.radius, self.suite
         broken = judge.right < 0.5
@@ -54,10 +56,11 @@ class Nearest:
             closer = (safe + below) / 2 if number % 2 else below
             tried = torch.where(unknown, _GROWTH * safe.maximum(radius), closer)[rows]
             region = replace(self.region[rows], radius=tried)
-            own = Judge(
-                judge.model, _checked_apart, region.centre, judge.labels[rows], judge.random
-            )
-            replace(suite, judge=own, region=region, effort=effort).run()
+            own = judge.apart(rows, judge.labels[rows])
+            if solve:
+                solve(own, region)
+            else:
+                replace(suite, judge=own, region=region, effort=effort).run()
             fell = own.right < 0.5
             self._shrink(rows[fell], own.points[fell])
             safe[rows] = safe[rows].where(fell, tried)
@@ -84,8 +87,3 @@ class Nearest:
         self.distances[rows] = self.distances[rows].minimum(distance.where(fooled, torch.inf))
         if (inside := fooled & (distance <= part.radius)).any():
             judge.submit(source, rows[inside], points[inside])
-
-
-def _checked_apart(_source: str, _originals: Tensor, proposals: Tensor) -> Tensor:
-    """Budgets differ by sample here, and each point counts by its own measured distance."""
-    return proposals

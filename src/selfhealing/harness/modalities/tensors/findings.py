@@ -38,7 +38,7 @@ def from_counts(counts: Mapping[str, int], samples: int, counted: bool) -> Itera
         count, included = sum(counts.get(kind, 0) for kind in kinds), counted or "transfer" in kinds
         if count > (luck(samples) if included else 0):
             if "flat" in counts and kinds is BY_SCORES:
-                message = "With no gradient to follow, search on scores broke {count} samples"
+                message = "The model gives no gradient, and search on scores broke {count} samples"
             ending = ", so others may fall too." if included else "; robust leaves these out."
             yield Finding(code, message.format(count=count) + ending, trusted=False)
     if not counted and (count := counts.get(SOFTENED, 0)):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from selfhealing._torch.intercept import Intercept
 from selfhealing.api.attack import Forward
-from selfhealing.api.scores import class_scores, score_tensor
+from selfhealing.api.scores import class_scores, main_tensor, score_tensor
 from selfhealing.api.threat import Region
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.sites import hookable
@@ -30,6 +30,8 @@ def intercepted(
     What the surrogate works around is added to `causes`, with the submodule that does it.
     """
 
+    dense = model.form == "pixels"
+
     def forward(inputs: Tensor) -> Tensor:
         if len(inputs) == 1:
             return forward(torch.cat([inputs, inputs]))[:1]
@@ -44,7 +46,7 @@ def intercepted(
             output = model.model(start)
         if head is not None and head < len(tail.seen):
             return class_scores(surrogate.live(tail.seen[head]))
-        return class_scores(surrogate.live(score_tensor(output)), model.threshold)
+        return model.read(surrogate.live(main_tensor(output) if dense else score_tensor(output)))
 
     return forward
 
@@ -172,6 +174,6 @@ def low_running_loss(model: Scorer, healed: Healed) -> Forward:
 
         scores = model.through(partial(healed.altered, alter=watch), inputs)
         effort = torch.stack(list(efforts.values())).sum(0)[: len(inputs)]
-        return scores, 0.2 * scores.detach().std(1) * (effort + 1e-6).log()
+        return scores, 0.2 * scores.detach().flatten(1).std(1) * (effort + 1e-6).log()
 
     return forward

@@ -36,6 +36,8 @@ def find_head(model: Scorer, inputs: Tensor) -> tuple[int, bool] | None:
     They are the first tensor that predicts as the model does. None means that the output is
     already as good.
     """
+    if model.form != "classes":
+        return None
     with Tail(len(inputs), model.classes) as tail:
         output = model(inputs)
     for index, candidate in enumerate(map(class_scores, tail.seen)):

@@ -7,8 +7,10 @@ from math import ceil
 from typing import Any, ClassVar, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from selfhealing._models.outside import twin_of
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import MinimumNorm, PassCounter
@@ -16,8 +18,10 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality
+from selfhealing.api.options import Number
 from selfhealing.api.region import Region, clipped
 from selfhealing.api.scores import placement
+from selfhealing.api.tasks import Amounts, criterion_for
 from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.result import CHANGE
@@ -26,19 +30,26 @@ from selfhealing.harness.healing.smoothing import ABSTAIN, Vote, vote_of
 from selfhealing.harness.inputs.batches import batch_size_for, batches
 from selfhealing.harness.inputs.labels import as_trained
 from selfhealing.harness.inputs.scorer import Scorer
+from selfhealing.harness.inputs.task_labels import task_labels
 from selfhealing.harness.inputs.threats import within
 from selfhealing.harness.modalities.tensors import findings
 from selfhealing.harness.modalities.tensors.default_suite import Suite
 from selfhealing.harness.modalities.tensors.distances import Nearest
+from selfhealing.harness.modalities.tensors.errors import raise_errors
+from selfhealing.harness.modalities.tensors.exact import TreeSolver
 from selfhealing.harness.modalities.tensors.healer import TensorHealer
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
-from selfhealing.harness.modalities.tensors.views import survey
+from selfhealing.harness.modalities.tensors.views import disagreement, survey
 
 
 class Tensors(Modality, Evaluation):
     """Threats are regions to search, or corruptions to apply."""
 
+    tolerance: Number | None = Field(default=None, ge=0)
+    """With amounts as labels: the largest error that counts as right."""
+    ignore_index: int | None = None
+    """With masks as labels: the value of pixels that don't count. The default is 255."""
     transfer_first: ClassVar[bool] = False
 
     @classmethod
@@ -56,7 +67,11 @@ class Tensors(Modality, Evaluation):
 
     def read(self, data: Any, model: nn.Module) -> Samples:
         if not isinstance(data, Samples):
-            return as_trained(Samples.of(*test_set(data, model, self.bounds)), model)
+            inputs, labels = test_set(data, model, self.bounds)
+            labels = task_labels(labels, inputs, self.tolerance, self.ignore_index)
+            return as_trained(Samples(inputs, labels, torch.arange(len(labels))), model)
+        if self.tolerance is not None or self.ignore_index is not None:
+            raise InputError("this data set has classes: give amounts or masks as (inputs, labels)")
         extremes = None
         for inputs, _ in batches(data, nn.Identity(), self.shard_size(data)):
             seen = inputs if extremes is None else torch.cat([extremes, inputs])
@@ -70,6 +85,8 @@ class Tensors(Modality, Evaluation):
         return spec
 
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
+        if self.rho is not None and not criterion_for(samples.labels).decisive:
+            raise InputError("rho needs samples that are simply right or wrong")
         if isinstance(threat, Threat):
             threat.around(samples.take(slice(1))[0].float(), self.bounds)
         elif not isinstance(threat, Corruption):
@@ -82,12 +99,14 @@ class Tensors(Modality, Evaluation):
     def prepare(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, PassCounter]:
         device, dtype = placement(model)
         inputs = inputs.to(device, torch.promote_types(dtype or inputs.dtype, torch.float32))
-        # Rows of a table are so small that a pass costs little more than its overhead.
-        size = self.batch_size or max(batch_size_for(inputs), min(2048, 2**15 // inputs[0].numel()))
+        # A small model's pass over a table's rows costs little more than its overhead.
+        small = sum(each.numel() for each in model.parameters()) < 2**15
+        rows = min(2048, 2**15 // inputs[0].numel()) * small
+        size = self.batch_size or max(batch_size_for(inputs), rows)
         return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
 
     def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
-        return Scorer.probe(model, inputs)
+        return Scorer.probe(model, inputs, self.tolerance is not None)
 
     def validate_proposals(
         self, threat: Any, source: str, originals: Tensor, proposals: Any
@@ -139,31 +158,49 @@ class Tensors(Modality, Evaluation):
         self, threat: Any, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
         default = self.attacks is None
-        return findings.checked(counts, default), list(
-            findings.from_counts(counts, samples, default)
-        )
+        if counts["solved"]:
+            return "A solver decided for each sample whether an example exists.", []
+        found = list(findings.from_counts(counts, samples, default))
+        return findings.checked(counts, default), found
 
     def _searched(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
-        suite = self._suite(model, region, judge)
-        suite.run()
-        evidence = Evidence(suite.findings(), suite.counts)
+        suite, evidence = self._suite(model, region, judge), Evidence()
+        solver = None if self.attacks else TreeSolver.of(model, region, self.effort, evidence)
+        if solver and self.planted:
+            raise InputError("planted tests attacks, and trees are solved exactly: leave it out")
+        proven = solver.run(judge, region) if solver else None
+        if proven is None or (judge.right > proven.float()).any():
+            suite.run()
+            evidence.findings += suite.findings()
         if minimal := self._minimum_norm():
             nearest = Nearest(suite)
             nearest.minimise(minimal)
             if self.attacks is None:
-                nearest.confirm()
+                nearest.confirm(solver.run if solver else None)
             evidence.columns["min_distance"] = nearest.distances
+        if isinstance(judge.criterion, Amounts) and not solver:
+            raise_errors(suite)
+        if proven is not None:
+            right = judge.right > 0
+            evidence.columns |= {"certified": proven & right, "undecided": ~proven & right}
+            evidence.counts["solved"] = len(proven)
+            return evidence
         suite.unbounded()
+        evidence.counts.update(suite.counts)
         if self.planted:
             planted_test(suite, self._suite, evidence)
         return evidence
 
     def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
-        """A smoothed model is attacked through its noisy voter, and judged by its vote."""
-        attacked = vote.voter if (vote := vote_of(model)) else model
-        random = judge.random or attacked is not model
-        real = replace(judge.model, forward=Scorer.probe(attacked, region.centre))
-        return Suite(judge, region, survey(real, region, random), self.attacks, self.effort)
+        """A smoothed model is attacked through its noisy voter, and a file through its twin."""
+        attacked, notes = vote.voter if (vote := vote_of(model)) else model, []
+        if (twin := twin_of(model)) is not None:
+            notes = list(disagreement(self.scorer, model, twin, region))
+            attacked = model if notes else twin
+        real = replace(judge.model, forward=self.scorer(attacked, region.centre))
+        found = survey(real, region, judge.random or vote is not None)
+        found.findings += notes
+        return Suite(judge, region, found, self.attacks, self.effort)
 
     def _minimum_norm(self) -> MinimumNorm | None:
         chosen = [each for each in self.attacks or () if isinstance(each, MinimumNorm)]

@@ -50,7 +50,7 @@ def planted_test(
 ) -> None:
     """Add to `evidence` how many examples were planted, found, and hit by random guesses."""
     judge = suite.judge
-    if not judge.criterion.decisive:
+    if judge.labels.ndim > 1:
         raise InputError("planted needs one class per sample")
     model, found = _Planted(suite.survey.real.forward), torch.full_like(judge.right, torch.nan)  # type: ignore[arg-type]
     evidence.counts["planted"] += 0

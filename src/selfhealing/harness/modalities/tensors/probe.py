@@ -31,9 +31,19 @@ class Health:
         return bool((unit[0] - unit[1]).square().sum(1).mean() / 2 < 1 - closeness)
 
 
+def _pooled(forward: Forward) -> Forward:
+    """Scores for each pixel as their mean, so that any model is probed as a classifier is."""
+
+    def pooled(inputs: Tensor) -> Tensor:
+        scores = output[0] if isinstance(output := forward(inputs), tuple) else output
+        return scores.flatten(2).mean(2) if scores.ndim > 2 else scores
+
+    return pooled
+
+
 def health(forward: Forward, region: Region, counter: PassCounter) -> Health:
     """Compare the gradient of the margin with what a step of an eighth of the budget brings."""
-    target = Target(forward, counter)
+    target = Target(_pooled(forward), counter)
     with seeded(0):  # the same draws each time, so that a random model's noise cancels
         scores = target.scores(region.centre)
     leader, rival = scores.nan_to_num().topk(2, dim=1).indices.T
@@ -65,6 +75,7 @@ def dead_values(target: Target, region: Region, state: Health) -> Tensor:
     """The input values whose gradient is exactly zero; for a random model, on every draw."""
     dead = state.gradient == 0
     if target.draws > 1 and dead.any():
+        target = Target(_pooled(target.forward), target.counter, target.draws)
         with seeded(0):
             goal = Goal(target.scores(region.centre).argmax(1))
             dead &= target.gradient(region.centre, goal)[1] == 0

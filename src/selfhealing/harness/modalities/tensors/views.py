@@ -1,13 +1,14 @@
 """Choosing the views that a model is attacked through, from how it behaves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from selfhealing._models.outside import is_black_box
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Target
 from selfhealing.api.errors import InputError, brief
@@ -30,6 +31,8 @@ _LARGE_INPUT = 512
 """With fewer values in a sample, a faster layout or type costs more than it saves."""
 _HUGE_SCORES = 200
 """A lead of this many logits makes cross-entropy's gradient underflow."""
+_TWIN_GAP = 0.02
+"""A twin's scores may differ by this share, as they do where a quantised value rounds otherwise."""
 _REVIVED = 0.05
 """A view gets full effort if it alone gives a gradient to this share of the input's values."""
 
@@ -57,6 +60,8 @@ class Survey:
     sound: bool = True
     differentiable: bool = True
     """Whether any probed sample has a gradient."""
+    black_box: bool = False
+    """Whether the model is no torch code, so that the lack of a gradient hides nothing."""
     findings: list[Finding] = field(default_factory=list)
     doubts: list[Finding] = field(default_factory=list)
     """Findings that matter only if the exact gradient leaves survivors."""
@@ -104,6 +109,10 @@ class _Surveyor:
 
     def run(self) -> None:
         model, found, centre = self.model, self.found, self.region.centre
+        if is_black_box(model.model):
+            found.views.append(View("", found.real))
+            found.sound, found.differentiable, found.black_box = False, False, True
+            return
         scores, watched = model(centre), self._watchable()
         head, softmax = find_head(watched, torch.cat([centre, self.region.random()])) or (
             None,
@@ -132,7 +141,7 @@ class _Surveyor:
         if isinstance(model.model, Healed):
             self._add("controls held", forwards.controls_held(model, model.model))
             self._add("low loss", forwards.low_running_loss(model, model.model))
-        found.findings += _scale_findings(scores, softmax)
+        found.findings += _scale_findings(scores, softmax) if model.form == "classes" else ()
         for finding in _gradient_findings(state, self.causes, found.scores_only):
             (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
                 finding
@@ -220,6 +229,25 @@ class _Surveyor:
             if found and found.resembles(state, 0.9):
                 return replace(target, cheap=cheap)
         return target
+
+
+def disagreement(
+    scorer: Callable[[nn.Module, Tensor], forwards.Scores],
+    model: nn.Module,
+    twin: nn.Module,
+    region: Region,
+) -> Iterator[Finding]:
+    """A finding if `twin` can't stand in for `model`, on some clean inputs and some changed."""
+    points = torch.cat([region.centre[:4], region[:4].random()])
+    own = scorer(model, points)(points)
+    try:
+        gap = (scorer(twin, points)(points) - own).norm() / (own - own.mean(1, True)).norm()
+        cause = "" if gap <= _TWIN_GAP else "it gives other scores than the file"
+    except (InputError, KeyError) as error:
+        cause = brief(error.__cause__) if error.__cause__ else str(error)
+    if cause:
+        message = f"The attacks used scores alone, as the conversion to torch failed: {cause}."
+        yield Finding("no-conversion", message)
 
 
 def masked(cause: str, view: str) -> Finding:

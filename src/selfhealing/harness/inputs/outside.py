@@ -1,0 +1,142 @@
+"""A function or an estimator with its data, as a module with tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from selfhealing._models.estimators import Estimator, stages, transformers
+from selfhealing._models.outside import Function, as_array
+from selfhealing._tables.raw import RawTable
+from selfhealing.api.errors import InputError
+from selfhealing.api.threat import Ball, over_sample
+from selfhealing.harness.inputs.table_threats import by_column, for_frame
+from selfhealing.harness.inputs.texts import as_module
+from selfhealing.harness.inputs.threats import each_threat, parse_threat
+
+
+@dataclass(frozen=True)
+class Given:
+    """What `evaluate` was given, as far as it depends on the kind of model."""
+
+    model: Any
+    data: Any
+    threat: Any
+    bounds: Any
+    target: Any
+    classes: tuple[str, ...] = ()
+    present: Callable[[Any], Any] | None = None
+    """Turns a tensor of inputs back into the form of the data."""
+
+
+def as_tensors(given: Given, amounts: bool) -> Given:
+    """`given` with a module as its model. `amounts` says whether there is a tolerance."""
+    model, data = given.model, given.data
+    paired = isinstance(data, tuple | list) and len(data) == 2
+    inputs, fitted = data[0] if paired else None, not callable(model)
+    if isinstance(model, nn.Module):
+        threat, bounds = for_frame(given.threat, given.bounds, data)
+        return replace(given, threat=threat, bounds=bounds)
+    if fitted and not hasattr(model, "predict"):
+        raise InputError(
+            "the model must be a torch.nn.Module, a function, a fitted estimator or the path of "
+            f"an ONNX or .pt2 file, not {type(model).__name__}"
+        )
+    if fitted:
+        module: nn.Module = Estimator(model, as_array)
+        given = _with_class_numbers(given, module, paired, amounts)  # type: ignore[arg-type]
+    else:
+        forms = (
+            (as_array, torch.clone) if isinstance(inputs, np.ndarray) else (torch.clone, as_array)
+        )
+        module = Function(model, *forms)
+    framed = isinstance(inputs, pd.DataFrame)
+    # A Pipeline picks a DataFrame's columns by name, even if they hold texts.
+    reader = (
+        as_module(module.scores if fitted else model, data) if not (fitted and framed) else None
+    )
+    if isinstance(reader, nn.Module):
+        return replace(given, model=reader)
+    if hasattr(inputs, "toarray"):
+        raise InputError("a sparse matrix can't be attacked as it is: give its toarray()")
+    if not framed and not (isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2 and fitted):
+        return replace(given, model=module)
+    table = RawTable(inputs, _known_categories(model) if fitted and framed else {})
+    module = Estimator(model, table) if fitted else Function(model, table, as_array)
+    return _on_table(replace(given, model=module, data=(table.values, given.data[1])), table)
+
+
+def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: bool) -> Given:
+    if (classes := model.classes) is None:
+        if not amounts:
+            raise InputError(
+                f"{model.described} is a regressor: give tolerance, the largest error that still "
+                "counts as right"
+            )
+        return given
+    if amounts:
+        raise InputError(f"{model.described} is a classifier, and tolerance is for regressors")
+    if not paired and classes != list(range(len(classes))):
+        raise InputError("give the data as (inputs, labels), with the estimator's own classes")
+
+    def numbered(values: Any, what: str) -> Any:
+        values = np.asarray(values, object)
+        found = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
+        if (found < 0).any():
+            odd, own = values.ravel()[found < 0][0], ", ".join(map(repr, classes[:12]))
+            raise InputError(f"the {what} {odd!r} is none of the estimator's classes ({own})")
+        return found.reshape(values.shape)
+
+    return replace(
+        given,
+        data=(given.data[0], numbered(given.data[1], "label")) if paired else given.data,
+        target=None if given.target is None else numbered(given.target, "target"),
+        classes=tuple(map(str, classes)),
+    )
+
+
+def _known_categories(estimator: Any) -> dict[str, Any]:
+    """Those that its encoders were fitted on, which the test rows may not all show."""
+    found: dict[str, Any] = {}
+    for step in stages(estimator):
+        for _, part, columns in getattr(step, "transformers_", [("", step, None)]):
+            for each in transformers(stages(part)):
+                names = getattr(each, "feature_names_in_", columns)
+                if hasattr(each, "categories_") and np.ndim(names):
+                    found |= zip(names, each.categories_, strict=False)
+    return found
+
+
+def _on_table(given: Given, table: RawTable) -> Given:
+    def present(inputs: Tensor) -> Any:
+        rows = table(inputs)
+        return rows.set_axis(table.index) if table.named else torch.from_numpy(rows)
+
+    threat, bounds = given.threat, given.bounds
+    if threat is not None and table.named:
+        threat, bounds = by_column(threat, bounds, table.encoding)
+    if threat is not None and table.gaps:
+        row = table.values[:1, : -len(table.gaps)]
+
+        def padded(limits: Any, last: float) -> list[float]:
+            return [*over_sample(limits, row, "a limit").tolist(), *[last] * len(table.gaps)]
+
+        threat = each_threat(partial(_sparing_gaps, padded), parse_threat(threat))
+        if bounds is not None and not isinstance(bounds, Mapping):
+            bounds = padded(bounds[0], 0), padded(bounds[1], 1)
+    return replace(given, threat=threat, bounds=bounds, present=present)
+
+
+def _sparing_gaps(padded: Callable[[Any, float], list[float]], threat: Any) -> Any:
+    if type(threat) is Ball and threat.norm.order:
+        return Ball(norm=threat.norm, eps=padded(threat.eps, 0))
+    if not hasattr(threat, "encoding"):
+        raise InputError(
+            "with missing values, give a budget in linf, l2 or l1, or limits by column"
+        )
+    return threat

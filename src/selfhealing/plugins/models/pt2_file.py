@@ -1,0 +1,198 @@
+"""A file of `torch.export.save`, read without running any code from it.
+
+`torch.export.load` unpickles parts of the file, evaluates its shape expressions and guards as
+Python, and loads compiled libraries. So the graph's JSON is read here, and only ATen's operators
+and plain arithmetic are called.
+"""
+
+import io
+import json
+import math
+import operator
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._models.outside import Outside, in_batches_of
+from selfhealing.api.errors import InputError, brief
+from selfhealing.plugins.models.published import ModelFile
+
+_TYPES = {1: torch.uint8, 2: torch.int8, 3: torch.int16, 4: torch.int32, 5: torch.int64}
+_TYPES |= {6: torch.float16, 7: torch.float32, 8: torch.float64, 12: torch.bool, 13: torch.bfloat16}
+_TYPES |= {10: torch.complex64, 11: torch.complex128}
+_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
+_ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ getitem"
+_PLAIN: dict[str, Callable[..., Any]] = {
+    **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
+    **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")},
+    **{f"torch.sym_{n}": getattr(torch, f"sym_{n}") for n in ("int", "float", "min", "max", "not")},
+    "torch.ops.aten._assert_tensor_metadata.default": lambda *_: None,  # it names a device
+    "torch.ops.higher_order.cond": lambda test, yes, no, given: (yes if test else no)(*given),
+    "torch.ops.higher_order.wrap_with_set_grad_enabled": lambda _, graph, *given: graph(*given),
+}
+_ON_FILES = ("from_file", "save", "_print")
+
+
+class PT2File(ModelFile):
+    """A `name` that ends in `.pt2` is short for this plugin."""
+
+    def network(self) -> tuple[nn.Module, dict[str, Any]]:
+        try:
+            return Exported(*_read(self.path)), {}
+        except pickle.UnpicklingError:
+            cause = "it holds pickled objects other than tensors, and loading them could run code"
+        except InputError as error:
+            cause = str(error)
+        except (
+            OSError,
+            zipfile.BadZipFile,
+            LookupError,
+            ValueError,
+            TypeError,
+            RuntimeError,
+        ) as error:
+            cause = f"it is no file of torch.export.save ({brief(error)})"
+        raise InputError(f"cannot load {self.path}: {cause}")
+
+
+class Exported(Outside):
+    described, black_box = "a .pt2 file", False
+
+    def __init__(self, program: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.graph, signature = program["graph"], program["signature"]
+        _check(self.graph)
+        self.inputs: list[str] = []
+        self.stored: dict[str, str] = {}
+        for ((kind, spec),) in (each.items() for each in signature["input_specs"]):
+            if kind == "user_input":
+                self.inputs.append(spec["arg"]["as_tensor"]["name"])
+            elif kind != "constant_input":
+                self.stored[spec["arg"]["name"]] = name = f"tensor_{len(self.stored)}"
+                self.register_buffer(name, tensors[spec[f"{kind}_name"]].detach())
+        self.outputs = [
+            s["user_output"]["arg"] for s in signature["output_specs"] if "user_output" in s
+        ]
+        self.shape = [
+            size.get("as_int") for size in self.graph["tensor_values"][self.inputs[0]]["sizes"]
+        ]
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        given = [*inputs, *(named[name] for name in self.inputs[len(inputs) :] if name in named)]
+        if len(given) != len(self.inputs):
+            raise InputError(f"the file's model takes the inputs {', '.join(self.inputs)}")
+        return in_batches_of(self.shape, self._run, given)
+
+    def _run(self, given: list[Tensor]) -> list[Any]:
+        values = {name: self.get_buffer(buffer) for name, buffer in self.stored.items()}
+        values |= zip(self.inputs, given, strict=True)
+        return _Pass(values, given[0].device).through(self.graph, self.outputs)
+
+
+class _Pass:
+    def __init__(self, values: dict[str, Any], device: torch.device) -> None:
+        self.values, self.device = values, device
+
+    def through(self, graph: Mapping[str, Any], outputs: list[Any]) -> list[Any]:
+        for node in graph["nodes"]:
+            run = _operator(node["target"])
+            given = [(each["name"], self.value(each["arg"])) for each in node["inputs"]]
+            order = (
+                [a.name for a in run._schema.arguments if not a.kwarg_only]
+                if hasattr(run, "_schema")
+                else [name for name, _ in given]
+            )
+            count = sum(name == own for (name, _), own in zip(given, order, strict=False))
+            result = run(*(value for _, value in given[:count]), **dict(given[count:]))
+            wanted = node["outputs"]
+            if len(wanted) == 1 and isinstance(result, list | tuple):
+                wanted = [{"as_tensor": each} for each in wanted[0].get("as_tensors", ())] or wanted
+            results = result if isinstance(result, list | tuple) else [result]
+            self.values.update(zip(map(_name, wanted), results, strict=False))
+        return [self.value(each) for each in outputs]
+
+    def value(self, argument: Mapping[str, Any]) -> Any:
+        ((kind, given),) = argument.items()
+        if kind == "as_graph":
+            names, graph = [*map(_name, given["graph"]["inputs"])], given["graph"]
+            return lambda *inputs: _Pass(
+                dict(zip(names, inputs, strict=True)), self.device
+            ).through(graph, graph["outputs"])
+        if kind in ("as_tensor", "as_name"):
+            return self.values[given["name"] if kind == "as_tensor" else given]
+        if kind == "as_tensors":
+            return [self.values[each["name"]] for each in given]
+        if kind.startswith(("as_sym_", "as_optional_")):
+            return [*map(self.value, given)] if isinstance(given, list) else self.value(given)
+        if kind in ("as_float", "as_floats"):  # infinity is written as a string
+            return [*map(float, given)] if isinstance(given, list) else float(given)
+        fixed = {"as_none": None, "as_device": self.device, "as_layout": torch.strided}
+        if kind == "as_memory_format":
+            return _FORMATS.get(given, torch.preserve_format)
+        return _TYPES[given] if kind == "as_scalar_type" else fixed.get(kind, given)
+
+
+def _name(argument: Mapping[str, Any]) -> str:
+    (given,) = argument.values()
+    return str(given.get("name", given.get("as_name"))) if isinstance(given, dict) else ""
+
+
+def _operator(target: str) -> Any:
+    if target in _PLAIN:
+        return _PLAIN[target]
+    name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
+    known = target.startswith("torch.ops.aten.") and name not in _ON_FILES
+    packet = getattr(torch.ops.aten, name, None) if known else None
+    if overload not in getattr(packet, "overloads", list)():
+        raise InputError(f"it calls {target[:80]!r}, and only torch's operators on tensors are run")
+    return getattr(packet, overload)
+
+
+def _check(graph: Mapping[str, Any]) -> None:
+    for node in graph["nodes"]:
+        _operator(node["target"])
+        for each in node["inputs"]:
+            if "as_graph" in each["arg"]:
+                _check(each["arg"]["as_graph"]["graph"])
+
+
+def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
+    with zipfile.ZipFile(path) as archive:
+        if any("aotinductor" in name for name in archive.namelist()):
+            raise InputError("it holds compiled code: save it with torch.export.save")
+        graphs = [
+            n
+            for n in archive.namelist()
+            if n.endswith(".json") and ("/models/" in n or "exported_program" in n)
+        ]
+        if len(graphs) != 1:
+            raise ValueError(f"it holds {len(graphs)} graphs")
+        return json.loads(archive.read(graphs[0]))["graph_module"], dict(_tensors(archive))
+
+
+def _tensors(archive: zipfile.ZipFile) -> Iterator[tuple[str, Tensor]]:
+    """Before torch 2.9 they are state dicts, and from then on raw bytes with a list of shapes."""
+    for name in archive.namelist():
+        if name.endswith(".pt") and (content := archive.read(name)):
+            # Example inputs aren't used, but a file that hides code in them is refused too.
+            state = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+            yield from state.items() if "_inputs" not in name else ()
+        elif name.endswith(("weights_config.json", "constants_config.json")):
+            for key, entry in json.loads(archive.read(name))["config"].items():
+                if entry["use_pickle"]:
+                    raise pickle.UnpicklingError
+                raw, meta = (
+                    archive.read(f"{name.rpartition('/')[0]}/{entry['path_name']}"),
+                    entry["tensor_meta"],
+                )
+                flat = torch.tensor([], dtype=_TYPES[meta["dtype"]])
+                flat = torch.frombuffer(bytearray(raw), dtype=flat.dtype) if raw else flat
+                sizes, strides = (
+                    [n["as_int"] for n in meta[part]] for part in ("sizes", "strides")
+                )
+                yield key, flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
