@@ -1,6 +1,8 @@
 """Models that aren't torch modules, behind the interface of one."""
 
 from collections.abc import Callable, Sequence
+from inspect import isroutine
+from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,14 @@ def outside_of(model: Any) -> Outside | None:
     while isinstance(model, Prepared):
         model = model.unprepared
     return model if isinstance(model, Outside) else None
+
+
+def described(model: Any) -> str:
+    if found := outside_of(model):
+        return found.described
+    if isinstance(model, str | PathLike):
+        return f"the file or name {fspath(model)!r}"
+    return "a function" if isroutine(model) else type(model).__name__
 
 
 def is_black_box(model: Any) -> bool:

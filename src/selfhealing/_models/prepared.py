@@ -180,7 +180,8 @@ def _logits(probabilities: Tensor) -> Tensor:
     """The inverse of a softmax or, for a single output, of a sigmoid."""
     least = torch.finfo(probabilities.dtype).tiny
     logs = probabilities.clamp(min=least).log()
-    single = probabilities.numel() == len(probabilities)
+    one_map = probabilities.ndim == 3 and probabilities.shape[2] > 1
+    single = one_map or probabilities.shape[1:2] in ((), (1,))
     return logs - (1 - probabilities).clamp(min=least).log() if single else logs
 
 

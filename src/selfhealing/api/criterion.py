@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.data import IGNORED
-from selfhealing.api.scores import margin, task_loss
+from selfhealing.api.scores import class_scores, margin, task_loss
 
 _LOSS_RISE = 1.1
 """With several labels, a sample falls if its loss grows by this factor."""
@@ -60,6 +60,26 @@ class Criterion:
     """What a result reports beside `measure`."""
     kept: ClassVar[str] = "{}"
     """The name of the column that holds a stage's `answers`, where the measures need them."""
+
+    def read(self, output: Any) -> Tensor:
+        """The scores in a model's output."""
+        return class_scores(output)
+
+    def training_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """What fitting lowers, for each sample."""
+        return task_loss(scores, labels, per_sample=True)
+
+    def hits(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Whether each answer is right: a sample's, a label's or a pixel's. NaN never is."""
+        return self.correct(scores, labels) & ~scores.isnan().any(1)
+
+    def credit(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """What each sample adds to the clean accuracy that healing must keep, from 0 to 1."""
+        return self.hits(scores, labels).reshape(len(labels), -1).all(1).float()
+
+    def chance(self, labels: Tensor) -> float:
+        """The share of hits that the best constant answer has."""
+        return float(labels.bincount().max()) / len(labels)
 
     def shown(self, labels: Tensor) -> Tensor | None:
         """The labels as a table of samples has them."""
@@ -144,6 +164,12 @@ class MultiLabel(Criterion):
 
     def columns(self, answers: dict[str, Tensor]) -> dict[str, Tensor]:
         return answers
+
+    def hits(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return (((scores > 0) == labels) | (labels == IGNORED)) & ~scores.isnan()
+
+    def chance(self, labels: Tensor) -> float:
+        return float(torch.maximum(*((labels != n).float().mean(0) for n in (0, 1))).mean())
 
     def worsened(self, before: Tensor, after: Tensor) -> Tensor:
         return after > (before / _LOSS_RISE).clamp(min=-1 / _SMALL_LOSS)

@@ -1,6 +1,7 @@
 """The criteria of regression and segmentation, and which criterion some labels call for."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from selfhealing.api.criterion import Criterion, Goal, MultiLabel, Targeted
 from selfhealing.api.data import IGNORED
+from selfhealing.api.scores import amount_scores, pixel_scores
 
 _NOTABLE_LOSS = 0.02
 """An image falls to a later attack if it loses this share of its pixels more."""
@@ -21,6 +23,12 @@ def criterion_for(labels: Tensor, targeted: bool = False) -> Criterion:
     return Targeted() if targeted else Criterion()
 
 
+def output_loss(output: Any, labels: Tensor) -> Tensor:
+    """Each sample's training loss, from what the model returned."""
+    criterion = criterion_for(labels)
+    return criterion.training_loss(criterion.read(output), labels)
+
+
 class Amounts(Criterion):
     """A regressor is right while each of its outputs is within the tolerance of its label.
 
@@ -29,6 +37,20 @@ class Amounts(Criterion):
     """
 
     measure, second_measure, kept = "share within tolerance", "mean error", "{}_error"
+
+    def read(self, output: Any) -> Tensor:
+        return amount_scores(output)
+
+    def training_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Huber's, on the errors in units of the tolerance."""
+        amounts, unit = labels[:, :-1].to(scores), labels[:, -1:].to(scores).clamp(min=1e-12)
+        errors = (scores[:, : amounts.shape[1]] - amounts) / unit
+        return functional.huber_loss(errors, torch.zeros_like(errors), reduction="none").mean(1)
+
+    def chance(self, labels: Tensor) -> float:
+        return float(
+            self.correct(self.read(labels.median(0).values[None, :-1]), labels).float().mean()
+        )
 
     def excess(self, scores: Tensor, labels: Tensor) -> Tensor:
         """How far each output is beyond the tolerance, in each direction."""
@@ -73,6 +95,23 @@ class Masks(Criterion):
 
     measure, decisive = "pixel accuracy", False
     second_measure, kept = "mean IoU", "{}_pixels"
+
+    def read(self, output: Any) -> Tensor:
+        return pixel_scores(output)
+
+    def training_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(scores, Goal(labels))
+
+    def hits(self, scores: Tensor, labels: Tensor) -> Tensor:
+        best, predicted = self.at_size(scores, labels).max(1)
+        return ((predicted == labels) & ~best.isnan()) | (labels == IGNORED)
+
+    def credit(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.mean(self.hits(scores, labels).float(), labels)
+
+    def chance(self, labels: Tensor) -> float:
+        counts = labels[labels != IGNORED].bincount(minlength=1)
+        return 1 - float(counts.sum() - counts.max()) / labels.numel()
 
     def at_size(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Scores at a lower resolution are interpolated to the masks', as is the custom."""

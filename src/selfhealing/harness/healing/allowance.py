@@ -9,10 +9,12 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from selfhealing.api.data import IGNORED, Samples, class_labels
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.tasks import criterion_for
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.inputs.batches import AnyBatch, check_labels
+from selfhealing.harness.inputs.batches import AnyBatch
+from selfhealing.harness.inputs.task_labels import fitting_labels
 
 _HALVINGS = 5
 """Training that costs too much is taken back to within 1/32 of the most that can be kept."""
@@ -32,8 +34,9 @@ class HeldOut:
         self.scorer, self.model, self.samples = scorer, model, samples
         self.inputs = [inputs for inputs, _ in batches]
         scores, given = self.scores(model), [each for _, each in batches if each is not None]
-        self.labels = class_labels(torch.cat(given).cpu()) if given else scores.argmax(1)
-        check_labels(self.labels, scores.shape[1])
+        known = torch.cat(given).cpu() if given else None
+        self.labels = fitting_labels(known, scorer(model, self.inputs[0]), scores)
+        self.criterion = criterion_for(self.labels)
         self.before = self.right(scores)
 
     def __len__(self) -> int:
@@ -43,11 +46,8 @@ class HeldOut:
         return torch.cat([*map(self.scorer(model, self.inputs[0]), batches or self.inputs)]).cpu()
 
     def right(self, scores: Tensor) -> Tensor:
-        """1 for each of the first samples that `scores` gets right, and else 0."""
-        labels = self.labels[: len(scores)]
-        if labels.ndim == 1:
-            return ((scores.argmax(1) == labels) & ~scores.isnan().any(1)).int()
-        return (((scores > 0) == labels) | (labels == IGNORED)).all(1).int()
+        """For each of the first samples: 1 if `scores` gets it right, or its pixels' share."""
+        return self.criterion.credit(scores, self.labels[: len(scores)])
 
     def lost(self, healed: nn.Module) -> Tensor:
         """Per sample: 1 where `healed` spoils the model's answer, -1 where it mends it."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.outside import described, outside_of
 from selfhealing._models.prepared import runnable
 from selfhealing._registry.lookup import Spec, describe
 from selfhealing._torch.precision import without_autocast
@@ -47,6 +48,8 @@ def heal(
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = UNIT,
     max_drop: float | None = None,
+    tolerance: float | None = None,
+    ignore_index: int | None = None,
     batch_size: int | None = None,
     tokenizer: Any = None,
     tune: bool | Mapping[str, Any] = False,
@@ -81,6 +84,9 @@ def heal(
         max_drop: The most clean accuracy (0 to 1) that healing may cost, judged on held-out
             training data. The default is 0.15 against a threat to tensors, and else 0.02. If you
             fix the embedding's size or the smoothing, their cost is only stated unless you give it.
+        tolerance: For a regressor, the largest error that counts as right in that accuracy.
+            The default is the error that the model stays within on nine samples in ten.
+        ignore_index: For a segmenter, the value of pixels that don't count, if not 255.
         batch_size: Samples per pass, unless `data` is a DataLoader.
         tokenizer: A language model's tokenizer. The default is the one published with it.
         tune: For texts, choose the ranks and gains on held-out training data.
@@ -92,12 +98,16 @@ def heal(
     if eps is None and norm is not None:
         raise InputError("norm goes with eps: give both, or put the norm in the threat")
     threat = threat if eps is None else {"norm": norm or "linf", "eps": eps}
-    if not isinstance(model, nn.Module):
-        raise InputError(f"heal takes a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(model, nn.Module) or outside_of(model):
+        raise InputError(
+            f"heal takes a torch.nn.Module, not {described(model)}: a controller needs the "
+            "model's own layers"
+        )
     if isinstance(model, Healed):
         raise InputError("this model is healed already: heal its `model`")
     threat, bounds = for_frame(threat, bounds, data)
-    options = {"tokenizer": tokenizer} if tokenizer is not None else {}
+    options = {"tokenizer": tokenizer, "tolerance": tolerance, "ignore_index": ignore_index}
+    options = {key: value for key, value in options.items() if value is not None}
     options |= {} if bounds is UNIT else {"bounds": bounds}
     healer = healer_for(model := runnable(model), options)
     given: dict[str, Any] = {
@@ -123,7 +133,7 @@ def fit_controller(
     """`heal`, from settings that are already checked."""
     healer.check(settings)
     with frozen(model, seed), without_autocast(placement(model)[0]):
-        data = healer.read(given, model, settings)
+        healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
         with seeded(seed):
             sites, settings = healer.sites(model, data, settings)
         recipe = Recipe(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from selfhealing._registry.lookup import installed, name_of
 from selfhealing.api.control import Rollout, Site
-from selfhealing.api.data import Listed, Samples, Splits, class_labels
+from selfhealing.api.data import Listed, Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
@@ -24,7 +24,8 @@ from selfhealing.harness.healing.healed import Healed, OuterControl
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.settings import HealSettings
 from selfhealing.harness.healing.sites import find_sites
-from selfhealing.harness.inputs.batches import AnyBatch, check_labels, joined
+from selfhealing.harness.inputs.batches import AnyBatch, joined
+from selfhealing.harness.inputs.task_labels import fitting_labels
 
 if TYPE_CHECKING:
     from selfhealing.harness.healing.clean import CleanFit
@@ -50,8 +51,8 @@ class FittingData:
         self._stream, self._scorer, self._given = stream, scorer, samples
         begun = stream()
         first = next(begun)
-        self.example = first[0]
-        """The inputs of the first batch."""
+        self.example, self.example_labels = first
+        """The first batch."""
         self._begun: Iterator[AnyBatch] | None = chain([first], begun)
 
     def batches(self) -> Iterator[AnyBatch]:
@@ -68,9 +69,12 @@ class FittingData:
         for batch, given in self.batches():
             inputs.append(batch.cpu() if isinstance(batch, Tensor) else batch)
             labels.append((scores(batch).argmax(1) if given is None else given).cpu())
-        classes, source = class_labels(torch.cat(labels)), joined(inputs)
-        check_labels(classes, scores(self.example[:2]).shape[1])
-        return Samples.of(source if isinstance(source, Tensor) else Listed(source), classes)
+        known, source = (
+            fitting_labels(torch.cat(labels), scores, scores(self.example[:2])),
+            joined(inputs),
+        )
+        source = source if isinstance(source, Tensor) else Listed(source)
+        return Samples(source, known, torch.arange(len(known)))
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,12 @@ class Healer:
         samples = self.modality.read(data, model)
         stream = partial(samples.batches, settings.batch_size or BATCH_SIZE)
         return FittingData(stream, partial(self.scorer, model), samples)
+
+    def for_task(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple["Healer", FittingData]:
+        """This healer and the data, once the first batch has shown what the labels are."""
+        return self, data
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """What the model is called with for `batch`."""

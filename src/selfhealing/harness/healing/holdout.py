@@ -77,8 +77,9 @@ def loss_bound(lost: Tensor) -> float:
 
     `lost` is, per held-out sample, 1 where healing spoils it, -1 where it mends it, else 0. The
     bound is Clopper and Pearson's upper one for the first rate less their lower for the second.
+    An image of a segmenter counts by the share of its pixels.
     """
-    n, spoiled, mended = len(lost), int((lost > 0).sum()), int((lost < 0).sum())
+    n, spoiled, mended = len(lost), float(lost.relu().sum()), float((-lost).relu().sum())
     most = stats.beta.isf(_RISK_SPOILED, spoiled + 1, n - spoiled) if spoiled < n else 1.0
     least = stats.beta.ppf(_RISK_MENDED, mended, n - mended + 1) if mended else 0.0
     return float(most - least)
@@ -129,4 +130,4 @@ def smallest_share(
         else:
             low = middle + 1
     lost = loss(_SHARES[high])
-    return {"share": _SHARES[high], "drop": int(lost.sum()) / len(lost)}
+    return {"share": _SHARES[high], "drop": float(lost.sum()) / len(lost)}

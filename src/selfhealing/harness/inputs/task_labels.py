@@ -7,7 +7,7 @@ from selfhealing.api.data import IGNORED, class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.harness.inputs.batches import check_labels
 
-_USUAL_IGNORE, _MOST_MISTAKEN = 255, 10
+USUAL_IGNORE, _MOST_MISTAKEN = 255, 10
 _ASK = "if they are amounts, give tolerance, the largest error that still counts as right"
 
 
@@ -31,6 +31,14 @@ def task_labels(
             f"labels must be whole numbers, not {labels[labels % 1 != 0][0]:g}: {_ASK}"
         )
     return class_labels(labels) if labels.ndim < 3 else _masks(labels.long(), ignore_index)
+
+
+def fitting_labels(given: Tensor | None, scorer: object, scores: Tensor) -> Tensor:
+    """Checked labels to fit on. Without any, the model's own answers in `scores` stand in."""
+    labels = scores.argmax(1) if given is None else given
+    labels = class_labels(labels) if getattr(scorer, "form", "classes") == "classes" else labels
+    check_task(labels, scores)
+    return labels
 
 
 def check_task(labels: Tensor, scores: Tensor) -> None:
@@ -63,11 +71,11 @@ def check_task(labels: Tensor, scores: Tensor) -> None:
 
 def _masks(labels: Tensor, ignore_index: int | None) -> Tensor:
     labels = labels.squeeze(1) if labels.ndim > 3 else labels
-    if ignore_index is None and labels.max() == _USUAL_IGNORE:
-        if ((labels == 0) | (labels == _USUAL_IGNORE)).all():
+    if ignore_index is None and labels.max() == USUAL_IGNORE:
+        if ((labels == 0) | (labels == USUAL_IGNORE)).all():
             raise InputError(
                 "the masks hold only 0 and 255: divide them by 255 or, if 255 marks pixels "
                 "without a label, give ignore_index=255"
             )
-        ignore_index = _USUAL_IGNORE
+        ignore_index = USUAL_IGNORE
     return labels if ignore_index is None else labels.where(labels != ignore_index, IGNORED)

@@ -19,7 +19,7 @@ from selfhealing.api.control import Site, System
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Number, UserPath
-from selfhealing.api.scores import class_scores, task_loss
+from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.embeddings.networks import Networks
 from selfhealing.plugins.trainers.erm import ERM
 
@@ -168,6 +168,6 @@ class _Equation34(ERM):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         output, error = model(x, self.model_weight > 0)
-        own = task_loss(class_scores(output), y) if self.model_weight else 0.0
+        own = output_loss(output, y).mean() if self.model_weight else 0.0
         total: Tensor = error + self.model_weight * own
         return total

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -11,7 +12,8 @@ from torch.nn import functional
 from selfhealing._torch.state import in_eval_mode
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
-from selfhealing.api.scores import class_scores, task_loss
+from selfhealing.api.scores import class_scores
+from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.erm import ERM
 from selfhealing.plugins.trainers.inner import InnerAttack
 
@@ -22,9 +24,9 @@ class Adversarial(ERM, InnerAttack):
     def worst(
         self, model: nn.Module, x: Tensor, data: Splits, done: float, loss: Callable[..., Tensor]
     ) -> Tensor:
-        """Points near `x` at which `loss(scores)` is high."""
+        """Points near `x` at which `loss` of the model's output is high."""
         with in_eval_mode(model):
-            return self.perturbed(x, data.bounds, lambda at: loss(class_scores(model(at))), done)
+            return self.perturbed(x, data.bounds, lambda at: loss(model(at)), done)
 
 
 class PGDTraining(Adversarial):
@@ -35,7 +37,7 @@ class PGDTraining(Adversarial):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         spared = int(self.clean_share * len(x))
-        worst = self.worst(model, x[spared:], data, done, partial(task_loss, labels=y[spared:]))
+        worst = self.worst(model, x[spared:], data, done, partial(output_loss, labels=y[spared:]))
         return super().loss(model, torch.cat([x[:spared], worst]), y, data, done)
 
 
@@ -48,9 +50,11 @@ class TRADES(Adversarial):
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         clean = class_scores(model(x)).log_softmax(1)
         worst = self.worst(model, x, data, done, partial(_divergence, clean.detach()))
-        robust = _divergence(clean, class_scores(model(worst)))
+        robust = _divergence(clean, model(worst))
         return functional.nll_loss(clean, y) + self.beta * robust
 
 
-def _divergence(clean: Tensor, scores: Tensor) -> Tensor:
-    return functional.kl_div(scores.log_softmax(1), clean, reduction="batchmean", log_target=True)
+def _divergence(clean: Tensor, output: Any) -> Tensor:
+    return functional.kl_div(
+        class_scores(output).log_softmax(1), clean, reduction="batchmean", log_target=True
+    )

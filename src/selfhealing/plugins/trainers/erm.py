@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.scores import class_scores, placement, task_loss
+from selfhealing.api.scores import placement
+from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.loop import TrainingLoop, channels_last, first_outputs
 
 _RATES = {"adamw": 0.003, "sgd": 0.1}
@@ -45,7 +46,7 @@ class ERM(Plugin):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         """The loss of one batch, when the share `done` of training is over."""
-        return task_loss(class_scores(model(x)), y)
+        return output_loss(model(x), y).mean()
 
     def train(self, model: nn.Module, data: Splits) -> dict[str, float]:
         self.check_data(data)

@@ -21,7 +21,8 @@ from selfhealing._torch.state import in_eval_mode, seeded
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
-from selfhealing.api.scores import placement, task_loss
+from selfhealing.api.scores import placement
+from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.adversarial import PGDTraining
 from selfhealing.plugins.trainers.erm import OneCycleLoop
 from selfhealing.plugins.trainers.held_out import EXTRA_STEPS, Check, checked
@@ -154,9 +155,9 @@ class _GuardedLoop(OneCycleLoop):
     def _tempered(self, model: nn.Module) -> Tempered:
         x, y = next(self._held_batches())
         with in_eval_mode(model), seeded(0):
-            view = Tempered.of(model, x, self.options.temperature)
+            view = Tempered.of(model, x, y, self.options.temperature)
             if self.options.bfloat16:
-                loss = partial(task_loss, labels=y, per_sample=True)
+                loss = partial(output_loss, labels=y)
                 view.try_bfloat16(x, self.options.worst(view, x, self.data, 1.0, loss))
         return view
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from math import sqrt
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._torch.state import in_eval_mode, seeded
-from selfhealing.api.data import IGNORED
-from selfhealing.api.scores import class_scores, task_loss
+from selfhealing.api.tasks import criterion_for, output_loss
 from selfhealing.api.threat import Bounds
 from selfhealing.plugins.trainers.inner import InnerAttack
 
@@ -61,13 +61,15 @@ def checked(
     with in_eval_mode(model), seeded(0), torch.no_grad():
         for x, y in batches:
             survive = partial(_survivors, model, x, y, bounds)
-            clean = _right(class_scores(model(x)), y)
+            clean = _right(model(x), y)
             trained = survive(attack, clean)
             rows.append(torch.stack([clean, trained, survive(longer, trained)]).float().cpu())
             labels.append(y.cpu())
     every = torch.cat(labels)
     clean_share, trained_share, attacked = torch.cat(rows, 1).flatten(1).mean(1).tolist()
-    return Check(clean_share, trained_share, attacked, _chance(every), len(every))
+    return Check(
+        clean_share, trained_share, attacked, criterion_for(every).chance(every), len(every)
+    )
 
 
 def _survivors(
@@ -82,22 +84,14 @@ def _survivors(
         alive = alive if alive.sum() > 1 else torch.ones_like(alive)
         single = attack if threat is None else attack.model_copy(update={"threats": (threat,)})
         points = single.perturbed(x[alive], bounds, _loss(model, y[alive]))
-        right[alive] &= _right(class_scores(model(points)), y[alive])
+        right[alive] &= _right(model(points), y[alive])
     return right
 
 
 def _loss(model: nn.Module, labels: Tensor) -> Callable[[Tensor], Tensor]:
-    return lambda points: task_loss(class_scores(model(points)), labels, per_sample=True)
+    return lambda points: output_loss(model(points), labels)
 
 
-def _right(scores: Tensor, labels: Tensor) -> Tensor:
-    """Per sample or, with several labels to a sample, per label. NaN is never right."""
-    if labels.ndim == 1:
-        return (scores.argmax(1) == labels) & scores.isfinite().all(1)
-    return (((scores > 0) == labels) | (labels == IGNORED)) & scores.isfinite()
-
-
-def _chance(labels: Tensor) -> float:
-    if labels.ndim == 1:
-        return float(labels.bincount().max()) / len(labels)
-    return float(torch.maximum((labels != 0).float().mean(0), (labels != 1).float().mean(0)).mean())
+def _right(output: Any, labels: Tensor) -> Tensor:
+    criterion = criterion_for(labels)
+    return criterion.hits(criterion.read(output), labels)

@@ -1,11 +1,15 @@
 """A trained model as fine-tuning sees it: less confident, and in bfloat16 where that is safe."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.scores import class_scores, has_bfloat16
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import has_bfloat16, score_tensor
+from selfhealing.api.tasks import Amounts, criterion_for
 
 _SPREAD = 1.25
 """The standard deviation of a sample's scores that the temperature aims for. A confident model's
@@ -17,14 +21,20 @@ _MOST_ROUNDING = 0.25
 class Tempered(nn.Module):
     """The model's scores over a temperature. That changes the loss, and no prediction."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, read: Callable[[Any], Tensor]) -> None:
         super().__init__()
-        self.model, self.temperature = model, 1.0
+        self.model, self.read, self.temperature = model, read, 1.0
         self.mixed = False
 
     @classmethod
-    def of(cls, model: nn.Module, inputs: Tensor, temperature: float | None) -> "Tempered":
-        view = cls(model)
+    def of(
+        cls, model: nn.Module, inputs: Tensor, labels: Tensor, temperature: float | None
+    ) -> "Tempered":
+        if isinstance(criterion := criterion_for(labels), Amounts):
+            if temperature is not None:
+                raise InputError("a temperature would change a regressor's answers: leave it out")
+            return cls(model, lambda output: score_tensor(output).to(labels.dtype))
+        view = cls(model, criterion.read)
         with torch.no_grad():
             spread = float(view(inputs).std(1).median().nan_to_num(0.0, 0.0))
         view.temperature = temperature or max(1.0, spread / _SPREAD)
@@ -46,5 +56,5 @@ class Tempered(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         kind = inputs.device.type
         with torch.autocast(kind, torch.bfloat16) if self.mixed else nullcontext():
-            scores = class_scores(self.model(inputs))
+            scores = self.read(self.model(inputs))
         return scores / self.temperature

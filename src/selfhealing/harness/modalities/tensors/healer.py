@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._models.probabilities import AsLogits, gives_probabilities
+from selfhealing._registry.lookup import name_of
 from selfhealing.api.control import ModelDependent, ModelSummary, SignalController, Site
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
@@ -25,9 +26,10 @@ from selfhealing.harness.healing.sites import find_sites, layer_sites
 from selfhealing.harness.healing.smoothing import Vote
 from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, batches
 from selfhealing.harness.inputs.published import read_for
-from selfhealing.harness.inputs.scorer import run_checked
+from selfhealing.harness.inputs.scorer import Scorer, run_checked
 from selfhealing.harness.inputs.threats import members, within
 from selfhealing.harness.modalities.tensors import fitting_settings
+from selfhealing.harness.modalities.tensors.fitting_tasks import relabelled, task_options
 from selfhealing.harness.modalities.tensors.site_trial import on_helpful_sites
 
 _DEEP_LAYERS = 8
@@ -36,6 +38,7 @@ _SCALE_SAMPLES = 256
 """A controller that is then trained needs only the states' rough scale, which this many give."""
 _CHECKED_AT_ONCE = 256
 """Inputs are read from disk to be checked against the bounds, and large ones must fit."""
+_FOR_ANY_TASK = ("guarded-at", "pgd-at", "erm")
 _MOST_VOTED = 256
 """Held-out samples on which a vote's cost is measured. Each takes at least 32 passes."""
 
@@ -63,6 +66,22 @@ class TensorHealer(Healer):
         if "bounds" in self.modality.model_fields_set:
             within(read.example, self.bounds)
         return read
+
+    def for_task(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[Healer, FittingData]:
+        given = [getattr(self.modality, key) for key in ("tolerance", "ignore_index")]
+        if not (options := task_options(model, data, *given)):
+            return self, data
+        trainer = settings.trainer and name_of("trainer", settings.trainer)
+        if settings.smoothing or trainer not in (None, *_FOR_ANY_TASK):
+            what = "smoothing" if settings.smoothing else f"the trainer {trainer}"
+            raise InputError(f"{what} is for classifiers, not for amounts or masks")
+        healer = replace(self, modality=self.modality.model_copy(update=options))
+        stream = partial(
+            relabelled, model, data, options.get("tolerance"), options.get("ignore_index")
+        )
+        return healer, FittingData(stream, partial(healer.scorer, model))
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         device, dtype = placement(model)
@@ -117,11 +136,13 @@ class TensorHealer(Healer):
         self, healed: Healed, data: Splits, settings: HealSettings
     ) -> tuple[nn.Module, Splits]:
         model, data = super().training_view(healed, replace(data, bounds=self.bounds), settings)
-        if gives_probabilities(healed.model, data.train.take(slice(4))[0].to(*placement(healed))):
+        inputs, labels = data.train.take(slice(4))
+        if _squashed(healed.model, inputs.to(*placement(healed)), labels):
             model = AsLogits(model)
         if isinstance(settings.threat, Corruption) and not getattr(settings.trainer, "threats", ()):
             source = _Corrupted(data.train, settings.threat, self.bounds)
-            data = replace(data, train=Samples.of(source, data.train.labels[data.train.ids]))
+            labels = data.train.labels[data.train.ids]
+            data = replace(data, train=Samples(source, labels, torch.arange(len(labels))))
         return model, data
 
     def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
@@ -148,6 +169,16 @@ class TensorHealer(Healer):
         first = next(batches(example, model, 8))[0]
         run_checked(model, first)
         return _Scores(model), {"input": first.to(placement(model)[1] or first.dtype)}, 1
+
+
+def _squashed(model: nn.Module, inputs: Tensor, labels: Tensor) -> bool:
+    """Whether the model gives probabilities, where its loss needs logits."""
+    if labels.ndim > 2:
+        scores = (scorer := Scorer.probe(model, inputs))(inputs)
+        return scorer.threshold > 0 or bool(
+            scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-3
+        )
+    return not labels.is_floating_point() and gives_probabilities(model, inputs)
 
 
 class _Scores(nn.Module):

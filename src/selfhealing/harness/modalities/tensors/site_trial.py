@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._progress.display import track
-from selfhealing.api.scores import task_loss
 from selfhealing.harness.healing.allowance import HeldOut
 from selfhealing.harness.healing.clean import CleanFit
 from selfhealing.harness.healing.healed import Healed
@@ -77,7 +76,8 @@ def _uphill(held: HeldOut, inputs: Tensor, labels: Tensor) -> Tensor:
     signs, scores = torch.randn(inputs.shape).sign().to(inputs), held.scorer(held.model, inputs)
     with torch.enable_grad():
         try:
-            loss = task_loss(scores(moving := inputs.clone().requires_grad_()), labels)
+            moving = inputs.clone().requires_grad_()
+            loss = held.criterion.training_loss(scores(moving), labels).mean()
             (gradient,) = torch.autograd.grad(loss, moving)
         except RuntimeError:
             return signs
