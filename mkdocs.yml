@@ -22,6 +22,7 @@ nav:
   - Your own model: own-model.md
   - Healing: healing.md
   - Published models: published-models.md
+  - Other kinds of model: other-models.md
   - Threats and numbers: threats.md
   - Attacks and diagnostics: attacks.md
   - Experiments:

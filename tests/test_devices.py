@@ -141,6 +141,19 @@ def test_case_90_recurrent_layers_are_attacked_with_exact_gradients(device, laye
     assert torch.backends.cudnn.enabled
 
 
+@pytest.mark.parametrize("task", ["amounts", "masks"])
+def test_a_regressor_and_a_segmenter_agree_with_the_cpu(device, task):
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1)), torch.rand(12, 2, 4, 4)
+    model = model.extend([nn.Flatten(), nn.Linear(48, 1)]) if task == "amounts" else model
+    options = {"eps": 0.02, "effort": "quick", "tolerance": 0.05 if task == "amounts" else None}
+    y = model(x).detach() + 0.03 * torch.randn(12, 1) if task == "amounts" else model(x).argmax(1)
+    there = copy.deepcopy(model).to(device)
+    with NoFloat64(there):
+        result = sh.evaluate(there, (x, y), **options)
+    expected = sh.evaluate(model, (x, y), **options).robust.value
+    assert result.robust.value == pytest.approx(expected, abs=0.03)
+
+
 PROGRAM = """
 import torch, selfhealing as sh
 from torch import backends as b
@@ -174,11 +187,15 @@ for setting in settings:
     assert seen[-1][:3] == [False, False, "highest"], (setting, seen[-1])
     assert not {"tf32", "bf16"} & {*seen[-1]}, (setting, seen[-1])
     assert list(state()) == before, (setting, before, list(state()))
+x = torch.rand(8, 3).to(DEVICE)
+healed = sh.heal(torch.nn.Linear(3, 2).to(DEVICE), x, embedding={"name": "pca", "rank": 3})
+sh.export(healed, FILE, x)
+assert list(state()) == before
 """
 
 
-def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device):
+def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device, tmp_path):
     """In a process of its own, since some of torch's defaults can't be set again."""
-    program = f"DEVICE = {str(device)!r}" + PROGRAM
+    program = f"DEVICE, FILE = {str(device), str(tmp_path / 'healed.pt2')}" + PROGRAM
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -24,7 +24,10 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Suspend the caller's autocast. Without one it adds nothing, so that graphs stay plain."""
-    known = torch.amp.autocast_mode.is_autocast_available(device.type)
+    # Older releases of torch.compile can't trace that question.
+    known = torch.compiler.is_compiling() or torch.amp.autocast_mode.is_autocast_available(
+        device.type
+    )
     if known and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()

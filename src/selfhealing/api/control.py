@@ -120,7 +120,7 @@ Steer = Callable[[int, Tensor], Tensor]
 """Maps a site's index and its state x to the controlled state x + u."""
 
 
-@dataclass(frozen=True)
+@dataclass  # older releases of torch.compile lose the fields of a frozen one
 class Rollout:
     """The model, bound to the caller's input."""
 

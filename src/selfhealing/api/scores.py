@@ -22,8 +22,9 @@ def main_tensor(output: Any) -> Tensor | None:
         return logits
     if isinstance(output, Mapping):
         output = [output["logits"]] if "logits" in output else list(output.values())
-    parts = output if isinstance(output, tuple | list) else ()
-    return next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)
+    parts = output if isinstance(output, (tuple, list)) else ()
+    tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
+    return tensors[0] if tensors else None
 
 
 def score_tensor(output: Any) -> Tensor:

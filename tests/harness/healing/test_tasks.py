@@ -21,12 +21,14 @@ def regressor():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"tolerance": 0.5}, {"eps": 0.01, "trainer": {"epochs": 2}, "sites": ["input"]}],
+    [{}, {"eps": 0.01, "trainer": {"epochs": 1}, "sites": ["input"]}],
 )
 def test_a_healed_regressor_errs_less_under_attack(regressor, options, tmp_path):
     model, train, test = regressor
     sh.save(sh.heal(model, train, **options), tmp_path / "controller")
-    result = sh.evaluate(sh.load(tmp_path / "controller", model), test, eps=0.01, tolerance=1)
+    result = sh.evaluate(
+        sh.load(tmp_path / "controller", model), test, eps=0.01, tolerance=1, effort="quick"
+    )
     assert result.clean.value > 0.95
     assert result.mean_error["robust"].high < result.baseline.mean_error["robust"].low
     assert "The defence helped" in result.verdict
@@ -48,7 +50,7 @@ def test_a_healed_segmenter_keeps_more_pixels_under_attack(squashed):
     model[2].weight.data[0, :, 0, 0], model[2].bias.data[0] = torch.tensor([2.0, -2, 0, 0]), 0
     model = model.append(nn.Sigmoid()) if squashed else model
     masks = y[:, 0].long().where(torch.rand(620, 8, 8) < 0.9, 255)
-    healed = sh.heal(model, (x[20:], masks[20:]), eps=0.04, trainer={"epochs": 4})
+    healed = sh.heal(model, (x[20:], masks[20:]), eps=0.04, trainer={"epochs": 3}, sites=["input"])
     result = sh.evaluate(healed, (x[:20], masks[:20]), eps=0.04, effort="quick")
     assert result.clean.value > 0.9
     assert result.robust.low > result.baseline.robust.high

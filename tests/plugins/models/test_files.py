@@ -10,6 +10,7 @@ import onnx
 import pandas as pd
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
@@ -83,6 +84,17 @@ def test_an_operator_without_a_conversion_is_attacked_by_scores(tmp_path, comman
     (row,) = json.loads(shown)["rows"]
     assert row["robust"]["value"] == (np.abs(x @ slope) > 0.2 * np.abs(slope).sum()).mean()
     assert "no version of LinearRegressor" in shown
+
+
+def test_a_quantised_file_falls_to_what_breaks_its_source(mlp, data, tmp_path):
+    source, file = written(mlp, tmp_path / "m.onnx", data[0][:4]), tmp_path / "int8.onnx"
+    graph = onnx.load(source)
+    del graph.graph.value_info[:]  # the quantiser transposes weights, and keeps their old shapes
+    quantize_dynamic(graph, file)
+    found = sh.evaluate(mlp, data, eps=0.08, effort="quick").adversarial
+    result = sh.evaluate(file, data, eps=0.08, effort="quick")
+    assert result.samples["robust"].sum() <= (sh.pretrained(file)(found).argmax(1) == data[1]).sum()
+    assert "cascade (BPDA)" in set(result.samples["broken_by"])
 
 
 class Touches:

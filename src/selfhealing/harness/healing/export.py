@@ -53,7 +53,7 @@ def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
         module, inputs, free_axes = healer.graph(traceable, example)
         module.training = traceable.training = False
         try:
-            with _quiet():
+            with _quiet(), without_tf32():  # the exporter fails on some settings of it
                 program = _traced(module, _resized(inputs, _TRACED_BATCH), free_axes)
                 content, run = _FORMATS[file.suffix.lower()](program, list(inputs))
             with without_tf32():

@@ -78,8 +78,10 @@ class Healed(nn.Module):
         self.outer: OuterControl | None = None
 
     def __getattr__(self, name: str) -> Any:
-        with suppress(AttributeError):
-            return super().__getattr__(name)
+        # As `nn.Module` does it. Older releases of torch.compile can't follow `super()` here.
+        for kind in ("_parameters", "_buffers", "_modules"):
+            if name in self.__dict__.get(kind, ()):
+                return self.__dict__[kind][name]
         if not name.startswith("_") and "model" in (parts := vars(self).get("_modules", {})):
             if "outer" in parts and hasattr(parts["outer"], name):
                 return getattr(parts["outer"], name)

@@ -24,7 +24,7 @@ def with_main_tensor(output: Any, tensor: Tensor) -> Any:
     old = main_tensor(output)
     if isinstance(output, Tensor):
         return tensor
-    if isinstance(output, tuple | list):
+    if isinstance(output, (tuple, list)):
         parts = [tensor if part is old else part for part in output]
         return getattr(output, "_make", type(output))(parts)
     changed = copy.copy(output)

@@ -165,7 +165,7 @@ class _PIDLaw(Law):
             with without_autocast(state.device):
                 rows = state.to(step.down.dtype).reshape(state.shape[0], -1, len(step.down))
                 steered: Tensor = step(rows, *past).reshape(state.shape)
-                if across := getattr(self.projections[index], "across", None):
+                if (across := getattr(self.projections[index], "across", None)) is not None:
                     steered = steered.lerp(across(steered), step.gain)
             # A copy, unless tokens: an in-place activation may follow, which would rewrite it.
             kept = steered.reshape(rows.shape)

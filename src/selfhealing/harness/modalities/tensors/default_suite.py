@@ -67,7 +67,8 @@ class Suite:
             estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
             effort = "standard" if self.effort == "thorough" else "quick"
             self._attack(View("estimated gradient", estimated), trials.ESTIMATED, effort)
-            if not self.survey.black_box:
+            # Slopes of whole groups are too coarse to vouch for the survivors.
+            if not self.survey.black_box or self._free_values > _ESTIMATED_GROUPS:
                 self.counts[trials.ESTIMATED] += self._broken["estimated gradient"]
         else:
             self._attack(exact, trials.EXACT if self.survey.differentiable else None)
@@ -152,8 +153,8 @@ class Suite:
         )
         yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
         if self.chosen is not None or self.region.attack != "sparse":  # which sweeps by itself
-            small = (self.region.box[0] < self.region.box[1]).any(0).sum() <= _FEW_VALUES
-            yield Contender("sweep", trials.SWEPT, partial(trials.swept, scores), bool(small))
+            small = self._free_values <= _FEW_VALUES
+            yield Contender("sweep", trials.SWEPT, partial(trials.swept, scores), small)
 
     def _pursue(self, contender: Contender) -> None:
         judge, idle, yielded = self.judge, 0, 0.0
@@ -195,6 +196,10 @@ class Suite:
         least = (_FEWEST_TRIED + 2 * fell) * (fell > 0 or blind) + 3 * _FEWEST_TRIED * proven
         chosen: Tensor = torch.cat([judge.nearest_misses(max(near, least)), closing]).unique()
         return chosen
+
+    @property
+    def _free_values(self) -> int:
+        return int((self.region.box[0] < self.region.box[1]).any(0).sum())
 
     @property
     def _black_box_wins(self) -> bool:

@@ -80,8 +80,13 @@ def borrowing(forward: Scores, lender: Scores) -> Scores:
     """The scores of `forward`, with the gradient of `lender`."""
 
     def joined(inputs: Tensor) -> Tensor:
-        scores = forward(inputs.detach()).detach()
-        return with_gradient_of(scores, lender(inputs)) if inputs.requires_grad else scores
+        if not inputs.requires_grad:
+            return forward(inputs)
+        lent = lender(inputs)
+        # Out of sight of a surrogate backward pass, which would carry a gradient across this too.
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            gap = forward(inputs.detach()) - lent
+        return lent + gap
 
     return joined
 

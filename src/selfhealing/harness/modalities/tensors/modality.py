@@ -10,7 +10,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing._models.outside import twin_of
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import MinimumNorm, PassCounter
@@ -40,7 +39,8 @@ from selfhealing.harness.modalities.tensors.exact import TreeSolver
 from selfhealing.harness.modalities.tensors.healer import TensorHealer
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
-from selfhealing.harness.modalities.tensors.views import disagreement, survey
+from selfhealing.harness.modalities.tensors.twins import stand_in
+from selfhealing.harness.modalities.tensors.views import survey
 
 
 class Tensors(Modality, Evaluation):
@@ -193,10 +193,8 @@ class Tensors(Modality, Evaluation):
 
     def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
         """A smoothed model is attacked through its noisy voter, and a file through its twin."""
-        attacked, notes = vote.voter if (vote := vote_of(model)) else model, []
-        if (twin := twin_of(model)) is not None:
-            notes = list(disagreement(self.scorer, model, twin, region))
-            attacked = model if notes else twin
+        attacked = vote.voter if (vote := vote_of(model)) else model
+        attacked, notes = stand_in(self.scorer, attacked, region)
         real = replace(judge.model, forward=self.scorer(attacked, region.centre))
         found = survey(real, region, judge.random or vote is not None)
         found.findings += notes

@@ -1,12 +1,12 @@
 """Choosing the views that a model is attacked through, from how it behaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfhealing._models.outside import is_black_box
 from selfhealing._torch.state import seeded
@@ -31,8 +31,6 @@ _LARGE_INPUT = 512
 """With fewer values in a sample, a faster layout or type costs more than it saves."""
 _HUGE_SCORES = 200
 """A lead of this many logits makes cross-entropy's gradient underflow."""
-_TWIN_GAP = 0.02
-"""A twin's scores may differ by this share, as they do where a quantised value rounds otherwise."""
 _REVIVED = 0.05
 """A view gets full effort if it alone gives a gradient to this share of the input's values."""
 
@@ -229,25 +227,6 @@ class _Surveyor:
             if found and found.resembles(state, 0.9):
                 return replace(target, cheap=cheap)
         return target
-
-
-def disagreement(
-    scorer: Callable[[nn.Module, Tensor], forwards.Scores],
-    model: nn.Module,
-    twin: nn.Module,
-    region: Region,
-) -> Iterator[Finding]:
-    """A finding if `twin` can't stand in for `model`, on some clean inputs and some changed."""
-    points = torch.cat([region.centre[:4], region[:4].random()])
-    own = scorer(model, points)(points)
-    try:
-        gap = (scorer(twin, points)(points) - own).norm() / (own - own.mean(1, True)).norm()
-        cause = "" if gap <= _TWIN_GAP else "it gives other scores than the file"
-    except (InputError, KeyError) as error:
-        cause = brief(error.__cause__) if error.__cause__ else str(error)
-    if cause:
-        message = f"The attacks used scores alone, as the conversion to torch failed: {cause}."
-        yield Finding("no-conversion", message)
 
 
 def masked(cause: str, view: str) -> Finding:
