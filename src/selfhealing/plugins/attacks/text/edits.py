@@ -23,7 +23,7 @@ from selfhealing.plugins.attacks.text.rounds import Search, in_rounds
 _Step = Generator[list[Text], list[float], None]
 _FIRST_TRIES = 3
 """Words get few tries at first, since most texts fall to those, and then twice as many."""
-_AT_ONCE = 32
+_SOUNDINGS, _AT_ONCE = 6, 32
 _HASTY = 4
 """With no more queries than this, reading every slip would take longer than the queries."""
 
@@ -76,8 +76,6 @@ class _Greedy:
         """What each of `edits` added to `margin`."""
         self.margin = self.record = -inf
         self.worst, self.corrected = self.text, False
-        self.decisive = 0
-        """How many of the first words are known to decide the text."""
         self.margins: dict[Text, float] = {}
 
     @property
@@ -90,8 +88,6 @@ class _Greedy:
             yield from self._sound_out()
         if self.going and self.candidates.reader.votes([()]) is not None:
             yield from self._outvote()
-        if self.going and self.decisive:
-            yield from self._sweep(dict(islice(self._words(), self.decisive)), self.left // 2)
         if self.going:
             first = {span: edits[0] for span, edits in islice(self._words(), self.most)}
             yield from self._ask([first] if first else [])
@@ -104,14 +100,23 @@ class _Greedy:
             count = None
         return self.worst
 
-    def _exhaust(self, edits_of: Callable[[str], list[str]]) -> _Step:
-        """Try each of these edits alone, if all fit in the budget, and rank the words by them."""
-        singles: list[tuple[Span, str]] = []
+    def _exhaust(self, edits_of: Callable[[str], list[str]], always: bool = True) -> _Step:
+        """Try each of these edits alone, if all fit in the budget, and rank the words by them.
+
+        Unless `always`, they may take most of the budget only where the first few leave the scores
+        alike. Scores that respond guide the greedy search better.
+        """
+        by_word: list[list[tuple[Span, str]]] = []
+        count = 0
         for span in self.spans:
-            singles += [(span, edit) for edit in edits_of(self.outlook.word(span))]
-            if len(singles) > self.left:
+            by_word.append([(span, edit) for edit in edits_of(self.outlook.word(span))])
+            if (count := count + len(by_word[-1])) > self.left:
                 return
-        for start in range(0, len(singles), _AT_ONCE):
+        singles, cheap = in_turns(*by_word), count <= self.left / 3
+        yield from self._ask(first := [dict([each]) for each in singles[:_SOUNDINGS]])
+        if not (always or cheap or len({*map(self._margin, first)}) <= max(2, len(first) / 2)):
+            return
+        for start in range(_SOUNDINGS, count, _AT_ONCE):
             if self.going:
                 yield from self._ask([dict([each]) for each in singles[start : start + _AT_ONCE]])
         singles.sort(key=lambda each: -self._margin(dict([each])))
@@ -143,37 +148,38 @@ class _Greedy:
 
     def _sound_out(self) -> _Step:
         """With scores alone: rank words by a slip in each, and see whether slips are undone."""
-        yield from self._exhaust(self._deletions)
+        yield from self._exhaust(self._deletions, always=False)
         if self.left < 8 or not self.going or not self.spans:
             return
         yield from self._ask([{}])
-        clean, margin = self.margins[self.text], self._margin
+        clean, margin, count = self.margins[self.text], self._margin, (self.left + 1) // 4
         decisive: list[Span] = []
-        if len(self.spans) > self.left // 4:  # too many to probe each
-            share = self.left // 2
+        if len(self.spans) > self.left // 2:  # too many to probe each
+            share = 2 * self.left // 3
             decisive, unused = yield from deciding_words(self.text, self.spans, clean, share)
             self.left -= share - unused
             self.spans = in_turns([*decisive, *self.spans])
-        count = max(len(decisive), 4) if decisive else self.left // 4
+        count = min(len(decisive) + count, self.left // 3)
         probes = {span: edits[0] for span, edits in islice(self._words(), count)}
         together = {span: probes[span] for span in decisive[: self.most] if span in probes}
-        yield from self._ask([together, *({span: edit} for span, edit in probes.items())])
+        yield from self._ask([together])
+        if self.going:
+            yield from self._ask([{span: edit} for span, edit in probes.items()])
         undone = [span for span, edit in probes.items() if margin({span: edit}) == clean]
         self.corrected = len(undone) > len(probes) / 2
-        self.decisive = len(decisive)
-        if decisive or not self.going:
+        if not self.going:
             return
         if self.corrected:  # leaving a word out shows its weight, though that is no allowed edit
-            shorter = [edited(self.text, {span: ""}) for span in probes]
+            shorter = [edited(self.text, {span: ""}) for span in probes if not decisive]
             weights = dict(zip(probes, (yield shorter), strict=True)) if shorter else {}
             self.left -= len(shorter)
         else:
             weights = {span: margin({span: edit}) for span, edit in probes.items()}
-        self.spans = in_turns([*sorted(weights, key=lambda span: -weights[span]), *self.spans])
+        self.spans = in_turns([*decisive, *sorted(weights, key=lambda s: -weights[s]), *self.spans])
 
-    def _sweep(self, waiting: dict[Span, list[str]], reserve: int = 0) -> _Step:
+    def _sweep(self, waiting: dict[Span, list[str]]) -> _Step:
         tries = max(1, min(_FIRST_TRIES, self.left // (2 * self.most)))
-        while self.going and self.left > reserve and any(waiting.values()):
+        while self.going and any(waiting.values()):
             for span in sorted(waiting, key=lambda each: each not in self.edits):
                 words, waiting[span] = waiting[span][:tries], waiting[span][tries:]
                 if words and self.going:

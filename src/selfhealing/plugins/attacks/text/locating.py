@@ -10,6 +10,9 @@ from heapq import heappop, heappush
 from selfhealing.api.reader import Text
 from selfhealing.plugins.attacks.text.candidates import Span, edited
 
+_HEAVY = 0.25
+"""A word is heavy if its loss closes this share of the gap to the boundary."""
+
 
 def deciding_words(
     text: Text, spans: Sequence[Span], margin: float, queries: int
@@ -17,6 +20,7 @@ def deciding_words(
     """The words whose loss raises the margin, heaviest first, and the queries that are left.
 
     Where one word hides another, as a repeated keyword does, the search runs again without it.
+    It stops at a word that counts for little, since many words then share the decision.
     """
     found: list[Span] = []
     while queries > 1:
@@ -25,8 +29,8 @@ def deciding_words(
         if word is None or not queries:
             return [*found, word] if word else found, queries
         found.append(word)
-        (margin,), queries = (yield [_without(text, found)]), queries - 1
-        if margin > 0:
+        before, (margin,), queries = margin, (yield [_without(text, found)]), queries - 1
+        if margin > 0 or 0 < margin - before < -_HEAVY * before:
             break
     return found, queries
 
