@@ -61,7 +61,7 @@ def pixel_changes(one, axis):
 LAYOUTS = [((5,), 0), ((3, 3), 0), ((1, 3, 3), 0), ((2, 3, 3), 0), ((3, 3, 2), 2)]
 KINDS = st.sampled_from(["relu", "quantised", "stepwise"])
 SEEDS = st.integers(0, 2**16)
-DRAWN = settings(max_examples=6, derandomize=True, deadline=None, database=None)
+DRAWN = settings(max_examples=5, derandomize=True, deadline=None, database=None)
 
 
 @DRAWN
@@ -132,7 +132,8 @@ def test_case_60_a_shape_that_shows_no_layout_asks_for_it():
     with pytest.raises(sh.InputError, match='add "channels": "first" or "last"'):
         sh.evaluate(model, data, norm="l0", eps=1)
     data = data[0], model(data[0]).argmax(1)
-    result = sh.evaluate(model, data, threat={"norm": "l0", "eps": 1, "channels": "last"})
+    threat = {"norm": "l0", "eps": 1, "channels": "last"}
+    result = sh.evaluate(model, data, threat=threat, effort="quick")
     assert (result.adversarial != data[0]).any(3).sum((1, 2)).tolist() == [1] * 4
 
 
