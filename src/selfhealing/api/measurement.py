@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Constraint, Contrast, Part, Requirement, Task
 
@@ -157,6 +158,15 @@ Margins = Callable[[Reading], Tensor] | None
 """How far inside its level to aim each constraint, or −∞ for one that isn't to be trained for."""
 
 
+@dataclass(frozen=True)
+class ConstrainedTask:
+    """A task, and what a model that is trained on it must meet."""
+
+    task: Task
+    requirements: Sequence[Requirement] = ()
+    margins: Margins = None
+
+
 @runtime_checkable
 class ConstrainedTrainer(Protocol):
     """A trainer that takes requirements, and sees the data's groups."""
@@ -168,11 +178,5 @@ class ConstrainedTrainer(Protocol):
     def tolerance(self) -> float:
         """A value this far over its level still meets it."""
 
-    def fit(
-        self,
-        model: nn.Module,
-        task: Task,
-        requirements: Sequence[Requirement],
-        margins: Margins = None,
-    ) -> TrainingHistory:
-        """Train `model` in place on `task.train`. The caller seeds torch's global generator."""
+    def train(self, model: nn.Module, data: ConstrainedTask | Splits) -> TrainingHistory:
+        """As any `Trainer`'s. On plain `Splits`, it meets its own `requirements`."""

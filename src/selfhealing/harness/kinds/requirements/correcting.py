@@ -14,6 +14,7 @@ from selfhealing._registry.lookup import describe
 from selfhealing._tables.encoders import NoColumns
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import ConstrainedTask
 from selfhealing.api.requirements import Constraint, Part, Task
 from selfhealing.harness.kinds.requirements.corrected import CorrectedModel
 from selfhealing.harness.kinds.requirements.features import (
@@ -93,7 +94,9 @@ def membership_model(
     except NoColumns:
         return None
     network = TableNetwork([len(own.columns) or rows.shape[1], *hidden, max(2, len(kinds))])
-    trainer_of("primal-dual", (), {}, membership_defaults(own, not hidden))[0].fit(network, own, [])
+    trainer_of("primal-dual", (), {}, membership_defaults(own, not hidden))[0].train(
+        network, ConstrainedTask(own)
+    )
     return TableModel(network.taking_unscaled(factors), own.encoding, names)
 
 

@@ -26,6 +26,7 @@ from selfhealing._registry.lookup import describe
 from selfhealing._tables.copies import as_few_columns
 from selfhealing._torch.state import seeded
 from selfhealing.api.errors import InputError
+from selfhealing.api.measurement import ConstrainedTask
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Task
 from selfhealing.harness.core.storage import Record
@@ -147,7 +148,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         trainer, free = self._trainer(task, bool(chosen), not how.hidden), deepcopy(network)
 
         def unconstrained() -> nn.Module:
-            trainer.fit(free, task, [])
+            trainer.train(free, ConstrainedTask(task))
             return free
 
         self.result_: Trained = fitted(

@@ -13,7 +13,7 @@ from selfhealing._registry.constraints import constraints_of
 from selfhealing._registry.lookup import Spec, build, installed
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import ConstrainedTrainer
+from selfhealing.api.measurement import ConstrainedTask, ConstrainedTrainer
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Constraint, Requirement, Task
 from selfhealing.api.scores import placement
@@ -122,7 +122,7 @@ def _fitted(
         wanted, margins = requirements_on(task, trainer.requirements, guarantee), None
         if guarantee.confidence and task.held_out:
             margins = SamplingMargins(guarantee.confidence, len(task.held_out))
-        history = trainer.fit(model, task, wanted, margins)
+        history = trainer.train(model, ConstrainedTask(task, wanted, margins))
         judging, tolerance = guarantee, trainer.tolerance
         on_outputs = all(getattr(each, "from_predictions", False) for each in trainer.requirements)
         if unconstrained and margins and wanted and history.selected and on_outputs:

@@ -1,7 +1,6 @@
 """Three ways to weigh requirements against the loss: learnt, relaxed and fixed multipliers."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
 import torch
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 from selfhealing._registry.constraints import Constraints
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import Margins, TrainingHistory
+from selfhealing.api.measurement import ConstrainedTask, TrainingHistory
 from selfhealing.api.options import Number
-from selfhealing.api.requirements import Constraint, Requirement, Task
+from selfhealing.api.requirements import Constraint, Task
 from selfhealing.plugins.trainers.lagrangian.epochs import LagrangianLoop
 from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
 from selfhealing.plugins.trainers.lagrangian.options import LagrangianOptions
@@ -35,25 +34,17 @@ class Constrained(LagrangianOptions):
             raise InputError("a requirement is listed twice")
         return given
 
-    def fit(
-        self,
-        model: nn.Module,
-        task: Task,
-        requirements: Sequence[Requirement],
-        margins: Margins = None,
-    ) -> TrainingHistory:
-        return LagrangianLoop(
-            self, model, task, requirements, margins if self.selects else None
-        ).fit()
-
-    def train(self, model: nn.Module, data: Splits) -> None:
+    def train(self, model: nn.Module, data: ConstrainedTask | Splits) -> TrainingHistory:
+        if isinstance(data, ConstrainedTask):
+            margins = data.margins if self.selects else None
+            return LagrangianLoop(self, model, data.task, data.requirements, margins).fit()
         if not self.requirements:
             raise InputError(
                 "this trainer needs `requirements`: see selfhealing plugins constraint"
             )
         task = Task.of(data)
         requirements = [each.requirement(task) for each in self.requirements]
-        history = self.fit(model, task, requirements)
+        history = self.train(model, ConstrainedTask(task, requirements))
         if self.selects and history.violation > 0:
             names = [name for each in requirements for name in each.names]
             slack, name = max(zip(history.slacks[history.kept - 1], names, strict=True))
@@ -62,6 +53,7 @@ class Constrained(LagrangianOptions):
                 f"{len(history.losses)}, which came nearest and was kept",
                 stacklevel=2,
             )
+        return history
 
 
 class PrimalDual(Constrained):
