@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
 from selfhealing._registry.lookup import build, describe, installed
@@ -142,9 +142,6 @@ def _ordered(bounds: Bounds) -> Bounds:
         raise ValueError(f"give (low, high) with low below high, not {str(bounds)[:60]}")
     return bounds
 
-
-ThreatField = Annotated[Any, PlainValidator(parse_threat), PlainSerializer(threat_settings)]
-"""`{norm, eps}`, a threat or corruption by name, or a list of those."""
 
 BoundsField = Annotated[
     tuple[Limits, Limits] | None,
