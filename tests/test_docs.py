@@ -61,3 +61,10 @@ def test_a_docstring_explains_every_argument(name):
     function = getattr(sh, name)
     arguments = inspect.signature(function).parameters
     assert [each for each in arguments if f" {each}: " not in function.__doc__] == []
+
+
+def test_the_architecture_page_cites_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", page)
+    assert paths
+    assert [each for each in paths if not (ROOT / "src/selfhealing" / each).exists()] == []
