@@ -168,6 +168,21 @@ class Law(nn.Module):
         return rollout(self.steer)
 
 
+class DetectingLaw(Law):
+    """A law that also says how unlike the clean data each sample is."""
+
+    detector: Any
+    """A module from errors to p-values, with `fit(clean, disturbed, calibration)`."""
+
+    def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
+        """The controlled output, and the (batch, errors) that the control was set from."""
+        raise NotImplementedError
+
+    def with_p_values(self, rollout: Rollout) -> tuple[Any, Tensor]:
+        output, errors = self.with_errors(rollout)
+        return output, self.detector(errors)
+
+
 @dataclass(frozen=True)
 class System:
     """The frozen model as a controller sees it while fitting."""

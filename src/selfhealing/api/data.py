@@ -121,6 +121,8 @@ class Splits:
     """All samples, where the data came without parts. It is the test set if nothing is fitted."""
     held_out: Samples | None = None
     """Samples that the caller kept out of `train`, on which a trainer may check its progress."""
+    shifted: Samples | None = None
+    """Inputs from where the model will run. Their labels mean nothing."""
 
     def mapped(self, change: Callable[[Samples], Samples]) -> "Splits":
         """The task with `change` made to each of its parts."""

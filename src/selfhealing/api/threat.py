@@ -100,10 +100,13 @@ class CorruptedSet:
 
 @runtime_checkable
 class Precomputed(Protocol):
-    """A threat whose inputs were made beforehand."""
+    """A threat whose inputs are fixed copies of a test set, so that nothing is searched.
 
-    def sets(self) -> Sequence[CorruptedSet]:
-        """Copies of the same samples, in the same order."""
+    One that makes them from the test samples themselves says so with `from_test = True`.
+    """
+
+    def sets(self, test: Samples, seed: int) -> Sequence[CorruptedSet]:
+        """Copies of the same samples, in the same order. They may be made from `test`."""
 
 
 def _norm(name: Any) -> Norm:

@@ -27,7 +27,8 @@ def check_embedding(embedding: Any) -> Iterator[str]:
 
 def check_controller(controller: Any) -> Iterator[str]:
     toys.expect(controller, Controller)
-    yield from _check_loop(build("embedding", {"name": "pca", "rank": 5}), controller)
+    embedding = getattr(controller, "embedding", {"name": "pca", "rank": 5})
+    yield from _check_loop(build("embedding", embedding), controller)
 
 
 def _check_loop(embedding: Embedding, controller: Controller) -> Iterator[str]:

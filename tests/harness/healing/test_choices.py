@@ -31,7 +31,7 @@ def test_case_39_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits)
     x = digits.test.take()[0]
     for seed in range(3):
         with pytest.warns(UserWarning, match="too few samples.*about 1,170 samples"):
-            healed = sh.heal(mlp, digits.train.split(count, seed)[0], seed=seed)
+            healed = sh.heal(mlp, digits.train.split(count, seed)[0], embedding="pca", seed=seed)
         torch.testing.assert_close(healed(x), mlp(x), atol=1e-4, rtol=0)
 
 
@@ -41,7 +41,7 @@ def test_case_40_a_controller_that_does_nothing_says_so(sites):
     model = nn.Sequential(nn.Linear(4, 6))
     model[0].bias.data = -model[0].weight.data.sum(1) / 2
     with pytest.warns(UserWarning, match="the controller does nothing"):
-        healed = sh.heal(model, x, sites=sites)
+        healed = sh.heal(model, x, sites=sites, embedding="pca")
     torch.testing.assert_close(healed(x), model(x))
 
 
@@ -54,9 +54,9 @@ def test_only_the_site_that_helps_is_kept():
     model[1].bias.data.zero_(), model[2].bias.data.zero_()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        healed = sh.heal(model, x)
+        healed = sh.heal(model, x, embedding="pca")
     assert healed.describe() == ["input: rank 2 of 20"]
-    assert len(sh.heal(model, x, sites=["input", "0", "1"]).sites) == 3
+    assert len(sh.heal(model, x, sites=["input", "0", "1"], embedding="pca").sites) == 3
 
 
 def test_case_38_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_path):

@@ -18,11 +18,15 @@ from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.inputs.batches import check_labels
 
 
+def from_test(threat: Any) -> bool:
+    return bool(getattr(threat, "from_test", False))
+
+
 def check_sets(threat: Any, test: Samples, classes: int) -> None:
     if not isinstance(threat, Precomputed):
         raise InputError("corrupted sets are scored alone: they take no target, and join no union")
     wanted = test.take(slice(1))[0]
-    for each in threat.sets():
+    for each in {each.corruption: each for each in threat.sets(test, 0)}.values():
         check_labels(each.samples.labels, classes, f"the labels of {each.corruption}")
         if (shape := each.samples.take(slice(1))[0].shape[1:]) != wanted.shape[1:]:
             raise InputError(
@@ -30,7 +34,7 @@ def check_sets(threat: Any, test: Samples, classes: int) -> None:
                 f"{tuple(wanted.shape[1:])}"
             )
     if wanted.max() > 1 or wanted.min() < 0:
-        raise InputError("corrupted sets run from 0 to 1, and so must the test data")
+        raise InputError("corrupted pictures run from 0 to 1, and so must the test data")
 
 
 def mean_over_sets(
@@ -42,7 +46,7 @@ def mean_over_sets(
     worst = worst_case(counted, ordinary.threat)
     rates = np.mean([each.samples["clean"].to_numpy(float) for each in counted], axis=0)
     table = worst.samples[["label", "adversarial_prediction", "margin"]].assign(
-        robust=rates, oblivious=rates
+        robust=rates, oblivious=rates, worst_case=rates == 1
     )
     table.insert(0, "id", ids.numpy())
     cells = [

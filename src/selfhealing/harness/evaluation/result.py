@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -18,11 +18,17 @@ from selfhealing.harness.core.stats import Comparison, Interval, Share
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 CHANGE = "change in "
 """The start of the columns of `samples` that hold how a table's columns changed."""
-SETS_NOTE = "Robust is the mean plain accuracy over the corruptions and their severities."
+SETS_NOTE = (
+    "Robust is the mean plain accuracy over the corruptions and their severities, and the worst "
+    "case is the share of samples that are right under them all. Neither is robustness to attack."
+)
 _STAGES = ("clean", "oblivious", "robust")
-EXTRAS = ("certified", "probabilistic")
+EXTRAS = ("certified", "probabilistic", "worst_case")
 """Shares that only some results have."""
 
 
@@ -42,6 +48,8 @@ class Result:
     baseline: "Result | None" = None
     """The undefended model's result, for a model that `heal` made."""
     criterion: Criterion = field(default_factory=Criterion)
+    corrupted: bool = False
+    """Whether the threat has no attacker, so that `robust` says nothing about one."""
     checked: str = ""
     """A sentence on how well the samples that survived were checked."""
     present: Callable[[Any], Any] = lambda inputs: inputs
@@ -143,6 +151,20 @@ class Result:
         )
 
     @property
+    def worst_case(self) -> Share | None:
+        """For corrupted sets: the share of samples that are right on every copy."""
+        return self._share("worst_case") if "worst_case" in self.samples else None
+
+    def plot(self) -> "Figure":
+        """For corrupted sets: accuracy by corruption and by severity, beside the baseline's."""
+        from selfhealing.harness.evaluation.corruption_plot import corruption_plot
+
+        if not self.sets:
+            raise InputError("plot is for corrupted sets, such as threat='common-corruptions'")
+        pair = self.baseline and {"undefended": self.baseline.sets, "defended": self.sets}
+        return corruption_plot(pair or {"model": self.sets})
+
+    @property
     def changes(self) -> list[dict[str, Any]]:
         """For a table: how each free column changed in the samples that were broken."""
         names = [name for name in self.samples if str(name).startswith(CHANGE)]
@@ -188,8 +210,9 @@ class Result:
             return (
                 f"No verdict: robust {self.measure} may be well below {robust.value:.1%}. {causes}"
             )
+        figure = f"{self.measure} under corruption" if self.corrupted else f"robust {self.measure}"
         if self.baseline is None:
-            return f"Robust {self.measure} is {robust}."
+            return f"{figure[0].upper()}{figure[1:]} is {robust}."
         sign, evidence = self._change(self.baseline)
         # A baseline that is too high can only hide a gain, so a gain alone still stands.
         if not self.baseline.trusted and sign <= 0:
@@ -198,7 +221,7 @@ class Result:
                 f"model's may be well below {self.baseline.robust.value:.1%}."
             )
         word = {1: "helped", 0: "made no significant difference", -1: "hurt"}[sign]
-        return f"The defence {word}: robust {self.measure} {evidence}."
+        return f"The defence {word}: {figure} {evidence}."
 
     def _change(self, baseline: "Result") -> tuple[int, str]:
         """1 for a significant gain, −1 for a significant loss or else 0, and the evidence."""
@@ -244,7 +267,7 @@ class Result:
 
     def _table(self) -> Table:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
-        rows = [[name, str(share)] for name, share in (shares | self._extras()).items() if share]
+        rows = [[n.replace("_", " "), str(s)] for n, s in (shares | self._extras()).items() if s]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
         notes += [self.checked] if self.checked else []
         if left_out := len(self.samples) - len(self._counted):
@@ -260,7 +283,8 @@ class Result:
         table = self._table()
         second = self.criterion.second_measure
         rows = [["", self.measure, second], *table.rows] if second else table.rows
-        lines = [f"{name:<9} {share:<24} {''.join(rest)}".rstrip() for name, share, *rest in rows]
+        width = max(9, *(len(row[0]) for row in rows))
+        lines = [f"{name:<{width}} {one:<24} {''.join(rest)}".rstrip() for name, one, *rest in rows]
         return "\n".join([*lines, *table.notes])
 
     def _repr_html_(self) -> str:

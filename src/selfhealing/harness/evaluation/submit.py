@@ -16,11 +16,11 @@ from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
 from selfhealing.api.tasks import criterion_for
-from selfhealing.api.threat import Precomputed
+from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Finished, Record, Store
 from selfhealing.harness.evaluation.chance import near_chance, undecided
-from selfhealing.harness.evaluation.corrupted import check_sets, mean_over_sets
+from selfhealing.harness.evaluation.corrupted import check_sets, from_test, mean_over_sets
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard
 from selfhealing.harness.evaluation.stability import RANDOM
@@ -143,11 +143,14 @@ class Assessment:
             jobs.append((partial(Shard.attack, shard, candidate.model), [vars(shard)]))
         label = f"Attacking {candidate.name}: {threat_name(threat_settings(threat))}"
         records = candidate.store.start_all(jobs, label)
-        return lambda: replace(self._assembled(records(), threat, size), baseline=other)
+        corrupted = isinstance(without_target(threat), Corruption | Precomputed)
+        return lambda: replace(
+            self._assembled(records(), threat, size), baseline=other, corrupted=corrupted
+        )
 
     def _submit_sets(self, candidates: Sequence[Candidate]) -> AllStarted:
         """Plain accuracy on the test samples, and on as many of each corrupted copy."""
-        sets, count = self.threat.sets(), len(self.samples)
+        sets, count = self.threat.sets(self.samples, self.seed), len(self.samples)
         copies = [each.samples.split(count, self.seed)[0] for each in sets]
         assessments = [replace(self, samples=samples) for samples in (self.samples, *copies)]
         pending = [
@@ -160,7 +163,8 @@ class Assessment:
 
         def results() -> list[Result]:
             label = f"Scoring {threat_name(threat_settings(self.threat))}"
-            ids = copies[0].ids - sets[0].samples.ids[0]
+            own = copies[0].ids - sets[0].samples.ids[0]
+            ids = self.samples.ids if from_test(self.threat) else own
             plain, *healed = (
                 mean_over_sets(sets, ids, *(finish() for finish in track(each, label)))
                 for each in pending

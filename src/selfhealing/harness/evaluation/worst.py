@@ -69,6 +69,7 @@ def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
     return replace(
         first,
         threat=threat,
+        corrupted=all(each.corrupted for each in results),
         samples=table,
         worst=Samples.of(inputs, first.worst.labels[first.worst.ids]),
         diagnostics=list(dict.fromkeys(each for result in results for each in result.diagnostics)),

@@ -69,6 +69,7 @@ def taken_back(
     held: HeldOut,
     allowance: float,
     cost: Callable[[Tensor], float] = likely_most,
+    warn: bool = True,
 ) -> dict[str, float]:
     """Move the law back towards its weights at the `start`, until its cost is within `allowance`.
 
@@ -89,6 +90,7 @@ def taken_back(
             kept += 2**-step * (cost(lost_at(kept + 2**-step)) <= allowance)
         if cost(lost := lost_at(kept)) > allowance:
             raise too_costly(cost(lost), allowance)
+    if kept < 1 and warn:
         warnings.warn(
             f"the fitted controller would cost up to {whole:.1%} of clean accuracy, and max_drop "
             f"allows {allowance:.1%}, so {kept:.0%} of its training is kept: give it more time "

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from selfhealing._torch.precision import without_autocast
+from selfhealing.api.control import DetectingLaw
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
 from selfhealing.api.scores import placement, score_tensor
@@ -29,12 +30,13 @@ _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 """Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
 _TOLERANCE, _ROUNDINGS = 1e-3, 16
 """The file's scores may differ by this share of the largest, or by as many rounding errors."""
+_P_TOLERANCE = 0.05
 
 _Inputs = dict[str, Tensor]
 _Runner = Callable[[_Inputs], Tensor]
 
 
-def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
+def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool = False) -> None:
     """Write the model and its controller as one graph, which returns the class scores.
 
     The file is run before it is written, and must agree with `healed` at other batch sizes.
@@ -43,14 +45,19 @@ def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
         healed: What `heal` or `load` returned.
         path: A name that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
         example: A batch of inputs of any size; for a language model, its tokenizer's output.
+        detect: Add a last column to the scores, which holds the p-values of `healed.detect`.
     """
     file = Path(path).expanduser()
     check_format(file)
     _check_exportable(healed)
+    if detect and not isinstance(healed.law, DetectingLaw):
+        raise InputError("detect needs the feedback controller, which is heal's default")
     with frozen(healed, 0), without_autocast(placement(healed)[0]):
         healer = healer_for(healed.model, texts=healed.sites[0].tokens)
         traceable = Traceable(healed.model, healed.sites, healed.law, healed.folds)
-        module, inputs, free_axes = healer.graph(traceable, example)
+        module, inputs, free_axes = healer.graph(
+            _Detecting(traceable) if detect else traceable, example
+        )
         module.training = traceable.training = False
         try:
             with _quiet(), without_tf32():  # the exporter fails on some settings of it
@@ -58,12 +65,23 @@ def export(healed: Healed, path: str | PathLike[str], example: Any) -> None:
                 content, run = _FORMATS[file.suffix.lower()](program, list(inputs))
             with without_tf32():
                 for size in _CHECKED_BATCHES:
-                    _check_agrees(healed, batch := _resized(inputs, size), run(batch))
+                    _check_agrees(healed, batch := _resized(inputs, size), run(batch), detect)
         except (InputError, MemoryError):
             raise
         except Exception as error:  # the exporters' and the runtime's errors share no base
             raise InputError(f"{_named(healed)} can't be exported: {brief(error)}") from error
     write_atomically(file, content)
+
+
+class _Detecting(nn.Module):
+    def __init__(self, traceable: Traceable) -> None:
+        super().__init__()
+        self.traceable, self.training = traceable, False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output, p_values = self.traceable.with_p_values(inputs)
+        scores = score_tensor(output)
+        return torch.cat([scores.reshape(scores.shape[0], -1), p_values[:, None].to(scores)], 1)
 
 
 def check_format(file: Path) -> None:
@@ -140,9 +158,13 @@ def _as_onnx(program: ExportedProgram, names: list[str]) -> tuple[bytes, _Runner
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
 
 
-def _check_agrees(healed: Healed, inputs: _Inputs, found: Tensor) -> None:
+def _check_agrees(healed: Healed, inputs: _Inputs, found: Tensor, detect: bool) -> None:
     args, kwargs = _call(inputs)
     expected = score_tensor(healed(*args, **kwargs)).cpu()
+    if detect:  # rounding can move a p-value by a step, so it isn't held to the scores' tolerance
+        p_values, found = found[:, -1].cpu(), found[:, :-1]
+        if not (p_values - healed.detect(*args, **kwargs).cpu()).abs().max() <= _P_TOLERANCE:
+            raise InputError(f"{_named(healed)} can't be exported: the file's p-values differ")
     share = max(_TOLERANCE, _ROUNDINGS * torch.finfo(expected.dtype).eps)
     alike = found.numel() == expected.numel()
     gap = float((found.cpu().flatten() - expected.flatten()).abs().max()) if alike else torch.inf

@@ -36,6 +36,8 @@ def heal(
     model: nn.Module,
     data: Any,
     *,
+    shifted: Any = None,
+    disturbances: Any = None,
     sites: Sequence[str] | None = None,
     embedding: Spec | None = None,
     controller: Spec | None = None,
@@ -58,32 +60,41 @@ def heal(
 ) -> Healed:
     """Return `model` under closed-loop control, fitted on clean training `data`.
 
+    With no other argument, it learns feedback against damage that nobody named, such as noise,
+    blur or a new camera. That is no defence against an attacker: for one, give `eps` or a `threat`.
+
     Args:
         model: Any module. It is shared with the result and left unchanged.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
             (texts, labels). Without labels, the model's own predictions stand in for them.
             A path or a data set's name stands for its training part.
-        sites: `"input"` and submodules' names. The default is the input and top-level blocks,
-            less those that don't pay for themselves; with a threat, a deep model's every layer.
-        embedding: The model of states that is fitted at each site. The default is `pca`;
-            `residual` with a threat; `tucker` on texts.
-        controller: The rule that steers states towards their embedding. The default is
-            `riccati`; `learned` with a threat; `pid` on texts.
+        shifted: Unlabelled inputs from where the model will run, which feedback adapts to as well.
+        disturbances: What feedback learns from: corruptions by name or table, or functions of a
+            batch. The default, `"disturbances"`, is a random mixture that suits the input's shape.
+        sites: `"input"` and submodules' names. By default feedback acts on the input and the first
+            normalisations, subspaces on the top-level blocks, and a threat's on every layer.
+        embedding: The model of states that is fitted at each site. Naming it or a controller, with
+            no threat, gives the dissertation's method, whose defaults are `pca` and `riccati`.
+            The default is `residual` with a threat, and `tucker` on texts.
+        controller: The rule that sets the control. The default is `feedback`; `learned` with a
+            threat; `pid` on texts.
         preset: `"paper-pmp"` or `"paper-pid"`: the dissertation's embedding and controller.
         norm: With `eps`, the threat's norm, as in `evaluate`. The default is `"linf"`.
         eps: The budget of an attacker to fit against, in the data's own units.
         threat: In place of `norm` and `eps`: any threat, a corruption or a list of those, to
             fit against through the closed loop. Without one, the embeddings see clean data only.
-        trainer: How to fit against the threat. Options alone, such as `{"epochs": 5}`, change
+        trainer: How to train the controller. Options alone, such as `{"epochs": 5}`, change
             the default trainer's.
-        minutes: The time budget for fitting against the threat, by the clock. Without one, the
+        minutes: The time budget for training, by the clock. Without one, the
             trainer runs its epochs, and the same seed gives the same controller.
         smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
             it, whose robustness `evaluate` and its own `certify` can prove.
-        bounds: The range of valid input values. It matters with a threat or smoothing.
+        bounds: The range of valid input values. Without a threat or smoothing, the default
+            gives way to the data's own range.
         max_drop: The most clean accuracy (0 to 1) that healing may cost, judged on held-out
-            training data. The default is 0.15 against a threat to tensors, and else 0.02. If you
-            fix the embedding's size or the smoothing, their cost is only stated unless you give it.
+            training data. The default is 0.01 for feedback, 0.15 against a threat to tensors, and
+            else 0.02. If you fix the embedding's size or the smoothing, their cost is
+            only stated unless you give it.
         tolerance: For a regressor, the largest error that counts as right in that accuracy.
             The default is the error that the model stays within on nine samples in ten.
         ignore_index: For a segmenter, the value of pixels that don't count, if not 255.
@@ -116,10 +127,15 @@ def heal(
     }
     given |= {"embedding": embedding, "controller": controller, "threat": threat}
     given |= {"trainer": trainer, "minutes": minutes, "smoothing": smoothing, "tune": tune}
-    given |= {"preset": preset, "max_drop": max_drop, "batch_size": batch_size}
+    given |= {
+        "disturbances": disturbances,
+        "preset": preset,
+        "max_drop": max_drop,
+        "batch_size": batch_size,
+    }
     settings = parse(HealSettings, healer.completed(with_preset(given)))
     with checkpointing(checkpoint, model, settings, options.get("bounds")):
-        return fit_controller(healer, model, data, settings, seed)
+        return fit_controller(healer, model, data, settings, seed, shifted=shifted)
 
 
 def fit_controller(
@@ -129,11 +145,14 @@ def fit_controller(
     settings: HealSettings,
     seed: int,
     reused: MutableMapping[str, EmbeddingFits] | None = None,
+    shifted: Any = None,
 ) -> Healed:
     """`heal`, from settings that are already checked."""
     healer.check(settings)
     with frozen(model, seed), without_autocast(placement(model)[0]):
         healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
+        if shifted is not None:
+            data.shifted = healer.read_shifted(shifted, model, settings, data.example)
         with seeded(seed):
             sites, settings = healer.sites(model, data, settings)
         recipe = Recipe(
@@ -142,7 +161,7 @@ def fit_controller(
             weights_digest(model),
             list(data.example.shape[1:]) if isinstance(data.example, Tensor) else None,
             threat=threat_settings(settings.threat) if settings.threat else None,
-            bounds=getattr(healer, "bounds", None),
+            bounds=data.bounds,
             smoothing=settings.smoothing.model_dump() if settings.smoothing else None,
         )
         clean = CleanFit(healer, model, data, sites, settings, recipe)
@@ -150,9 +169,9 @@ def fit_controller(
         if settings.trainer is not None:
             held, rest = _divided(healer, data.samples)
             batches = healer.batches(model, held, settings.batch_size or BATCH_SIZE)
-            healed = healer.learn(
-                healed, rest, HeldOut(healer.scorer, model, batches, held), settings
-            )
+            batches = [(inputs, labels if data.labelled else None) for inputs, labels in batches]
+            judged = HeldOut(healer.scorer, model, batches, held)
+            healed = healer.learn(healed, data.with_samples(rest), judged, settings)
         healed.law.requires_grad_(False)
         return healed
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Law, Site, Steer
+from selfhealing.api.control import DetectingLaw, Law, Site, Steer
+from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.folding import Folds
@@ -124,6 +125,21 @@ class Healed(nn.Module):
             if self.folds.places:
                 return self.folds.run(model, self.sites, self.law, args, kwargs)
             return self.law(bind(model, self.sites, args, kwargs))
+
+    def detect(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A p-value for each sample, which is small where it is unlike the clean data.
+
+        On clean inputs it is at most 0.05 for 5% of them. It takes what the model takes.
+        """
+        if not isinstance(self.law, DetectingLaw):
+            raise InputError("detect needs the feedback controller, which is heal's default")
+        if torch.compiler.is_dynamo_compiling():
+            from selfhealing.harness.healing.compiling import refresh
+
+            refresh(self)
+            return self.traceable.module.with_p_values(*args, **kwargs)[1]
+        with torch.no_grad(), in_eval_mode_for_a_pass(self.model):
+            return self.law.with_p_values(bind(self.model, self.sites, args, kwargs))[1]
 
     def altered(self, inputs: Any, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
         """The output when `alter(index, state, steered)` has the last word at each site.

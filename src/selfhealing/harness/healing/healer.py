@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from selfhealing._registry.lookup import installed, name_of
 from selfhealing.api.control import Rollout, Site
-from selfhealing.api.data import Listed, Samples, Splits
+from selfhealing.api.data import Listed, Samples, Splits, class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
+from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import own_random_stream
 from selfhealing.harness.healing.allowance import HeldOut, taken_back
 from selfhealing.harness.healing.healed import Healed, OuterControl
@@ -53,7 +54,41 @@ class FittingData:
         first = next(begun)
         self.example, self.example_labels = first
         """The first batch."""
+        self.labelled = first[1] is not None
         self._begun: Iterator[AnyBatch] | None = chain([first], begun)
+        self.bounds: Bounds = None
+        self.shifted: Samples | None = None
+        """Unlabelled inputs from where the model will run."""
+        self.reserved: Samples | None = None
+        """Clean samples that nothing is fitted on."""
+
+    def with_samples(self, samples: Samples) -> "FittingData":
+        """The same value, for some of the samples."""
+        part = copy.copy(self)
+        part._stream, part._begun = partial(samples.batches, BATCH_SIZE), None
+        vars(part)["samples"] = samples
+        return part
+
+    def thinned(self, most: int) -> "FittingData":
+        """A uniform sample of at most `most` tensors. If there are no labels, each is 0."""
+        if self._given is not None:
+            return self.with_samples(self._given.split(most, 0)[0])
+        parts: list[Sequence[Tensor]] = []
+
+        def smallest_keys() -> Sequence[Tensor]:
+            if len({inputs.shape[1:] for _, inputs, _ in parts}) > 1:
+                raise InputError("these inputs differ in shape: resize them, or name an embedding")
+            columns = [torch.cat(each) for each in zip(*parts, strict=True)]
+            kept = columns[0].argsort()[:most].sort().values
+            return [each[kept] for each in columns]
+
+        for inputs, labels in self.batches():
+            known = torch.zeros(len(inputs)) if labels is None else labels.cpu()
+            parts.append((torch.rand(len(inputs)), inputs.cpu(), known))
+            if sum(len(part[0]) for part in parts) > 1.25 * most:
+                parts = [smallest_keys()]
+        _, inputs, labels = smallest_keys()
+        return self.with_samples(Samples.of(inputs, class_labels(labels)))
 
     def batches(self) -> Iterator[AnyBatch]:
         """One pass, as (inputs, labels or None)."""
@@ -92,7 +127,7 @@ class Healer:
 
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The user's settings with their defaults, and the threat as this modality reads it."""
-        self.refuse(settings, "smoothing", "tune", "minutes", "threat")
+        self.refuse(settings, "smoothing", "tune", "minutes", "threat", "disturbances")
         if "trainer" in settings:
             return {"embedding": "residual", "controller": "learned", **settings}
         return {"embedding": "pca", "controller": "riccati", **settings}
@@ -114,6 +149,12 @@ class Healer:
     ) -> tuple["Healer", FittingData]:
         """This healer and the data, once the first batch has shown what the labels are."""
         return self, data
+
+    def read_shifted(
+        self, data: Any, model: nn.Module, settings: HealSettings, like: Any
+    ) -> Samples:
+        """Inputs from where the model will run, which must be `like` a batch of the clean ones."""
+        raise InputError(f"shifted doesn't apply to {self.name}")
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """What the model is called with for `batch`."""
@@ -150,7 +191,9 @@ class Healer:
     def batches(self, model: nn.Module, samples: Samples, size: int) -> list[AnyBatch]:
         return list(samples.batches(size))
 
-    def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
+    def learn(
+        self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
+    ) -> Healed:
         """Train the law on `data`, at no more than the allowed cost on `held`."""
         start = copy.deepcopy(healed.law.state_dict())
         report = self.train(healed, data, held, settings)
@@ -158,13 +201,15 @@ class Healer:
         return healed.noting(**report, **taken_back(healed, start, held, allowance))
 
     def train(
-        self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings
+        self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
     ) -> Mapping[str, float]:
         """Run the trainer, and return what it reports."""
         assert settings.trainer is not None
         if not any(weight.requires_grad for weight in healed.law.parameters()):
             raise InputError("nothing can learn from the threat: use the learned controller")
-        splits = Splits(data, data, (), held_out=held.samples)
+        splits = Splits(
+            data.samples, data.samples, (), data.bounds, None, held.samples, data.shifted
+        )
         model, splits = self.training_view(healed, splits, settings)
         with torch.enable_grad():
             report = settings.trainer.train(model, splits)

@@ -70,6 +70,17 @@ def layer_sites(model: nn.Module, example: Any) -> list[Site]:
     return found[:-1]
 
 
+def normalisation_sites(model: nn.Module, example: Tensor) -> list[Site]:
+    """A site after each normalisation, in the order that they run."""
+    _refuse_checkpointing(usable := _usable(model, example))
+    found = [site for name, site in usable.items() if name != INPUT and isinstance(site, Site)]
+    return [
+        site
+        for site in found
+        if "Norm" in type(model.get_submodule(site.name)).__name__.replace("Normali", "")
+    ]
+
+
 def _refuse_checkpointing(usable: dict[str, Site | str]) -> None:
     if inside := [name for name, site in usable.items() if site == _RECOMPUTED]:
         raise InputError(f"the submodule {inside[-1]!r} {_RECOMPUTED}")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from selfhealing.api.control import Law, Site
+from selfhealing.api.control import DetectingLaw, Law, Site
 from selfhealing.harness.healing.folding import Folds
 from selfhealing.harness.healing.rollout import INPUT, bind
 from selfhealing.harness.healing.wired import Wired, shared_tensors
@@ -38,6 +38,10 @@ class Traceable(nn.Module):
         if self.all_steered:
             return self.law(rollout)
         return rollout(lambda place, state: self.law.steer(self.steered[place], state))
+
+    def with_p_values(self, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
+        assert isinstance(self.law, DetectingLaw)
+        return self.law.with_p_values(bind(self.wired, self.sites, args, kwargs))
 
 
 class TraceableCache:

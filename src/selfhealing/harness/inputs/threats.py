@@ -9,6 +9,7 @@ import torch
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
+from selfhealing._registry.corruptions import as_corruption
 from selfhealing._registry.lookup import build, describe, installed
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import parse
@@ -85,7 +86,7 @@ def parse_threat(spec: Any) -> Any:
             raise InputError("a union of threats can't be empty")
         return Union(listed) if listed[1:] else listed[0]
     if not isinstance(spec, str | Mapping):
-        return spec
+        return as_corruption(spec)
     table = {"name": spec} if isinstance(spec, str) else dict(spec)
     target = table.pop("target", None)
     if table.keys() == {"union"}:

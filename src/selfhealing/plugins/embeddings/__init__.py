@@ -14,5 +14,6 @@ def register_embeddings() -> Iterator[Ref]:
         ("fcn", "autoencoders:FCN", "A fully convolutional autoencoder at the input"),
         ("segnet", "autoencoders:SegNet", "SegNet at the input"),
         ("residual", "residual:Residual", "A learned correction, fitted against a threat"),
+        ("statistics", "statistics:Statistics", "Each sample's own means and spreads"),
     ):
         yield Ref(name, f"{__name__}.{target}", summary)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from selfhealing.api.hooks import Ref, hookimpl
+from selfhealing.api.hooks import Ref, extra, hookimpl
 
 
 @hookimpl
@@ -13,3 +13,6 @@ def register_threats() -> Iterator[Ref]:
     yield Ref("columns", f"{__name__}.column_limits:Columns", summary, heavy=True)
     summary = "Corrupted copies of the test set, as in CIFAR-10-C"
     yield Ref("corrupted-sets", f"{__name__}.corrupted:CorruptedSets", summary, heavy=True)
+    target, summary = f"{__name__}.common_corruptions:CommonCorruptions", "15 kinds at 5 severities"
+    needs = ("imagecorruptions",), extra("corruptions")
+    yield Ref("common-corruptions", target, summary, *needs, heavy=True)

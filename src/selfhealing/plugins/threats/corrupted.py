@@ -36,7 +36,7 @@ class CorruptedSets(Plugin):
     def settings(self) -> dict[str, Any]:
         return {"label": self.path.name, "name": "corrupted-sets", **self.model_dump(mode="json")}
 
-    def sets(self) -> list[CorruptedSet]:
+    def sets(self, test: Samples, seed: int) -> list[CorruptedSet]:
         files = {_key(f.stem): f for f in sorted(self.path.glob("*")) if f.suffix.lower() == ".npy"}
         if "labels" not in files or len(files) < 2:
             raise InputError(f"{self.path} must hold labels.npy, and NAME.npy for each corruption")

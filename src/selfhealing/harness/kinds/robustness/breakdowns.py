@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from selfhealing.harness.evaluation.corruption_plot import corruption_plot
+from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.figures import Row
 from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.report.plots import picture
 
 
 def breakdowns(rows: Sequence[Row], title: Callable[[Row], str]) -> Iterator[Section]:
@@ -14,7 +17,11 @@ def breakdowns(rows: Sequence[Row], title: Callable[[Row], str]) -> Iterator[Sec
         yield Section("Changes by column", f"{text}allows no other column to change.", tables)
     if tables := [_corruptions(row, title(row)) for row in rows if "sets" in row]:
         text = "Plain accuracy at each severity. Corruptions marked * stay out of the overall mean."
-        yield Section("Accuracy by corruption", text, tables)
+        by_threat: dict[str, dict[str, Any]] = {}
+        for row in (row for row in rows if "sets" in row):
+            by_threat.setdefault(threat_name(row["threat"]), {})[row["name"]] = row["sets"]
+        plots = [picture(corruption_plot(models), name) for name, models in by_threat.items()]
+        yield Section("Accuracy by corruption", text, tables, pictures=plots)
 
 
 def _changes(row: Row, title: str) -> Table:

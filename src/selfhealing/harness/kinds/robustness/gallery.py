@@ -13,9 +13,10 @@ def gallery(
     strips = [("clean", "clean", "labels")]
     if "attacked" in found:
         strips.append(("attacked", "attacked", "attacked prediction"))
-    for attack in (each for each in ("oblivious", "adaptive") if each in found):
-        if attack == "oblivious" or not found["adaptive"].equal(found["oblivious"]):
-            strips.append((f"{attack} attack", attack, f"{attack} prediction"))
+    for attack in (each for each in ("corrupted", "oblivious", "adaptive") if each in found):
+        if attack != "adaptive" or not found["adaptive"].equal(found["oblivious"]):
+            title = attack if attack == "corrupted" else f"{attack} attack"
+            strips.append((title, attack, f"{attack} prediction"))
             healed = f"{attack} healed" if f"{attack} healed" in found else attack
             strips.append(("healed", healed, f"{attack} healed prediction"))
     labels = found["labels"].tolist()

@@ -52,7 +52,8 @@ def _cells(row: Row) -> dict[str, str]:
     setting = "model" if row.get("sweep", {}).keys() == {"model"} else "setting"
     cells = {setting: row.get("setting", ""), "defence": row["defence"]}
     cells["threat"] = threat_name(row["threat"])
-    cells |= {name: str(Share(**row[name])) if name in row else "" for name in (*NUMBERS, *EXTRAS)}
+    for name in (*NUMBERS, *EXTRAS):
+        cells[name.replace("_", " ")] = str(Share(**row[name])) if name in row else ""
     if not row["trusted"]:
         cells["robust"] = f"≤ {row['robust']['value']:.1%}, not trusted"
     cells["planted found"] = str(Share(**row["planted"])) if "planted" in row else ""

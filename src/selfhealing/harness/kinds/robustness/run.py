@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from selfhealing.harness.core.storage import Record, Store
+from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.submit import AllStarted, Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case
@@ -80,9 +81,9 @@ class _Study:
                     for result, clean in zip(results, ordinary, strict=True)
                 ]
             ids = own[1] if own else self.subject.ids
-            if results[0].sets:
+            if results[0].sets and not from_test(assessment.threat):
                 ids = torch.tensor(results[0].samples["id"].tolist())
-            elif not own:
+            elif not (own or results[0].sets):
                 shared.append((assessment.threat, results))
             self._add(assessment.threat, results, ids, column)
         union = Union(tuple(member for threat, _ in shared for member in members(threat)))
@@ -104,8 +105,8 @@ class _Study:
                 )
                 file = save_adversarial(self.run.output(stem), result.worst, ids, size)
                 row["adversarial"] = stem + file.suffix
-            if column is None or result.sets:  # whose inputs aren't one attack's on the test set
-                continue
+            if column is None or (result.sets and not from_test(threat)):
+                continue  # its inputs aren't one attack's on the test set
             if "min_distance" in result.samples:
                 row["curve"] = _curve(result)
             if isinstance(candidate.model, Healed):

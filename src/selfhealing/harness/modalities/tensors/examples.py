@@ -20,7 +20,7 @@ def examples(model: nn.Module, inputs: Samples, result: Result) -> dict[str, Ten
     shape = inputs.take(slice(1))[0].shape[1:]
     if not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
         return {}
-    rows = _across_classes(result.samples)
+    rows = _across_classes(result.samples.assign(clean=True) if result.sets else result.samples)
     found = dict(zip(("clean", "labels"), inputs.take(rows), strict=True))
     if not isinstance(model, Healed):
         answers = torch.tensor(result.samples["adversarial_prediction"].to_numpy())[rows]
@@ -29,7 +29,8 @@ def examples(model: nn.Module, inputs: Samples, result: Result) -> dict[str, Ten
     with frozen(model, 0):
         plain = Scorer.probe(model.model, found["clean"].to(placement(model)[0]))
         defended = Scorer.probe(model, found["clean"].to(placement(model)[0]))
-        for name, source in (("oblivious", result.baseline), ("adaptive", result)):
+        both = {"oblivious": result.baseline, "adaptive": result}
+        for name, source in ({"corrupted": result.baseline} if result.corrupted else both).items():
             attacked = found[name] = source.worst.take(rows)[0].to(placement(model)[0])
             found[f"{name} prediction"] = plain(attacked).argmax(1)
             found[f"{name} healed prediction"] = defended(attacked).argmax(1)

@@ -30,26 +30,61 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
         if threat is not None and describe("corruption", threat) != noise:
             raise InputError("smoothing fits on its own noise, so give no threat with it")
         threat = parse_threat(noise)
+    embedding, controller = settings.get("embedding"), settings.get("controller")
+    paired = _own_embedding(controller or (embedding is None and threat is None and "feedback"))
+    if paired and threat is None:
+        return {"embedding": paired, "controller": "feedback", **_under_disturbances(settings)}
+    if "disturbances" in settings:
+        raise InputError("disturbances are for feedback without a threat: give them as the threat")
     if threat is None:
         if "trainer" in settings:
-            raise InputError("a trainer needs a threat to fit against")
+            raise InputError("with this controller, a trainer needs a threat to fit against")
         if "minutes" in settings:
-            raise InputError("minutes is the time for fitting against a threat: give one")
+            raise InputError("with this controller, minutes is for fitting against a threat")
         return {"embedding": "pca", "controller": "riccati", **settings}
     asked = settings.get("trainer", {})
     trainer = _timed(_trainer(asked, threat, smoothing is not None), asked, settings.get("minutes"))
     own = {"threat": threat, "trainer": trainer}
-    return {"embedding": "residual", "controller": "learned", **settings, **own}
+    return {"embedding": paired or "residual", "controller": "learned", **settings, **own}
+
+
+def _own_embedding(controller: Any) -> str | None:
+    """The embedding that a controller goes with, if it names one."""
+    name = controller.get("name") if isinstance(controller, Mapping) else controller
+    known = isinstance(name, str) and installed().has("controller", name)
+    kind = installed().find("controller", name).load() if known else controller
+    return getattr(kind, "embedding", None)
+
+
+def _under_disturbances(settings: dict[str, Any]) -> dict[str, Any]:
+    given = settings.get("trainer", {})
+    trainer = {"name": given} if isinstance(given, str) else given
+    own = {key: settings[key] for key in ("disturbances", "minutes") if key in settings}
+    if isinstance(trainer, Mapping):
+        trainer = {"name": "distillation", **trainer}
+        if "disturbances" not in _options(trainer["name"]):
+            raise InputError(f"the trainer {trainer['name']} needs a threat to fit against")
+    for key, value in own.items():
+        if not isinstance(trainer, dict) or trainer.get(key) not in (None, value):
+            raise InputError(f"{key} is the trainer's own here: give it there alone")
+        trainer[key] = value
+    return {key: each for key, each in settings.items() if key != "disturbances"} | {
+        "trainer": trainer
+    }
 
 
 def check_trainer_meets_threat(settings: HealSettings) -> None:
     """A trainer with an attack of its own must attack with the threat, and no other may."""
     threat, trainer = settings.threat, settings.trainer
     if threat is None:
+        if trainer is not None and not hasattr(trainer, "disturbed"):
+            raise InputError(f"the trainer {name_of('trainer', trainer)} needs a threat")
         return
     if any(isinstance(each, WithTarget) for each in members(threat)):
         raise InputError("fitting defends against every wrong class: give the threat no target")
     name = name_of("trainer", trainer)
+    if hasattr(trainer, "disturbed"):
+        raise InputError(f"the trainer {name} has disturbances of its own, and takes no threat")
     if inner := getattr(trainer, "threats", ()):
         agrees = inner == members(threat) and not getattr(trainer, "eps", 0)
     elif isinstance(trainer, Ball):

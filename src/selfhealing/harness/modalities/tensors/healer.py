@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from selfhealing._models.probabilities import AsLogits, gives_probabilities
 from selfhealing._registry.lookup import name_of
-from selfhealing.api.control import ModelDependent, ModelSummary, SignalController, Site
+from selfhealing.api.control import (
+    DetectingLaw,
+    ModelDependent,
+    ModelSummary,
+    SignalController,
+    Site,
+)
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import clipped
@@ -28,7 +34,7 @@ from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, batches
 from selfhealing.harness.inputs.published import read_for
 from selfhealing.harness.inputs.scorer import Scorer, run_checked
 from selfhealing.harness.inputs.threats import members, within
-from selfhealing.harness.modalities.tensors import fitting_settings
+from selfhealing.harness.modalities.tensors import fitting_settings, unnamed_damage
 from selfhealing.harness.modalities.tensors.fitting_tasks import relabelled, task_options
 from selfhealing.harness.modalities.tensors.site_trial import on_helpful_sites
 
@@ -36,6 +42,9 @@ _DEEP_LAYERS = 8
 """With this many layers before the head, there are enough activations between linear controls."""
 _SCALE_SAMPLES = 256
 """A controller that is then trained needs only the states' rough scale, which this many give."""
+_STATISTICS_SAMPLES = 2000
+_MOST_KEPT, _MOST_BYTES, _LEAST_ROOM = 50_000, 2**30, 1000
+"""Feedback keeps a uniform sample of the data, so that its memory doesn't grow with that."""
 _CHECKED_AT_ONCE = 256
 """Inputs are read from disk to be checked against the bounds, and large ones must fit."""
 _FOR_ANY_TASK = ("guarded-at", "pgd-at", "erm")
@@ -65,14 +74,46 @@ class TensorHealer(Healer):
                 threat.around(read.example, self.bounds)
         if "bounds" in self.modality.model_fields_set:
             within(read.example, self.bounds)
+        read.bounds = self.bounds
         return read
+
+    def _for_feedback(self, read: FittingData, settings: HealSettings) -> FittingData:
+        if settings.threat is None:
+            read = read.thinned(_room(read.example))
+            if self.bounds is None or "bounds" not in self.modality.model_fields_set:
+                read.bounds = unnamed_damage.observed_bounds(read.samples, self.bounds)
+        if (count := min(self.most_held, int(self.held_share * len(read.samples)))) < 2:
+            raise InputError("too few samples for feedback: give hundreds, or name an embedding")
+        read.reserved, rest = read.samples.split(count, 1)
+        return read.with_samples(rest)
+
+    def read_shifted(
+        self, data: Any, model: nn.Module, settings: HealSettings, like: Any
+    ) -> Samples:
+        if settings.threat is not None or not _is_feedback(settings):
+            raise InputError("shifted is for feedback: give no threat, embedding or controller")
+        if isinstance(data, str | PathLike):
+            splits = read_for(model, data)
+            data = splits.undivided or splits.test
+        stream = partial(batches, data, model)
+        read = FittingData(stream, partial(self.scorer, model)).thinned(_room(like))
+        if (shape := read.example.shape[1:]) != like.shape[1:]:
+            raise InputError(
+                f"shifted inputs have shape {tuple(shape)}, not {tuple(like.shape[1:])}"
+            )
+        return read.samples
 
     def for_task(
         self, model: nn.Module, data: FittingData, settings: HealSettings
     ) -> tuple[Healer, FittingData]:
         given = [getattr(self.modality, key) for key in ("tolerance", "ignore_index")]
         if not (options := task_options(model, data, *given)):
-            return self, data
+            return self, self._for_feedback(data, settings) if _is_feedback(settings) else data
+        if _is_feedback(settings):
+            raise InputError(
+                "feedback is for classifiers: to heal a regressor or a segmenter, give eps or a "
+                "threat, or name an embedding such as pca"
+            )
         trainer = settings.trainer and name_of("trainer", settings.trainer)
         if settings.smoothing or trainer not in (None, *_FOR_ANY_TASK):
             what = "smoothing" if settings.smoothing else f"the trainer {trainer}"
@@ -81,7 +122,9 @@ class TensorHealer(Healer):
         stream = partial(
             relabelled, model, data, options.get("tolerance"), options.get("ignore_index")
         )
-        return healer, FittingData(stream, partial(healer.scorer, model))
+        read = FittingData(stream, partial(healer.scorer, model))
+        read.bounds = data.bounds
+        return healer, read
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         device, dtype = placement(model)
@@ -90,6 +133,14 @@ class TensorHealer(Healer):
     def sites(
         self, model: nn.Module, data: FittingData, settings: HealSettings
     ) -> tuple[list[Site], HealSettings]:
+        if _is_feedback(settings):
+            sites, trainer = (
+                unnamed_damage.feedback_sites(model, data.example, settings.sites),
+                settings.trainer,
+            )
+            if isinstance(trainer, ModelDependent):
+                trainer = trainer.for_model(ModelSummary(0, sites, len(sites) >= _DEEP_LAYERS))
+            return sites, settings.model_copy(update={"trainer": trainer})
         sites = find_sites(model, data.example, settings.sites)
         if settings.trainer is None:
             return sites, settings
@@ -115,9 +166,12 @@ class TensorHealer(Healer):
             return data.batches()
         samples, size = data.samples, settings.batch_size or BATCH_SIZE
         for inputs, _ in samples.batches(_CHECKED_AT_ONCE):
-            within(inputs, self.bounds)
+            within(inputs, data.bounds)
         timed = settings.minutes and settings.embedding.sized
-        if timed or getattr(settings.embedding, "at_every_layer", False):
+        if _is_feedback(settings):
+            samples = samples.part(torch.randperm(len(samples))[:_STATISTICS_SAMPLES])
+            size = min(size, batch_size_for(data.example))
+        elif timed or getattr(settings.embedding, "at_every_layer", False):
             samples = samples.split(_SCALE_SAMPLES, seed)[0]
             size = min(size, batch_size_for(data.example))
         return batches(samples, model, size)
@@ -135,19 +189,32 @@ class TensorHealer(Healer):
     def training_view(
         self, healed: Healed, data: Splits, settings: HealSettings
     ) -> tuple[nn.Module, Splits]:
-        model, data = super().training_view(healed, replace(data, bounds=self.bounds), settings)
+        model, data = super().training_view(healed, data, settings)
         inputs, labels = data.train.take(slice(4))
         if _squashed(healed.model, inputs.to(*placement(healed)), labels):
             model = AsLogits(model)
         if isinstance(settings.threat, Corruption) and not getattr(settings.trainer, "threats", ()):
-            source = _Corrupted(data.train, settings.threat, self.bounds)
-            labels = data.train.labels[data.train.ids]
-            data = replace(data, train=Samples(source, labels, torch.arange(len(labels))))
+            source = _Corrupted(data.train, settings.threat, data.bounds)
+            data = replace(data, train=Samples.of(source, data.train.labels[data.train.ids]))
         return model, data
 
-    def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
-        if settings.smoothing is None:
-            return super().learn(healed, data, held, settings)
+    def learn(
+        self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
+    ) -> Healed:
+        if settings.threat is None:
+            healed = unnamed_damage.at_best_strength(self, healed, data, held, settings)
+        elif settings.smoothing is None:
+            healed = super().learn(healed, data, held, settings)
+        else:
+            healed = self._smoothed(healed, data, held, settings)
+        if isinstance(healed.law, DetectingLaw):
+            unnamed_damage.fit_detector(self, healed, data, settings.trainer)
+        return healed
+
+    def _smoothed(
+        self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
+    ) -> Healed:
+        assert settings.smoothing is not None
         # The noise decides a vote's cost, and less training would only raise it.
         report = self.train(healed, data, held, settings)
         smoothed = healed.with_outer(Vote(settings.smoothing))
@@ -179,6 +246,14 @@ def _squashed(model: nn.Module, inputs: Tensor, labels: Tensor) -> bool:
             scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-3
         )
     return not labels.is_floating_point() and gives_probabilities(model, inputs)
+
+
+def _is_feedback(settings: HealSettings) -> bool:
+    return hasattr(settings.controller, "embedding")
+
+
+def _room(example: Tensor) -> int:
+    return max(_LEAST_ROOM, min(_MOST_KEPT, _MOST_BYTES // example[0].nbytes))
 
 
 class _Scores(nn.Module):

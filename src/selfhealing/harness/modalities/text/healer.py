@@ -54,7 +54,7 @@ class TextHealer(Healer):
     most_held: ClassVar[int] = 1000
 
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
-        self.refuse(settings, "smoothing", "batch_size")
+        self.refuse(settings, "smoothing", "batch_size", "disturbances")
         if "threat" not in settings:
             if settings.keys() & {"trainer", "minutes"}:
                 raise InputError("trainer and minutes are for fitting against a threat: give one")
@@ -157,9 +157,11 @@ class TextHealer(Healer):
             return fit.smallest(held, _LEAST_SHARE)
         return tuned(fit, reader_of(fit.model, self.tokenizer), held)
 
-    def learn(self, healed: Healed, data: Samples, held: HeldOut, settings: HealSettings) -> Healed:
+    def learn(
+        self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
+    ) -> Healed:
         return fitted_to_attacks(
-            healed, reader_of(healed.model, self.tokenizer), data, held, settings
+            healed, reader_of(healed.model, self.tokenizer), data.samples, held, settings
         )
 
     def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:

@@ -1,0 +1,161 @@
+"""Feedback on each sample's own statistics: the default way of healing.
+
+At each site t, the error eₜ says how far the sample's statistics lie from those of clean data. A
+small network reads it, with what it read at the site before, and sets the control of the state x:
+
+    hₜ = silu(A eₜ + B hₜ₋₁)          (shift, scale, gains) = C hₜ
+    x  ← m + exp(scale) (x − m) + σ (shift + Up (gains · Down (x − m)/σ))
+
+Here m is the sample's mean over the positions, and σ the features' clean deviation. At a picture
+or a signal itself, the gains act on its frequency bands and on a two-layer convolution instead.
+C starts at zero, so an unfitted controller changes nothing. No sample affects another.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing._torch.precision import without_autocast
+from selfhealing.api.control import DetectingLaw, Law, Rollout, System
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin
+from selfhealing.plugins.controllers.detector import Detector
+from selfhealing.plugins.embeddings.statistics import CleanStatistics, Measured, band_count
+
+_GAIN = 0.3
+"""Scales C, so that one learning rate suits it and the other weights."""
+_MOST_LOG_SCALE = 3.0
+_MOST_FOLDED = 64
+"""Up to this many features, one matrix for each sample is quicker than its factors."""
+
+
+class Feedback(Plugin):
+    """A learned map from each site's error to a shift, a scale and a linear correction."""
+
+    embedding: ClassVar[str] = "statistics"
+    hidden: PositiveInt = 32
+    """The size of h."""
+    rank: PositiveInt = 16
+    """Gains of the linear correction at each site, and channels of the input's convolution."""
+
+    def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        return lambda projections: FeedbackLaw(projections, self)
+
+    def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
+        with torch.random.fork_rng([]):
+            law = FeedbackLaw(projections, self)
+        law.detector.calibration = tensors["detector.calibration"]
+        law.load_state_dict(tensors, strict=False)
+        return law
+
+
+class FeedbackLaw(DetectingLaw):
+    def __init__(self, projections: Sequence[Any], options: Feedback) -> None:
+        if not all(isinstance(each, CleanStatistics) for each in projections):
+            raise InputError("the feedback controller takes the statistics embedding")
+        super().__init__(projections)
+        kinds = (_OnGrid if band_count(each.site) else _OnFeatures for each in projections)
+        self.controls = nn.ModuleList(
+            kind(each, options) for kind, each in zip(kinds, projections, strict=True)
+        )
+        self.detector = Detector([len(each.centre) for each in projections])
+        self.to(projections[0].mean.dtype)
+
+    def forward(self, rollout: Rollout) -> Any:
+        return self.with_errors(rollout)[0]
+
+    def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
+        memory: list[Tensor] = []
+        errors: list[Tensor] = []
+
+        def steer(index: int, state: Tensor) -> Tensor:
+            clean: Any = self.projections[index]
+            control: Any = self.controls[index]
+            with without_autocast(state.device):
+                state = state.to(clean.mean.dtype)
+                errors.append((measured := clean.measured(state)).error)
+                read = control.read(measured.error)
+                memory.append(
+                    functional.silu(read + control.recall(memory[-1]) if memory else read)
+                )
+                shift, scale, gains = (_GAIN * control.out(memory[-1])[:, None]).split(
+                    control.sizes, 2
+                )
+                scale = scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE).exp()
+                steered: Tensor = control(state, measured, clean.std, shift, scale, gains)
+            return steered
+
+        return rollout(steer), torch.cat(errors, 1)
+
+
+class _Control(nn.Module):
+    def __init__(self, clean: CleanStatistics, hidden: int, gains: int) -> None:
+        super().__init__()
+        self.sizes = [clean.site.features, clean.site.features, gains]
+        self.read = nn.Linear(len(clean.centre), hidden)
+        self.recall = nn.Linear(hidden, hidden, bias=False)
+        self.out = nn.Linear(hidden, sum(self.sizes))
+        for weight in self.out.parameters():
+            nn.init.zeros_(weight)
+
+
+class _OnFeatures(_Control):
+    def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
+        size = clean.site.features
+        super().__init__(clean, options.hidden, rank := min(options.rank, size))
+        self.down = nn.Parameter(torch.randn(size, rank) / size**0.5)
+        self.up = nn.Parameter(torch.randn(rank, size) / size**0.5)
+
+    def forward(
+        self,
+        x: Tensor,
+        measured: Measured,
+        std: Tensor,
+        shift: Tensor,
+        scale: Tensor,
+        gains: Tensor,
+    ) -> Tensor:
+        down, up, mean = self.down / std[:, None], self.up * std, measured.mean
+        if len(std) > _MOST_FOLDED or x.shape[1] < len(std):
+            centred = x - mean
+            return torch.addcmul(mean + std * shift, centred, scale) + (centred @ down * gains) @ up
+        matrix = (down * gains) @ up + scale * torch.eye(len(std), dtype=x.dtype, device=x.device)
+        offset = mean + std * shift - mean @ matrix
+        if x.stride(2) != 1:  # the model's own layout has the positions last, and needs no copy
+            return torch.bmm(matrix.mT, x.mT).add_(offset.mT).mT
+        return torch.bmm(x, matrix).add_(offset)
+
+
+class _OnGrid(_Control):
+    def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
+        site, width = clean.site, options.rank
+        self.parts, self.grid = [band_count(site) * site.features, width, width, width], site.grid
+        super().__init__(clean, options.hidden, sum(self.parts))
+        convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(site.grid) - 1]
+        self.first = convolution(site.features, width, 3, padding=1)
+        self.second = convolution(width, site.features, 3, padding=1, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        measured: Measured,
+        std: Tensor,
+        shift: Tensor,
+        scale: Tensor,
+        gains: Tensor,
+    ) -> Tensor:
+        assert measured.bands is not None
+        by_band, stretch, bias, weight = (
+            each.view(-1, each.shape[2], *[1] * len(self.grid))
+            for each in gains.split(self.parts, 2)
+        )
+        centred = ((x - measured.mean) / std).contiguous()
+        hidden = self.first(centred.unflatten(1, self.grid).movedim(-1, 1))
+        change = self.second(torch.addcmul(bias, hidden, 1 + stretch).relu_() * weight)
+        bands = measured.bands * by_band.unflatten(1, (-1, len(std)))
+        change = (change + 2 * bands.sum(1)).flatten(2).mT
+        return measured.mean + std * (shift + scale * (centred + change))

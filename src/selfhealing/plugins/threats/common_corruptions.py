@@ -1,0 +1,108 @@
+"""The common corruptions of Hendrycks and Dietterich (2019), made from the user's own pictures."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import imagecorruptions
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from selfhealing._torch.state import seeded
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.layout import OnImages
+from selfhealing.api.options import Plugin
+from selfhealing.api.threat import CorruptedSet
+from selfhealing.plugins.threats import small_corruptions
+
+FAMILIES = {
+    name: imagecorruptions.get_corruption_names(name)
+    for name in ("noise", "blur", "weather", "digital")
+}
+_KINDS = [kind for kinds in FAMILIES.values() for kind in kinds]
+_SEEDED_APART = ("impulse_noise", "glass_blur")
+"""The library draws these from generators of their own."""
+_LEAST_SIDE = 8
+
+
+class CommonCorruptions(Plugin, OnImages):
+    """15 kinds of noise, blur, weather and digital damage, each at five severities."""
+
+    from_test: ClassVar[bool] = True
+    corruptions: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Kinds, such as `fog`, or the families noise, blur, weather and digital. By default, all."""
+    severities: tuple[Annotated[int, Field(ge=1, le=5)], ...] = Field((1, 2, 3, 4, 5), min_length=1)
+    """From 1, the mildest, to 5."""
+    side: Literal[32, 64, 224] | None = None
+    """Whose severities to use: CIFAR-10-C's, Tiny ImageNet-C's or ImageNet-C's. The default is
+    the nearest to the pictures' shorter side."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        chosen = self.corruptions or (), () if len(self.severities) == 5 else self.severities
+        label = " ".join(["common-corruptions", *(str(each) for part in chosen for each in part)])
+        return {"label": label, "name": "common-corruptions", **self.model_dump(mode="json")}
+
+    def sets(self, test: Samples, seed: int) -> list[CorruptedSet]:
+        first = test.take(slice(1))[0]
+        first = first[:, None] if isinstance(first, Tensor) and first.ndim == 3 else first
+        if not isinstance(first, Tensor) or first.ndim != 4:
+            raise InputError("the common corruptions are for pictures, with a height and a width")
+        channels, *sides = first.movedim(axis := self.axis(first), 1).shape[1:]
+        if channels not in (1, 3) or min(sides) < _LEAST_SIDE:
+            raise InputError(
+                f"the common corruptions take grey or colour pictures of at least {_LEAST_SIDE} "
+                f"pixels a side, not shape {tuple(first.shape[1:])}"
+            )
+        side = self.side or min((32, 64, 224), key=lambda each: abs(np.log(each / min(sides))))
+        if side == 224 and min(sides) < 32:
+            raise InputError("ImageNet-C's severities need pictures of at least 32 pixels a side")
+        labels = test.labels[test.ids]
+        return [
+            CorruptedSet(
+                kind, level, Samples.of(_Copies(test, kind, level, side, axis, seed), labels)
+            )
+            for kind in self._kinds()
+            for level in dict.fromkeys(self.severities)
+        ]
+
+    def _kinds(self) -> list[str]:
+        keys = [
+            each.strip().lower().replace("-", "_").replace(" ", "_")
+            for each in self.corruptions or FAMILIES
+        ]
+        for key in set(keys) - {*_KINDS, *FAMILIES}:
+            raise unknown("corruption", key, [*FAMILIES, *_KINDS])
+        return list(dict.fromkeys(kind for key in keys for kind in FAMILIES.get(key, [key])))
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """Made when they are read. Each picture has its own seed, so it is the same in any batch."""
+
+    clean: Samples
+    kind: str
+    severity: int
+    side: int
+    axis: int
+    seed: int
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        clean = self.clean.take(rows)[0]
+        batch = clean[:, None] if clean.ndim == 3 else clean
+        pictures = (255 * batch.movedim(self.axis, -1)).round().clamp(0, 255).byte().cpu().numpy()
+        with seeded(0):
+            found = np.stack([*map(self._corrupted, pictures, rows.tolist())])
+        return torch.from_numpy(found).movedim(-1, self.axis).reshape(clean.shape)
+
+    def _corrupted(self, picture: Any, row: int) -> Any:
+        np.random.seed([self.seed % 2**32, _KINDS.index(self.kind), self.severity, row])
+        colour = picture.repeat(3 // picture.shape[2], 2)
+        if self.side != 224:
+            found = small_corruptions.corrupted(colour, self.kind, self.severity, self.side)
+        else:
+            own = {"seed": np.random.randint(2**31)} if self.kind in _SEEDED_APART else {}
+            found = imagecorruptions.corrupt(colour, self.severity, self.kind, **own)
+        return found[..., 1:2] if picture.shape[2] == 1 else found
