@@ -34,6 +34,9 @@ def check_controller(controller: Any) -> Iterator[str]:
 def _check_loop(embedding: Embedding, controller: Controller) -> Iterator[str]:
     data, model = toys.pictures(), toys.network().double()
     healed = heal(model, data.train, embedding=embedding, controller=controller, max_drop=0.9)
+    if healed.recipe.tuning.get("trained") == 0:  # as it is, it would pass by doing nothing
+        for weight in healed.law.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
     inputs = data.test.take(slice(5))[0].double()
     with torch.no_grad():
         together = healed(inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._registry.lookup import build
 from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
 from selfhealing.api.requirements import Batch, Constraint, Part, Task
 from selfhealing.api.scores import class_scores, task_loss
@@ -81,6 +82,9 @@ def check_trainer(trainer: Any) -> Iterator[str]:
         return model.eval()
 
     inputs, labels = data.train.take()
+    if hasattr(trainer, "disturbed"):  # it learns the model's own answers, and not the labels
+        build("trainer", {"name": "erm", "epochs": 100}).train(first, data)
+        inputs, labels = trainer.disturbed(inputs.repeat(8, 1, 1, 1), data.bounds), labels.repeat(8)
     if not task_loss(trained()(inputs), labels) < task_loss(first(inputs), labels):
         yield "The training loss doesn't fall: `train` must fit the model in place."
     other = replace(data.test, labels=(data.test.labels + 1) % 3)
