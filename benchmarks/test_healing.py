@@ -5,8 +5,8 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
+from benchmarks.overhead import overhead
 from selfhealing.api.data import Samples, Splits
-from selfhealing.harness.kinds.robustness.measures import overhead
 from selfhealing.plugins.models.resnets import PreActResNet
 
 

@@ -7,9 +7,9 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
+from benchmarks.overhead import text_overhead
 from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader
-from selfhealing.harness.kinds.robustness.text_measures import overhead
 from selfhealing.plugins.attacks.text.recipes import DeepWordBug, load_textattack
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -31,7 +31,7 @@ def test_pid_costs_at_most_5_percent_on_distilbert(task):
         healed = sh.heal(
             reader.model, data.train.split(500, 0)[0], preset="paper-pid", controller=gains
         )
-        ratios[name] = sorted(overhead(reader, healed, data.test.texts) for _ in range(3))
+        ratios[name] = sorted(text_overhead(reader, healed, data.test.texts) for _ in range(3))
         print(f"\n{name} over plain:", *(f"{each:.3f}" for each in ratios[name]))
     assert ratios["PD"][1] <= 1.05
 

@@ -8,10 +8,10 @@ The step `fit` writes CONTROLLER, and the others read it. Times are the process'
 import sys
 import time
 
-from selfhealing.harness.kinds.robustness.text_measures import overhead
 from torch import nn
 
 import selfhealing as sh
+from benchmarks.overhead import text_overhead
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded
 
@@ -58,7 +58,7 @@ def run(step, file, data):
         healed = sh.load(file, reader.model)
         both = (clean(type(reader)(m, reader.tokenizer), data.test) for m in (reader.model, healed))
         print("clean on all validation sentences, plain and healed:", *both)
-        print("time over the plain pass:", overhead(reader, healed, data.test.texts))
+        print("time over the plain pass:", text_overhead(reader, healed, data.test.texts))
     else:
         count, attack = ATTACKS[step]
         healed, texts = sh.load(file, reader.model), data.test.split(count, 0)[0]

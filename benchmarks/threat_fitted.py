@@ -10,11 +10,11 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, header, parser, row, wanted
+from benchmarks.overhead import overhead
 from benchmarks.subjects import CNN, Subject
 from selfhealing._registry.lookup import build
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.kinds.robustness.figures import three_numbers
-from selfhealing.harness.kinds.robustness.measures import overhead
 from selfhealing.harness.training.cache import prepared_model
 
 BASE = Subject("fashion-mnist", CNN, "erm", "linf", 0.1, epochs=4)
