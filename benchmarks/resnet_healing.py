@@ -58,8 +58,8 @@ def fit(name, model, train, threat, minutes, trainer):
         options = {**ALL_WEIGHTS, **threat, "minutes": minutes, **trainer}
         with seeded(0):
             return model, build("trainer", options).train(model, Splits(train, train, ()))
-    aim = {} if "preset" in FITS[name] else {"threat": threat, "minutes": minutes}
-    healed = sh.heal(model, train, **aim, **FITS[name], trainer=trainer or None, max_drop=0.5)
+    aim = {} if "preset" in FITS[name] else {"threat": threat, "minutes": minutes, "max_drop": 0.5}
+    healed = sh.heal(model, train, **aim, **FITS[name], trainer=trainer or None)
     return healed, dict(healed.recipe.tuning)
 
 

@@ -158,4 +158,4 @@ class _OnGrid(_Control):
         change = self.second(torch.addcmul(bias, hidden, 1 + stretch).relu_() * weight)
         bands = measured.bands * by_band.unflatten(1, (-1, len(std)))
         change = (change + 2 * bands.sum(1)).flatten(2).mT
-        return measured.mean + std * (shift + scale * (centred + change))
+        return torch.addcmul(measured.mean, std, shift + scale * (centred + change))

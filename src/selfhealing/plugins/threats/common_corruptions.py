@@ -56,7 +56,8 @@ class CommonCorruptions(Plugin, OnImages):
                 f"the common corruptions take grey or colour pictures of at least {_LEAST_SIDE} "
                 f"pixels a side, not shape {tuple(first.shape[1:])}"
             )
-        side = self.side or min((32, 64, 224), key=lambda each: abs(np.log(each / min(sides))))
+        nearest: int = min((32, 64, 224), key=lambda each: abs(np.log(each / min(sides))))
+        side = self.side or nearest
         if side == 224 and min(sides) < 32:
             raise InputError("ImageNet-C's severities need pictures of at least 32 pixels a side")
         labels = test.labels[test.ids]

@@ -52,7 +52,7 @@ def _own_embedding(controller: Any) -> str | None:
     """The embedding that a controller goes with, if it names one."""
     name = controller.get("name") if isinstance(controller, Mapping) else controller
     known = isinstance(name, str) and installed().has("controller", name)
-    kind = installed().find("controller", name).load() if known else controller
+    kind = installed().find("controller", str(name)).load() if known else controller
     return getattr(kind, "embedding", None)
 
 

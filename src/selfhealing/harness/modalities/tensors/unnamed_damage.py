@@ -25,6 +25,7 @@ ALLOWANCE = 0.01
 _MOST_SITES = 10
 """Damage shows early, and each site adds about 2% to a pass."""
 _FEWEST_NORMALISATIONS = 3
+_MOST_DRAWS = 10
 _MOST_TRIED, _DETECTOR_SHARE = 500, 0.1
 """Samples on which the gain is measured, and for the detector as a share of the training's."""
 
@@ -54,12 +55,10 @@ def at_best_strength(
     healer: Healer, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
 ) -> Healed:
     """Train under disturbances, and keep as much of that as clean accuracy allows."""
-    start, trainer = copy.deepcopy(healed.law.state_dict()), settings.trainer
+    start = copy.deepcopy(healed.law.state_dict())
     healed.noting(**healer.train(healed, data, held, settings))
     healed.noting(**taken_back(healed, start, held, settings.allowance(ALLOWANCE), warn=False))
-    clean = torch.cat(held.inputs)[:_MOST_TRIED]
-    damaged = [trainer.disturbed(x, healed.recipe.bounds) for x in clean.split(len(held.inputs[0]))]  # type: ignore[union-attr]
-    before, after = (held.right(held.scores(each, damaged)) for each in (held.model, healed))
+    before, after = _right_when_disturbed(healed, held, settings.trainer)
     if data.shifted is None and likely_most(before - after) >= 0:
         healed.law.load_state_dict(start)
         healed.noting(drop=0.0, trained=0.0)
@@ -70,6 +69,20 @@ def at_best_strength(
         )
     means = (float(each.double().mean()) for each in (before, after))
     return healed.noting(**dict(zip(("disturbed_before", "disturbed_after"), means, strict=True)))
+
+
+def _right_when_disturbed(healed: Healed, held: HeldOut, trainer: Any) -> Tensor:
+    """Per sample, the share of disturbed copies that the model gets right, and the healed one.
+
+    Few samples are disturbed many times each, or a real gain would be lost in the draws' noise.
+    """
+    clean, draws = torch.cat(held.inputs)[:_MOST_TRIED], []
+    for _ in range(min(_MOST_DRAWS, (_MOST_TRIED // len(clean)) ** 2)):
+        parts = clean.split(len(held.inputs[0]))
+        damaged = [trainer.disturbed(each, healed.recipe.bounds) for each in parts]
+        both = [held.right(held.scores(each, damaged)) for each in (held.model, healed)]
+        draws.append(torch.stack(both).double())
+    return torch.stack(draws).mean(0)
 
 
 def fit_detector(healer: Healer, healed: Healed, data: FittingData, trainer: Any) -> None:
