@@ -42,6 +42,7 @@ _SORTED_AT_ONCE = 8192
 """Texts are batched by length within this many."""
 _SCALE_SAMPLES = 128
 """Texts whose states set the scale of a learned correction."""
+_FEWEST_TEXTS = 4
 _GRAPH_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -94,7 +95,7 @@ class TextHealer(Healer):
         items, labels = texts_or_tokens(data, names)
         if isinstance(items[0], Mapping) and (settings.threat or settings.tune):
             raise InputError("attacks need the texts themselves, and these are tokenized")
-        if settings.threat and self.held_share * len(items) < 1:
+        if settings.threat and len(items) < _FEWEST_TEXTS:
             raise InputError("too few texts to fit against a threat: give more")
 
         def stream() -> Iterator[AnyBatch]:
