@@ -139,3 +139,18 @@ def test_an_export_has_the_folded_weights_and_leaves_the_model_alone(fitted, tmp
     torch.testing.assert_close(program.module()(x), healed(x), atol=1e-3, rtol=1e-4)
     assert sum("batch_norm" in str(node.target) for node in program.graph.nodes) == 5  # of 7
     assert healed.model(x).equal(before)
+
+
+def test_an_export_folds_a_published_models_own_normalisation(tmp_path):
+    layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2)
+    layers[1].running_mean += 2
+    model, x = (
+        sh.pretrained(nn.Sequential(*layers).eval(), mean=0.5, std=0.2),
+        torch.rand(99, 1, 4, 4),
+    )
+    embedding, trainer = {"name": "residual", "form": "affine"}, {"name": "pgd-at", "epochs": 1}
+    healed = sh.heal(model, x, sites=["1"], embedding=embedding, eps=0.1, trainer=trainer)
+    assert healed.folds.places
+    sh.export(healed, tmp_path / "healed.pt2", x)
+    found = torch.export.load(tmp_path / "healed.pt2").module()(x)
+    torch.testing.assert_close(found, healed(x), atol=1e-4, rtol=1e-4)

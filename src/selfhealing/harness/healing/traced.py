@@ -28,8 +28,8 @@ class Traceable(nn.Module):
             if index in steps:
                 layer = self.wired.model.get_submodule(place.layer)
                 layer.weight, layer.bias = (nn.Parameter(t, False) for t in steps[index].folded())
-                if place.norm:
-                    self.wired.model.set_submodule(place.norm, nn.Identity())
+                if place.norm:  # in place, since the model may reach it under another name too
+                    self.wired.model.get_submodule(place.norm).__class__ = nn.Identity
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.sites:

@@ -137,7 +137,8 @@ def layer_errors(rows: Sequence[Row]) -> Figure:
     for each, row in zip(axes, rows, strict=True):
         for key, (label, colour) in series.items():
             if key in row["layers"] and (key != "adaptive" or "name" not in row["threat"]):
-                each.plot(row["layers"][key], "o-", color=colour, label=label)
+                shown = label.split(",")[0] if "sets" in row else label  # which has no attack
+                each.plot(row["layers"][key], "o-", color=colour, label=shown)
         sites = [".".join(name.split(".")[-2:]) for name in row["layers"]["sites"]]
         each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
         each.set_title(f"{row['name']}, {threat_name(row['threat'])}")

@@ -127,7 +127,7 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
             Section("Embeddings", tables=[Table(["defence", "sites", "share kept"], cells)])
         )
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
-        text = "Above each attacked image is the undefended model's answer, in red if it is wrong."
+        text = "Above each changed image is the undefended model's answer, in red if it is wrong."
         text += defended * (
             " Below it is the same image after the control at the input, if any, with the healed "
             "model's answer."
