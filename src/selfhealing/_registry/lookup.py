@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pluggy
@@ -162,7 +162,7 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
         elif options:
             raise InputError(f"the {kind} {name!r} takes no options")
         else:
-            plugin = factory()
+            plugin = factory if kind == "defence" and not isinstance(factory, type) else factory()
     if protocol is not None and (isinstance(plugin, type) or not isinstance(plugin, protocol)):
         raise InputError(
             f"{repr(spec)[:60]} is no {protocol.__name__}: give a name, a mapping with `name`, "
@@ -172,8 +172,8 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
 
 
 def name_of(kind: str, plugin: object) -> str:
-    """The name under which the plugin's class is registered, or else where that class is."""
-    cls = type(plugin)
+    """The name under which the plugin's class or function is registered, or else where that is."""
+    cls = plugin if isinstance(plugin, FunctionType) else type(plugin)
     target = f"{cls.__module__}:{cls.__qualname__}"
     entries = installed().entries[kind].items()
     return next((name for name, each in entries if each.ref.target in (target, cls)), target)

@@ -17,6 +17,7 @@ from .data import Model as Model
 from .data import Samples as Samples
 from .data import Splits as Splits
 from .data import Trainer as Trainer
+from .defence import Defence as Defence
 from .errors import AttackError as AttackError
 from .errors import InputError as InputError
 from .hooks import Ref as Ref

@@ -1,6 +1,6 @@
 """The pluggy hooks through which every part, built-in or not, is registered."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,8 @@ class Ref:
     """A named plugin that is imported only when it is used."""
 
     name: str
-    target: str | type
-    """`"module:attribute"` or the class itself; for an experiment, its TOML file's path."""
+    target: str | Callable[..., Any]
+    """`"module:attribute"`, or the class or a defence's function; for an experiment, its path."""
     summary: str = ""
     needs: tuple[str, ...] = ()
     """Top-level modules that must be installed."""
@@ -65,6 +65,11 @@ class Specifications:
     @_hookspec
     def register_datasets(self) -> Iterable[Ref]:
         """Labelled data: `data.Dataset`, `table.TableSource` or `text.TextSource`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_defences(self) -> Iterable[Ref]:
+        """Ways to defend a model, to compare with healing: `defence.Defence`, or a function."""
         raise NotImplementedError
 
     @_hookspec
@@ -120,6 +125,7 @@ HOOKS = {
     "controller": "register_controllers",
     "corruption": "register_corruptions",
     "dataset": "register_datasets",
+    "defence": "register_defences",
     "dynamics": "register_dynamics",
     "embedding": "register_embeddings",
     "experiment": "register_experiments",

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from selfhealing._registry.lookup import build, installed, plugin_kind
 from selfhealing._torch.state import seeded
 from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
-from selfhealing.testing import attacks, control, learning, retention, statements
+from selfhealing.testing import attacks, control, defences, learning, retention, statements
 
 __all__ = ["Unchecked", "assert_conforms", "problems"]
 
@@ -20,6 +20,7 @@ _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "controller": control.check_controller,
     "corruption": attacks.check_corruption,
     "dataset": learning.check_dataset,
+    "defence": defences.check_defence,
     "dynamics": retention.check_dynamics,
     "embedding": control.check_embedding,
     "experiment": statements.check_experiment,

@@ -27,6 +27,7 @@ from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.healing.settings import HealSettings, with_preset
 from selfhealing.harness.inputs.shorthands import data_table
 from selfhealing.harness.inputs.threats import threat_settings
+from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.modalities.setup import Setup
 from selfhealing.harness.modalities.tensors.experiments import TensorSetup
 from selfhealing.harness.modalities.text.experiments import TextSetup
@@ -47,7 +48,11 @@ class Defence(HealSettings):
 
     @property
     def file(self) -> str:
-        return "controllers/" + re.sub(r"[^\w+-]+", "-", self.title.lower())[:80] + ".safetensors"
+        return _file(self.title)
+
+
+def _file(title: str) -> str:
+    return "controllers/" + re.sub(r"[^\w+-]+", "-", title.lower())[:80] + ".safetensors"
 
 
 def setup_of(data: object) -> type[Setup]:
@@ -77,9 +82,19 @@ def _threat(spec: Any, info: ValidationInfo) -> Any:
     return setup_of(info.data.get("data")).threat(spec)
 
 
-def _defence(table: Any, info: ValidationInfo) -> Any:
-    healer = setup_of(info.data.get("data")).healer()
-    return healer.completed(with_preset(table)) if isinstance(table, Mapping) else table
+def _defence(given: Any, info: ValidationInfo) -> Defence | Baseline:
+    setup = setup_of(info.data.get("data"))
+    if isinstance(given, Defence):
+        return given
+    if (baseline := Baseline.read(given)) is None:
+        return Defence.model_validate(setup.healer().completed(with_preset(given)))
+    if setup is TextSetup:
+        raise InputError(f"the defence {baseline.title!r} is for tensors, and the data has texts")
+    return baseline
+
+
+def _defence_table(defence: Defence | Baseline) -> dict[str, Any]:
+    return defence.table if isinstance(defence, Baseline) else defence.model_dump(mode="json")
 
 
 class Robustness(Evaluation, Experiment):
@@ -89,7 +104,11 @@ class Robustness(Evaluation, Experiment):
     model: Annotated[Any, Built("model"), BeforeValidator(_model)]
     trainer: Annotated[Trainer, Built("trainer")] | None = None
     """The default is `erm` for a model of tensors without weights, and none otherwise."""
-    defences: tuple[Annotated[Defence, BeforeValidator(_defence)], ...] = cast(Any, ({},))
+    defences: tuple[
+        Annotated[Defence | Baseline, PlainValidator(_defence), PlainSerializer(_defence_table)],
+        ...,
+    ] = cast(Any, ({},))
+    """Each is a table of `heal`'s settings, or a defence plugin's name or table."""
     threats: tuple[
         Annotated[Any, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
     ] = Field(default=cast(Any, None), min_length=1)
@@ -139,8 +158,9 @@ class Robustness(Evaluation, Experiment):
     @model_validator(mode="after")
     def _consistent(self) -> "Robustness":
         setup_of(self.data).check_keys(self)
-        files = [defence.file for defence in self.defences]
+        files = [_file(defence.title) for defence in self.defences]
         for defence in self.defences:
-            if files.count(defence.file) > 1 or defence.title == UNDEFENDED:
-                raise InputError(f"the defence name {defence.title!r} is taken: give each a `name`")
+            if files.count(_file(title := defence.title)) > 1 or title == UNDEFENDED:
+                key = "label" if isinstance(defence, Baseline) else "name"
+                raise InputError(f"the defence name {title!r} is taken: give each a `{key}`")
         return self

@@ -1,6 +1,7 @@
 """Running a robustness experiment: train, heal, attack, and write the results."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.threats import Union, aimed, members
 from selfhealing.harness.kinds.robustness.adversarial import save_adversarial
+from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.kinds.robustness.heading import heading
 from selfhealing.harness.kinds.robustness.outputs import ADVERSARIAL, Outputs, Setting
@@ -65,7 +67,10 @@ class _Study:
         store = run.store.within(subject.model, subject.identity)
         self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
         for defence in subject.defences:
-            self._fit(defence, store)
+            if isinstance(defence, Baseline):
+                self._defend(defence, store)
+            else:
+                self._fit(defence, store)
         self.pending = [assessment.submit(self.candidates) for assessment in self.assessments]
 
     def report(self, pending: Sequence[AllStarted]) -> None:
@@ -127,6 +132,19 @@ class _Study:
         healed = from_record(record, subject.model)
         timed = scope.fetch(lambda: Record(notes={"ratio": subject.overhead(healed)}), "overhead")
         self.candidates.append(Candidate(defence.title, healed, scope.within(record.tensors)))
+        self.overheads.append(timed.notes["ratio"])
+
+    def _defend(self, baseline: Baseline, store: Store) -> None:
+        """Its module can be anything, so it is made again in each run, and known by its content."""
+        subject = self.subject
+        with baseline.blamed(), checkpointing(store.folder, store.scope):
+            module = subject.defend(baseline)
+            scope = store.within(module)
+            # A copy is timed, since a module that adapts would learn from the test samples.
+            timed = scope.fetch(
+                lambda: Record(notes={"ratio": subject.overhead(deepcopy(module))}), "overhead"
+            )
+        self.candidates.append(Candidate(baseline.title, module, scope))
         self.overheads.append(timed.notes["ratio"])
 
 

@@ -50,9 +50,12 @@ def _setting(settings: list[Setting], number: int | None) -> Setting:
 
 def _defence(setting: Setting, run: StoredRun, name: str | None) -> Defence:
     """Without a name, the most robust over the run's threats, of those that hurt under none."""
-    defences = {each.title: each for each in setting.experiment.defences}
+    every = setting.experiment.defences
+    defences = {each.title: each for each in every if isinstance(each, Defence)}
+    if name not in defences and any(each.title == name for each in every):
+        raise InputError(f"{name} is a defence plugin, and only healed models are exported")
     if not defences:
-        raise InputError(f"{run.folder} has no defences, so there is no healed model to export")
+        raise InputError(f"{run.folder} has no defences that heal, so there is no model to export")
     if name is not None and name not in defences:
         raise unknown("defence", name, defences)
     rows = [row for row in run.results["rows"] if row.get("setting") == setting.keys.get("setting")]

@@ -1,11 +1,13 @@
 """One setting's model, trained if the experiment asks, with its data and its defences."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from selfhealing._registry.defences import defended
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.harness.core.guard import frozen
@@ -17,6 +19,7 @@ from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.heal import fit_controller
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
+from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.kinds.robustness.experiment import Defence, Robustness, setup_of
 
 
@@ -34,9 +37,12 @@ class Subject:
             )
         self.test, self.ids = self.drawn(data.test)
         self.fitting = _subset(data.train, experiment.fit_samples, experiment.seed)
-        self.defences = [self._bound(defence) for defence in experiment.defences]
+        self.defences = [
+            self._bound(each) if isinstance(each, Defence) else each for each in experiment.defences
+        ]
         for defence in self.defences:
-            self.healer.check(defence)
+            if isinstance(defence, Defence):
+                self.healer.check(defence)
         example = self.test.take(slice(1))[0]
         if setup.train is not None:
             # Refusals come before training, but an untrained model's answers on texts mean nothing.
@@ -61,11 +67,23 @@ class Subject:
         seed, reused = self.experiment.seed, self.kept["embeddings"]
         return fit_controller(self.healer, self.model, self.fitting, defence, seed, reused)
 
-    def overhead(self, healed: Healed) -> float:
-        """The healed forward pass's time over the plain one's."""
+    def defend(self, baseline: Baseline) -> nn.Module:
+        data = replace(self.setup.data, train=self.fitting)
+        module = defended(baseline.defence, self.model, data, self.experiment.seed)
+        few = self.modality.prepare(self.model, self.fitting.take(slice(4))[0])[0]
+        shapes = []
+        for each in (deepcopy(module), self.model):  # a call may change the module's state
+            with frozen(each, 0):
+                shapes.append(tuple(self.modality.scorer(each, few)(few).shape))
+        if shapes[0] != shapes[1]:
+            raise InputError("its scores have shape {}, and the model's {}".format(*shapes))
+        return module
+
+    def overhead(self, model: nn.Module) -> float:
+        """The defended forward pass's time over the plain one's."""
         batch, seconds = self.setup.timed(self.test)
-        with frozen(healed, 0):
-            ours, plain = (self.healer.scorer(each, batch) for each in (healed, healed.model))
+        with frozen(model, 0), frozen(self.model, 0):
+            ours, plain = (self.healer.scorer(each, batch) for each in (model, self.model))
             # Copying to the CPU waits for the device.
             return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), seconds)
 

@@ -1,0 +1,17 @@
+"""Other people's defences, as baselines for healing."""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, hookimpl
+
+
+@hookimpl
+def register_defences() -> Iterator[Ref]:
+    yield Ref("batch-norm", f"{__name__}.batch_norm:BatchNorm", "Statistics from each test batch")
+    yield Ref("tent", f"{__name__}.tent:Tent", "Lowers the entropy of its answers as it runs")
+    yield Ref(
+        "fine-tuning",
+        f"{__name__}.fine_tuning:FineTuning",
+        "Trains every weight, by default under random disturbances",
+        example={"trainer": {"epochs": 2}},
+    )
