@@ -41,7 +41,7 @@ def test_the_prior_counts_as_samples():
     layer, x = nn.BatchNorm1d(1, eps=1e-12).eval(), torch.tensor([[2.0], [6.0]])
     # Six samples of mean 0 and variance 1, with two of mean 4 and variance 4.
     torch.testing.assert_close(made(layer, "batch-norm", prior=6)(x), (x - 1) / 1.75**0.5)
-    torch.testing.assert_close(made(layer, "batch-norm")(x[:1]), x[:1])
+    torch.testing.assert_close(made(layer, "batch-norm", prior=0)(x[:1]), x[:1])
 
 
 @pytest.mark.parametrize("episodic", [False, True])
@@ -84,6 +84,7 @@ def test_fine_tuning_moves_every_weight_of_a_copy(model):
     before = deepcopy(model.requires_grad_(False))
     tuned = made(model, "fine-tuning", trainer={"epochs": 1})
     assert not any(map(torch.equal, tuned.parameters(), before.parameters()))
+    assert tuned[1].running_mean.equal(before[1].running_mean)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
 
 

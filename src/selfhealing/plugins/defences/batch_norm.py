@@ -16,8 +16,8 @@ from selfhealing.api.options import Number, Plugin
 class BatchNorm(Plugin):
     """Normalises by the statistics of the batch at hand, so an answer depends on batch mates."""
 
-    prior: Number = Field(default=0, ge=0)
-    """How many samples the training statistics count for. Small batches need about 16."""
+    prior: Number = Field(default=4, ge=0)
+    """How many samples the training statistics count for. A mixed stream does better with more."""
 
     def defend(self, model: nn.Module, data: Splits) -> nn.Module:
         if not use_batch_statistics(model, self.prior):

@@ -24,13 +24,14 @@ class Tent(Plugin):
     """Batch-norm adaptation, and Adam on the scales and shifts of the normalisation layers."""
 
     learning_rate: Number = Field(default=1e-3, gt=0)
+    """The paper's, for batches of about 100. Smaller batches need a lower one."""
     steps: PositiveInt = 1
     """Updates on each batch."""
     episodic: bool = False
     """Start afresh on each batch, and answer after its updates. Otherwise the updates carry over
     to the next batch, and the answer is that of the pass before the last one."""
-    prior: Number = Field(default=0, ge=0)
-    """How many samples BatchNorm's training statistics count for."""
+    prior: Number = Field(default=4, ge=0)
+    """How many samples BatchNorm's training statistics count for. The paper has 0."""
 
     def defend(self, model: nn.Module, data: Splits) -> nn.Module:
         if data.train.labels.ndim != 1 or data.train.labels.is_floating_point():
@@ -76,8 +77,8 @@ class _Adapting(nn.Module):
         (slope,) = torch.autograd.grad(entropy, leaf, retain_graph=x.requires_grad)
         if slope.isfinite().all():
             options = {**_ADAM, "lr": self.options.learning_rate, "foreach": False}
-            state = [moments[0]], [moments[1]], [], [taken]
-            adam([affine], [slope], *state, amsgrad=False, maximize=False, **options)
+            options |= {"amsgrad": False, "maximize": False}
+            adam([affine], [slope], [moments[0]], [moments[1]], [], [taken], **options)
         return scores
 
     def _scores(self, x: Tensor, affine: Tensor) -> Tensor:
