@@ -28,8 +28,8 @@ KINDS = [kind for kinds in FAMILIES.values() for kind in kinds]
 METHODS = ("none", "batch-norm", "tent", "fine-tuning", "feedback")
 USUAL, SINGLE, MIXED = "one kind at a time, batch 64", "one kind, batch 1", "mixed kinds, batch 64"
 ADAPTING = {
-    "batch-norm": {USUAL: {}, SINGLE: {"prior": 16}, MIXED: {}},
-    "tent": {USUAL: {}, SINGLE: {"prior": 16}, MIXED: {}},
+    "batch-norm": {USUAL: {}, SINGLE: {}, MIXED: {"prior": 256}},
+    "tent": {USUAL: {"learning_rate": 1e-2}, SINGLE: {"learning_rate": 2e-5}, MIXED: {"prior": 64}},
 }
 
 

@@ -46,7 +46,7 @@ def plugin(project, monkeypatch):
 def test_plugins_meet_the_attacks_beside_healing(project, run, command):
     ours = "{name='tent', embedding={name='pca', rank=20}}"
     listed = f"defences=['blank', {{name='same', label='copy'}}, 'masking', {ours}]"
-    rows = {row["defence"]: row for row in run("--set", listed)}
+    rows = {row["defence"]: row for row in run("--set", listed, "--set", "samples=20")}
     assert list(rows) == ["none", "blank", "copy", "masking", "tent"]
     assert "fit" in rows["tent"]
     table = pd.read_json(project / "out/samples.jsonl", lines=True).groupby("defence")
