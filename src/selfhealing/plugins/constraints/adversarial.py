@@ -49,7 +49,7 @@ class AdversarialLoss(Capped, InnerAttack):
             return highest
 
         name = f"loss within {self.norm} {np.max(self.eps):.3g}"
-        threat = {key: getattr(self, key) for key in Ball.model_fields}
+        threat = {"threat": {key: getattr(self, key) for key in Ball.model_fields}}
         return self.capped(
             Requirement((name,), self.level, losses, adversary=Adversary(threat, pushed))
         )

@@ -122,6 +122,7 @@ def _attacked(experiment: Requirements, result: Trained, task: Task) -> dict[str
     if experiment.threat is None:
         return {}
     how: dict[str, Any] = {key: getattr(experiment, key) for key in ("effort", "rho", "seed")}
-    how |= dict(experiment.threat)
-    found = evaluate(result.model, task.splits().test, bounds=task.bounds, **how)
+    found = evaluate(
+        result.model, task.splits().test, threat=experiment.threat, bounds=task.bounds, **how
+    )
     return {"attack": found.summary()}
