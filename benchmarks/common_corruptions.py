@@ -58,7 +58,7 @@ def fitted(name, folder):
         return model
     if not (path := folder / f"resnet20-{name}.safetensors").exists():
         if name == "feedback":
-            sh.save(sh.heal(model, cifar().train.take()[0]), path)
+            sh.save(sh.heal(model, cifar().train.take()), path)
         else:
             Record(defended(build("defence", name), model, cifar(), 0).state_dict()).write(path)
         print(f"{name} was fitted in {time.process_time() - start:.0f} CPU s.", flush=True)
