@@ -37,6 +37,7 @@ nav:
       - Requirements: theory-requirements.md
   - Results: results.md
   - Results for healing: results-healing.md
+  - Results for corruptions: results-corruptions.md
   - Results for texts: results-text.md
   - Results for retention: results-retention.md
   - Results for requirements: results-requirements.md

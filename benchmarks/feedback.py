@@ -106,8 +106,8 @@ def transformer(given, _images):
     assert len(files) == 1000
     pictures = [ImageOps.fit(Image.open(each).convert("RGB"), (224, 224)) for each in files]
     x, y = torch.tensor(np.stack(pictures)).permute(0, 3, 1, 2) / 255, torch.arange(1000)
-    model, test = sh.pretrained("facebook/deit-tiny-patch16-224"), y % 20 == 0
-    path = given.models / "deit-tiny.safetensors"
+    model, test = sh.pretrained("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"), y % 20 == 0
+    path = given.models / "vit-tiny.safetensors"
     model = healed(path, model, (x[~test], y[~test]), max_drop=0.05)
     kinds = ["gaussian_noise", "defocus_blur", "fog", "contrast", "jpeg_compression"]
     threat = {"name": "common-corruptions", "corruptions": kinds, "severities": [5]}
