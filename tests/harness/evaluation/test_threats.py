@@ -167,7 +167,7 @@ def test_one_of_several_inputs_is_attacked(attacked, threat):
         ({"norm": "l0", "eps": 0.5}, "whole number"),
         ({"norm": "l0", "eps": 2, "bounds": None}, "give bounds"),
         ({"threat": []}, "can't be empty"),
-        ({"eps": 0.1, "threat": "blur"}, "give one of"),
+        ({"eps": 0.1, "threat": "blur"}, "give either eps or a threat"),
     ],
 )
 def test_a_threat_that_does_not_apply_gets_one_line(options, cause):
