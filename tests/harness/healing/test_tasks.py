@@ -21,7 +21,7 @@ def regressor():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"eps": 0.01, "trainer": {"epochs": 1}, "sites": ["input"]}],
+    [{"embedding": "pca"}, {"eps": 0.01, "trainer": {"epochs": 1}, "sites": ["input"]}],
 )
 def test_a_healed_regressor_errs_less_under_attack(regressor, options, tmp_path):
     model, train, test = regressor
