@@ -16,6 +16,7 @@ def run(
     overwrite: Overwrite = False,
     overrides: running.Overrides = None,
     samples: running.SampleCount = None,
+    full: Annotated[bool, typer.Option("--full", help="Run the file's [full] size.")] = False,
     save_adversarial: running.SaveAdversarial = False,
     device: running.Device = "cpu",
     workers: running.WorkerCount = None,
@@ -29,6 +30,10 @@ def run(
     def read() -> Any:
         from selfhealing.harness.runs.runner import read_experiment
 
-        return read_experiment(path, running.changes(overrides, samples, save_adversarial))
+        found = read_experiment(path, running.changes(overrides, samples, save_adversarial), full)
+        if found.minutes is not None:
+            time = f"about {found.minutes:,g} minutes of one CPU core"
+            typer.echo(f"As written, {path.stem} takes {time}.", err=True)
+        return found
 
     running.execute(read, out or Path("runs", path.stem), where, require, as_json, overwrite)

@@ -24,6 +24,8 @@ class Experiment(Options):
     """The size of a seeded random subset to run on."""
     plugins: tuple[UserPath, ...] = ()
     """Local Python files whose hooks are registered first."""
+    minutes: float | None = Field(default=None, gt=0, exclude=True)
+    """The CPU time that the file takes as written, which `run` states before it starts."""
 
 
 @dataclass(frozen=True)

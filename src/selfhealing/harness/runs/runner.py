@@ -24,8 +24,8 @@ class _LocalPlugins(Options):
     plugins: tuple[UserPath, ...]
 
 
-def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
-    return checked_experiment(read_settings(path, overrides), path.parent, path.name)
+def read_experiment(path: Path, overrides: Sequence[str] = (), full: bool = False) -> Experiment:
+    return checked_experiment(read_settings(path, overrides, full), path.parent, path.name)
 
 
 def checked_experiment(settings: Mapping[str, Any], folder: Path, source: str) -> Experiment:

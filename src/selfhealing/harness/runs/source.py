@@ -33,12 +33,22 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text, which TOML must be") from None
 
 
-def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The file's tables, with each `KEY=VALUE` of `overrides` applied."""
+def read_settings(path: Path, overrides: Sequence[str] = (), full: bool = False) -> dict[str, Any]:
+    """The file's tables, with each `KEY=VALUE` of `overrides` applied.
+
+    With `full`, each key of the file's `[full]` table first replaces the value of that key.
+    """
     try:
         settings = tomli.loads(read_text(path))
     except (tomli.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    full_size = settings.pop("full", {})
+    if not isinstance(full_size, dict) or (full and not full_size):
+        raise InputError(f"{path.name} has no [full] table, which holds the keys of the full size")
+    if full:
+        settings.pop("minutes", None)
+        for key, value in full_size.items():
+            assign(settings, key, value)
     return overridden(settings, overrides)
 
 
