@@ -25,7 +25,7 @@ from selfhealing.harness.inputs.outside import Given, as_tensors
 from selfhealing.harness.inputs.published import pretrained, read_for
 from selfhealing.harness.inputs.table_threats import UNIT
 from selfhealing.harness.inputs.texts import reads_text
-from selfhealing.harness.inputs.threats import aimed, parse_threat
+from selfhealing.harness.inputs.threats import aimed, named_threat, parse_threat
 
 
 def evaluate(
@@ -81,13 +81,9 @@ def evaluate(
         tokenizer: A language model's tokenizer. The default is the one published with it.
         seed: The same seed gives the same result on the same hardware and number of threads.
     """
-    if norm is not None and eps is None:
-        raise InputError('norm goes with eps: in a threat, write it as {"norm": ..., "eps": ...}')
-    threats = [threat, None if eps is None else {"norm": norm or "linf", "eps": eps}]
-    if len(threats := [each for each in threats if each is not None]) > 1:
-        raise InputError("give either eps or a threat: a list as threat is a union")
+    threat = named_threat(norm, eps, threat)
     model = pretrained(model) if isinstance(model, str | PathLike) else model
-    given = Given(model, data, next(iter(threats), None), bounds, target)
+    given = Given(model, data, threat, bounds, target)
     given = as_tensors(given, tolerance is not None)
     model, data, bounds, target = runnable(given.model), given.data, given.bounds, given.target
     options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}

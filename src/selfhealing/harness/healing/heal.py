@@ -26,7 +26,7 @@ from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.healer import BATCH_SIZE, Healer, healer_for
 from selfhealing.harness.healing.settings import HealSettings, with_preset
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
-from selfhealing.harness.inputs.threats import threat_settings
+from selfhealing.harness.inputs.threats import named_threat, threat_settings
 from selfhealing.harness.training.checkpoints import checkpointing
 
 _FEWEST_HELD = 8
@@ -104,11 +104,7 @@ def heal(
         checkpoint: A folder in which fitting saves its state, so that the same call resumes.
         seed: Decides which samples are held out, and all that is random in fitting.
     """
-    if eps is not None and threat is not None:
-        raise InputError("give either eps or a threat: a list as threat is a union")
-    if eps is None and norm is not None:
-        raise InputError("norm goes with eps: give both, or put the norm in the threat")
-    threat = threat if eps is None else {"norm": norm or "linf", "eps": eps}
+    threat = named_threat(norm, eps, threat)
     if not isinstance(model, nn.Module) or outside_of(model):
         raise InputError(
             f"heal takes a torch.nn.Module, not {described(model)}: a controller needs the "

@@ -78,6 +78,15 @@ def each_threat(change: Callable[[Any], Any], threat: Any) -> Any:
     return change(threat)
 
 
+def named_threat(norm: str | None, eps: Any, threat: Any) -> Any:
+    """The threat that the arguments of `heal` and `evaluate` name, unparsed, or None."""
+    if eps is not None and threat is not None:
+        raise InputError("give either eps or a threat: a list as threat is a union")
+    if eps is None and norm is not None:
+        raise InputError('norm goes with eps: in a threat, write it as {"norm": ..., "eps": ...}')
+    return threat if eps is None else {"norm": norm or "linf", "eps": eps}
+
+
 def parse_threat(spec: Any) -> Any:
     """A threat from a name, a table, a list of those, or an instance."""
     if isinstance(spec, list | tuple):
