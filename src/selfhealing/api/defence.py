@@ -9,7 +9,10 @@ from selfhealing.api.data import Splits
 
 @runtime_checkable
 class Defence(Protocol):
-    """A function with the arguments of `defend` is a defence too."""
+    """A function with the arguments of `defend` is a defence too.
+
+    If it has a method `against(threats)`, an experiment uses the defence which that returns.
+    """
 
     def defend(self, model: nn.Module, data: Splits) -> nn.Module:
         """A module with the inputs and scores of `model`, which is a copy that it may change.

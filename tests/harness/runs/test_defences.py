@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from selfhealing._registry.lookup import installed
+from selfhealing.plugins.trainers.guarded import GuardedTraining
 
 PLUGIN = """
 import torch
@@ -63,12 +64,28 @@ def test_plugins_meet_the_attacks_beside_healing(project, run, command):
     assert (status, "copy is a defence plugin" in stderr) == (2, True), stderr
 
 
+def test_a_resumed_run_does_not_fine_tune_again(run, monkeypatch):
+    listed = "--set", "defences=['adversarial-fine-tuning', 'jpeg']", "--set", "samples=12"
+    budgets, train = [], GuardedTraining.train
+
+    def watched(self, model, data):
+        budgets.append([each.eps for each in self.threats])
+        return train(self, model, data)
+
+    monkeypatch.setattr(GuardedTraining, "train", watched)
+    assert run(*listed, "--set", "fit_samples=64") == run(*listed, "--set", "fit_samples=64")
+    assert budgets == [[16 / 255]]
+    run(*listed, "--set", "fit_samples=64", "--set", "threats.0.eps=0.01")
+    assert budgets[1:] == [[0.01]]
+
+
 @pytest.mark.parametrize(
     ("listed", "cause"),
     [
         ("'batch-norm'", "'batch-norm' can't work here: the model has no BatchNorm"),
         ("'tent'", "'tent' can't work here: the model has no normalisation"),
         ("'narrow'", "'narrow' can't work here: its scores have shape (4, 3)"),
+        ("{name='adversarial-fine-tuning', trainer={epoch=1}}", "did you mean 'epochs'"),
         ("'tnet'", "did you mean 'tent'"),
         ("{name='tent', step=2}", "did you mean 'steps'"),
         ("'same', 'same'", "give each a `label`"),

@@ -2,13 +2,16 @@
 
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import selfhealing as sh
 from selfhealing._registry.defences import defended
 from selfhealing._registry.lookup import build
+from selfhealing.api.data import Samples, Splits
 from selfhealing.testing import problems, toys
 
 
@@ -107,3 +110,19 @@ class Counting(nn.Module):
 )
 def test_a_faulty_defence_is_told_how_to_mend(defence, advice):
     assert advice in problems("defence", defence)[0]
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 12), (1, 9, 12), (9, 12)])
+def test_jpeg_is_pillows_and_passes_the_gradient_on(shape, tmp_path):
+    pixels = torch.randint(256, (2, *shape), dtype=torch.uint8)
+    samples = Samples.of(x := pixels / 127.5 - 1, torch.arange(2))
+    data = Splits(samples, samples, ("a", "b"), (-1, 1))
+    module = defended(build("defence", {"name": "jpeg", "quality": 40}), nn.Identity(), data, 0)
+    plain = pixels[1].reshape(-1, 9, 12).permute(1, 2, 0).squeeze().numpy()
+    Image.fromarray(plain).save(tmp_path / "a.jpg", quality=40)
+    found = module(x.requires_grad_())
+    shown = found[1].detach().reshape(-1, 9, 12).permute(1, 2, 0).squeeze()
+    assert (shown + 1) * 127.5 == pytest.approx(
+        np.asarray(Image.open(tmp_path / "a.jpg")), abs=1e-3
+    )
+    assert torch.autograd.grad(found.sum(), x)[0].eq(1).all()

@@ -15,3 +15,10 @@ def register_defences() -> Iterator[Ref]:
         "Trains every weight, by default under random disturbances",
         example={"trainer": {"epochs": 2}},
     )
+    yield Ref(
+        "adversarial-fine-tuning",
+        f"{__name__}.adversarial:AdversarialFineTuning",
+        "Trains every weight on adversarial examples",
+        example={"eps": 0.05, "trainer": {"epochs": 1}},
+    )
+    yield Ref("jpeg", f"{__name__}.jpeg:JPEG", "Compresses each picture before the model sees it")

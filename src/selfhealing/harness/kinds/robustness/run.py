@@ -135,10 +135,10 @@ class _Study:
         self.overheads.append(timed.notes["ratio"])
 
     def _defend(self, baseline: Baseline, store: Store) -> None:
-        """Its module can be anything, so it is made again in each run, and known by its content."""
+        """Its module can be anything, so it is known by its content."""
         subject = self.subject
         with baseline.blamed(), checkpointing(store.folder, store.scope):
-            module = subject.defend(baseline)
+            module = subject.defend(baseline, store)
             scope = store.within(module)
             # A copy is timed, since a module that adapts would learn from the test samples.
             timed = scope.fetch(

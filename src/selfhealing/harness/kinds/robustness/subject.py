@@ -1,7 +1,10 @@
 """One setting's model, trained if the experiment asks, with its data and its defences."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +16,14 @@ from selfhealing.api.errors import InputError
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.stats import time_ratio
+from selfhealing.harness.core.storage import Record, Store
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.submit import Assessment
 from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.heal import fit_controller
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
+from selfhealing.harness.inputs.threats import members, without_target
 from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.kinds.robustness.experiment import Defence, Robustness, setup_of
 
@@ -67,9 +72,35 @@ class Subject:
         seed, reused = self.experiment.seed, self.kept["embeddings"]
         return fit_controller(self.healer, self.model, self.fitting, defence, seed, reused)
 
-    def defend(self, baseline: Baseline) -> nn.Module:
+    def defend(self, baseline: Baseline, store: Store) -> nn.Module:
+        """A module that is the model with other weights is kept in `store`. Any other can't be
+        rebuilt from a file, so it is made again in each run."""
+        defence, seed = baseline.defence, self.experiment.seed
+        if hasattr(defence, "against"):
+            threats = (
+                each for t in self.experiment.threats for each in members(self.setup.bound(t))
+            )
+            defence = defence.against([without_target(each) for each in threats])
         data = replace(self.setup.data, train=self.fitting)
-        module = defended(baseline.defence, self.model, data, self.experiment.seed)
+        made = cache(partial(defended, defence, self.model, data, seed))
+
+        def reweighted(weights: Mapping[str, Tensor]) -> nn.Module:
+            (copy := deepcopy(self.model)).load_state_dict(weights)
+            return copy
+
+        def record() -> Record:
+            weights = made().state_dict()
+            if not all(
+                isinstance(each, Tensor) and not each.is_quantized for each in weights.values()
+            ):
+                return Record()
+            with suppress(RuntimeError):  # its weights have other names or shapes
+                if digest(reweighted(weights)) == digest(made()):
+                    return Record(weights)
+            return Record()
+
+        kept = store.fetch(record, defence, self.fitting, seed).tensors
+        module = reweighted(kept) if kept else made()
         few = self.modality.prepare(self.model, self.fitting.take(slice(4))[0])[0]
         shapes = []
         for each in (deepcopy(module), self.model):  # a call may change the module's state
