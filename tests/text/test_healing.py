@@ -146,3 +146,26 @@ def test_case_40_a_controller_that_keeps_every_dimension_says_so(
         healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.1)
     batch = tokenizer(reviews[0][:8], padding=True, return_tensors="pt")
     torch.testing.assert_close(healed(**batch).logits, trained(**batch).logits)
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "roberta", "gpt2", "opt", "bart"])
+def test_the_authors_preset_starts_at_the_word_embeddings(kind, tiny, tokenizer, reviews, tmp_path):
+    model = tiny(kind)
+    healed = sh.heal(model, reviews[0][:40], tokenizer=tokenizer, preset="author-pid")
+    assert model.get_submodule(healed.sites[0].name).weight is model.get_input_embeddings().weight
+    assert [site.name[-2:] for site in healed.sites[1:]] == [".0", ".1"]
+    sh.save(healed, tmp_path / "pid")
+    both = (
+        logits(m, tokenizer, reviews[0][:3]) for m in (healed, sh.load(tmp_path / "pid", model))
+    )
+    torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize(("depth", "early"), [(6, 4), (12, 2)])
+def test_only_the_early_blocks_are_controlled(depth, early, tiny, tokenizer, reviews):
+    config = tiny("roberta").config
+    config.num_hidden_layers = depth
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    healed = sh.heal(model, reviews[0][:20], tokenizer=tokenizer, preset="author-pid")
+    blocks = [f"roberta.encoder.layer.{number}" for number in range(early)]
+    assert [site.name for site in healed.sites[1:]] == blocks

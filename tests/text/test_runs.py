@@ -4,16 +4,16 @@ from importlib.util import find_spec
 
 import pandas as pd
 import pytest
-import tomli
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
 from selfhealing._registry.lookup import build
+from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader
 from selfhealing.api.text import Texts
 from selfhealing.harness.core import stats
-from selfhealing.harness.runs.source import locate
+from selfhealing.harness.runs.source import locate, read_settings
 from selfhealing.plugins.attacks.text import wordnet
 
 NLI = ("entailment", "neutral", "contradiction")
@@ -52,6 +52,33 @@ def test_publishers_files_are_read(name, inference):
         (*text, data.classes[n]) for text, n in zip(data.test.texts, data.test.labels, strict=True)
     ]
     assert found == inference[: 5 if name == "anli" else 12]
+
+
+def test_anli_is_tested_on_without_its_training_file(inference, tmp_path):
+    (tmp_path / "anli_v1.0/R1/train.jsonl").unlink()
+    data = build("dataset", "anli").texts()
+    assert (len(data.train), data.test.texts) == (0, [pair[:2] for pair in inference[:5]])
+
+
+def test_one_file_of_samples_is_divided_only_if_asked(inference, tmp_path):
+    (tmp_path / "nli").mkdir()
+    frame = pd.DataFrame(inference, columns=["premise", "hypothesis", "label"])
+    frame.to_csv(tmp_path / "nli/snli-test.tsv", sep="\t", index=False)
+    table = {"name": "nli-samples", "train": "snli-test", "test": "snli-test"}
+    data = build("dataset", {**table, "test_share": 0.25}).texts()
+    assert len(data.test) == 3
+    assert sorted([*data.train.texts, *data.test.texts]) == sorted(p[:2] for p in inference)
+    with pytest.raises(InputError, match="test_share"):
+        build("dataset", table).texts()
+
+
+@pytest.mark.parametrize("table", [1, 2, 3, 4, 6, 7, 8])
+def test_a_laptops_table_quotes_a_figure_for_each_of_its_cells(table):
+    settings = read_settings(locate(f"table-4-{table}"))
+    for cells in settings.get("published", {}).values():
+        shape = [len(cell.split("/")) for cell in cells]
+        assert shape == [1 + len(settings["defences"])] * (1 + len(settings["threats"]))
+    assert settings["samples"] >= 300
 
 
 def test_a_users_csv_gives_the_three_numbers_and_an_escaped_report(
@@ -93,13 +120,13 @@ def test_a_table_of_chapter_4_runs_at_toy_size(
 ):
     tiny("opt" if table == 5 else "roberta").base_model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    settings = tomli.loads(locate(f"table-4-{table}").read_text())
-    printed = next(iter(settings.get("published", {"": []}).values()))
+    settings = read_settings(locate(f"table-4-{table}"), full=table != 5)
+    printed = next(iter(settings.get("published", {}).values()), [])
     toy = ["sweep={}", f"model='{tmp_path / 'model'}'", "trainer={name='lora', epochs=1}"]
     toy += [f"published={{''={json.dumps(printed)}}}"]
     threats = [f"{{label='{n}', attacks=[{{name='edits', queries=2}}]}}" for n in range(4)]
     toy += [f"threats=[{','.join(threats[: len(settings['threats'])])}]"] * (table != 3)
-    arguments = [part for each in toy for part in ("--set", each)]
+    arguments = [part for each in toy for part in ("--set", each)] + ["--full"] * (table != 5)
     out = tmp_path / "out"
     status, shown, stderr = command(
         "run", f"table-4-{table}", "--samples", 4, "--out", out, "--json", *arguments

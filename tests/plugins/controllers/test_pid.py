@@ -71,6 +71,23 @@ def test_the_printed_form_ignores_the_history(model, data, rank):
     torch.testing.assert_close(second, arriving - (arriving - p.mean) @ (off(p) + off(d)) / 2)
 
 
+@pytest.mark.parametrize("rank", [2, 6])
+def test_the_averaged_form_takes_the_mean_of_the_projections(model, data, rank):
+    embedding = {"name": "pca", "rank": rank, "centred": False}
+    controller = {"name": "pid", "c": 0, "ki": 0.5, "form": "averaged"}
+    loop = sh.heal(model, data, sites=SITES, embedding=embedding, controller=controller)
+
+    def onto(signal):
+        leading = torch.linalg.svd(signal).Vh[:rank]
+        return leading.T @ leading
+
+    first, second = (state[:, 0] for state in loop.states(data)[:2])
+    later = model[0](data)
+    torch.testing.assert_close(first, data @ onto(data))
+    mean = (onto(later) + onto(later + data) + onto(later - data)) / 3
+    torch.testing.assert_close(second, model[0](first) @ mean)
+
+
 @pytest.mark.parametrize("settings", [{"preset": "paper-pid"}, {"embedding": "tucker"}, {}])
 def test_it_heals_a_vision_transformer(settings, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.options import Number, Plugin, UserPath
 from selfhealing.api.text import TextSplits
 from selfhealing.datasets.download import data_folder, unpacked
 from selfhealing.datasets.left_out import left_out
@@ -69,14 +71,15 @@ class MNLI(_Folder):
 
 
 class ANLI(_Folder):
-    """Nie et al., 2020."""
+    """Nie et al., 2020. Without a round's train.jsonl, it can still be tested on."""
 
     round: Literal[1, 2, 3] = 1
     split: Literal["dev", "test"] = "test"
 
     def texts(self) -> TextSplits:
         folder = self.folder("anli_v1.0", "anli_v1.0", "https://github.com/facebookresearch/anli")
-        return _inference(*(folder / f"R{self.round}/{n}.jsonl" for n in ("train", self.split)))
+        train, test = (folder / f"R{self.round}/{name}.jsonl" for name in ("train", self.split))
+        return task(_pairs(train) if train.exists() else Labelled([], []), _pairs(test), _NLI)
 
 
 class NLISamples(_Folder):
@@ -84,13 +87,15 @@ class NLISamples(_Folder):
 
     train: _Sample = "mnli-mismatched"
     test: _Sample = "mnli-matched"
+    test_share: Number | None = Field(default=None, gt=0, lt=1)
+    """Where `train` and `test` are one file, the share of it that is set aside to test on."""
 
     def texts(self) -> TextSplits:
-        if self.train == self.test:
-            raise InputError("fit on one file and test on another")
+        if (one := self.train == self.test) and self.test_share is None:
+            raise InputError("fit on one file and test on another, or give a test_share")
         folder = self.folder("nli", "nli", "https://github.com/jind11/TextFooler")
         train, test = (_table(folder / f"{name}.tsv") for name in (self.train, self.test))
-        return task(train, test, _NLI)
+        return task(train, None if one else test, _NLI, self.test_share)
 
 
 def _table(path: Path) -> Labelled:

@@ -17,7 +17,7 @@ from selfhealing.harness.inputs.threats import threat_settings
 SUBSPACE_ALLOWANCE = 0.02
 """The clean accuracy that subspaces and text defences may cost, unless `max_drop` is given."""
 
-PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "paper-pmp": {
         "embedding": {"name": "fcn"},
         "controller": {"name": "pmp", "solver": "msa", "outer": 3, "inner": 10, "c": 0.001},
@@ -31,6 +31,11 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
         "controller": {"name": "pid", "kp": 0.5, "ki": 0.0, "kd": 0.5},
     },
+    "author-pid": {
+        "sites": ("word-embeddings", "early-blocks"),
+        "embedding": {"name": "tucker", "modes": "features", "variance": 0.99, "centred": False},
+        "controller": {"name": "pid", "kp": 0.5, "ki": 0.0, "kd": 0.5, "form": "averaged"},
+    },
 }
 
 
@@ -43,10 +48,9 @@ def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
     if name is not None and str(name) not in PRESETS:
         raise unknown("preset", name, PRESETS)
     for key, default in PRESETS.get(str(name), {}).items():
-        own = settings.get(key, {})
-        settings[key] = (
-            {**default, **own} if isinstance(own, Mapping) and "name" not in own else own
-        )
+        own = settings.get(key, default)
+        adds = isinstance(default, Mapping) and isinstance(own, Mapping) and "name" not in own
+        settings[key] = {**default, **own} if adds else own
     return settings
 
 

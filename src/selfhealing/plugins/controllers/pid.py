@@ -37,8 +37,9 @@ class PID(Regularised):
     """The gain on the sum of the states so far."""
     kd: Number = Field(default=0.5, ge=0)
     """The gain on the difference from the previous state."""
-    form: Literal["exact", "printed"] = "exact"
-    """`printed` is Proposition 4.2.2, which drops the history: u = −(1 − αₜ) Σ KⱼQⱼ(x − μᴾ)."""
+    form: Literal["exact", "printed", "averaged"] = "exact"
+    """`printed` is Proposition 4.2.2, which drops the history: u = −(1 − αₜ) Σ KⱼQⱼ(x − μᴾ).
+    `averaged` scales each site's gains in that to sum to 1, as the author's code does."""
 
     @model_validator(mode="after")
     def _acts(self) -> "PID":
@@ -106,6 +107,8 @@ class _Step(nn.Module):
         super().__init__()
         self.gain, self.exact, self.first = gain, options.form == "exact", len(subspaces) == 1
         gains = [options.kp + self.exact * ahead, options.ki, options.kd]
+        if options.form == "averaged":  # at a first site, the sum and the change are the state
+            gains = [1.0] if self.first else [each / sum(gains) for each in gains]
         terms = [
             _Term.of(which, gains[which], subspaces[which * self.exact].mean, each.basis)
             for which, each in enumerate(subspaces)

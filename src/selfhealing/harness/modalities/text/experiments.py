@@ -109,23 +109,31 @@ class TextSetup(Setup):
     def details(
         self, healed: Healed, result: Result, states: Mapping[str, list[Tensor]]
     ) -> dict[str, Any]:
-        """The first few texts that an attack broke, and the errors that Theorem 4.2.1 predicts:
-        the part of the first one that lies off the subspace shrinks by αₜ at each site."""
+        """The first few texts that an attack broke, and the errors that Theorem 4.2.1 predicts."""
         names, broken = self.data.classes, result.samples[result.samples["broken_by"] != ""]
         texts = [
             {key: row[key] for key in ("text", "adversarial")}
             | {"label": names[row["label"]], "answer": names[row["adversarial_prediction"]]}
             for row in broken.head(_EXAMPLES).to_dict("records")
         ]
-        basis = getattr(healed.law.projections[0], "basis", None)
-        if basis is None or (gains := getattr(healed.law, "gains", None)) is None:
-            return {"texts": texts}
-        error = states["attacked"][0] - (clean := states["clean"][0])
-        inside, size = (error @ basis).square().sum(1), clean.norm(dim=1).clamp(min=1e-12)
-        outside = (error.square().sum(1) - inside).clamp(min=0)
-        left = accumulate((1 - float(gain) for gain in gains), mul)
-        errors = [float(((inside + each**2 * outside).sqrt() / size).nanmean()) for each in left]
-        return {"texts": texts, "layers": {"predicted": errors}}
+        errors = predicted_errors(healed.law, states["clean"][0], states["attacked"][0])
+        return {"texts": texts, "layers": {"predicted": errors} if errors else {}}
+
+
+def predicted_errors(law: Any, clean: Tensor, attacked: Tensor) -> list[float]:
+    """Theorem 4.2.1's relative error at each site, from the states at the first.
+
+    The part of the first error that lies off the subspace shrinks by αₜ at each site. A law
+    without subspaces or gains has no prediction.
+    """
+    basis = getattr(law.projections[0], "basis", None)
+    if basis is None or (gains := getattr(law, "gains", None)) is None:
+        return []
+    error = attacked - clean
+    inside, size = (error @ basis).square().sum(1), clean.norm(dim=1).clamp(min=1e-12)
+    outside = (error.square().sum(1) - inside).clamp(min=0)
+    left = accumulate((1 - float(gain) for gain in gains), mul)
+    return [float(((inside + each**2 * outside).sqrt() / size).nanmean()) for each in left]
 
 
 def _samples(texts: Texts) -> Samples:

@@ -93,6 +93,8 @@ class TextHealer(Healer):
             source = build("dataset", data_table(fspath(data)), TextSource)
             data = matched_texts(source.texts(), names).train
         items, labels = texts_or_tokens(data, names)
+        if not items:
+            raise InputError("the data has no texts to fit on")
         if isinstance(items[0], Mapping) and (settings.threat or settings.tune):
             raise InputError("attacks need the texts themselves, and these are tokenized")
         if settings.threat and len(items) < _FEWEST_TEXTS:
