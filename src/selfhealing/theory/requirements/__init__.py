@@ -14,6 +14,8 @@ def register_claims() -> Iterator[Ref]:
         ("resilient-equilibrium", "convex:Equilibrium", "Relaxing stops where it stops paying"),
         ("empirical-constraints", "finite:Empirical", "Sampled constraints can lose the optimum"),
         ("constraint-samples", "samples:SampleRate", "Constraints generalise at the rate 1/√N"),
+        ("near-optimality", "dual_learning:NearOptimal", "The empirical dual is near the optimum"),
+        ("near-feasibility", "dual_learning:NearFeasible", "One of its models is nearly feasible"),
         ("soft-objectives", "risks:Ordering", "Soft objectives run from the mean to the maximum"),
         ("cvar-variational", "risks:Variational", "CVaR is a minimum over a threshold"),
     ):

@@ -12,6 +12,11 @@ from selfhealing.theory.control.draws import SEEDS, Array
 RISK = 0.05
 
 
+def sample_error(size: int) -> float:
+    """The slides' ε for one constraint, a VC dimension of 1, and losses up to 1."""
+    return float(np.sqrt((1 + np.log(4 * 2 * size / RISK)) / size))
+
+
 @dataclass(frozen=True)
 class Thresholds:
     """Accept the most uniform x ≤ θ, at a rate of at most `level`. The true rate is θ."""
@@ -31,8 +36,8 @@ _CASES = st.builds(Thresholds, st.sampled_from([20, 40]), st.sampled_from([0.25,
 
 
 def _bounded(case: Thresholds, power: float = 0.5) -> Comparisons:
-    size = 16 * case.size  # one constraint, VC dimension 1, losses up to 1
-    bound = ((1 + np.log(4 * 2 * size / RISK)) / size) ** power
+    size = 16 * case.size
+    bound = sample_error(size) ** (2 * power)
     yield at_most("the share beyond ε", (case.excesses(size, 100) > bound).mean(), RISK)
 
 
