@@ -1,8 +1,8 @@
-"""Figures 3.2 and 3.7 of the dissertation: what projecting on a subspace does to the margin.
+"""Figures 3.2, 3.3 and 3.7 of the dissertation: what projection does to a classifier's margin.
 
     python examples/margins.py FOLDER
 
-Writes plane.png and margins.png. The second needs Fashion-MNIST, and about seven minutes.
+Writes plane.png, curve.png and margins.png. The last needs CIFAR-10, and about five minutes.
 """
 
 import sys
@@ -12,13 +12,15 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.datasets.fashion import FashionMNIST
+from selfhealing.api.attack import Target
+from selfhealing.api.threat import Ball
+from selfhealing.datasets.cifar import CIFAR10
 from selfhealing.harness.report.plots import panels
-from selfhealing.plugins.models.small import MLP
-from selfhealing.plugins.trainers.erm import ERM
+from selfhealing.plugins.attacks.pgd import PGD
+from selfhealing.plugins.models.resnet20 import published_resnet20
 
-RANKS, HEADS, SAMPLES = (5, 10, 25, 50, 100, 200, 400, 784), 20, 100
-THREATS = {"Linf 0.03": {"norm": "linf", "eps": 0.03}, "L2 0.5": {"norm": "l2", "eps": 0.5}}
+RANKS, HEADS, SAMPLES = (30, 100, 300, 1000, 3072), 20, 16
+THREATS = {"Linf 1/255": Ball(norm="linf", eps=1 / 255), "L2 0.25": Ball(norm="l2", eps=0.25)}
 
 
 def projected(model, inputs, rank):
@@ -66,37 +68,73 @@ def plane():
     return figure
 
 
-def margins():
-    """Random two-class heads on trained features. A sample's label is the head's own answer."""
-    data = FashionMNIST().load()
-    with torch.enable_grad():
-        ERM(epochs=2).train(model := MLP(hidden=(128, 64)).build(data), data)
-    train, test = data.train.split(5000, 0)[0].take()[0], data.test.split(SAMPLES, 0)[0].take()[0]
-    found = torch.zeros(len(RANKS), HEADS, 1 + 2 * len(THREATS))
-    features = nn.Sequential(*list(model)[:-1])(train)
-    model.head = nn.Linear(64, 1)
-    # The subspaces are the input's, so they serve every head.
-    healed_models = [projected(model, train, rank) for rank in RANKS]
-    for head in range(HEADS):
-        model.head.reset_parameters()
-        model.head.bias -= model.head(features).median()
-        labels = (model(test)[:, 0] > 0).long()
-        for row, healed in enumerate(healed_models):
-            results = [
-                sh.evaluate(healed, (test, labels), **each, effort="quick")
-                for each in THREATS.values()
-            ]
-            shares = [results[0].clean, *(s for r in results for s in (r.oblivious, r.robust))]
-            found[row, head] = torch.tensor([share.value for share in shares])
-    figure, axes = panels(len(THREATS))
-    mean, spread = found.mean(1), found.std(1)
-    print(
-        *(
-            f"rank {r}: {row.round(decimals=3).tolist()}"
-            for r, row in zip(RANKS, mean.double(), strict=True)
-        ),
-        sep="\n",
+def curve():
+    """Two classes on a curve, whose boundary runs close beside it."""
+    along = torch.linspace(-2.5, 2.5, 400)
+    manifold = torch.stack([along, 0.5 * (1.2 * along).sin()], 1)
+    points = manifold[(along.abs() > 1) & (along.abs() < 2)][::8]
+    x, y = torch.meshgrid(*[torch.linspace(-2.5, 2.5, 300)] * 2, indexing="xy")
+    grid = torch.stack([x, y], 2).flatten(0, 1)
+
+    def side(inputs):
+        return inputs[:, 1] > 0.1 * inputs[:, 0]
+
+    plain, controlled = side(grid), side(manifold[torch.cdist(grid, manifold).argmin(1)])
+    apart = torch.cdist(points, grid)
+    euclidean, widened = (
+        apart.where(each != side(points)[:, None], torch.inf).min() for each in (plain, controlled)
     )
+    arc = manifold[(along >= 0) & (along <= 1)].diff(dim=0).norm(dim=1).sum()
+    shown = {
+        f"Manifold margin {arc:.2f}": (None, 0),
+        f"Euclidean margin {euclidean:.2f}": (plain, euclidean),
+        "Four regions": (plain + 2 * controlled, 0),
+        f"Margin after projection {widened:.2f}": (controlled, widened),
+    }
+    figure, axes = panels(4)
+    for each, (title, (field, radius)) in zip(axes, shown.items(), strict=True):
+        if field is not None:
+            each.pcolormesh(x, y, field.float().reshape(x.shape), cmap="coolwarm", alpha=0.25)
+        if radius:
+            each.contour(x, y, apart.amin(0).reshape(x.shape), [radius], colors="#e69f00")
+        each.plot(*manifold.T, color="#009e73")
+        each.scatter(*points.T, c=[("#0072b2", "#d55e00")[int(s)] for s in side(points)], zorder=3)
+        each.set(title=title, aspect="equal", xlim=(-2.5, 2.5), ylim=(-2.5, 2.5))
+    return figure
+
+
+def accuracies(model, healed_models, x):
+    """By rank: clean, then oblivious and robust under each threat. Labels are the model's own."""
+    labels = model(x).argmax(1)
+
+    def attacked(target, threat):
+        return PGD(steps=10).propose(Target(target), threat.around(x, (0, 1)), labels)
+
+    plain = [attacked(model, threat) for threat in THREATS.values()]
+    for healed in healed_models:
+        right = [clean := healed(x).argmax(1) == labels]
+        for threat, examples in zip(THREATS.values(), plain, strict=True):
+            right.append(oblivious := healed(examples).argmax(1) == labels)
+            right.append(clean & oblivious & (healed(attacked(healed, threat)).argmax(1) == labels))
+        yield torch.stack(right).float().mean(1)
+
+
+def margins():
+    """Random two-class heads on the published ResNet-20's features, each on images of its own."""
+    data, model = CIFAR10().load(), published_resnet20().requires_grad_(False)
+    train = data.train.split(5000, 0)[0].take()[0]
+    tests = data.test.split(HEADS * SAMPLES, 0)[0].take()[0].split(SAMPLES)
+    features = model[:-1](train[:500])
+    # The subspaces are the input's, so they serve every head.
+    healed_models, found = [projected(model, train, rank) for rank in RANKS], []
+    for x in tests:
+        model.linear = nn.Linear(64, 2)
+        model.linear.bias[1] -= model.linear(features).diff().median()
+        found.append(torch.stack(list(accuracies(model, healed_models, x))))
+    spread, mean = torch.std_mean(torch.stack(found), 0)
+    for rank, row in zip(RANKS, mean, strict=True):
+        print(f"rank {rank}:", *(f"{each:.1%}" for each in row))
+    figure, axes = panels(len(THREATS))
     for number, (each, title) in enumerate(zip(axes, THREATS, strict=True)):
         columns = {"clean": 0, "oblivious": 1 + 2 * number, "robust": 2 + 2 * number}
         for (name, column), colour in zip(
@@ -105,7 +143,7 @@ def margins():
             each.errorbar(RANKS, mean[:, column], spread[:, column], color=colour, label=name)
         each.set(title=title, xscale="log", xlabel="rank of the subspace", ylim=(0, 1.02))
     axes[0].set_ylabel("accuracy over 20 random heads")
-    axes[0].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 
 
@@ -113,5 +151,5 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1] if sys.argv[1:] else ".")
     torch.manual_seed(0)
     with torch.no_grad():
-        plane().savefig(folder / "plane.png", dpi=90)
-        margins().savefig(folder / "margins.png", dpi=90)
+        for draw in (plane, curve, margins):
+            draw().savefig(folder / f"{draw.__name__}.png", dpi=90)

@@ -86,6 +86,7 @@ def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_pa
         f"defences.0.{each}=1"
         for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")
     ]
+    toy += ["defences.0.embedding.stages=1"] * (table in ("3-1", "3-2"))
     toy += ["data.size=16"] * (table == "3-4")
     arguments = [part for each in toy for part in ("--set", each)]
     status, shown, stderr = command(

@@ -45,7 +45,12 @@ def healed(model, data, name="pmp", **options):
 
 @pytest.mark.parametrize("wrap", [lambda model: model, NoChain])
 @pytest.mark.parametrize(
-    "options", [{"iterations": 60}, {"solver": "msa", "outer": 25, "learning_rate": 0.4}]
+    "options",
+    [
+        {"iterations": 60},
+        {"solver": "msa", "outer": 25, "learning_rate": 0.4},
+        {"solver": "linearised-msa", "outer": 60, "inner": 2, "learning_rate": 0.4},
+    ],
 )
 def test_on_a_linear_system_it_reaches_the_regulators_answer(data, options, wrap):
     model, x = network(nn.Identity), torch.randn(5, 6).double()

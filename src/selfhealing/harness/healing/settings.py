@@ -19,8 +19,11 @@ SUBSPACE_ALLOWANCE = 0.02
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper-pmp": {
-        "embedding": {"name": "fcn"},
-        "controller": {"name": "pmp", "solver": "msa", "outer": 3, "inner": 10, "c": 0.001},
+        "sites": ("input", "penultimate"),
+        "embedding": {"name": "vgg-fcn"},
+        # The author's step is 4/255 with momentum 0.9, on the mean over 256 samples of twice our
+        # loss. Over ten steps, that moves each sample as far as this rate does.
+        "controller": {"name": "pmp", "solver": "linearised-msa", "learning_rate": 0.0005},
     },
     "paper-pid": {
         "embedding": {

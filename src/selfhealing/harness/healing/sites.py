@@ -17,6 +17,7 @@ from selfhealing.harness.healing.rollout import INPUT
 from selfhealing.harness.inputs.batches import joined
 from selfhealing.harness.inputs.scorer import run_checked
 
+PENULTIMATE = "penultimate"
 _Shapes = dict[str, list[torch.Size | None]]
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _PASSIVE = (nn.Flatten, nn.Unflatten, nn.Identity, *_DROPOUTS)
@@ -40,6 +41,8 @@ def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> l
     if not names:
         raise InputError("sites is empty: name at least one, such as 'input'")
     known = [INPUT, *(name for name, _ in model.named_modules() if name)]
+    if PENULTIMATE in names and PENULTIMATE not in known:
+        names[names.index(PENULTIMATE)] = _penultimate(model, usable)
     for name in names:
         if name not in known:
             raise unknown("site", name, known)
@@ -47,6 +50,20 @@ def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> l
         if isinstance(site, str):
             raise InputError(f"the site {name!r} {site}")
     return [site for name, site in usable.items() if name in names and isinstance(site, Site)]
+
+
+def _penultimate(model: nn.Module, usable: dict[str, Site | str]) -> str:
+    """The last submodule to finish before the last layer, such as a classifier's pooling."""
+    order = [name for name in usable if name != INPUT]
+    layers = [
+        place
+        for place, name in enumerate(order)
+        if any(each.ndim > 1 for each in model.get_submodule(name).parameters(recurse=False))
+    ]
+    before = order[: layers[-1]] if layers else []
+    if not (found := [name for name in before if isinstance(usable[name], Site)]):
+        raise InputError(f"the site {PENULTIMATE!r} needs a submodule before the last layer")
+    return found[-1]
 
 
 def layer_sites(model: nn.Module, example: Any) -> list[Site]:

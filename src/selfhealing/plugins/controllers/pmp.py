@@ -23,9 +23,10 @@ from selfhealing.plugins.controllers.gains import Gains, Regularised
 class PMP(Regularised):
     """Starts from the greedy controls, and never returns ones that cost more."""
 
-    solver: Literal["lbfgs", "msa"] = "lbfgs"
+    solver: Literal["lbfgs", "msa", "linearised-msa"] = "lbfgs"
     """`msa` is Algorithm 1, the method of successive approximation. On a model that isn't a plain
-    chain of its sites, it takes as many gradient steps on whole rollouts instead."""
+    chain of its sites, it takes as many gradient steps on whole rollouts instead.
+    `linearised-msa` runs the model once per sweep, and holds its slopes, as the author does."""
     iterations: NonNegativeInt = 8
     """Rollouts that `lbfgs` may use after the first."""
     outer: NonNegativeInt = 3
@@ -89,11 +90,12 @@ class Pontryagin(Gains):
             quasi_newton(descent, options.iterations)
             return descent
         rate = torch.full_like(descent.cost, options.learning_rate)[:, None]
-        for _ in range(
-            options.outer * (1 if problem.rollout.stages is not None else options.inner)
-        ):
-            if problem.rollout.stages is None:
+        whole = options.solver == "msa" and problem.rollout.stages is None
+        for _ in range(options.outer * (options.inner if whole else 1)):
+            if whole:
                 proposal = descent.point - rate * descent.gradient
+            elif options.solver == "linearised-msa":
+                proposal = problem.linearised_sweep(descent, rate, options.inner)
             else:
                 proposal = problem.sweep(descent.point, rate, options.inner)[0]
             accepted = descent.offer(proposal)[:, None]
@@ -140,9 +142,9 @@ class Problem:
             cost = torch.stack(losses).sum(0)
             return cost.detach(), torch.autograd.grad(cost.sum(), flat)[0]
 
-    def sweep(self, flat: Tensor, rate: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
-        """One outer iteration of Algorithm 1: the new controls, and the adjoint states pₜ."""
-        controls, stages = self.split(flat), self.rollout.stages or ()
+    def states(self, flat: Tensor) -> list[Tensor]:
+        """The state at each site, before its control."""
+        controls = self.split(flat)
         states: list[Tensor] = []
 
         def apply(index: int, state: Tensor) -> Tensor:
@@ -151,6 +153,23 @@ class Problem:
 
         with torch.no_grad():
             self.rollout(apply)
+        return states
+
+    def linearised_sweep(self, descent: RowDescent, rate: Tensor, steps: int) -> Tensor:
+        """Steps on every Hamiltonian, in which the later layers' term is linear in the control."""
+        states, flat, later = self.states(descent.point), descent.point, None
+        for _ in range(steps):
+            with torch.enable_grad():
+                controls = self.split(flat := flat.detach().requires_grad_())
+                losses = map(self.running_loss, range(len(states)), states, controls)
+                (own,) = torch.autograd.grad(torch.stack(list(losses)).sum(), flat)
+            later = descent.gradient - own if later is None else later
+            flat = flat.detach() - rate * (own + later)
+        return flat
+
+    def sweep(self, flat: Tensor, rate: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
+        """One outer iteration of Algorithm 1: the new controls, and the adjoint states pₜ."""
+        controls, states, stages = self.split(flat), self.states(flat), self.rollout.stages or ()
         adjoints: list[Tensor] = []
         for t in reversed(range(len(controls))):
             for step in range(steps + 1):  # the last pass only gives the adjoint

@@ -12,6 +12,7 @@ def register_embeddings() -> Iterator[Ref]:
     for name, target, summary in (
         ("autoencoder", "autoencoders:Autoencoder", "Two layers, trained on clean states"),
         ("fcn", "autoencoders:FCN", "A fully convolutional autoencoder at the input"),
+        ("vgg-fcn", "vgg:VGGFCN", "The dissertation's own FCN, on VGG-16's stages"),
         ("segnet", "autoencoders:SegNet", "SegNet at the input"),
         ("residual", "residual:Residual", "A learned correction, fitted against a threat"),
         ("statistics", "statistics:Statistics", "Each sample's own means and spreads"),

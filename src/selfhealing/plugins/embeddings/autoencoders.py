@@ -6,7 +6,8 @@ Each squared error is a mean over the state's values, relative to their variance
 weight w suits every site.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -20,7 +21,7 @@ from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Number, UserPath
 from selfhealing.api.tasks import output_loss
-from selfhealing.plugins.embeddings.networks import Networks
+from selfhealing.plugins.embeddings.networks import Networks, StateNetwork
 from selfhealing.plugins.trainers.erm import ERM
 
 
@@ -35,6 +36,8 @@ class Autoencoder(Networks):
     """Passes over the fitting data."""
     learning_rate: Number = Field(default=0.005, gt=0)
     """The peak rate of AdamW."""
+    batch_size: int = Field(default=64, ge=2)
+    """Samples per step."""
     input_from: UserPath | None = None
     """A saved controller, for any model, whose input embedding is reused instead of trained."""
 
@@ -49,18 +52,23 @@ class Autoencoder(Networks):
         decode = nn.ConvTranspose2d(code, site.features, 3, 2, 1, output_padding=(odd[0], odd[1]))
         return nn.Sequential(nn.Conv2d(site.features, code, 3, 2, 1), nn.ELU(), decode)
 
+    def error(self, network: StateNetwork, difference: Tensor) -> Tensor:
+        """One site's term of the loss, given its reconstruction less its state."""
+        return (difference / network.std).square().mean()
+
+    def phases(self) -> list[dict[str, Any]]:
+        """Each phase of training, as the options in which it differs."""
+        return [{}]
+
     def learn(self, system: System, projections: Sequence[nn.Module]) -> None:
         if self.input_from is not None:
             self._reuse(system.sites[0], projections[0])
-        loop = _Projected(system, projections)
+        loop = _Projected(system, projections, self.error)
+        own = self.model_dump(include={"epochs", "learning_rate", "batch_size", "model_weight"})
         if any(weight.requires_grad for weight in loop.parameters()):
-            trainer = _Equation34(
-                epochs=self.epochs,
-                learning_rate=self.learning_rate,
-                batch_size=64,
-                model_weight=self.model_weight,
-            )
-            trainer.train(loop, system.data())
+            for phase in self.phases():
+                _Equation34(**own | phase).train(loop, system.data())
+        loop.eval()
 
     def _reuse(self, site: Site, projection: nn.Module) -> None:
         if site.name != "input":
@@ -145,9 +153,17 @@ class _SegNet(nn.Module):
 class _Projected(nn.Module):
     """The model with each state projected. Returns its output and the summed errors."""
 
-    def __init__(self, system: System, projections: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, system: System, projections: Sequence[nn.Module], error: Callable[..., Tensor]
+    ) -> None:
         super().__init__()
-        self.system, self.projections = system, nn.ModuleList(projections)
+        self.system, self.projections, self.error = system, nn.ModuleList(projections), error
+
+    def train(self, mode: bool = True) -> "_Projected":
+        """A reused embedding keeps its normalisations' statistics."""
+        for projection in self.projections:
+            projection.train(mode and any(each.requires_grad for each in projection.parameters()))
+        return self
 
     def forward(self, inputs: Tensor, controlled: bool = True) -> tuple[object, Tensor]:
         errors = []
@@ -157,7 +173,7 @@ class _Projected(nn.Module):
             nearest: Tensor = projection(state)
             # The error trains its own site only: earlier ones must not shrink states to ease it.
             own = projection(fixed) if state.requires_grad else nearest
-            errors.append(((own - fixed) / projection.get_buffer("std")).square().mean())
+            errors.append(self.error(projection, own - fixed))
             return nearest if controlled else state
 
         return self.system.rollout(inputs)(project), torch.stack(errors).sum()

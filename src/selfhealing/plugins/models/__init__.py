@@ -11,6 +11,7 @@ def register_models() -> Iterator[Ref]:
     yield Ref("cnn", f"{__name__}.small:CNN", "Two convolutions and a hidden layer")
     yield Ref("preact-resnet", f"{__name__}.resnets:PreActResNet", "Depth 18, 34 or 50")
     yield Ref("wide-resnet", f"{__name__}.resnets:WideResNet", "WRN-depth-width")
+    yield Ref("resnet20", f"{__name__}.resnet20:ResNet20", "Published for CIFAR-10", heavy=True)
     yield Ref("factory", f"{__name__}.factory:Factory", 'Your own, as "module:factory"')
     target, needs = f"{__name__}.onnx_file:ONNXFile", ("onnx", "onnxruntime")
     yield Ref("onnx", target, "An ONNX file, run by ONNX Runtime", needs, extra("onnx"))

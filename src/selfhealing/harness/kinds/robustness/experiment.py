@@ -102,8 +102,11 @@ class Robustness(Evaluation, Experiment):
 
     data: Annotated[Any, Built("dataset"), BeforeValidator(_data)]
     model: Annotated[Any, Built("model"), BeforeValidator(_model)]
-    trainer: Annotated[Trainer, Built("trainer")] | None = None
-    """The default is `erm` for a model of tensors without weights, and none otherwise."""
+    trainer: Annotated[
+        Annotated[Trainer, Built("trainer")] | None,
+        BeforeValidator(lambda given: None if given == "default" else given),
+    ] = None
+    """The "default" is `erm` for a model of tensors without weights, and none otherwise."""
     defences: tuple[
         Annotated[Defence | Baseline, PlainValidator(_defence), PlainSerializer(_defence_table)],
         ...,

@@ -14,6 +14,7 @@ from selfhealing.api.attack import Forward
 from selfhealing.api.scores import class_scores, main_tensor, score_tensor
 from selfhealing.api.threat import Region
 from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.sites import hookable
 from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors.head import Tail
@@ -164,6 +165,15 @@ def controls_held(model: Scorer, healed: Healed) -> Scores:
         return with_gradient_of(steered.detach(), state)
 
     return partial(model.through, partial(healed.altered, alter=hold))
+
+
+def unsolved(model: Scorer, healed: Healed) -> Scores:
+    """Under the controls that an iterative law's solver would start from."""
+
+    def run(inputs: Tensor) -> Any:
+        return bind(healed.model, healed.sites, [inputs], {})(healed.law.steer)
+
+    return partial(model.through, run)
 
 
 def low_running_loss(model: Scorer, healed: Healed) -> Forward:

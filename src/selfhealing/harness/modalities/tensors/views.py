@@ -31,6 +31,8 @@ _LARGE_INPUT = 512
 """With fewer values in a sample, a faster layout or type costs more than it saves."""
 _HUGE_SCORES = 200
 """A lead of this many logits makes cross-entropy's gradient underflow."""
+_ROUGHLY = 0.05
+"""Scores that differ by this share are near enough for the attack's short first rounds."""
 _REVIVED = 0.05
 """A view gets full effort if it alone gives a gradient to this share of the input's values."""
 
@@ -156,11 +158,11 @@ class _Surveyor:
         self.found.failures["TorchScript trace"] = "it gives other scores than the model"
         return self.model
 
-    def _agree(self, first: forwards.Scores, second: forwards.Scores) -> bool:
+    def _agree(self, first: forwards.Scores, second: forwards.Scores, within: float = 1e-4) -> bool:
         with seeded(0):
             points = self.region.random()
         one, other = first(points), second(points)
-        return bool((one - other).norm() <= 1e-4 * other.norm())
+        return bool((one - other).norm() <= within * other.norm())
 
     def _inside_the_bounds(self, exact: forwards.Scores) -> None:
         inputs, bounds = self.region.centre, self.region.bounds
@@ -214,7 +216,8 @@ class _Surveyor:
         return True
 
     def _fastest(self, exact: forwards.Scores, state: Health) -> Target:
-        """The exact view in a faster layout and at a lower precision, where those agree."""
+        """The exact view in a faster layout, without a solver or at a lower precision, where those
+        agree with it. What the last two find is always checked on the exact view."""
         target, inputs = replace(self.found.real, forward=exact), self.region.centre
         if not state.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
             return target
@@ -222,6 +225,13 @@ class _Surveyor:
         found = self.found.health("", faster, self.region)
         if found and found.resembles(state, 0.99) and self._agree(faster, exact):
             target = replace(target, forward=faster)
+        healed = self.model.model
+        if isinstance(healed, Healed) and healed.law.iterative and not healed.outer:
+            found = self.found.health(
+                "", cheap := forwards.unsolved(self.model, healed), self.region
+            )
+            if found and found.resembles(state, 0.9) and self._agree(cheap, exact, _ROUGHLY):
+                return replace(target, cheap=cheap)
         if self.model.dtype == torch.float32 and has_bfloat16(inputs.device):
             found = self.found.health("", cheap := forwards.reduced(exact, True), self.region)
             if found and found.resembles(state, 0.9):

@@ -1,0 +1,93 @@
+"""The embeddings behind Table 3.1, with the sizes and the loss of the author's own experiments.
+
+The loss is CE + MSE at the input + 10·MSE at each other site, in the states' own units. On pixels
+in 0..1, that weighs cross-entropy about 160 times as much as `fcn` does.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing.api.control import Site
+from selfhealing.api.options import Number
+from selfhealing.plugins.embeddings.autoencoders import FCN
+from selfhealing.plugins.embeddings.networks import StateNetwork
+
+_VGG16 = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
+"""Each stage's channels, as a multiple of the first one's, and its number of convolutions."""
+_HIDDEN_WEIGHT = 10
+_WARM_UP_RATE = 0.005
+
+
+class VGGFCN(FCN):
+    """At the input, an FCN on VGG-16's stages. On a vector, two layers each way."""
+
+    width: PositiveInt = 16
+    """Channels of the first stage. The author has 64 and five stages: 18.6 million weights."""
+    stages: int = Field(default=3, ge=1, le=5)
+    """How many of VGG-16's five stages there are."""
+    warm_up: NonNegativeInt = 1
+    """Passes that learn reconstruction alone. They stand in for the author's ImageNet weights."""
+    learning_rate: Number = Field(default=0.001, gt=0)
+    """The peak rate of AdamW after the warm-up."""
+    batch_size: int = Field(default=32, ge=2)
+    """Samples per step."""
+    model_weight: Number = Field(default=1.0, ge=0)
+    """The weight w of the model's own loss."""
+    bottleneck: Number = Field(default=0.5, gt=0, le=4)
+    """The code's size, as a share of the state's."""
+
+    def body(self, site: Site) -> nn.Module:
+        if site.grid:
+            return super().body(site)
+        shares = (1, (1 + self.bottleneck) / 2, self.bottleneck)
+        sizes = [max(1, round(share * site.features)) for share in (*shares, *shares[1::-1])]
+        layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())]
+        return nn.Sequential(*layers[:-1])
+
+    def image_network(self, channels: int) -> nn.Module:
+        return _Network(channels, self.width, self.stages)
+
+    def phases(self) -> list[dict[str, Any]]:
+        first = {"epochs": self.warm_up, "learning_rate": _WARM_UP_RATE, "model_weight": 0}
+        return [first, {}] if self.warm_up else [{}]
+
+    def error(self, network: StateNetwork, difference: Tensor) -> Tensor:
+        return difference.square().mean() * (1 if network.site.name == "input" else _HIDDEN_WEIGHT)
+
+
+class _Network(nn.Module):
+    """Each step up adds the pooled state of its size, so no path keeps the full resolution."""
+
+    def __init__(self, channels: int, width: int, stages: int) -> None:
+        super().__init__()
+        self.down, sizes = nn.ModuleList(), [channels]
+        for multiple, count in _VGG16[:stages]:
+            widths = [sizes[-1], *[multiple * width] * count]
+            self.down.append(nn.Sequential(*(_convolution(*pair) for pair in pairwise(widths))))
+            sizes.append(widths[-1])
+        rising = [*sizes[:0:-1], max(channels, width // 2)]
+        self.up = nn.ModuleList(nn.ConvTranspose2d(*pair, 3, 2, 1) for pair in pairwise(rising))
+        self.norms = nn.ModuleList(map(nn.BatchNorm2d, rising[1:]))
+        self.last = nn.Conv2d(rising[-1], channels, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        states = [images]
+        for stage in self.down:
+            states.append(functional.max_pool2d(stage(states[-1]), 2, ceil_mode=True))
+        state = states.pop()
+        for up, norm in zip(self.up, self.norms, strict=True):
+            skipped = states.pop()
+            state = norm(functional.relu(up(state, skipped.shape[2:])))
+            state = state + skipped if states else state
+        restored: Tensor = self.last(state)
+        return restored
+
+
+def _convolution(before: int, after: int) -> nn.Module:
+    """The author starts from ImageNet's weights. From random ones, VGG needs the normalisation."""
+    convolution = nn.Conv2d(before, after, 3, 1, 1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
