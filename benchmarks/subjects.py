@@ -7,6 +7,7 @@ published models, whose sources are in docs/benchmarks.md.
 import gzip
 import os
 import runpy
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -58,6 +59,16 @@ def wong_cnn(channels=1, side=28, activation=nn.ReLU):
         activation(),
         nn.Linear(100, 10),
     )
+
+
+def lenet5():
+    """The network of AdverTorch's examples (Ding et al., 2019), under its names."""
+    layers = OrderedDict()
+    for number, channels in enumerate([(1, 32), (32, 64)], 1):
+        layers[f"conv{number}"] = nn.Conv2d(*channels, 3, padding=1)
+        layers[f"pool{number}"] = nn.Sequential(nn.ReLU(), nn.MaxPool2d(2))
+    layers.update(flatten=nn.Flatten(), linear1=nn.Linear(3136, 200), relu=nn.ReLU())
+    return nn.Sequential(OrderedDict(**layers, linear2=nn.Linear(200, 10)))
 
 
 class Normalised(nn.Module):
@@ -129,7 +140,7 @@ class Published:
         path = Path(os.environ["SELFHEALING_MODELS"]) / self.file
         state = torch.load(path, map_location="cpu", weights_only=True)
         if self.file.startswith("mnist"):
-            network = model = wong_cnn()
+            network = model = lenet5() if "lenet5" in self.file else wong_cnn()
         elif self.file.startswith("cifar"):
             network = wong_cnn(3, 32)
             mean, std = np.array([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]]) / 255
@@ -195,6 +206,7 @@ REPORTED = [
     Subject("cifar10", resnet(8), "pgd-at", "linf", 8 / 255, epochs=1, samples=100),
     Subject("cifar10", CNN, "trades", "l2", 0.5, epochs=2),
     Subject("fashion-mnist", CNN, "pgd-at", "l1", 10.0, epochs=1),
+    Published("mnist_lenet5_advtrained.pt", "linf", 0.3, 300),
     Published("mnist-convex.pth", "linf", 0.1, 500),
     Published("cifar-cnn-a-adv.pth", "linf", 2 / 255, 200),
     Published("resnet20/resnet20-12fca82f.th", "linf", 1 / 255, 100),
