@@ -8,7 +8,6 @@ fitted weights and answers are kept in `--models`, so a second call goes on wher
 
 import time
 from copy import deepcopy
-from functools import cache
 from pathlib import Path
 
 import safetensors.torch
@@ -16,7 +15,7 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import header, parser, row, wanted
-from benchmarks.resnet_healing import resnet
+from benchmarks.resnet_healing import cifar, resnet
 from selfhealing._registry.defences import defended
 from selfhealing._registry.lookup import build
 from selfhealing.api.data import Samples
@@ -31,11 +30,6 @@ ADAPTING = {
     "batch-norm": {USUAL: {}, SINGLE: {}, MIXED: {"prior": 256}},
     "tent": {USUAL: {"learning_rate": 1e-2}, SINGLE: {"learning_rate": 2e-5}, MIXED: {"prior": 64}},
 }
-
-
-@cache
-def cifar():
-    return build("dataset", "cifar10").load()
 
 
 def corrupted(path, count):
@@ -112,16 +106,12 @@ def main():
         given.corrupted or given.models / f"cifar10-c-{given.samples}.pt", given.samples
     )
     store = Store(given.models, digest(images))
-    for stream in (USUAL, MIXED, SINGLE):
-        print(f"\nAccuracy in % on {given.samples} images for each corruption: {stream}.\n")
-        header("method", "clean", *FAMILIES, "mean")
-        for name in (each for each in METHODS if wanted(each, given.names)):
-            found = measured(name, stream, images, store)
-            means = (
-                sum(map(found.get, kinds)) / len(kinds) for kinds in (*FAMILIES.values(), KINDS)
-            )
-            clean = "" if stream == MIXED else f"{found['clean']:.1f}"
-            row(name, clean, *(f"{each:.1f}" for each in means))
+    header("method", "clean", *FAMILIES, "mean", "mixed stream", "batch 1")
+    for name in (each for each in METHODS if wanted(each, given.names)):
+        usual, *others = (measured(name, each, images, store) for each in (USUAL, MIXED, SINGLE))
+        cells = [(usual, kinds) for kinds in (["clean"], *FAMILIES.values(), KINDS)]
+        cells += [(each, KINDS) for each in others]
+        row(name, *(f"{sum(map(found.get, kinds)) / len(kinds):.1f}" for found, kinds in cells))
 
 
 if __name__ == "__main__":

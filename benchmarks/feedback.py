@@ -1,8 +1,7 @@
-"""Feedback beyond the headline: `detect`, overhead, left-out disturbances, `shifted=`, signals
+"""Feedback beyond the headline: `detect`, left-out disturbances, `shifted=`, signals
 and a vision transformer. Controllers are kept in `--models`, so a second call fits none again.
 """
 
-import time
 from pathlib import Path
 
 import numpy as np
@@ -47,19 +46,6 @@ def detection(given, images):
     header("clean, 2,000 images", *FAMILIES, "mean")
     means = (np.mean([found[kind] for kind in kinds]) for kinds in (*FAMILIES.values(), KINDS))
     row(*(f"{each:.1f}" for each in (flagged(cifar().test.take(slice(2000))[0]), *means)))
-
-
-@torch.no_grad()
-def overhead(given, images):
-    model = fitted("feedback", given.models)
-    header("batch", "healed pass over plain pass")
-    for size, repeats in ((64, 15), (1, 100)):
-        x, times = images["clean"][:size], np.zeros((repeats, 2))
-        for place in np.ndindex(times.shape):
-            start = time.process_time()
-            (model.model, model)[place[1]](x)
-            times[place] = time.process_time() - start
-        row(size, f"{np.median(times[:, 1] / times[:, 0]):.2f}")
 
 
 def by_family(name, options):
@@ -121,7 +107,6 @@ def left_out(family, _x):
 
 PARTS = {
     "detect": detection,
-    "overhead": overhead,
     "left-out": by_family("left-out", left_out),
     "shifted": by_family("shifted", lambda _family, x: {"shifted": x}),
     "signals": signals,

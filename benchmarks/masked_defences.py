@@ -14,7 +14,7 @@ BASE = Subject("digits", {"name": "cnn", "width": 8, "hidden": 32}, "erm", "linf
 
 def main():
     arguments = parser(__doc__).parse_args()
-    base, data = BASE.load(arguments.models, None)
+    base, data = BASE.load(arguments.models)
     base.to(arguments.device).requires_grad_(False)
     x, y = (t.to(arguments.device) for t in data.test.split(arguments.samples, 0)[0].take())
     header("defence", "clean %", "selfhealing %", "by hand %", "AutoAttack %", "diagnostics")

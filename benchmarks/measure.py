@@ -18,7 +18,6 @@ def parser(description):
     found.add_argument("names", nargs="*", help="run only the rows whose name holds one of these")
     found.add_argument("--samples", type=int, default=500)
     found.add_argument("--models", type=Path, default=MODELS)
-    found.add_argument("--cifar", type=Path, help="CIFAR-10 as an image folder")
     found.add_argument("--device", default="cpu")
     found.add_argument("--no-autoattack", action="store_true", help="leave out the slow part")
     return found
@@ -30,6 +29,11 @@ def wanted(name, names):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def percent(share):
+    """An interval as a table's cell."""
+    return "" if share is None else str(share).replace("%", "")
 
 
 def header(*columns):

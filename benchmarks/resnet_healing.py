@@ -1,33 +1,34 @@
-"""The published ResNet-20 on CIFAR-10 (JPEG): controllers beside fine-tuning of all its weights.
+"""The published ResNet-20 on CIFAR-10: controllers beside fine-tuning of all its weights.
 
-The last 1,000 of the shuffled training images are never fitted on. `--tune` judges on those, by a
+The last 1,000 training images are never fitted on. `--tune` judges on those, by a
 short PGD; without it, the judge is the default suite on test images. Time is the process's CPU
 time, so that two fits get equal work on a shared machine.
 """
 
 import json
+import sys
 import time
+from functools import cache
 from unittest import mock
 
 import safetensors.torch
 import torch
 
 import selfhealing as sh
-from benchmarks.measure import autoattack_survivors, parser, row
+from benchmarks.measure import autoattack_survivors, header, parser, percent, row
 from benchmarks.subjects import Published
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded
-from selfhealing.api.data import Samples, Splits
+from selfhealing.api.data import Splits
 from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.trainers import erm
 from selfhealing.plugins.trainers.held_out import checked
 
-VALIDATION = 1000
+VALIDATION, MINUTES = 1000, 5
 FITS = {
     "healed": {},
     "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
     "projection-alone": {"embedding": {"name": "pca", "variance": 0.99, "over": "features"}},
-    "table-3-1": {"preset": "paper-pmp", "embedding": {"epochs": 2, "bottleneck": 0.5}},
 }
 ALL_WEIGHTS = {"name": "guarded-at", "learning_rate": 0.003, "epochs": 200}
 
@@ -36,19 +37,9 @@ def resnet():
     return Published("resnet20/resnet20-12fca82f.th", "linf", 0, 0).load()[0]
 
 
-def pictures(cifar, folder):
-    """Training and test images, shuffled once and kept as bytes, so that decoding isn't timed."""
-    path = folder / "cifar10-jpeg.safetensors"
-    if not path.exists():
-        data, tensors = build("dataset", {"name": "images", "path": cifar}).load(), {}
-        for name, part in (("train", data.train), ("test", data.test)):
-            order = torch.randperm(len(part), generator=torch.Generator().manual_seed(1))
-            batches = list(part.part(order).batches(1000))
-            tensors[name] = torch.cat([(x * 255).round().byte() for x, _ in batches])
-            tensors[f"{name}-labels"] = torch.cat([y for _, y in batches])
-        Record(tensors).write(path)
-    saved = safetensors.torch.load_file(path)
-    return (Samples.of(saved[name], saved[f"{name}-labels"]) for name in ("train", "test"))
+@cache
+def cifar():
+    return build("dataset", "cifar10").load()
 
 
 def fit(name, model, train, threat, minutes, trainer):
@@ -58,8 +49,7 @@ def fit(name, model, train, threat, minutes, trainer):
         options = {**ALL_WEIGHTS, **threat, "minutes": minutes, **trainer}
         with seeded(0):
             return model, build("trainer", options).train(model, Splits(train, train, ()))
-    aim = {} if "preset" in FITS[name] else {"threat": threat, "minutes": minutes, "max_drop": 0.5}
-    healed = sh.heal(model, train, **aim, **FITS[name], trainer=trainer or None)
+    healed = sh.heal(model, train, **threat, minutes=minutes, **FITS[name], trainer=trainer or None)
     return healed, dict(healed.recipe.tuning)
 
 
@@ -74,7 +64,9 @@ def kept(name, path, make):
     start = time.process_time()
     with mock.patch.object(erm, "monotonic", time.process_time):
         model, report = make(model)
-    row(name, f"fitted in {time.process_time() - start:.0f} CPU s", report)
+    print(
+        f"{name} was fitted in {time.process_time() - start:.0f} CPU s: {report}", file=sys.stderr
+    )
     if path and name in FITS:
         sh.save(model, path)
     elif path:
@@ -82,30 +74,21 @@ def kept(name, path, make):
     return model
 
 
-def overhead(healed, inputs, pairs):
-    """The median ratio of CPU times, over alternating passes."""
-
-    def timed(model):
-        start = time.process_time()
-        model(inputs)
-        return time.process_time() - start
-
-    with torch.no_grad():
-        return torch.tensor([timed(healed) / timed(healed.model) for _ in range(pairs)]).median()
-
-
 def main():
     options = parser(__doc__)
     options.add_argument("--eps", type=float, default=2, help="in 255ths")
-    options.add_argument("--minutes", type=float, default=10)
+    options.add_argument("--minutes", type=float, default=MINUTES)
     options.add_argument("--fit-samples", type=int)
     options.add_argument("--trainer", type=json.loads, default={}, help="options, as JSON")
     options.add_argument("--tune", action="store_true")
     options.add_argument("--effort", default="standard")
     options.add_argument("--attacks", type=json.loads, help="a JSON list, in place of the suite")
     options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
+    options.set_defaults(samples=250, names=["none", "healed", "all-weights"])
     given = options.parse_args()
-    train, test = pictures(given.cifar, given.models)
+    train, test = cifar().train, cifar().test
+    if not given.tune:
+        header("method", "trained weights", "clean %", "oblivious %", "robust %")
     train, validation = train.part(slice(-VALIDATION)), train.part(slice(-VALIDATION, None))
     train, threat = train.part(slice(given.fit_samples)), {"norm": "linf", "eps": given.eps / 255}
     for name in given.names:
@@ -121,15 +104,11 @@ def main():
         if given.tune:
             row(name, given.trainer, *short_pgd(model, x, y, threat))
             continue
-        start = time.process_time()
         result = sh.evaluate(model, (x, y), **threat, effort=given.effort, attacks=given.attacks)
-        took = f"judged in {time.process_time() - start:.0f} CPU s"
-        row(name, result.clean, result.oblivious or "", result.robust, took, *result.diagnostics)
-        if name in FITS:
-            weights = sum(each.numel() for each in model.law.parameters())
-            pairs = 1 if model.law.iterative else 30
-            slower = (overhead(model, x[:size], pairs) for size in (64, 1))
-            row("", f"{weights:,} weights", "{:.2f}× at batch 64, {:.2f}× at 1".format(*slower))
+        print(name, result, sep="\n", file=sys.stderr)
+        trained = model.law if name in FITS else model
+        weights = sum(each.numel() for each in trained.parameters()) * (name != "none")
+        row(name, f"{weights:,}", *map(percent, (result.clean, result.oblivious, result.robust)))
         if count := given.confirm:
             theirs = autoattack_survivors(model, x[:count], y[:count], **threat)
             ours = torch.tensor(result.samples["robust"].to_numpy()[:count])

@@ -11,7 +11,7 @@ import transformers
 
 import selfhealing as sh
 from benchmarks.measure import header, parser, row, wanted
-from benchmarks.resnet_healing import pictures, resnet
+from benchmarks.resnet_healing import cifar, resnet
 from selfhealing.api.scores import score_tensor
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -19,7 +19,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 def healed_resnet(given):
     """With the controller that benchmarks.resnet_healing has fitted."""
-    _, test = pictures(given.cifar, given.models)
+    test = cifar().test
     healed = sh.load(given.controller, resnet())
     return healed, lambda size: {"input": test.take(slice(size))[0]}
 

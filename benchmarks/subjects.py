@@ -1,7 +1,7 @@
 """The models that the attack benchmarks run on: other people's, and ones that we train.
 
 The suite's constants were chosen on `TUNING` alone. `SELFHEALING_MODELS` names the folder of the
-published models, whose sources are in docs/benchmarks.md.
+published models, whose sources are in docs/results-evaluation.md.
 """
 
 import gzip
@@ -102,9 +102,9 @@ class Subject:
         trainer = "fgsm" if self.steps == 1 else self.trainer
         return f"{self.data}-{self.model['name']}{shape}-{trainer}-{self.norm}"
 
-    def load(self, folder: Path, cifar: Path | None):
+    def load(self, folder: Path):
         """The trained model, which is kept in `folder`, and the data."""
-        data, path = _data(self.data, cifar), folder / f"{self.name}.safetensors"
+        data, path = _data(self.data), folder / f"{self.name}.safetensors"
         budget = {"norm": self.norm, "eps": self.eps, "steps": self.steps}
         trainer = {"name": self.trainer, "epochs": self.epochs}
         with seeded(self.seed):
@@ -136,7 +136,7 @@ class Published:
     def name(self):
         return f"{Path(self.file).stem}-{self.norm}"
 
-    def load(self, folder=None, cifar=None):
+    def load(self, folder=None):
         path = Path(os.environ["SELFHEALING_MODELS"]) / self.file
         state = torch.load(path, map_location="cpu", weights_only=True)
         if self.file.startswith("mnist"):
@@ -171,14 +171,11 @@ def _cifar_200():
 
 
 @cache
-def _data(name, cifar):
-    """`cifar` is a folder of CIFAR-10 pictures, to use instead of the binary version."""
+def _data(name):
     if name == "mnist":  # of which only the test images are at hand
         test, train = _mnist().split(1000, seed=0)
         return Splits(train, test, tuple("0123456789"))
-    return build(
-        "dataset", {"name": "images", "path": cifar} if cifar and name == "cifar10" else name
-    ).load()
+    return build("dataset", name).load()
 
 
 def _hard(data, activation, eps, epochs, steps=1, norm="linf"):

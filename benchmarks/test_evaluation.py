@@ -16,7 +16,7 @@ STEPS, EPS = 20, 0.1
 
 
 def evaluate(count):
-    model, data = SMALL.load(MODELS, None)
+    model, data = SMALL.load(MODELS)
     start = time.process_time()
     sh.evaluate(model, data.test.split(count, 0)[0], eps=EPS)
     return time.process_time() - start
@@ -24,7 +24,7 @@ def evaluate(count):
 
 def growth(label):
     """Time per sample and peak memory on 10,000 samples, each over that on 1,000."""
-    SMALL.load(MODELS, None)
+    SMALL.load(MODELS)
     (few, low), (many, high) = (in_own_process(evaluate, count) for count in (1000, 10_000))
     print(f"\n{label}, 1,000 samples: {few:.1f} ms each, peak {low:.0f} MiB")
     print(f"{label}, 10,000 samples: {many / 10:.1f} ms each, peak {high:.0f} MiB")
@@ -60,7 +60,7 @@ def torchattacks(model, x, y):
 @pytest.mark.benchmark(timer=time.process_time)
 @pytest.mark.parametrize("attack", [ours, foolbox, torchattacks])
 def test_twenty_pgd_steps_on_128_samples(benchmark, attack):
-    model, data = REPORTED[0].load(MODELS, None)
+    model, data = REPORTED[0].load(MODELS)
     x, y = data.test.take(slice(128))
     found = benchmark.pedantic(
         attack, (model.requires_grad_(False), x, y), rounds=5, warmup_rounds=1

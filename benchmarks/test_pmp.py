@@ -35,7 +35,7 @@ def test_lbfgs_reaches_algorithm_1s_cost_in_a_third_of_its_time(fitted, rate):
 
 @pytest.fixture(scope="module")
 def fitted():
-    model, data = Subject("fashion-mnist", SMALL_CNN, "erm", "linf", 0.1, 1).load(MODELS, None)
+    model, data = Subject("fashion-mnist", SMALL_CNN, "erm", "linf", 0.1, 1).load(MODELS)
     embedding = {"name": "fcn", "width": 8, "epochs": 1}
     healed = sh.heal(model.requires_grad_(False), data.train.split(6000, 0)[0], embedding=embedding)
     clean = data.test.take(slice(64))[0]

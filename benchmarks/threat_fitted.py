@@ -63,7 +63,7 @@ def main():
     options.add_argument("--confirm", type=int, default=200, help="samples for AutoAttack")
     options.add_argument("--picture", help="a file for the bar chart")
     arguments, rows = options.parse_args(), []
-    base, data = BASE.load(arguments.models, None)
+    base, data = BASE.load(arguments.models)
     x, y = data.test.split(arguments.samples, 0)[0].take()
     header("defence", "clean", "oblivious", "robust", "fit CPU s", "trained weights", "overhead")
     for name in (n for n in ("none", *CONTROLLERS, "whole-model") if wanted(n, arguments.names)):

@@ -10,7 +10,7 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
-from benchmarks.subjects import REPORTED, TUNING
+from benchmarks.subjects import FAST_FGSM, REPORTED, TUNING, Published
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.modalities.tensors import views
 
@@ -18,19 +18,21 @@ from selfhealing.harness.modalities.tensors import views
 def main():
     options = parser(__doc__)
     options.add_argument("--tuning", action="store_true", help="the models to develop on")
+    options.add_argument("--published", action="store_true", help="other people's models alone")
     options.set_defaults(samples=None)
     arguments = options.parse_args()
     header(
         *("model", "eps", "samples", "clean %", "ours %", "AutoAttack %"),
         *("only we broke", "only it broke", "our CPU s", "its CPU s", "speed-up", "diagnostics"),
     )
-    for subject in TUNING if arguments.tuning else REPORTED:
+    published = [each for each in (FAST_FGSM, *REPORTED) if isinstance(each, Published)]
+    for subject in TUNING if arguments.tuning else published if arguments.published else REPORTED:
         if wanted(subject.name, arguments.names):
             compare(subject, arguments)
 
 
 def compare(subject, arguments):
-    model, data = subject.load(arguments.models, arguments.cifar)
+    model, data = subject.load(arguments.models)
     model.to(arguments.device).requires_grad_(False)
     x, y = (each.to(arguments.device) for each in subject.test(data, arguments.samples))
     with mock.patch.object(views, "has_bfloat16", return_value=False), counted(model) as cost:

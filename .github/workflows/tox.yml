@@ -18,7 +18,10 @@ jobs:
           - { python: "3.12", env: py312 }
           - { python: "3.13", env: py313 }
           - { python: "3.10", env: lowest }
+          - { python: "3.12", env: slow }
           - { python: "3.12", env: extras }
+          - { python: "3.12", env: timm }
+          - { python: "3.12", env: wheel }
           - { python: "3.12", env: "lint,types,theory,docs" }
     env:
       UV_TORCH_BACKEND: cpu
@@ -31,3 +34,9 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y wordnet-base
       - run: pip install tox tox-uv
       - run: tox -e ${{ matrix.env }}
+      - if: matrix.env == 'wheel'
+        uses: actions/upload-artifact@v4
+        with: { name: wheel, path: .tox/.pkg*/dist/*.whl, include-hidden-files: true }
+      - if: contains(matrix.env, 'docs')
+        uses: actions/upload-artifact@v4
+        with: { name: manual, path: .tox/site, include-hidden-files: true }

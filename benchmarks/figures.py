@@ -1,0 +1,86 @@
+"""Measure the tables of the results pages, and write them into those pages.
+
+Each table is stored in benchmarks/results with the commit that made it. One that takes longer
+than `--minutes` is read from there, unless it is named.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+TABLES = {
+    "autoattack": ("benchmarks.versus_autoattack --published", 20),
+    "masked-defences": ("benchmarks.masked_defences --samples 120 --no-autoattack", 5),
+    "pass-times": ("pytest benchmarks/test_pass_times.py", 1),
+    "resnet-healing": ("benchmarks.resnet_healing", 20),
+    "corruptions": ("benchmarks.common_corruptions", 40),
+    "pmp-ablation": ("benchmarks.pmp_ablation", 10),
+}
+"""Each table's arguments to `python -m`, and its CPU minutes."""
+PLACE = re.compile(r"<!-- table ([\w-]+) -->\n.*?<!-- end -->", re.S)
+
+
+def output(*command):
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def timings(command):
+    """pytest-benchmark's medians, each beside the first of its group."""
+    with tempfile.TemporaryDirectory() as folder:
+        output(*command, f"--benchmark-json={(file := Path(folder, 'times.json'))}")
+        found = json.loads(file.read_text())["benchmarks"]
+    lines, first = ["| inputs | pass | CPU ms | ratio |", "| --- | --- | --- | --- |"], {}
+    for each in found:
+        time, name = each["stats"]["median"], each["extra_info"]["name"]
+        ratio = time / first.setdefault(each["group"], time)
+        lines.append(f"| {each['group']} | {name} | {1000 * time:.1f} | {ratio:.2f} |")
+    return lines
+
+
+def measure(name):
+    arguments = TABLES[name][0]
+    commit = output("git", "describe", "--always", "--dirty", "--exclude=*").strip()
+    command = [sys.executable, "-m", *arguments.split()]
+    lines = timings(command) if arguments.startswith("pytest") else output(*command).splitlines()
+    table = "\n".join(line for line in lines if line.startswith("|"))
+    return f"{table}\n\nFrom `python -m {arguments}`, at commit {commit}.\n"
+
+
+def with_tables(page):
+    """The page's text, with each stored table in its place."""
+
+    def stored(place):
+        table = (RESULTS / f"{place[1]}.md").read_text("utf-8")
+        return f"<!-- table {place[1]} -->\n\n{table}\n<!-- end -->"
+
+    return PLACE.sub(stored, page.read_text("utf-8"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"measure only these of: {', '.join(TABLES)}")
+    parser.add_argument("--minutes", type=float, default=30)
+    given = parser.parse_args()
+    if unknown := set(given.names) - set(TABLES):
+        parser.error(f"there is no table {min(unknown)}")
+    names = given.names or [name for name in TABLES if TABLES[name][1] <= given.minutes]
+    print(f"Measuring takes about {sum(TABLES[name][1] for name in names)} CPU minutes.")
+    found = {}
+    try:  # written last, so that one table doesn't mark the next one's commit as changed
+        for name in names:
+            found[name] = measure(name)
+    finally:
+        for name, table in found.items():
+            (RESULTS / f"{name}.md").write_text(table, "utf-8")
+    for page in ROOT.glob("docs/*.md"):
+        page.write_text(with_tables(page), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
