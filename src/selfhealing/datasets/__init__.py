@@ -9,6 +9,7 @@ from selfhealing.api.hooks import Ref, hookimpl
 def register_datasets() -> Iterator[Ref]:
     for name, target, summary in (
         ("digits", "digits:Digits", "scikit-learn's 8×8 digits; needs no download"),
+        ("mnist-digits", "mnist:MNIST", "28×28 handwritten digits"),
         ("fashion-mnist", "fashion:FashionMNIST", "28×28 grey pictures of clothes"),
         ("cifar10", "cifar:CIFAR10", "32×32 colour pictures in 10 classes"),
         ("cifar100", "cifar:CIFAR100", "32×32 colour pictures in 100 classes"),
