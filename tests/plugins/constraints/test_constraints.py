@@ -148,3 +148,11 @@ def test_smoothness_spreads_a_few_labels_along_two_moons():
         )
 
     assert accuracy([{"name": "smoothness", "level": 0.5}]) > accuracy([]) + 0.05
+
+
+def test_churn_reaches_a_level_near_zero_where_the_previous_model_can_be_copied():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 6)) + 2 * (random.random((600, 1)) < 0.3)
+    y, previous = x[:, 0] + random.normal(size=600) > 0.5, x[:, :3].sum(1) > 0.5
+    model = sh.ConstrainedClassifier([{"name": "churn", "level": 0.01}], confidence=None)
+    assert (model.fit(x, y, previous=previous).predict(x) != previous).mean() <= 0.01

@@ -42,12 +42,16 @@ class OnDecisions(Plugin):
 
     def softly(self, batch: Batch, classes: Tensor | int) -> Tensor:
         """Near 1 for each sample that is predicted to be of `classes`, and near 0 for others."""
+        return self.lead(batch, classes).sigmoid()
+
+    def lead(self, batch: Batch, classes: Tensor | int) -> Tensor:
+        """How far each sample's score for `classes` is ahead, scaled and times the sharpness."""
         scores = class_scores(batch.scores)
         if scores.shape[1] == 2 and isinstance(classes, int):
             lead = scores[:, classes] - scores[:, 1 - classes]
         else:
             lead = -margin(scores, torch.zeros_like(scores[:, 0], dtype=torch.long) + classes)
-        return (self.sharpness * lead * (lead.square().mean() + 1e-4).rsqrt()).sigmoid()
+        return self.sharpness * lead * (lead.square().mean() + 1e-4).rsqrt()
 
 
 class OnPositiveClass(OnDecisions):

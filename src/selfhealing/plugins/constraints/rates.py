@@ -54,7 +54,11 @@ class Recall(Precision):
 
 
 class PredictionChurn(OnDecisions):
-    """P(ŷ ≠ the previous model's ŷ) ≤ level, so that an update changes few decisions."""
+    """P(ŷ ≠ the previous model's ŷ) ≤ level, so that an update changes few decisions.
+
+    Gradients come from a hinge, which is least where no decision changes. A sigmoid is least where
+    few samples lie near the boundary, and so can't bring the churn below a few percent.
+    """
 
     level: Number = Field(ge=0, le=1)
     """The most that the share of changed decisions may be."""
@@ -76,7 +80,7 @@ class PredictionChurn(OnDecisions):
         return Requirement(
             ("churn",),
             self.level,
-            lambda batch: 1 - self.softly(batch, self._before(batch, threshold)),
+            lambda batch: (-self.lead(batch, self._before(batch, threshold))).relu(),
             judged=lambda batch: (predicted(batch) != self._before(batch, threshold)).float(),
         )
 
