@@ -14,6 +14,7 @@ def register_policies() -> Iterator[Ref]:
         ("pg", "gradient:Reinforce", "REINFORCE with a learned baseline"),
         ("trpo", "trpo:TRPO", "Trust region policy optimisation"),
         ("ppo", "gradient:PPO", "Proximal policy optimisation"),
+        ("msa", "msa:SuccessiveApproximation", "The dissertation's Algorithm 3, as printed"),
         (
             "optimal-control",
             "control:OptimalControl",
