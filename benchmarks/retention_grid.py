@@ -29,7 +29,7 @@ def losses(angles, distance, dynamics):
     experiment, fits = parse(Retention, given), {}
     for (_, policy), trial in trials(experiment, experiment.data.table()):
         fits.setdefault(policy, []).append(trial())
-    rows = [summary(each, trial.population, trial.unseen) for each in fits.values()]
+    rows = [summary(each, trial) for each in fits.values()]
     return [row["loss"]["value"] for row in rows], [row["unseen_loss"]["value"] for row in rows]
 
 

@@ -2,7 +2,8 @@
 
 Usage: python benchmarks/retention_tuning.py retention-blobs [POLICY...]
 
-The users and episodes are another draw than the experiment's own, and no test row has a say.
+Settings are scored on held-out users. The users and episodes are another draw than the
+experiment's own, and no test row has a say.
 """
 
 import sys
@@ -26,8 +27,8 @@ def main(name, *wanted):
     for _, trial in trials(experiment, experiment.data.table()):
         policy = describe("policy", trial.policy)["name"]
         if trial.dynamics == experiment.dynamics[0] and policy in (wanted or [policy]):
-            ends = trial().tensors["densities"][-1]
-            loss = density_loss(ends, trial.population.sizes).mean().item()
+            ends = trial().tensors["held_out"]
+            loss = density_loss(ends, trial.held_out.sizes).mean().item()
             losses.setdefault(policy, {}).setdefault(trial.policy, []).append(loss)
     for policy, tried in losses.items():
         means = {setting: sum(each) / len(each) for setting, each in tried.items()}

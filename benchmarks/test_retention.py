@@ -50,7 +50,7 @@ def test_optimal_control_reaches_the_final_loss_of_ppo_in_a_tenth_of_its_steps(b
 
     def loss(policy, steps):
         chosen = [replace(job, steps=steps) for cell, job in jobs if cell == ("bernoulli", policy)]
-        return summary([job() for job in chosen], chosen[0].population, chosen[0].unseen)["loss"]
+        return summary([job() for job in chosen], chosen[0])["loss"]
 
     ppo = loss("ppo", experiment.steps)
     control = benchmark.pedantic(loss, ("optimal-control", experiment.steps // 10))

@@ -13,6 +13,8 @@ from scipy import stats
 import selfhealing as sh
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.core.identity import digest
+from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.retention.advice import recommended
 from selfhealing.harness.kinds.retention.metrics import estimate, verdict
 from selfhealing.harness.kinds.retention.study import trials
 from selfhealing.harness.kinds.retention.trial import Trial
@@ -153,6 +155,27 @@ def test_built_in_experiments_are_valid_and_quote_rows_that_exist(name):
     assert experiment.seeds >= 5
 
 
+@pytest.mark.parametrize(("users", "sizes"), [(1000, (40, 10)), (15, (15, 15))])
+def test_met_held_out_and_unseen_users_are_apart(users, sizes):
+    settings = ["data.size=100", f"users={users}", "policies=erm"]
+    experiment = read_experiment(locate("retention-blobs"), settings)
+    trial = trials(experiment, experiment.data.table())[0][1]
+    parts = [each.users.features for each in (trial.population, trial.held_out, trial.unseen)]
+    assert len(torch.cat(parts).unique(dim=0)) == sum(map(len, parts))
+    assert [trial.population.sizes.tolist(), trial.held_out.sizes.tolist()] == [
+        [n, n] for n in sizes
+    ]
+
+
+def test_the_recommendation_goes_by_the_held_out_users_alone():
+    def fit(met, held_out, unseen):
+        ends = {"held_out": torch.full((3, 2), held_out), "unseen": torch.full((3, 2), unseen)}
+        return Record({"densities": torch.full((4, 3, 2), met), **ends})
+
+    fits = {"overfits": [fit(1.0, 0.3, 1.0)] * 2, "holds": [fit(0.9, 0.5, 0.9), fit(0.6, 0.7, 0.6)]}
+    assert recommended(fits, torch.tensor([50, 50])) == ("holds", 1)
+
+
 def test_intervals_are_students():
     values = [0.2, 0.25, 0.22, 0.3, 0.21]
     found = estimate(torch.tensor(values))
@@ -163,11 +186,11 @@ def test_intervals_are_students():
 @pytest.mark.parametrize(("low", "says"), [(0.25, "overlaps that of b"), (0.35, "outside every")])
 def test_a_verdict_admits_overlap(low, says):
     rows = [
-        {"dynamics": "d", "policy": "b", "loss": {"value": 0.4, "low": low, "high": 0.5}},
-        {"dynamics": "d", "policy": "a", "loss": {"value": 0.2, "low": 0.1, "high": 0.3}},
+        {"dynamics": "d", "policy": "b", "unseen_loss": {"value": 0.4, "low": low, "high": 0.5}},
+        {"dynamics": "d", "policy": "a", "unseen_loss": {"value": 0.2, "low": 0.1, "high": 0.3}},
     ]
-    for row, unseen in zip(rows, (0.4, 0.5), strict=True):
-        row["unseen_loss"] = {"value": unseen}
-    assert "a has the lowest terminal loss" in verdict(rows)
-    assert "On unseen users, b has" in verdict(rows)
+    for row, met in zip(rows, (0.4, 0.5), strict=True):
+        row["loss"] = {"value": met}
+    assert "a has the lowest terminal loss on unseen users" in verdict(rows)
+    assert "On the users that it met, b has" in verdict(rows)
     assert says in verdict(rows)

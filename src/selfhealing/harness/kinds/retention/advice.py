@@ -25,8 +25,8 @@ def _spread(value: float, draws: Sequence[float]) -> Row:
 
 
 def _losses(records: Sequence[Record], sizes: Tensor) -> Tensor:
-    """(seeds, sets of constants): those drawn from a log's fit, or else the one that was given."""
-    ends = [each.tensors.get("varied", each.tensors["densities"][-1:]) for each in records]
+    """(seeds, sets of constants) on the held-out users: a log's draws, or else the one given."""
+    ends = [each.tensors.get("varied", each.tensors["held_out"][None]) for each in records]
     return density_loss(torch.stack(ends), sizes).mean(-1)
 
 
@@ -58,7 +58,7 @@ def fit_summary(fit: DynamicsFit, policies: Mapping[str, Sequence[Record]], size
 
 
 def recommended(policies: Mapping[str, Sequence[Record]], sizes: Tensor) -> tuple[str, int]:
-    """The policy with the lowest mean loss, and its best seed. The test rows have no say."""
+    """The policy with the lowest mean loss on the held-out users, and its best seed on them."""
     losses = {name: _losses(each, sizes) for name, each in policies.items() if name != YARDSTICK}
     policy = min(losses, key=lambda name: float(losses[name].mean()))
     return policy, int(losses[policy].mean(1).argmin())

@@ -16,20 +16,18 @@ from selfhealing.harness.runs.kinds import Kind, RowSummary
 
 def _headline(run: StoredRun) -> Table:
     rows, groups = run.results["rows"], run.results["groups"]
-    names = [group["name"] for group in groups]
     cells = [
         [
             row["dynamics"],
             row["policy"],
-            shown_interval(row["loss"]),
-            *(f"{row['densities'][name]['value']:.3f}" for name in names),
-            f"{row['disparity']['value']:.3f}",
             shown_interval(row["unseen_loss"]),
+            *(f"{each['value']:.3f}" for each in row.get("unseen_densities", {}).values()),
+            shown_interval(row["loss"]),
         ]
         for row in rows
     ]
-    columns = ["dynamics", "policy", "loss", *(f"λ {name}" for name in names), "disparity"]
-    columns.append("loss, unseen users")
+    densities = (f"λ {name}" for name in rows[0].get("unseen_densities", ()))
+    columns = ["dynamics", "policy", "loss, unseen users", *densities, "loss, users met"]
     if any(row["published"] for row in rows):
         columns.append("paper's loss")
         for shown, paper in zip(cells, (row["published"] for row in rows), strict=True):
@@ -81,7 +79,8 @@ def _details(run: StoredRun) -> Section:
     text = (
         f"A group's density λ is the share of it that takes part, and the loss is the mean of "
         f"−log λ at the last step. The groups: {sizes}. Brackets are 95% intervals over "
-        f"{rows[0]['loss']['n']} seeds, for these users. Unseen users come from the test rows."
+        f"{rows[0]['loss']['n']} seeds. These tables and plots are of the users that the policies "
+        "met, as the paper's are. Unseen users come from the test rows."
     )
     table = Table([*columns, "disparity", "simulator steps"], cells)
     return Section(f"Terminal densities in {run.name}", text, [table, *_beside_paper(rows, groups)])

@@ -10,7 +10,7 @@ from torch import Tensor
 from selfhealing.api.retention import density_loss
 from selfhealing.harness.core.stats import Interval
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.kinds.retention.population import Population
+from selfhealing.harness.kinds.retention.trial import Trial
 from selfhealing.harness.kinds.retention.yardstick import NAME as YARDSTICK
 
 Row = dict[str, Any]
@@ -25,49 +25,55 @@ def shown_interval(interval: Row) -> str:
     return "{value:.3f} [{low:.3f}, {high:.3f}]".format_map(interval)
 
 
-def summary(fits: Sequence[Record], population: Population, unseen: Population) -> Row:
+def summary(fits: Sequence[Record], trial: Trial) -> Row:
     """The figures of one policy under one dynamics, from a record for each seed."""
     ends = torch.stack([fit.tensors["densities"][-1] for fit in fits])
-    others = torch.stack([fit.tensors["unseen"] for fit in fits])
+    held, others = (torch.stack([fit.tensors[k] for fit in fits]) for k in ("held_out", "unseen"))
+    population = trial.population
     losses = density_loss(ends, population.sizes).mean(1)
+    unseen = density_loss(others, trial.unseen.sizes).mean(1)
     by_group = dict(zip(population.groups, ends.unbind(-1), strict=True))
 
-    def accuracies(key: str) -> Row:
-        each = torch.stack([fit.tensors[key] for fit in fits]).T
-        return {name: estimate(x, most=1) for name, x in zip(population.groups, each, strict=True)}
+    def shares(by_seed: Tensor) -> Row:
+        pairs = zip(population.groups, by_seed.T, strict=True)
+        return {name: estimate(each, most=1) for name, each in pairs}
 
     return {
         "loss": estimate(losses),
-        "densities": {name: estimate(each.mean(1), most=1) for name, each in by_group.items()},
+        "densities": shares(ends.mean(1)),
         "disparity": estimate((ends.amax(-1) - ends.amin(-1)).mean(1), most=1),
-        "unseen_loss": estimate(density_loss(others, unseen.sizes).mean(1)),
-        "accuracy": accuracies("accuracy"),
-        "unseen_accuracy": accuracies("unseen_accuracy"),
+        "held_out_loss": estimate(density_loss(held, trial.held_out.sizes).mean(1)),
+        "unseen_loss": estimate(unseen),
+        "unseen_densities": shares(others.mean(1)),
+        **{
+            key: shares(torch.stack([fit.tensors[key] for fit in fits]))
+            for key in ("accuracy", "unseen_accuracy")
+        },
         "seed_losses": losses.tolist(),
+        "unseen_seed_losses": unseen.tolist(),
         "emptied": [name for name, each in by_group.items() if (each == 0).any()],
         "steps": max(fit.notes["steps"] for fit in fits),
     }
 
 
 def verdict(rows: Sequence[Row]) -> str:
-    """Which policy has the lowest loss under one dynamics, and how sure that is."""
-    best, *rest = sorted(
-        (row for row in rows if row["policy"] != YARDSTICK), key=lambda row: row["loss"]["value"]
-    )
+    """Which policy has the lowest loss on unseen users under one dynamics, and how sure that is."""
+    policies = [row for row in rows if row["policy"] != YARDSTICK]
+    best, *rest = sorted(policies, key=lambda row: row["unseen_loss"]["value"])
+    loss = best["unseen_loss"]
     text = f"Under {best['dynamics']}, {best['policy']} has "
-    text += f"{'the lowest' if rest else 'a'} terminal loss ({best['loss']['value']:.3f})"
-    if close := [row["policy"] for row in rest if row["loss"]["low"] <= best["loss"]["high"]]:
+    text += f"{'the lowest' if rest else 'a'} terminal loss on unseen users ({loss['value']:.3f})"
+    if close := [row["policy"] for row in rest if row["unseen_loss"]["low"] <= loss["high"]]:
         text += f", but its interval overlaps that of {', '.join(close)}"
     elif rest:
         text += ", outside every other policy's interval"
     for row in (row for row in rows if row["policy"] == YARDSTICK):
-        gaps = torch.tensor(best["seed_losses"]) - torch.tensor(row["seed_losses"])
-        gap = estimate(gaps, least=-float("inf"))
+        ours, fixed = (torch.tensor(each["unseen_seed_losses"]) for each in (best, row))
+        gap = estimate(ours - fixed, least=-float("inf"))
         text += (
             f". Paired by seed, it differs from the best fixed classifier by "
             f"{gap['value']:+.3f} [{gap['low']:+.3f}, {gap['high']:+.3f}]"
         )
-    on_unseen = min([best, *rest], key=lambda row: row["unseen_loss"]["value"])
-    if on_unseen is not best:
-        text += f". On unseen users, {on_unseen['policy']} has the lowest loss"
+    if (on_met := min([best, *rest], key=lambda row: row["loss"]["value"])) is not best:
+        text += f". On the users that it met, {on_met['policy']} has the lowest loss"
     return f"{text}."

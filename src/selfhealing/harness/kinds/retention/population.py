@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -12,6 +13,28 @@ from selfhealing.api.table import TableRows
 
 START_OF_LARGEST, START_OF_OTHERS = 0.6, 0.4
 """The first densities in Chen (2024), section 5.4.2."""
+_HELD_BACK = 5
+"""One in this many of a group's training rows is kept from the policies, at least."""
+
+
+def met_and_held_out(
+    rows: TableRows, groups: int, most: int, seed: int
+) -> tuple[TableRows, TableRows]:
+    """At most `most` rows of each group for the policies to meet, and the rest to choose one on.
+
+    A group with a single row has it in both.
+    """
+    met, held = [], []
+    for members in _shuffled(rows, groups, seed):
+        count = min(most, len(members) - ceil(len(members) / _HELD_BACK))
+        met.append(members[: max(1, count)])
+        held.append(members[count:])
+    return rows.take(torch.cat(met)), rows.take(torch.cat(held))
+
+
+def _shuffled(rows: TableRows, groups: int, seed: int) -> list[Tensor]:
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+    return [order[rows.groups[order] == group] for group in range(groups)]
 
 
 def group_number(name: str, groups: tuple[str, ...]) -> int:
@@ -40,8 +63,7 @@ class Population:
         seed: int,
     ) -> "Population":
         """A seeded random choice of at most `most` rows from each group."""
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-        members = [order[rows.groups[order] == group][:most] for group in range(len(groups))]
+        members = [each[:most] for each in _shuffled(rows, len(groups), seed)]
         chosen = rows.take(torch.cat(members))
         densities = torch.tensor([START_OF_LARGEST] + [START_OF_OTHERS] * (len(groups) - 1))
         for name, density in start.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
 from selfhealing.api.retention import DynamicsFit, FittedDynamics
-from selfhealing.api.table import GroupedTable, TableRows
+from selfhealing.api.table import GroupedTable
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.kinds.retention import advice, yardstick
 from selfhealing.harness.kinds.retention.experiment import Retention, labelled
 from selfhealing.harness.kinds.retention.metrics import Row, summary, verdict
 from selfhealing.harness.kinds.retention.models import ModelSequence
-from selfhealing.harness.kinds.retention.population import Population
+from selfhealing.harness.kinds.retention.population import Population, met_and_held_out
 from selfhealing.harness.kinds.retention.simulator import influx_schedule
 from selfhealing.harness.kinds.retention.trial import Trial
 from selfhealing.harness.runs.folder import Run
@@ -36,7 +37,7 @@ def trials(
     experiment: Retention, table: GroupedTable, fitted: Mapping[str, DynamicsFit] | None = None
 ) -> list[tuple[Cell, Trial]]:
     """All the work. Whatever can be refused is refused here, before any of it starts."""
-    population, unseen = (_drawn(part, table, experiment) for part in (table.train, table.test))
+    population, held_out, unseen = _populations(table, experiment)
     if len(population.users) * experiment.steps > MOST_USER_STEPS:
         raise InputError(f"all users × steps is over {MOST_USER_STEPS:,}: lower users or steps")
     for dynamics in experiment.dynamics:
@@ -51,16 +52,22 @@ def trials(
         dynamics, variants = (fit.dynamics, fit.resamples[:_VARIANTS]) if fit else (given, ())
         for (name, policy), number in product(policies.items(), range(experiment.seeds)):
             seed = experiment.seed, number
-            setting = population, unseen, classifier, dynamics, policy
+            setting = population, held_out, unseen[number], classifier, dynamics, policy
             jobs.append(((system, name), Trial(*setting, *sizes, seed, tuple(variants))))
     return jobs
 
 
-def _drawn(rows: TableRows, table: GroupedTable, experiment: Retention) -> Population:
-    most = experiment.users
+def _populations(
+    table: GroupedTable, experiment: Retention
+) -> tuple[Population, Population, list[Population]]:
+    """The users that are met, those held out, and for each seed a draw of the test rows."""
+    most, seed, count = experiment.users, experiment.seed, len(table.groups)
     if experiment.samples is not None:
-        most = min(most, max(1, experiment.samples // len(table.groups)))
-    return Population.drawn(rows, table.groups, most, experiment.start, experiment.seed)
+        most = min(most, max(1, experiment.samples // count))
+    drawn = partial(Population.drawn, groups=table.groups, most=most, start=experiment.start)
+    met, held = met_and_held_out(table.train, count, most, seed)
+    unseen = [drawn(table.test, seed=seed + number) for number in range(experiment.seeds)]
+    return drawn(met, seed=seed), drawn(held, seed=seed), unseen
 
 
 def study(experiment: Retention, run: Run) -> dict[str, Any]:
@@ -84,7 +91,7 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     for (system, name), records in fits.items():
         published = experiment.published.get(system, {}).get(name)
         row: Row = {"dynamics": system, "policy": name}
-        row |= summary(records, trial.population, trial.unseen)
+        row |= summary(records, trial)
         row["published"] = published and published.model_dump()
         row["models"] = _model_files(row, rows)
         for file, record in zip(row["models"], records, strict=True):
@@ -93,9 +100,9 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     _curves(list(fits.values()), trial, table).write(run.output(CURVES))
     run.write_samples(_episodes(fits, table.groups))
     under = {each: {name: fits[at, name] for at, name in fits if at == each} for each in systems}
-    first, sizes = next(iter(systems)), trial.population.sizes
+    first, sizes = next(iter(systems)), trial.held_out.sizes
     policy, seed = advice.recommended(under[first], sizes)
-    save(fits[first, policy][seed], advice.RECOMMENDED)
+    save(chosen := fits[first, policy][seed], advice.RECOMMENDED)
     return {
         "rows": rows,
         "groups": _groups(trial.population, table),
@@ -106,7 +113,7 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
             "dynamics": first,
             "policy": policy,
             "seed": seed,
-            "stages": len(fits[first, policy][seed].tensors["weights"].unique_consecutive(dim=0)),
+            "stages": len(chosen.tensors["weights"].unique_consecutive(dim=0)),
         },
     }
 

@@ -25,8 +25,10 @@ class Trial:
     """It can be pickled, and its result depends on its fields alone."""
 
     population: Population
+    held_out: Population
+    """Other users from the training rows, on whom a policy is chosen."""
     unseen: Population
-    """Users from the test rows, whom no policy meets."""
+    """Users from the test rows, who have no say in anything."""
     classifier: Classifier
     dynamics: Dynamics
     policy: Policy | None
@@ -42,9 +44,8 @@ class Trial:
     @property
     def inputs(self) -> list[Any]:
         """The fields, in the form that the store hashes."""
-        rows = [
-            [vars(each.users), each.groups, each.start] for each in (self.population, self.unseen)
-        ]
+        populations = (self.population, self.held_out, self.unseen)
+        rows = [[vars(each.users), each.groups, each.start] for each in populations]
         sizes = [self.classifier.widths, self.horizon, self.steps, self.episodes]
         return ["retention", rows, sizes, self.dynamics, self.policy, self.seed, self.variants]
 
@@ -62,12 +63,13 @@ class Trial:
             tensors = {
                 "weights": plan.weights,
                 "densities": self._deployed(plan, self.population, fresh),
+                "held_out": self._deployed(plan, self.held_out, fresh)[-1],
                 "unseen": self._deployed(plan, self.unseen, fresh)[-1],
                 "accuracy": self._accuracy(plan, self.population),
                 "unseen_accuracy": self._accuracy(plan, self.unseen),
             }
             varied = [replace(self, dynamics=d, episodes=_VARIANT_EPISODES) for d in self.variants]
-            if ends := [each._deployed(plan, self.population, fresh)[-1] for each in varied]:
+            if ends := [each._deployed(plan, self.held_out, fresh)[-1] for each in varied]:
                 tensors["varied"] = torch.stack(ends)
         forecast = {} if plan.forecast is None else {"forecast": plan.forecast}
         return Record({**tensors, **forecast}, {"steps": simulator.spent})
