@@ -30,6 +30,7 @@ nav:
       - Language models: text.md
       - Retention: retention.md
       - Requirements: requirements.md
+  - Reports and the gate: reports.md
   - Plugins: plugins.md
   - Theory:
       - Control: theory.md

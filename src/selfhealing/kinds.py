@@ -2,6 +2,16 @@
 
 from selfhealing.harness.report.parts import Picture, Section, Table
 from selfhealing.harness.runs.folder import Run, StoredRun
-from selfhealing.harness.runs.kinds import Experiment, Kind, RowSummary
+from selfhealing.harness.runs.kinds import Experiment, Kind, RowSummary, Score
 
-__all__ = ["Experiment", "Kind", "Picture", "RowSummary", "Run", "Section", "StoredRun", "Table"]
+__all__ = [
+    "Experiment",
+    "Kind",
+    "Picture",
+    "RowSummary",
+    "Run",
+    "Score",
+    "Section",
+    "StoredRun",
+    "Table",
+]

@@ -69,8 +69,11 @@ def test_the_table_says_what_was_measured_and_every_adversarial_input_is_saved(
     status, table, _ = evaluate("--eps", "24/255", "--save-adversarial")
     survives = abs(X[:, 0] - X[:, 1]) > 48 / 255
     assert (status, rows()[0]["robust"]["value"]) == (0, pytest.approx(survives.mean()))
-    assert table.startswith("Model: a/model.py:build\nData: ")
-    for said in ("set.npz, 40 samples", "Attacks: the default suite", "linf 24/255", "survived"):
+    assert table.startswith("linf 24/255: Robust accuracy is ")
+    assert "\nModel: a/model.py:build\nData: " in table
+    assert "survived" not in table
+    assert "survived" in (tmp_path / "out/report.html").read_text("utf-8").split("<details>")[1]
+    for said in ("set.npz, 40 samples", "Attacks: the default suite", "linf 24/255"):
         assert said in table
         assert said in (tmp_path / "out/report.html").read_text("utf-8")
     saved = np.load("out/adversarial/row-0.npz")

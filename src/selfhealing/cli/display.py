@@ -25,13 +25,14 @@ def print_table(table: Table) -> None:
     shown = rich.table.Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         shown.add_column(Text(column), overflow="fold")
-    for row in table.rows:
-        shown.add_row(*map(Text, row))
-    if table.heading:
-        console.print(Text("\n".join(table.heading) + "\n"))
-    console.print(shown)
-    for index, note in enumerate(table.notes):
-        console.print(Text(note if index else f"\n{note}"))
+    for at, row in enumerate(table.rows):
+        shown.add_row(*(Text(c, "bold" * ((at, n) in table.bold)) for n, c in enumerate(row)))
+    for lines in filter(None, (table.verdicts, table.heading)):
+        console.print(Text("\n".join(lines) + "\n"))
+    if table.columns:
+        console.print(shown)
+    if table.notes:
+        console.print(Text("\n" + "\n".join(table.notes)))
 
 
 def progress() -> AbstractContextManager[None]:

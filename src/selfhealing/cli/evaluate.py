@@ -88,6 +88,7 @@ def evaluate(
     workers: running.WorkerCount = None,
     scheduler: running.Scheduler = None,
     require: running.Require = None,
+    against: running.Against = None,
     as_json: running.AsJson = False,
 ) -> None:
     """Measure trained models' clean and robust accuracy. Nothing is trained or healed."""
@@ -121,6 +122,7 @@ def evaluate(
         out or Path("runs", name),
         running.Placement(device, workers, scheduler),
         require,
+        against,
         as_json,
         overwrite,
     )

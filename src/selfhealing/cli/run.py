@@ -22,6 +22,7 @@ def run(
     workers: running.WorkerCount = None,
     scheduler: running.Scheduler = None,
     require: running.Require = None,
+    against: running.Against = None,
     as_json: running.AsJson = False,
 ) -> None:
     """Run an experiment. Running it again resumes it."""
@@ -36,4 +37,6 @@ def run(
             typer.echo(f"As written, {path.stem} takes {time}.", err=True)
         return found
 
-    running.execute(read, out or Path("runs", path.stem), where, require, as_json, overwrite)
+    running.execute(
+        read, out or Path("runs", path.stem), where, require, against, as_json, overwrite
+    )

@@ -40,6 +40,10 @@ Require = Annotated[
     list[str] | None,
     typer.Option(metavar="BOUND", help='Exit with 1 unless the interval clears "robust>=0.6".'),
 ]
+Against = Annotated[
+    Path | None,
+    typer.Option(metavar="RUN", help="Exit with 1 if a figure is significantly worse than there."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print results.json alone.")]
 
 
@@ -64,20 +68,23 @@ def execute(
     folder: Path,
     where: Placement,
     require: list[str] | None,
+    against: Path | None,
     as_json: bool,
     overwrite: bool,
 ) -> None:
     bounds = [Bound.parse(text) for text in require or []]
     try:
-        from selfhealing.harness.runs.kinds import kind_named
+        from selfhealing.harness.runs.folder import StoredRun
+        from selfhealing.harness.runs.gate import Gate
         from selfhealing.harness.runs.report import headline
         from selfhealing.harness.runs.runner import run_experiment
         from selfhealing.harness.workers.cluster import connected
 
+        gate = Gate(bounds, StoredRun.open(against) if against else None)
         with redirect_stdout(sys.stderr), progress():  # users' own code may print
             checked = read()
             with connected(where.workers, where.scheduler, where.device) as cluster:
-                stored = run_experiment(checked, folder, where.device, cluster, overwrite)
+                stored = run_experiment(checked, folder, where.device, cluster, overwrite, gate)
     except KeyboardInterrupt:
         typer.echo(f"Stopped. Finished work is in {folder}: the same command resumes.", err=True)
         raise typer.Exit(130) from None
@@ -86,7 +93,8 @@ def execute(
     else:
         print_table(headline([stored])[0])
     typer.echo(f"Report: {folder / 'report.html'}", err=True)
-    rows = list(map(kind_named(checked.kind).describe, stored.results["rows"]))
-    if misses := [miss for bound in bounds for miss in bound.misses(rows)]:
-        typer.echo("\n".join(f"Not met: {miss}" for miss in misses), err=True)
+    if "error" in (outcome := stored.results.get("gate", {})):
+        raise InputError(outcome["error"])
+    if missed := [check for check in outcome.get("checks", ()) if not check["passed"]]:
+        typer.echo("\n".join(f"Not met: {r}" for c in missed for r in c["reasons"]), err=True)
         raise typer.Exit(1)

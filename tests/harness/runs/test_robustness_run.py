@@ -40,7 +40,7 @@ def test_a_run_of_a_users_model_fills_its_folder(project, run):
     x = torch.tensor(np.load(project / "set.npz")["x"])[samples["id"].tolist()]
     assert healed(x).argmax(1).tolist() == samples["prediction"].tolist()
     page = (project / "out/report.html").read_text()
-    assert page.count("data:image/png") == 4
+    assert page.count("data:image/png") == 5
     assert "http" not in page.replace("http-equiv", "").split("data:image")[0]
 
 

@@ -1,6 +1,6 @@
 """Confidence intervals, the paired test behind a verdict, and paired timings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf, sqrt
 from statistics import median
@@ -80,6 +80,8 @@ class Comparison:
 
     @classmethod
     def of(cls, before: Tensor, after: Tensor) -> "Comparison":
+        """From a value per sample: 0 or 1, or a rate of success."""
+        before, after = _outcomes(before), _outcomes(after)
         gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
         p_value = float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
         return cls(gained, lost, p_value)
@@ -87,6 +89,56 @@ class Comparison:
     @property
     def significant(self) -> bool:
         return self.p_value < 1 - CONFIDENCE
+
+
+def _outcomes(rates: Tensor) -> Tensor:
+    """A test needs outcomes. Each place always gets the same draw, so equal rates never differ."""
+    return rates > torch.rand(len(rates), generator=torch.Generator().manual_seed(0))
+
+
+def partly_paired(shared: Comparison, before: Tensor, after: Tensor) -> tuple[int, float]:
+    """The direction and the exact p-value of a change, where each side also has its own samples.
+
+    It adds McNemar's count on the `shared` samples to Fisher's on those of `before` and `after`.
+    """
+    if not (len(before) and len(after)):
+        return int(np.sign(shared.gained - shared.lost)), shared.p_value
+    changed, own = shared.gained + shared.lost, int(_outcomes(after).sum())
+    right, total = own + int(_outcomes(before).sum()), len(before) + len(after)
+    chances = np.convolve(
+        stats.binom.pmf(np.arange(changed + 1), changed, 0.5),
+        stats.hypergeom.pmf(np.arange(len(after) + 1), total, right, len(after)),
+    )
+    fewer, more = chances[: shared.gained + own + 1].sum(), chances[shared.gained + own :].sum()
+    return int(np.sign(fewer - more)), min(1.0, 2 * float(min(fewer, more)))
+
+
+def unpaired(before: Interval, after: Interval) -> float:
+    """The p-value of Welch's test, from two estimates and the widths of their intervals."""
+    if min(before.n, after.n) < 2:
+        return 1.0
+    spreads = [
+        max(each.high - each.value, each.value - each.low)
+        * sqrt(each.n)
+        / stats.t.ppf((1 + CONFIDENCE) / 2, each.n - 1)
+        for each in (before, after)
+    ]
+    if not any(spreads):
+        return float(before.value == after.value)
+    first, second = (before.value, spreads[0], before.n), (after.value, spreads[1], after.n)
+    return float(stats.ttest_ind_from_stats(*first, *second, equal_var=False).pvalue)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's adjustment, which allows for the number of tests whatever their dependence."""
+    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
+    adjusted[order] = np.maximum.accumulate(scaled).clip(max=1)
+    return [float(each) for each in adjusted]
+
+
+def p_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
 def time_ratio(first: Callable[[], object], second: Callable[[], object], seconds: float) -> float:

@@ -38,16 +38,23 @@ def check_sets(threat: Any, test: Samples, classes: int) -> None:
 
 
 def mean_over_sets(
-    sets: Sequence[CorruptedSet], ids: Tensor, ordinary: Result, *results: Result
+    sets: Sequence[CorruptedSet], ids: Tensor, own: bool, ordinary: Result, *results: Result
 ) -> Result:
     """An image's `robust` is its share of right answers, so the interval allows for copies of one
-    image going together. Its worst input is the copy on which the model does worst."""
+    image going together. Its worst input is the copy on which the model does worst.
+
+    `own` says that the copies are made from the `ordinary` samples themselves.
+    """
     counted = [result for each, result in zip(sets, results, strict=True) if each.counted]
     worst = worst_case(counted, ordinary.threat)
     rates = np.mean([each.samples["clean"].to_numpy(float) for each in counted], axis=0)
     table = worst.samples[["label", "adversarial_prediction", "margin"]].assign(
         robust=rates, oblivious=rates, worst_case=rates == 1
     )
+    if own:
+        table = table.join(ordinary.samples.filter(["prediction", "clean", "class"]))
+    else:
+        table = table.join(worst.samples.filter(["class"]))
     table.insert(0, "id", ids.numpy())
     cells = [
         {"corruption": each.corruption, "severity": each.severity, "counted": each.counted}

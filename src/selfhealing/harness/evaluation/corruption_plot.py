@@ -8,6 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from selfhealing.harness.report.plots import legend_below
+
 
 def corruption_plot(models: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
     """`models` holds each one's `Result.sets`, by its name."""
@@ -25,5 +27,5 @@ def corruption_plot(models: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure
     kinds.set(ylim=(0, 1), ylabel="accuracy")
     kinds.yaxis.set_major_formatter(PercentFormatter(1))
     severities.set(xlabel="severity", xticks=by_level.index)
-    figure.legend(kinds.containers, list(models), loc="outside upper center", ncols=4)
+    legend_below(figure, dict(zip(models, kinds.containers, strict=True)))
     return figure

@@ -1,7 +1,7 @@
 """What `evaluate` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,9 @@ from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding
 from selfhealing.api.tasks import Amounts, Masks
-from selfhealing.harness.core.stats import Comparison, Interval, Share
+from selfhealing.harness.core.stats import Comparison, Interval, Share, p_text
+from selfhealing.harness.evaluation.breakdown import adjusted, as_frame, weak_spots
+from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 
@@ -46,7 +48,7 @@ class Result:
     passes: Mapping[str, int] = field(default_factory=dict)
     """The `forward` and `backward` passes that were made, counted in samples."""
     baseline: "Result | None" = None
-    """The undefended model's result, for a model that `heal` made."""
+    """The result of the model that it is compared with: by default, a healed one's undefended."""
     criterion: Criterion = field(default_factory=Criterion)
     corrupted: bool = False
     """Whether the threat has no attacker, so that `robust` says nothing about one."""
@@ -57,6 +59,8 @@ class Result:
     """For a fixed set of adversarial inputs: the accuracy on the ordinary test set."""
     sets: Sequence[Mapping[str, Any]] = ()
     """For corrupted sets: the accuracy on each, with its `corruption` and `severity`."""
+    named_baseline: bool = False
+    """Whether the caller chose the baseline, so that the difference need be no defence."""
 
     @property
     def measure(self) -> str:
@@ -96,7 +100,7 @@ class Result:
 
     @property
     def oblivious(self) -> Share | None:
-        """Accuracy on examples that were made against the undefended model."""
+        """Accuracy on examples that were made against the undefended model, or the baseline."""
         return None if self.baseline is None else self._share("oblivious")
 
     @property
@@ -155,12 +159,59 @@ class Result:
         """For corrupted sets: the share of samples that are right on every copy."""
         return self._share("worst_case") if "worst_case" in self.samples else None
 
+    @property
+    def by_class(self) -> pd.DataFrame | None:
+        """The three numbers for each class, with their intervals and any paired test."""
+        return as_frame(self._parts["class"], "class") if "class" in self._parts else None
+
+    @property
+    def by_group(self) -> pd.DataFrame | None:
+        """The same for each of `groups`."""
+        return as_frame(self._parts["group"], "group") if "group" in self._parts else None
+
+    @cached_property
+    def _parts(self) -> dict[str, list[dict[str, Any]]]:
+        table, found = self._counted, {}
+        if "adversarial_prediction" in table and type(self.criterion) is Criterion:
+            found["class"] = [
+                {"class": rows["class"].iloc[0] if "class" in rows else label, "label": label}
+                | self._figures_on(rows.index)
+                for label, rows in table.groupby("label")
+            ]
+        if "group" in table:
+            groups = table.groupby("group", observed=True)
+            found["group"] = [
+                {"group": name} | self._figures_on(rows.index) for name, rows in groups
+            ]
+        return {kind: adjusted(parts) for kind, parts in found.items()}
+
+    def _on(self, rows: "pd.Index[Any]") -> "Result":
+        baseline = self.baseline and self.baseline._on(rows)
+        return replace(self, samples=self.samples.loc[rows], baseline=baseline, ordinary=None)
+
+    def _figures_on(self, rows: "pd.Index[Any]") -> dict[str, Any]:
+        part = self._on(rows)
+        # A fixed set of inputs has no unperturbed copy of each.
+        paired = self.ordinary is None or (self.sets and "clean" in self.samples)
+        found = {
+            "clean": part.clean if paired else None,
+            "oblivious": part.oblivious,
+            "robust": part.robust,
+            "baseline": part.baseline and part.baseline.robust,
+        }
+        test = asdict(comparison) if (comparison := part.comparison) else {}
+        return {name: asdict(share) for name, share in found.items() if share} | test
+
     def plot(self) -> "Figure":
-        """For corrupted sets: accuracy by corruption and by severity, beside the baseline's."""
+        """Accuracy by corruption for corrupted sets, or else by group, or else by class."""
+        from selfhealing.harness.evaluation.breakdown_plot import breakdown_plot
         from selfhealing.harness.evaluation.corruption_plot import corruption_plot
 
         if not self.sets:
-            raise InputError("plot is for corrupted sets, such as threat='common-corruptions'")
+            if not self._parts:
+                raise InputError("there is nothing to plot without classes: evaluate with groups")
+            kind = list(self._parts)[-1]
+            return breakdown_plot({threat_name(self.threat): self._parts[kind]}, kind)
         pair = self.baseline and {"undefended": self.baseline.sets, "defended": self.sets}
         return corruption_plot(pair or {"model": self.sets})
 
@@ -189,10 +240,7 @@ class Result:
         """The paired test of `robust`, with the defence against without."""
         if self.baseline is None or not self.criterion.decisive:
             return None
-        # One draw per sample, for a random model: the test needs outcomes, not rates.
-        chance = torch.rand(2, len(self._counted), generator=torch.Generator().manual_seed(0))
-        before, after = self.baseline._column("robust"), self._column("robust")
-        return Comparison.of(before > chance[0], after > chance[1])
+        return Comparison.of(self.baseline._column("robust"), self._column("robust"))
 
     def curve(self, budgets: Sequence[float]) -> list[Share]:
         """Accuracy at each budget, from the least perturbation found for each sample."""
@@ -203,7 +251,13 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        """A sentence on whether the defence helped."""
+        """Whether the defence helped, and the classes and groups in which the model is weakest."""
+        parts = self._parts if self.trusted else {}
+        spots = (each for kind, own in parts.items() for each in weak_spots(own, kind))
+        return " ".join([self._overall, *spots])
+
+    @property
+    def _overall(self) -> str:
         robust = self.robust
         if not self.trusted:
             causes = " ".join(str(each) for each in self.diagnostics if not each.trusted)
@@ -214,14 +268,17 @@ class Result:
         if self.baseline is None:
             return f"{figure[0].upper()}{figure[1:]} is {robust}."
         sign, evidence = self._change(self.baseline)
+        what, other = ("The defence", "undefended model")
+        if self.named_baseline:
+            what, other = "The change from the baseline", "baseline"
         # A baseline that is too high can only hide a gain, so a gain alone still stands.
         if not self.baseline.trusted and sign <= 0:
             return (
-                f"No verdict: robust {self.measure} is {robust.value:.1%}, and the undefended "
-                f"model's may be well below {self.baseline.robust.value:.1%}."
+                f"No verdict: robust {self.measure} is {robust.value:.1%}, and the "
+                f"{other}'s may be well below {self.baseline.robust.value:.1%}."
             )
         word = {1: "helped", 0: "made no significant difference", -1: "hurt"}[sign]
-        return f"The defence {word}: {figure} {evidence}."
+        return f"{what} {word}: {figure} {evidence}."
 
     def _change(self, baseline: "Result") -> tuple[int, str]:
         """1 for a significant gain, −1 for a significant loss or else 0, and the evidence."""
@@ -231,7 +288,7 @@ class Result:
             gain = Share.resampled(lambda rows: after(rows) - before(rows), len(self.samples))
             return (gain.low > 0) - (gain.high < 0), f"changed by {gain} (paired bootstrap)"
         sign = 1 if test.gained > test.lost else -1
-        p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
+        p_value = p_text(test.p_value)
         return sign if test.significant else 0, (
             f"went from {baseline.robust.value:.1%} to {self.robust.value:.1%} "
             f"(samples gained: {test.gained}, lost: {test.lost}; exact McNemar {p_value}), and "
@@ -256,6 +313,7 @@ class Result:
             "checked": self.checked,
             **({"planted": asdict(planted)} if (planted := self.planted) else {}),
             **({"left_out": count} if (count := len(self.samples) - len(self._counted)) else {}),
+            **{f"by_{kind}": parts for kind, parts in self._parts.items()},
             **({"sets": list(self.sets)} if self.sets else {}),
             **({"changes": changes} if (changes := self.changes) else {}),
             "diagnostics": [asdict(finding) for finding in self.diagnostics],
@@ -269,15 +327,15 @@ class Result:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
         rows = [[n.replace("_", " "), str(s)] for n, s in (shares | self._extras()).items() if s]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
-        notes += [self.checked] if self.checked else []
         if left_out := len(self.samples) - len(self._counted):
             notes.append(f"{left_out} samples are left out, since their label equals the target.")
         notes += [SETS_NOTE] if self.sets else []
-        said = [self.verdict] if self.baseline or not self.trusted else []
         header = ["", f"{self.measure} [95% interval]"]
         if second := self.criterion.second_measure:
             header, rows = [*header, second], [[*r, str(self._second.get(r[0], ""))] for r in rows]
-        return Table(header, rows, [*said, *notes])
+        return Table(
+            header, rows, notes, verdicts=[self.verdict], details=[*filter(None, [self.checked])]
+        )
 
     def __repr__(self) -> str:
         table = self._table()
@@ -285,7 +343,7 @@ class Result:
         rows = [["", self.measure, second], *table.rows] if second else table.rows
         width = max(9, *(len(row[0]) for row in rows))
         lines = [f"{name:<{width}} {one:<24} {''.join(rest)}".rstrip() for name, one, *rest in rows]
-        return "\n".join([*lines, *table.notes])
+        return "\n".join([*table.verdicts, *lines, *table.notes])
 
     def _repr_html_(self) -> str:
         return table_html(self._table())

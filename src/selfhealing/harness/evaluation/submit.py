@@ -52,6 +52,8 @@ class Candidate:
     model: nn.Module
     store: Store = field(default_factory=Store)
     """Scoped to this model. Shards found in it aren't run again."""
+    modality: Modality | None = None
+    """Its own, where that differs from the assessment's, as by another tokenizer."""
 
 
 class AllStarted(NamedTuple):
@@ -132,7 +134,7 @@ class Assessment:
         for start in range(0, len(self.samples), size):
             rows = slice(start, start + size)
             shard = Shard(
-                self.modality,
+                candidate.modality or self.modality,
                 self.samples.part(rows),
                 without_target(threat),
                 None if targets is None else targets[rows],
@@ -166,7 +168,9 @@ class Assessment:
             own = copies[0].ids - sets[0].samples.ids[0]
             ids = self.samples.ids if from_test(self.threat) else own
             plain, *healed = (
-                mean_over_sets(sets, ids, *(finish() for finish in track(each, label)))
+                mean_over_sets(
+                    sets, ids, from_test(self.threat), *(finish() for finish in track(each, label))
+                )
                 for each in pending
             )
             return [plain, *(replace(each, baseline=plain) for each in healed)]

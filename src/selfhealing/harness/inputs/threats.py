@@ -15,6 +15,7 @@ from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import Ball, Bounds, Limits, edges
+from selfhealing.harness.core.paths import short_paths
 
 _KINDS = ("threat", "corruption")
 _UNNAMED = ("target", "bounds", "channels")
@@ -138,7 +139,7 @@ def _shown(value: Any) -> str:
         flat = np.ravel(value).tolist()
         return f"[{', '.join(map(_shown, flat))}]" if len(flat) < 5 else f"≤ {_shown(max(flat))}"
     if not isinstance(value, float):
-        return str(value)
+        return short_paths([str(value)])[0]
     pixels = round(255 * value, 2)
     exact = float(f"{value:.4g}") == value or abs(pixels / 255 - value) > 1e-7 * abs(value)
     return f"{value:.4g}" if exact else f"{pixels:g}/255"

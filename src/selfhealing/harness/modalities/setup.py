@@ -26,6 +26,8 @@ class Setup:
     modality: Modality
     train: Callable[[], None] | None
     """Trains the model through the cache, if it is to be trained."""
+    groups: Sequence[str] = ()
+    """The group of each row of the test data, if it has groups."""
     identity: Sequence[Any]
     """What the model's answers depend on, beside the module itself."""
 

@@ -16,7 +16,12 @@ def table_html(table: Table) -> str:
     cells = pd.DataFrame(table.rows, columns=list(table.columns)).to_html(
         index=False, border=0, justify="left"
     )
-    return cells + "".join(f"<p>{escape(note)}</p>" for note in table.notes)
+    above, below, details = (
+        "".join(f"<p>{escape(line)}</p>" for line in lines)
+        for lines in (table.verdicts, table.notes, table.details)
+    )
+    folded = details and f"<details><summary>Details</summary>{details}</details>"
+    return above + cells + below + folded
 
 
 def write_page(

@@ -1,7 +1,11 @@
 """The pieces that a page is made of. All their text is escaped when it is rendered."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -9,9 +13,17 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
-    """Sentences to show below it, such as verdicts."""
+    """Sentences to show below it, such as cautions."""
     heading: Sequence[str] = ()
     """Lines to show above it, which say what was measured."""
+    verdicts: Sequence[str] = ()
+    """The conclusions, which come before everything else."""
+    details: Sequence[str] = ()
+    """Sentences that a page folds away, and that the terminal leaves to the page."""
+    folded: bool = False
+    """Whether a page shows only its heading until the reader opens it."""
+    bold: Collection[tuple[int, int]] = ()
+    """The row and column of each cell that stands out."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,8 @@ class Picture:
     source: str
     """A `data:` address, so the page needs no other file."""
     caption: str
+    figure: "Figure | None" = None
+    """What it was drawn from, if it can be saved as PDF or SVG."""
 
 
 @dataclass(frozen=True)
@@ -37,3 +51,9 @@ class Section:
     code: str = ""
     """Preformatted text, folded away until the reader opens it."""
     passages: Sequence[Passage] = ()
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    """The first few of `names`, for a sentence."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest

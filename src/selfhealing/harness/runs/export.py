@@ -1,7 +1,8 @@
 """Runs' tables as CSV, Markdown or LaTeX. Users' text stays text in each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from unicodedata import name
 
 import pandas as pd
 
@@ -24,54 +25,78 @@ _LATEX = str.maketrans(
         "≤": r"$\leq$",
         "→": r"$\to$",
         "−": "$-$",
-        "λ": r"$\lambda$",
+        "–": "--",
+        "±": r"$\pm$",
+        "≥": r"$\geq$",
+        "∞": r"$\infty$",
+        "ℓ": r"$\ell$",
+        **{
+            chr(code): "$\\" + name(chr(code)).split()[-1].lower().replace("lamda", "lambda") + "$"
+            for code in range(ord("α"), ord("ω") + 1)
+            if chr(code) != "\N{GREEK SMALL LETTER OMICRON}"
+        },
     }
 )
 
 
-def as_csv(runs: Sequence[StoredRun]) -> str:
+def every_value(runs: Sequence[StoredRun]) -> pd.DataFrame:
     """Every single value of each row, unrounded, under names such as `robust.low`."""
     rows = [
         {"run": r.name, "kind": r.results["kind"], **row} for r in runs for row in r.results["rows"]
     ]
     table = pd.json_normalize(rows).dropna(axis=1, how="all")
-    table = table.loc[:, ~table.map(lambda cell: isinstance(cell, list)).any()]
+    return table.loc[:, ~table.map(lambda cell: isinstance(cell, list)).any()]
+
+
+def as_csv(table: pd.DataFrame) -> str:
     return (
         table.map(_no_formula).rename(columns=_no_formula).to_csv(index=False, lineterminator="\n")
     )
 
 
 def as_markdown(tables: Sequence[Table]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(map(_markdown, cells)) + " |"
+    def bullets(lines: Sequence[str]) -> str:
+        return "\n".join(f"- {_markdown(each)}" for each in lines)
 
-    blocks = [f"<!-- {MARK} -->"]
-    for table in tables:
-        rule = "|" + " --- |" * len(table.columns)
-        blocks += ["\n".join(f"- {_markdown(each)}" for each in table.heading)]
-        blocks += ["\n".join([line(table.columns), rule, *map(line, table.rows)])]
-        blocks += ["\n".join(f"- {_markdown(note)}" for note in table.notes)]
+    verdicts = [_markdown(each) for table in tables for each in table.verdicts]
+    blocks = [f"<!-- {MARK} -->", *(f"**{each}**" for each in verdicts[:1]), *verdicts[1:]]
+    for table in (each for each in tables if each.columns):
+        head, *rows = _cells(table, _markdown, "**{}**")
+        lines = ("| " + " | ".join(each) + " |" for each in (head, ["---"] * len(head), *rows))
+        blocks += [bullets(table.heading), "\n".join(lines), bullets(table.notes)]
+        if table.details:
+            blocks += ["<details><summary>Details</summary>", bullets(table.details), "</details>"]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def as_latex(tables: Sequence[Table]) -> str:
-    def escaped(text: str) -> str:
-        return " ".join(text.split()).translate(_LATEX)
-
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(map(escaped, cells)) + r" \\"
-
     lines = [f"% {MARK}. Needs \\usepackage{{booktabs}}."]
     for table in tables:
-        lines += [f"% {escaped(each)}" for each in table.heading]
-        lines += [
-            f"\\begin{{tabular}}{{{'l' * len(table.columns)}}}",
-            r"\toprule",
-            line(table.columns),
-        ]
-        lines += [r"\midrule", *map(line, table.rows), r"\bottomrule", r"\end{tabular}"]
-        lines += [f"% {escaped(note)}" for note in table.notes]
+        lines += [f"% {_latex(each)}" for each in (*table.verdicts, *table.heading)]
+        if table.columns:
+            head, *rows = (
+                " & ".join(each) + r" \\" for each in _cells(table, _latex, r"\textbf{{{}}}")
+            )
+            layout = "l" + ("r" if table.bold else "l") * (len(table.columns) - 1)
+            lines += [f"\\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *rows]
+            lines += [r"\bottomrule", r"\end{tabular}"]
+        lines += [f"% {_latex(note)}" for note in table.notes]
     return "\n".join(lines) + "\n"
+
+
+def _cells(table: Table, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
+    """The header, and then the rows."""
+    return [
+        [
+            (bold if (row, at) in table.bold else "{}").format(escaped(c))
+            for at, c in enumerate(cells)
+        ]
+        for row, cells in enumerate([table.columns, *table.rows], -1)
+    ]
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(_LATEX)
 
 
 def _no_formula(cell: object) -> object:

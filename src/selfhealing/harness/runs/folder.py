@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from selfhealing.api.errors import InputError
 from selfhealing.harness.core.identity import package_digest
+from selfhealing.harness.core.paths import short_paths
 from selfhealing.harness.core.storage import PARTIAL, Record, Store, Workers, write_atomically
 from selfhealing.harness.runs.ledger import MARK, RESULTS, Ledger
 
@@ -59,6 +60,8 @@ class StoredRun:
 
     folder: Path
     results: dict[str, Any]
+    label: str = ""
+    """Its name beside other runs, where its folder's doesn't tell it from them."""
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
@@ -71,9 +74,23 @@ class StoredRun:
             raise InputError(f"{folder} has format {results['format']}: upgrade selfhealing")
         return cls(folder, results)
 
+    @classmethod
+    def open_all(cls, folders: Sequence[Path]) -> list["StoredRun"]:
+        labels = short_paths([folder.resolve().as_posix() for folder in folders], whole=True)
+        return [replace(cls.open(f), label=label) for f, label in zip(folders, labels, strict=True)]
+
     @property
     def name(self) -> str:
-        return self.folder.resolve().name
+        return self.label or self.folder.resolve().name
+
+    def samples(self) -> pd.DataFrame:
+        """samples.jsonl. pandas' own reader would turn a name such as "007" into a number."""
+        path = self.folder / "samples.jsonl"
+        try:
+            with path.open("rb") as lines:
+                return pd.DataFrame([json.loads(line) for line in lines if line.strip()])
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
 
     def json(self, name: str) -> Any:
         return _read_json(self.folder / name)

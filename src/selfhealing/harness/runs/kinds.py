@@ -1,9 +1,10 @@
 """The kinds of experiment, and what the runner needs from each."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+import pandas as pd
 from pydantic import Field
 
 from selfhealing._registry.lookup import installed
@@ -43,6 +44,45 @@ class RowSummary:
     trusted: bool = True
     harmful: bool = False
     """Whether it is significantly worse than its baseline."""
+    threat: tuple[str, Any] = ("", None)
+    """Its threat's name and settings. Rows are compared only under the same settings."""
+    classes: Sequence[Mapping[str, Any]] = ()
+    """Each class's figures, with its name as `class` and its number as `label`."""
+    compared: Mapping[str, int] = field(default_factory=dict)
+    """The figures that `--against` tests, each with 1 if higher is better and -1 if lower is."""
+
+    @property
+    def title(self) -> str:
+        return ", ".join(str(part) for part in (self.name, *self.context) if part)
+
+    def flat(self) -> dict[str, Any]:
+        """Its numbers and intervals, under dotted names."""
+        return dict(_flat(self.figures))
+
+
+def _flat(figures: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for key, value in figures.items():
+        if isinstance(value, Mapping) and not {"low", "high"} <= value.keys():
+            yield from _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, Mapping | int | float):
+            yield prefix + key, value
+
+
+@dataclass(frozen=True)
+class Score:
+    """One seed's figure for one cell of a paper's table."""
+
+    method: str
+    column: str
+    seed: int | str
+    value: float
+    settings: Any = None
+    """Scores are averaged only where these are equal."""
+    model: str = ""
+    """What may tell it from a method of the same name."""
+    trusted: bool = True
+    share: bool = True
+    """A share prints as a percentage, and the highest is best. Of losses the lowest is."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +98,11 @@ class Kind:
     sections: Callable[[Sequence[StoredRun]], list[Section]]
     """The page's plots and details, for one run or for several side by side."""
     describe: Callable[[Mapping[str, Any]], RowSummary]
-    """Says what one of its rows is, for `--require`."""
+    """Says what one of its rows is, for `--require` and `--against`."""
+    outcomes: Callable[[StoredRun], list[pd.DataFrame]] | None = None
+    """For paired tests: each row's samples, with `id`, `label` and the figures that it compares."""
+    scores: Callable[[StoredRun, str | None], Iterable[Score]] | None = None
+    """For a paper's table, of the figure that is named or else of the usual one."""
 
 
 def kind_named(name: object) -> Kind:

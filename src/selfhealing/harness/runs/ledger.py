@@ -16,7 +16,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.harness.core.storage import write_atomically
 
 MARK, RESULTS, REPORT = ".selfhealing-run", "results.json", "report.html"
-EARLIER = "earlier"
+EARLIER, GATE = "earlier", "gate"
 _DEFINING = (RESULTS, "experiment.json", "samples.jsonl")
 """Two runs are the same if these files are."""
 _UNLISTED = (
@@ -38,6 +38,11 @@ def texts_in(value: Any) -> Iterator[str]:
 
 def _stamp(path: Path) -> list[int]:
     return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _measured(folder: Path) -> Any:
+    """The results without the gate's outcome: another bound makes no other run."""
+    return {**json.loads((folder / RESULTS).read_bytes()), GATE: None}
 
 
 @dataclass
@@ -104,7 +109,9 @@ class Ledger:
             return False
         if any(not (drafts / name).exists() for name in self.files.keys() - {REPORT}):
             return False
-        compared = (name for name in _DEFINING if name in self.files)
+        if RESULTS in self.files and _measured(drafts) != _measured(self.folder):
+            return False
+        compared = (name for name in _DEFINING if name in self.files and name != RESULTS)
         return all(filecmp.cmp(drafts / name, self.folder / name, False) for name in compared)
 
     def _set_aside(self, aside: Path) -> None:

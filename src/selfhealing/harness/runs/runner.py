@@ -1,5 +1,6 @@
 """From an experiment file to a finished run folder."""
 
+import json
 import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
 from selfhealing.harness.core.storage import Workers
 from selfhealing.harness.runs.folder import FORMAT, Run, StoredRun, claimed
+from selfhealing.harness.runs.gate import Gate
 from selfhealing.harness.runs.kinds import Experiment, kind_named
 from selfhealing.harness.runs.ledger import REPORT, RESULTS, texts_in
 from selfhealing.harness.runs.report import write_report
@@ -48,6 +50,7 @@ def run_experiment(
     device: str = "cpu",
     workers: Workers | None = None,
     overwrite: bool = False,
+    gate: Gate | None = None,
 ) -> StoredRun:
     """Run or resume `experiment` in `folder`.
 
@@ -55,7 +58,8 @@ def run_experiment(
     that has one therefore holds one whole run. An earlier run that differs moves to `earlier/`,
     unless it is to be overwritten.
     """
-    run = Run(folder, _device(device), workers)
+    run, gate = Run(folder, _device(device), workers), gate or Gate()
+    gate.check(experiment.kind, folder)
     with claimed(run) as ledger:
         ledger.check_inputs(texts_in(experiment.model_dump(mode="json")))
         with seeded(experiment.seed):
@@ -63,7 +67,7 @@ def run_experiment(
         results = {"format": FORMAT, "kind": experiment.kind, **found}
         run.write_json("experiment.json", experiment.model_dump(mode="json"))
         run.write_json("environment.json", _environment(experiment.seed, run.device))
-        run.write_json(RESULTS, results)
+        run.write_json(RESULTS, results | gate.outcome(StoredRun(run.drafts, _as_stored(results))))
         try:
             ledger.replace_with(run.drafts, overwrite)
         except OSError as error:
@@ -71,6 +75,10 @@ def run_experiment(
         stored = StoredRun.open(folder)
         write_report([stored], folder / REPORT)
     return stored
+
+
+def _as_stored(results: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(results)))
 
 
 def _device(name: str) -> torch.device:

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from selfhealing.api.errors import InputError
+from selfhealing.harness.core.paths import short_paths
 from selfhealing.harness.runs.source import assign
 
 MOST_SETTINGS = 1000
@@ -34,7 +35,15 @@ def settings(
         changed, swept = copy.deepcopy(dict(base)), dict(zip(sweep, values, strict=True))
         for key, value in swept.items():
             assign(changed, key, copy.deepcopy(value))
-        yield ", ".join(_label(key, swept[key], sweep[key]) for key in sweep), swept, changed
+        yield setting_label(swept, sweep), swept, changed
+
+
+def setting_label(swept: Mapping[str, Any], sweep: Mapping[str, Sequence[Any]]) -> str:
+    """The name of some swept values. A path keeps what tells it from the key's other values."""
+    found = []
+    for key, value in swept.items():
+        found.append(short_paths([_label(key, v, sweep[key]) for v in (value, *sweep[key])])[0])
+    return ", ".join(found)
 
 
 def _label(key: str, value: Any, others: Sequence[Any]) -> str:

@@ -35,11 +35,12 @@ def _headline(run: StoredRun) -> Table:
     rows = run.results["rows"]
     cells = [_cells(row) for row in rows]
     columns = [*sorted(cells, key=len)[-1]]
-    notes = [
+    verdicts = [
         f"{title(row)}: {row['verdict']}" for row in rows if row["learnt"] and not row["curve"]
     ]
     doubted = [row for row in rows if not row.get("attack", {}).get("trusted", True)]
-    notes += [f"{title(row)}: {row['attack']['verdict']}" for row in doubted]
+    verdicts += [f"{title(row)}: {row['attack']['verdict']}" for row in doubted]
+    notes = []
     for row in (row for row in rows if row["data"] and row["learnt"] and not row["curve"]):
         least = min(row["requirements"], key=lambda each: each["multiplier"])
         notes.append(f"{title(row)}: the smallest multiplier is that of the {least['name']}.")
@@ -50,7 +51,12 @@ def _headline(run: StoredRun) -> Table:
         )
     elif "optimum" in run.results:
         notes.append("The linear program shows that no policy meets these levels.")
-    return Table(columns, [[each.get(key, "") for key in columns] for each in cells], notes)
+    return Table(
+        columns,
+        [[each.get(key, "") for key in columns] for each in cells],
+        notes,
+        verdicts=verdicts,
+    )
 
 
 def _hardest(run: StoredRun, number: int, row: Row) -> Section:
@@ -130,6 +136,7 @@ def _describe(row: Mapping[str, Any]) -> RowSummary:
         [row.get("setting"), row.get("data")],
         baseline=bool(row["curve"]),
         trusted=attack.get("trusted", True),
+        compared=dict.fromkeys(("accuracy.held_out", "robust", "probabilistic", "reward"), 1),
     )
 
 

@@ -1,8 +1,9 @@
 """The `retention` kind of experiment: its schema, its work, its table and its page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from selfhealing.api.errors import unknown
 from selfhealing.harness.kinds.retention.advice_page import advice_notes, advice_sections
 from selfhealing.harness.kinds.retention.boundaries import boundary_pictures, tilt_pictures
 from selfhealing.harness.kinds.retention.curves import Curves, density_pictures, surrogate_pictures
@@ -11,7 +12,7 @@ from selfhealing.harness.kinds.retention.metrics import Row, shown_interval
 from selfhealing.harness.kinds.retention.study import study
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.kinds import Kind, RowSummary
+from selfhealing.harness.runs.kinds import Kind, RowSummary, Score
 
 
 def _headline(run: StoredRun) -> Table:
@@ -32,9 +33,8 @@ def _headline(run: StoredRun) -> Table:
         columns.append("paper's loss")
         for shown, paper in zip(cells, (row["published"] for row in rows), strict=True):
             shown.append(f"{paper['loss']:g}" if paper else "")
-    return Table(
-        columns, cells, [*run.results["verdicts"], *_cautions(rows, groups), *advice_notes(run)]
-    )
+    notes = [*_cautions(rows, groups), *advice_notes(run)]
+    return Table(columns, cells, notes, verdicts=run.results["verdicts"])
 
 
 def _cautions(rows: Sequence[Row], groups: Sequence[Row]) -> list[str]:
@@ -102,7 +102,23 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
 
 
 def _describe(row: Mapping[str, Any]) -> RowSummary:
-    return RowSummary(row["policy"], row, [row.get("setting"), row["dynamics"]])
+    return RowSummary(
+        row["policy"],
+        row,
+        [row.get("setting"), row["dynamics"]],
+        compared={"loss": -1, "unseen_loss": -1},
+    )
 
 
-KIND = Kind(lambda _: Retention, study, _headline, _sections, _describe)
+def _scores(run: StoredRun, figure: str | None) -> Iterator[Score]:
+    if figure not in (None, "loss"):
+        raise unknown("figure for the table", figure, ["loss"])
+    experiment = run.json("experiment.json")
+    first = experiment.pop("seed")
+    for row in run.results["rows"]:
+        for number, loss in enumerate(row["seed_losses"]):
+            seed = f"{first}.{number}"
+            yield Score(row["policy"], row["dynamics"], seed, loss, experiment, share=False)
+
+
+KIND = Kind(lambda _: Retention, study, _headline, _sections, _describe, scores=_scores)

@@ -1,17 +1,26 @@
-"""The report's tables for threats that have parts: a table's columns, and corrupted sets."""
+"""The report's figures by class or group, by a table's column and by corruption."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from selfhealing.harness.core.stats import Share
+from selfhealing.harness.evaluation.breakdown import PARTS, lowest_first
+from selfhealing.harness.evaluation.breakdown_plot import breakdown_plot
 from selfhealing.harness.evaluation.corruption_plot import corruption_plot
 from selfhealing.harness.inputs.threats import threat_name
-from selfhealing.harness.kinds.robustness.figures import Row
+from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
+from selfhealing.harness.kinds.robustness.figures import NUMBERS, Row
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.report.plots import picture
 
+_MOST_PLOTS = 4
+
 
 def breakdowns(rows: Sequence[Row], title: Callable[[Row], str]) -> Iterator[Section]:
+    for kind in PARTS:
+        if split := {title(row): row for row in rows if len(row.get(f"by_{kind}", ())) > 1}:
+            yield _by_part(split, kind)
     if tables := [_changes(row, title(row)) for row in rows if "changes" in row]:
         text = "How the samples that were broken changed, in each column's own units. The judge "
         yield Section("Changes by column", f"{text}allows no other column to change.", tables)
@@ -22,6 +31,29 @@ def breakdowns(rows: Sequence[Row], title: Callable[[Row], str]) -> Iterator[Sec
             by_threat.setdefault(threat_name(row["threat"]), {})[row["name"]] = row["sets"]
         plots = [picture(corruption_plot(models), name) for name, models in by_threat.items()]
         yield Section("Accuracy by corruption", text, tables, pictures=plots)
+
+
+def _by_part(rows: Mapping[str, Row], kind: str) -> Section:
+    """A defence's plot shows the undefended model too. Rows with worsened parts come first."""
+    split = {name: row[f"by_{kind}"] for name, row in rows.items()}
+    plotted = [name for name, row in rows.items() if row["defence"] != UNDEFENDED] or list(rows)
+    plotted.sort(key=lambda name: rows[name]["robust"]["value"])
+    plotted.sort(key=lambda name: not any(each.get("worse") for each in split[name]))
+    plot = breakdown_plot({name: split[name] for name in plotted[:_MOST_PLOTS]}, kind)
+    caption = "Robust accuracy, the lowest first, with its 95% interval."
+    caption += f" These are the weakest {_MOST_PLOTS} of {len(plotted)} rows." * (
+        len(plotted) > _MOST_PLOTS
+    )
+    tables = []
+    for name in rows:
+        parts = lowest_first(split[name])
+        keys = [key for key in NUMBERS if key in parts[0]]
+        cells = [
+            [str(each[kind]), str(each["robust"]["n"]), *(str(Share(**each[k])) for k in keys)]
+            for each in parts
+        ]
+        tables.append(Table([kind, "samples", *keys], cells, heading=[name], folded=True))
+    return Section(f"Accuracy by {kind}", tables=tables, pictures=[picture(plot, caption)])
 
 
 def _changes(row: Row, title: str) -> Table:

@@ -1,7 +1,6 @@
 """The plots of a robustness report, drawn from the rows of results.json."""
 
 from collections.abc import Mapping, Sequence
-from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
-from selfhealing.harness.report.plots import panels
+from selfhealing.harness.report.plots import legend_below, panels, wrapped
 
 Row = Mapping[str, Any]
 NUMBERS = {"clean": "#9aa3b2", "oblivious": "#e69f00", "robust": "#0072b2"}
@@ -21,14 +20,14 @@ def _by_threat(rows: Sequence[Row]) -> tuple[Figure, list[tuple[Axes, list[Row]]
     names = list(dict.fromkeys(threat_name(row["threat"]) for row in rows))
     figure, axes = panels(len(names))
     for each, name in zip(axes, names, strict=True):
-        each.set_title(name)
+        each.set_title(wrapped(name))
     groups = [[row for row in rows if threat_name(row["threat"]) == name] for name in names]
     return figure, list(zip(axes, groups, strict=True))
 
 
 def three_numbers(rows: Sequence[Row]) -> Figure:
     figure, groups = _by_threat(rows)
-    figure.set_figheight(figure.get_figheight() * max(1, len(groups[0][1]) / 6))
+    figure.set_figheight(figure.get_figheight() * max(1, max(len(own) for _, own in groups) / 5.5))
     defended = any(row["defence"] != UNDEFENDED for row in rows)
     shown = {name: each for name, each in NUMBERS.items() if defended or name != "oblivious"}
     for axes, group in groups:
@@ -40,7 +39,7 @@ def three_numbers(rows: Sequence[Row]) -> Figure:
             axes.barh(
                 places, value, 0.25, xerr=[value - low, high - value], color=colour, label=number
             )
-        axes.set_yticks(range(len(group)), [fill(row["name"], 28) for row in group])
+        axes.set_yticks(range(len(group)), [wrapped(row["name"], 24) for row in group])
         axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.invert_yaxis()
@@ -50,17 +49,22 @@ def three_numbers(rows: Sequence[Row]) -> Figure:
 
 def curves(rows: Sequence[Row]) -> Figure:
     figure, groups = _by_threat(rows)
+    names, lines = list(dict.fromkeys(row["name"] for row in rows)), {}
     for axes, group in groups:
-        lines = []
         for row in group:
             eps, shares = row["curve"]["eps"], row["curve"]["robust"]
-            lines += axes.plot(eps, [share["value"] for share in shares])
+            place = names.index(row["name"])
+            style: dict[str, Any] = {
+                "color": f"C{place}",
+                "linestyle": ("-", "--", "-.")[place // 10 % 3],
+            }
+            lines[row["name"]] = axes.plot(eps, [share["value"] for share in shares], **style)[0]
             low, high = ([share[end] for share in shares] for end in ("low", "high"))
-            axes.fill_between(eps, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+            axes.fill_between(eps, low, high, color=f"C{place}", alpha=0.15, linewidth=0)
         axes.axvline(eps[len(eps) // 2], color="grey", linestyle=":")
         axes.set(ylim=(0, 1), xlabel="budget", ylabel="accuracy under adaptive attack")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend(lines, [row["name"] for row in group])
+    legend_below(figure, lines)
     return figure
 
 
@@ -80,11 +84,11 @@ def radar(rows: Sequence[Row]) -> Figure:
                 own[threat][number]["value"] if threat in own else np.nan for threat in threats
             ]
             axes.plot(angles, [clean, *values, clean], "o-", markersize=3)
-        axes.set_xticks(angles[:-1], ["clean", *threats])
+        axes.set_xticks(angles[:-1], ["clean", *(wrapped(each, 16) for each in threats)])
         axes.tick_params(axis="x", pad=12)
         axes.set(ylim=(0, 1), title=number)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(axes.lines, names, loc="outside lower center", ncols=2)
+    legend_below(figure, dict(zip(names, axes.lines, strict=True)))
     return figure
 
 
@@ -120,7 +124,7 @@ def sweep(rows: Sequence[Row]) -> Figure:
             twin.plot(*zip(*losses, strict=True), "s:", color="#cc3311", markersize=4)
             twin.set_ylim(0, None)
             twin.set_ylabel("reconstruction loss", color="#cc3311")
-        each.set(title=f"{defence} {threat}", xlabel=key, ylim=(0, 1))
+        each.set(title=wrapped(f"{defence} {threat}"), xlabel=key, ylim=(0, 1))
         each.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
@@ -141,7 +145,7 @@ def layer_errors(rows: Sequence[Row]) -> Figure:
                 each.plot(row["layers"][key], "o-", color=colour, label=shown)
         sites = [".".join(name.split(".")[-2:]) for name in row["layers"]["sites"]]
         each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
-        each.set_title(f"{row['name']}, {threat_name(row['threat'])}")
+        each.set_title(wrapped(f"{row['name']}, {threat_name(row['threat'])}"), fontsize=10)
         each.set(ylim=(0, None), ylabel="relative error")
     figure.legend(
         *axes[0].get_legend_handles_labels(),

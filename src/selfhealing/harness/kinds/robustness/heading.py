@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from selfhealing._registry.lookup import describe
+from selfhealing.harness.core.paths import short_paths
 from selfhealing.harness.kinds.robustness.subject import Subject
 
 
@@ -27,5 +28,5 @@ def _named(table: Mapping[str, Any]) -> str:
     if "factory" not in table and (path := Path(name)).is_absolute():
         near = path.is_relative_to(Path.cwd()) and path != Path.cwd()
         name = path.relative_to(Path.cwd()).as_posix() if near else "/".join(path.parts[1:][-2:])
-    weights = table.get("weights")
+    name, weights = short_paths([name])[0], table.get("weights")
     return f"{name} with {Path(weights).name}" if weights else name

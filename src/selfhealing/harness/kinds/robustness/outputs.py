@@ -1,18 +1,22 @@
 """The rows and files of a robustness run, on images or on texts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
 
+from selfhealing.api.data import PictureRows, Samples
+from selfhealing.harness.core.identity import digest
+from selfhealing.harness.core.provenance import file_digest
 from selfhealing.harness.core.stats import Comparison
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import Robustness
 from selfhealing.harness.runs.folder import Run
+from selfhealing.harness.runs.pairing import FINGERPRINT
 
 EXAMPLES = "examples.safetensors"
 ADVERSARIAL = "adversarial"
@@ -23,6 +27,13 @@ def hurt(row: Mapping[str, Any]) -> bool:
     if (test := row.get("comparison")) is None:  # a measure that is no share of samples
         return str(row["verdict"]).startswith("The defence hurt")
     return bool(Comparison(**test).significant and test["lost"] > test["gained"])
+
+
+def fingerprints(samples: Samples, size: int) -> list[str]:
+    """A short hash of each input. A picture goes by its file, since models resize it."""
+    if isinstance(source := samples.source, PictureRows):
+        return [str(file_digest(source.paths[row]))[:12] for row in samples.ids.tolist()]
+    return [digest(each)[:12] for inputs, _ in samples.batches(size) for each in inputs]
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class Outputs:
         ids: Tensor,
         threat: int | None,
         place: int,
+        marks: Sequence[str] | None,
     ) -> dict[str, Any]:
         """Add the row of the model at `place` under the threat number `threat`, and return it."""
         row = {**setting.keys, "defence": defence, **result.summary(), "overhead": overhead}
@@ -76,6 +88,7 @@ class Outputs:
         keys: dict[str, Any] = {key: row[key] for key in ("setting", "defence") if key in row}
         keys |= {"threat": threat_name(result.threat), "id": ids.numpy()}
         own = result.samples.drop(columns="id", errors="ignore")
+        own = own if marks is None else own.assign(**{FINGERPRINT: marks})
         self.tables.append(pd.concat([pd.DataFrame(keys), own], axis=1))
         self.rows.append(row)
         return row

@@ -21,7 +21,7 @@ from selfhealing.harness.kinds.robustness.adversarial import save_adversarial
 from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.kinds.robustness.heading import heading
-from selfhealing.harness.kinds.robustness.outputs import ADVERSARIAL, Outputs, Setting
+from selfhealing.harness.kinds.robustness.outputs import ADVERSARIAL, Outputs, Setting, fingerprints
 from selfhealing.harness.kinds.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.training.checkpoints import checkpointing
@@ -49,6 +49,7 @@ class _Study:
         self.setting, self.subject, self.out, self.run = setting, subject, out, run
         experiment = setting.experiment
         out.headings.append(heading(experiment, subject))
+        self.marks = fingerprints(subject.test, subject.modality.shard_size(subject.test))
         self.threats = [
             aimed(subject.setup.bound(each), experiment.target) for each in experiment.threats
         ]
@@ -100,9 +101,13 @@ class _Study:
 
     def _add(self, threat: Any, results: list[Result], ids: Tensor, column: int | None) -> None:
         out, subject = self.out, self.subject
+        marks = self.marks if ids is subject.ids else None
+        if marks and subject.setup.groups:
+            groups = [subject.setup.groups[row] for row in ids.tolist()]
+            results = [replace(each, samples=each.samples.assign(group=groups)) for each in results]
         for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
             number, overhead = len(out.rows), self.overheads[place]
-            row = out.add(self.setting, candidate.name, overhead, result, ids, column, place)
+            row = out.add(self.setting, candidate.name, overhead, result, ids, column, place, marks)
             if self.setting.experiment.save_adversarial:
                 stem, size = (
                     f"{ADVERSARIAL}/row-{number}",

@@ -39,7 +39,11 @@ class TensorSetup(Setup):
             table = experiment.data.table() if isinstance(experiment.data, TableSource) else None
             data = table.splits() if table else experiment.data.load()
             kept.update(source=experiment.data, data=data, encoding=table and table.encoding)
-        self.encoding = kept["encoding"]
+            grouped = table and table.groups[1:]
+            kept["groups"] = (
+                [table.groups[n] for n in table.test.groups] if table and grouped else ()
+            )
+        self.encoding, self.groups = kept["encoding"], kept["groups"]
         if self.encoding and "bounds" not in experiment.model_fields_set:
             experiment = experiment.model_copy(update={"bounds": None})
         self.experiment, seed = experiment, experiment.seed
@@ -98,8 +102,7 @@ class TensorSetup(Setup):
         return {"reconstruction": float((projected - states["clean"][0]).norm(dim=1).nanmean())}
 
     def examples(self, model: nn.Module, test: Samples, result: Result) -> dict[str, Tensor]:
-        shown = isinstance(model, Healed) or not self.experiment.defences
-        if shown and result.criterion.decisive and isinstance(test.take(slice(1))[0], Tensor):
+        if result.criterion.decisive and isinstance(test.take(slice(1))[0], Tensor):
             return examples(model, test, result)
         return {}
 
