@@ -24,7 +24,7 @@ from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.trainers import erm
 from selfhealing.plugins.trainers.held_out import checked
 
-VALIDATION, MINUTES = 1000, 5
+VALIDATION, MINUTES = 1000, 4
 FITS = {
     "healed": {},
     "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
@@ -84,7 +84,7 @@ def main():
     options.add_argument("--effort", default="standard")
     options.add_argument("--attacks", type=json.loads, help="a JSON list, in place of the suite")
     options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
-    options.set_defaults(samples=250, names=["none", "healed", "all-weights"])
+    options.set_defaults(samples=200, names=["none", "healed", "all-weights"])
     given = options.parse_args()
     train, test = cifar().train, cifar().test
     if not given.tune:

@@ -149,5 +149,8 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], second
         work()
         return perf_counter() - start
 
-    pairs = max(3, min(_MOST_PAIRS, int(seconds / (timed(first) + timed(second)))))
+    spent = timed(first), timed(second)
+    if sum(spent) > 3 * seconds:  # so long that warming up is a small part of it
+        return spent[0] / timed(second)
+    pairs = max(3, min(_MOST_PAIRS, int(seconds / sum(spent))))
     return median(timed(first) / timed(second) for _ in range(pairs))

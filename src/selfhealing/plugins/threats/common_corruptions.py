@@ -16,6 +16,7 @@ from selfhealing.api.layout import OnImages
 from selfhealing.api.options import Plugin
 from selfhealing.api.threat import CorruptedSet
 from selfhealing.plugins.threats import small_corruptions
+from selfhealing.plugins.threats.corrupted import corruption_key
 
 FAMILIES = {
     name: imagecorruptions.get_corruption_names(name)
@@ -70,10 +71,7 @@ class CommonCorruptions(Plugin, OnImages):
         ]
 
     def _kinds(self) -> list[str]:
-        keys = [
-            each.strip().lower().replace("-", "_").replace(" ", "_")
-            for each in self.corruptions or FAMILIES
-        ]
+        keys = [corruption_key(each) for each in self.corruptions or FAMILIES]
         for key in set(keys) - {*_KINDS, *FAMILIES}:
             raise unknown("corruption", key, [*FAMILIES, *_KINDS])
         return list(dict.fromkeys(kind for key in keys for kind in FAMILIES.get(key, [key])))

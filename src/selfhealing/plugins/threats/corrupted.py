@@ -37,11 +37,15 @@ class CorruptedSets(Plugin):
         return {"label": self.path.name, "name": "corrupted-sets", **self.model_dump(mode="json")}
 
     def sets(self, test: Samples, seed: int) -> list[CorruptedSet]:
-        files = {_key(f.stem): f for f in sorted(self.path.glob("*")) if f.suffix.lower() == ".npy"}
+        files = {
+            corruption_key(f.stem): f
+            for f in sorted(self.path.glob("*"))
+            if f.suffix.lower() == ".npy"
+        }
         if "labels" not in files or len(files) < 2:
             raise InputError(f"{self.path} must hold labels.npy, and NAME.npy for each corruption")
         labels = class_labels(torch.tensor(np.array(_opened(files.pop("labels")), np.float64)))
-        names = list(dict.fromkeys(map(_key, self.corruptions or files)))
+        names = list(dict.fromkeys(map(corruption_key, self.corruptions or files)))
         found = []
         for name in names:
             if name not in files:
@@ -77,7 +81,7 @@ class _Images:
         return images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2).contiguous()
 
 
-def _key(name: str) -> str:
+def corruption_key(name: str) -> str:
     return name.strip().lower().replace("-", "_").replace(" ", "_")
 
 
