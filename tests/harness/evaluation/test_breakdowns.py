@@ -66,6 +66,17 @@ def test_estimators_are_compared_on_a_frame_with_a_group_column():
         sh.evaluate(tree, (x, y), eps=0.1, groups=x["site"].sort_index())
 
 
+def test_models_of_texts_are_compared():
+    def liking(*words):
+        return lambda texts: np.array([[0.5, sum(w in t for w in words)] for t in texts])
+
+    data = ["a good and fine film"] * 8 + ["a dull film"] * 2, [1] * 8 + [0] * 2
+    threat = {"name": "edits", "words": 0.2}
+    result = sh.evaluate(liking("good", "fine"), data, threat=threat, baseline=liking("good"))
+    assert result.by_class.loc[1, ["baseline", "oblivious", "robust"]].tolist() == [0, 1, 1]
+    assert result.comparison.p_value == 2 / 2**8
+
+
 @pytest.mark.parametrize(
     ("groups", "shuffle", "cause"),
     [

@@ -14,6 +14,8 @@ from scipy import stats
 
 from selfhealing.harness.core.paths import short_paths
 from selfhealing.harness.core.stats import Comparison, Interval, holm, partly_paired, unpaired
+from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.runs.gate import Gate
 
 STORED = Path(__file__).parents[2] / "stored/format-1"
 PLAIN = "--set", "defences=[]"
@@ -91,6 +93,7 @@ def test_require_binds_one_threat_or_class(project, gated):
     assert not (project / "out/earlier").exists()
 
 
+@pytest.mark.slow
 def test_a_tables_groups_get_their_own_figures(project, command):
     x = np.random.default_rng(0).normal(size=200)
     frame = pd.DataFrame({"x": x, "site": ["east", "west"] * 100})
@@ -137,6 +140,23 @@ def test_a_run_of_the_first_release_is_compared_and_drawn(tmp_path, command):
     assert (status, said.startswith("No figure differs significantly")) == (0, True)
     assert (tmp_path / "the-three-numbers-1.pdf").read_bytes().startswith(b"%PDF")
     assert "<svg" in (tmp_path / "failures-1.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("kind", "figure"),
+    [
+        ("retention", lambda row: row["unseen_loss"]),
+        ("requirements", lambda row: row["requirements"][0]["held_out"]),
+    ],
+)
+def test_other_kinds_fail_only_on_a_change_for_the_worse(kind, figure):
+    def passes(change):
+        old, new = (StoredRun.open(STORED / kind) for _ in range(2))
+        interval = figure(new.results["rows"][0])
+        interval |= {key: interval[key] + change for key in ("value", "low", "high")}
+        return Gate(against=old).outcome(new)["gate"]["passed"]
+
+    assert [passes(change) for change in (-0.1, 0, 0.001, 0.1)] == [True, True, True, False]
 
 
 def test_the_tests_equal_scipys():

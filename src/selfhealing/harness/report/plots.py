@@ -49,7 +49,7 @@ def elided(text: str, most: int) -> str:
 def legend_below(figure: Figure, marks: Mapping[str, Artist]) -> None:
     """A legend that covers no curve. The figure grows by as much as it takes."""
     columns, names = int(figure.get_figwidth() // 3.2) or 1, [wrapped(name) for name in marks]
-    lines = ceil(len(names) / columns) * max(name.count("\n") + 1 for name in names)
+    lines = ceil(len(names) / columns) * max((name.count("\n") + 1 for name in names), default=0)
     figure.set_figheight(figure.get_figheight() + 0.2 * lines)
     figure.legend(marks.values(), names, loc="outside lower center", ncols=columns, frameon=False)
 

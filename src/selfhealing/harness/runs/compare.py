@@ -19,7 +19,7 @@ from selfhealing.harness.core.stats import (
 )
 from selfhealing.harness.report.parts import Table, listed
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.pairing import Row, check_same_data, paired_rows, same_source
+from selfhealing.harness.runs.pairing import Row, check_same_data, paired_rows, same_setting
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,13 @@ def compare(first: StoredRun, second: StoredRun, subsets: bool) -> tuple[list[Ch
     With `subsets`, the runs may have drawn different samples from one data set.
     """
     pairs, notes = paired_rows(first, second)
-    source, found = same_source(first, second), list[Change]()
+    source, found = same_setting(first, second, "data"), list[Change]()
     for old, new in pairs:
         check_same_data(old.samples, new.samples, source, subsets)
         found += _changes(old, new)
     if not found:
         raise InputError(f"runs of the kind {first.results['kind']} have no figure to test")
-    attacks = [
-        [run.json("experiment.json").get(k) for k in ("attacks", "effort")]
-        for run in (first, second)
-    ]
-    if attacks[0] != attacks[1]:
+    if not all(same_setting(first, second, key) for key in ("attacks", "effort")):
         notes.append("The runs' attacks or effort differ, and a weaker attack hides a fall.")
     families = ([each for each in found if (each.of_class is None) == w] for w in (True, False))
     return [

@@ -61,9 +61,7 @@ def paired_rows(first: StoredRun, second: StoredRun) -> tuple[list[tuple[Row, Ro
         ]
         said = "in their options" if names[0] == names[1] else "({} against {})".format(*names)
         raise InputError(f"the runs' threats differ {said}")
-    if (bounds := [run.json("experiment.json").get("bounds") for run in (first, second)])[
-        0
-    ] != bounds[1]:
+    if not same_setting(first, second, "bounds"):
         raise InputError("the runs' threats differ in their bounds")
     pairs, alone = [], list[str]()
     for threat, rows in new.items():
@@ -104,10 +102,16 @@ def portable(settings: Any) -> str:
     return json.dumps(cut(settings), sort_keys=True)
 
 
-def same_source(first: StoredRun, second: StoredRun) -> bool:
-    """Whether the runs name the same data. An option that one release lacks doesn't count."""
-    one, other = (run.json("experiment.json").get("data") or {} for run in (first, second))
-    return all(portable(one[key]) == portable(other[key]) for key in one.keys() & other.keys())
+def same_setting(first: StoredRun, second: StoredRun, key: str) -> bool:
+    """Whether the experiments agree on `key`. What one release didn't store doesn't count."""
+
+    def same(one: Any, other: Any) -> bool:
+        if isinstance(one, dict) and isinstance(other, dict):
+            return all(same(one[name], other[name]) for name in one.keys() & other.keys())
+        return portable(one) == portable(other)
+
+    one, other = (run.json("experiment.json") for run in (first, second))
+    return key not in one.keys() & other.keys() or same(one[key], other[key])
 
 
 def check_same_data(

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from selfhealing.harness.kinds.navigation.grid import MOVES
 from selfhealing.harness.report.parts import Picture
-from selfhealing.harness.report.plots import panels, picture
+from selfhealing.harness.report.plots import legend_below, panels, picture, wrapped
 
 Row = Mapping[str, Any]
 
@@ -32,6 +33,11 @@ def tightest(row: Row) -> Row:
     return found
 
 
+def _legend(figure: Figure, axes: Axes) -> None:
+    marks, names = axes.get_legend_handles_labels()
+    legend_below(figure, dict(zip(names, marks, strict=True)))
+
+
 def over_time(row: Row, history: Mapping[str, Any]) -> Picture:
     figure, (left, right) = panels(2)
     table = pd.DataFrame(history)
@@ -48,7 +54,7 @@ def over_time(row: Row, history: Mapping[str, Any]) -> Picture:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if row.get("epoch"):
             axes.axvline(row["epoch"], color="0.4", linestyle=":")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+    _legend(figure, right)
     returned = " The dotted line is the epoch returned." if row.get("epoch") else ""
     return picture(figure, f"{title(row)}: a constraint is met below 0.{returned}")
 
@@ -90,9 +96,7 @@ def trade_off(rows: Sequence[Row]) -> Picture:
             ylabel="reward" if "reward" in rows[0] else "accuracy",
         )
         axes.set_title("training" if part == "train" else "held out", fontsize="medium")
-    figure.legend(
-        *plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
+    _legend(figure, plots[0])
     planted = f" With {rows[0]['data']} planted." if rows[0]["data"] else ""
     return picture(
         figure, f"The vertical line is the level. Numbers are weights or levels.{planted}"
@@ -107,9 +111,7 @@ def under_attack(rows: Sequence[Row]) -> Picture:
             axes, rows, [(r["attack"][key]["value"], r["attack"]["clean"]["value"]) for r in rows]
         )
         axes.set(xlabel=f"{key} accuracy", ylabel="clean accuracy")
-    figure.legend(
-        *plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
+    _legend(figure, plots[0])
     return picture(figure, "Held-out accuracy with and without perturbations.")
 
 
@@ -117,9 +119,10 @@ def multipliers(rows: Sequence[Row]) -> Picture:
     figure, plots = panels(len(rows))
     for axes, row in zip(plots, rows, strict=True):
         ranked = sorted(row["requirements"], key=lambda each: each["multiplier"])[-12:]
-        axes.barh([each["name"] for each in ranked], [each["multiplier"] for each in ranked])
+        names = [wrapped(each["name"], 30) for each in ranked]
+        axes.barh(range(len(names)), [each["multiplier"] for each in ranked], tick_label=names)
         axes.set(xlabel="multiplier")
-        axes.set_title(title(row), fontsize="medium")
+        axes.set_title(wrapped(title(row)), fontsize="medium")
     return picture(figure, "The larger its multiplier, the more loss a constraint costs.")
 
 

@@ -9,11 +9,13 @@ from selfhealing.harness.kinds.requirements import figures
 from selfhealing.harness.kinds.requirements.experiment import Requirements
 from selfhealing.harness.kinds.requirements.figures import Row, tightest, title
 from selfhealing.harness.kinds.requirements.study import study
-from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.report.parts import Section, Table, listed
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
 from selfhealing.harness.verdicts.intervals import shown
 from selfhealing.harness.verdicts.results import RequirementResult, result_table
+
+_MOST_VERDICTS = 4
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -35,9 +37,12 @@ def _headline(run: StoredRun) -> Table:
     rows = run.results["rows"]
     cells = [_cells(row) for row in rows]
     columns = [*sorted(cells, key=len)[-1]]
-    verdicts = [
-        f"{title(row)}: {row['verdict']}" for row in rows if row["learnt"] and not row["curve"]
-    ]
+    judged = [row for row in rows if row["learnt"] and not row["curve"]]
+    verdicts, details = [f"{title(row)}: {row['verdict']}" for row in judged], []
+    if len(judged) > _MOST_VERDICTS:
+        unmet = [title(row) for row in judged if not row["met"]]
+        said = f"{len(judged) - len(unmet)} of {len(judged)} trainers meet every requirement."
+        verdicts, details = [said + f" The others: {listed(unmet, 4)}." * bool(unmet)], verdicts
     doubted = [row for row in rows if not row.get("attack", {}).get("trusted", True)]
     verdicts += [f"{title(row)}: {row['attack']['verdict']}" for row in doubted]
     notes = []
@@ -56,6 +61,7 @@ def _headline(run: StoredRun) -> Table:
         [[each.get(key, "") for key in columns] for each in cells],
         notes,
         verdicts=verdicts,
+        details=details,
     )
 
 
@@ -130,13 +136,18 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
 
 
 def _describe(row: Mapping[str, Any]) -> RowSummary:
+    values = {each["name"]: each["held_out"] for each in row["requirements"] if each["held_out"]}
+    values = {
+        f"held out {name}": each for name, each in values.items() if None not in each.values()
+    }
+    gains = dict.fromkeys(("accuracy.held_out", "robust", "probabilistic", "reward"), 1)
     return RowSummary(
         row["trainer"],
-        {**row, **(attack := row.get("attack") or {})},
+        {**row, **values, **(attack := row.get("attack") or {})},
         [row.get("setting"), row.get("data")],
         baseline=bool(row["curve"]),
         trusted=attack.get("trusted", True),
-        compared=dict.fromkeys(("accuracy.held_out", "robust", "probabilistic", "reward"), 1),
+        compared=gains | dict.fromkeys(values, -1),
     )
 
 

@@ -16,7 +16,7 @@ from selfhealing.harness.kinds.retention.metrics import Row
 from selfhealing.harness.kinds.retention.study import CURVES
 from selfhealing.harness.kinds.retention.yardstick import NAME as YARDSTICK
 from selfhealing.harness.report.parts import Picture
-from selfhealing.harness.report.plots import panels, picture
+from selfhealing.harness.report.plots import legend_below, panels, picture
 from selfhealing.harness.runs.folder import StoredRun
 
 
@@ -68,8 +68,7 @@ def draw_seeds(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
 
 
 def legend(figure: Figure, lines: Iterable[Artist], names: Iterable[str]) -> None:
-    labels = [fill(name, 28) for name in names]
-    figure.legend(list(lines), labels, loc="outside right center", frameon=False)
+    legend_below(figure, dict(zip(names, lines, strict=True)))
 
 
 def density_pictures(curves: Curves) -> list[Picture]:
