@@ -15,7 +15,8 @@ from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
 from selfhealing.harness.core import stats
 from selfhealing.harness.modalities.tensors import default_suite as suite
-from selfhealing.harness.runs.source import locate
+from selfhealing.harness.runs.runner import read_experiment
+from selfhealing.harness.runs.source import locate, read_settings
 from selfhealing.harness.runs.sweep import flattened, settings
 from selfhealing.plugins.attacks import cascade
 
@@ -81,7 +82,7 @@ def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_pa
     published = tomli.loads(locate(f"table-{table}").read_text())["published"]
     printed = json.dumps(next(iter(published.values())))
     toy = ["sweep={}", f"published={{''={printed}}}", "model={name='cnn', width=2, hidden=4}"]
-    toy += ["trainer={name='erm', epochs=1}", "attacks=[{name='pgd', steps=1}]"]
+    toy += ["trainer={name='erm', epochs=1}", "attacks=[{name='pgd', steps=1}]", "effort=standard"]
     toy += [
         f"defences.0.{each}=1"
         for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")
@@ -93,6 +94,7 @@ def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_pa
         "run", f"table-{table}", "--samples", 3, "--out", tmp_path / "out", *arguments
     )
     assert status == 0, stderr
+    assert ("minutes of one CPU core" in stderr) == (table != "3-4")
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
     assert [
         " / ".join(row["published"][1] for row in rows[n : n + 2]) for n in (0, 2, 4)
@@ -102,14 +104,27 @@ def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_pa
 
 
 @pytest.mark.parametrize("name", [n for n in installed().entries["experiment"] if "table" in n])
-def test_every_setting_of_a_table_has_its_published_figures(name):
-    table = tomli.loads(locate(name).read_text())
+@pytest.mark.parametrize("full", [False, True])
+def test_every_setting_of_a_table_has_its_published_figures(name, full):
+    table = read_settings(locate(name), full=full and "[full" in locate(name).read_text())
     labels = [label for label, _, _ in settings(table, flattened(table.get("sweep", {})))]
     assert labels == list(table.get("published", labels))
     for cells in table.get("published", {}).values():
         assert [cell.count("/") for cell in cells] == [len(table["defences"])] * (
             1 + len(table["threats"])
         )
+
+
+@pytest.mark.parametrize("name", ["table-3-1", "table-3-2", "figure-3-6"])
+def test_the_full_size_replaces_the_laptops_and_set_has_the_last_word(name):
+    laptop, full = (read_experiment(locate(name), ["seed=3"], each) for each in (False, True))
+    assert (laptop.samples < full.samples == 10_000, full.seed) == (True, 3)
+    assert (laptop.minutes > 0, full.minutes) == (True, None)
+
+
+def test_full_is_refused_without_a_full_size(command):
+    status, _, stderr = command("run", "digits", "--full")
+    assert (status, "no [full] table" in stderr) == (2, True)
 
 
 def test_any_option_can_be_swept(command, tmp_path):
