@@ -130,5 +130,6 @@ def test_an_adaptive_attack_gets_through_the_solver(mlp, digits):
         )
         for each in ({"name": "pmp", "iterations": 2}, "greedy")
     )
+    assert "cascade (without the solver)" in set(solver.samples["broken_by"])
     assert solver.robust.value < solver.oblivious.value
     assert solver.robust.value <= greedy.robust.value + 0.05

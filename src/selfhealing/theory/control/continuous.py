@@ -129,16 +129,19 @@ class DynamicProgramming:
     source = "Theorem 2.2.3"
 
     def checks(self) -> Checks:
-        for kind, cases, test in (
-            ("free", st.tuples(_REGULATORS, _TIMES), _splits),
-            ("bounded", st.tuples(_REACHES, _TIMES), _reaches),
-        ):
-            yield Check(
-                f"With {kind} controls, V is the least cost up to any time τ plus V from there",
-                cases,
-                test,
-                wrong={f"Φ can stand in for V at τ ({kind})": partial(test, myopic=True)},
-            )
+        says = "V is the least cost up to any time τ, plus V from there"
+        yield Check(
+            says,
+            st.tuples(_REGULATORS, _TIMES),
+            _splits,
+            wrong={"Φ can stand in for V at τ": partial(_splits, myopic=True)},
+        )
+        yield Check(
+            f"With bounded controls too, {says}",
+            st.tuples(_REACHES, _TIMES),
+            _reaches,
+            wrong={"Φ can stand in for V there": partial(_reaches, myopic=True)},
+        )
 
 
 def _slopes(value: Callable[[float, float], float], left: float, x: float) -> Array:

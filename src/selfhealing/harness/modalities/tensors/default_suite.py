@@ -63,6 +63,8 @@ class Suite:
 
     def run(self) -> None:
         exact, *others = self.survey.views
+        if self.survey.shortcut and self.chosen is None:
+            self._attack(self.survey.shortcut, None)
         if self.survey.scores_only and self.chosen is None:
             estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
             effort = "standard" if self.effort == "thorough" else "quick"
@@ -94,7 +96,7 @@ class Suite:
         low, high = region.bounds or (0, 20 * float(region.centre.abs().max()))
         region = replace(region, radius=region.size(torch.zeros_like(region.centre) + high - low))
         attack, left = default_attack(region, "quick"), torch.ones_like(rows) > 0
-        for view in self.survey.views:
+        for view in filter(None, (self.survey.shortcut, *self.survey.views)):
             if left.any():
                 part, labels = region[left], judge.labels[rows][left]
                 points = guarded(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -167,8 +167,9 @@ def controls_held(model: Scorer, healed: Healed) -> Scores:
     return partial(model.through, partial(healed.altered, alter=hold))
 
 
-def unsolved(model: Scorer, healed: Healed) -> Scores:
+def unsolved(model: Scorer) -> Scores:
     """Under the controls that an iterative law's solver would start from."""
+    healed = cast(Healed, model.model)
 
     def run(inputs: Tensor) -> Any:
         return bind(healed.model, healed.sites, [inputs], {})(healed.law.steer)

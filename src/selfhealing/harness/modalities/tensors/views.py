@@ -24,15 +24,13 @@ from selfhealing.harness.modalities.tensors.quantised import Dequantised, dequan
 from selfhealing.harness.modalities.tensors.surrogates import Repair, Skip, Smooth, Surrogate
 from selfhealing.harness.modalities.tensors.tracing import Traced, is_scripted
 
-_PROBED = 24
+_PROBED, _PROBED_WITH_SOLVER = 24, 8
 _DRAWS = 6
 """Calls of a random model per gradient."""
 _LARGE_INPUT = 512
 """With fewer values in a sample, a faster layout or type costs more than it saves."""
 _HUGE_SCORES = 200
 """A lead of this many logits makes cross-entropy's gradient underflow."""
-_ROUGHLY = 0.05
-"""Scores that differ by this share are near enough for the attack's short first rounds."""
 _REVIVED = 0.05
 """A view gets full effort if it alone gives a gradient to this share of the input's values."""
 
@@ -55,6 +53,8 @@ class Survey:
     """The model as it is."""
     views: list[View] = field(default_factory=list)
     """The first has the exact gradient."""
+    shortcut: View | None = None
+    """A far cheaper model that is much like this one. What it breaks needs no other attack."""
     watchable: Target | None = None
     """The exact view as operations that can be watched, which TorchScript's can't."""
     sound: bool = True
@@ -87,8 +87,9 @@ class Survey:
 def survey(real: Target, region: Region, random: bool) -> Survey:
     """Probe the model on a few samples of `region`: one batch, halved until the device holds it."""
     order, counter = torch.randperm(len(region)).to(region.centre.device), real.counter
+    most = _PROBED_WITH_SOLVER if _solves(cast(Scorer, real.forward)) else _PROBED
     while True:
-        few = region[order[: max(2, min(_PROBED, counter.batch_size))]]
+        few = region[order[: max(2, min(most, counter.batch_size))]]
         try:
             found = Survey(replace(real, draws=_DRAWS if random else 1))
             _Surveyor(cast(Scorer, real.forward), few, found).run()
@@ -97,6 +98,11 @@ def survey(real: Target, region: Region, random: bool) -> Survey:
             if len(few) <= 2:
                 raise InputError("the device runs out of memory on two samples") from None
             counter.batch_size = len(few) // 2
+
+
+def _solves(model: Scorer) -> bool:
+    """Whether each pass runs a solver, which takes as long as tens of plain ones."""
+    return isinstance(model.model, Healed) and model.model.law.iterative
 
 
 class _Surveyor:
@@ -141,6 +147,8 @@ class _Surveyor:
         if isinstance(model.model, Healed):
             self._add("controls held", forwards.controls_held(model, model.model))
             self._add("low loss", forwards.low_running_loss(model, model.model))
+        if _solves(model) and found.health("", cheap := forwards.unsolved(model), self.region):
+            found.shortcut = View("without the solver", replace(found.real, forward=cheap))
         found.findings += _scale_findings(scores, softmax) if model.form == "classes" else ()
         for finding in _gradient_findings(state, self.causes, found.scores_only):
             (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
@@ -158,11 +166,11 @@ class _Surveyor:
         self.found.failures["TorchScript trace"] = "it gives other scores than the model"
         return self.model
 
-    def _agree(self, first: forwards.Scores, second: forwards.Scores, within: float = 1e-4) -> bool:
+    def _agree(self, first: forwards.Scores, second: forwards.Scores) -> bool:
         with seeded(0):
             points = self.region.random()
         one, other = first(points), second(points)
-        return bool((one - other).norm() <= within * other.norm())
+        return bool((one - other).norm() <= 1e-4 * other.norm())
 
     def _inside_the_bounds(self, exact: forwards.Scores) -> None:
         inputs, bounds = self.region.centre, self.region.bounds
@@ -216,8 +224,7 @@ class _Surveyor:
         return True
 
     def _fastest(self, exact: forwards.Scores, state: Health) -> Target:
-        """The exact view in a faster layout, without a solver or at a lower precision, where those
-        agree with it. What the last two find is always checked on the exact view."""
+        """The exact view in a faster layout and at a lower precision, where those agree."""
         target, inputs = replace(self.found.real, forward=exact), self.region.centre
         if not state.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
             return target
@@ -225,13 +232,6 @@ class _Surveyor:
         found = self.found.health("", faster, self.region)
         if found and found.resembles(state, 0.99) and self._agree(faster, exact):
             target = replace(target, forward=faster)
-        healed = self.model.model
-        if isinstance(healed, Healed) and healed.law.iterative and not healed.outer:
-            found = self.found.health(
-                "", cheap := forwards.unsolved(self.model, healed), self.region
-            )
-            if found and found.resembles(state, 0.9) and self._agree(cheap, exact, _ROUGHLY):
-                return replace(target, cheap=cheap)
         if self.model.dtype == torch.float32 and has_bfloat16(inputs.device):
             found = self.found.health("", cheap := forwards.reduced(exact, True), self.region)
             if found and found.resembles(state, 0.9):
