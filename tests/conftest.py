@@ -84,12 +84,10 @@ def cnn(digits):
     return _trained(CNN(width=8, hidden=32), digits)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "device: the test takes the device fixture")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("device")
+        if {"real_data", "real_models"} & {*item.fixturenames}:
+            item.add_marker("slow")

@@ -80,6 +80,7 @@ def test_a_model_that_leaves_the_device_is_attacked_through_it(model, digits):
     assert "cascade (BPDA)" in set(result.samples["broken_by"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -194,6 +195,7 @@ assert list(state()) == before
 """
 
 
+@pytest.mark.slow
 def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device, tmp_path):
     """In a process of its own, since some of torch's defaults can't be set again."""
     program = f"DEVICE, FILE = {str(device), str(tmp_path / 'healed.pt2')}" + PROGRAM

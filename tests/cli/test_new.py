@@ -8,6 +8,7 @@ import tomli
 from selfhealing.api.hooks import HOOKS
 
 
+@pytest.mark.slow
 def test_every_kinds_package_passes_its_own_test_untouched(command, tmp_path):
     for kind in HOOKS:
         name = {"attack": "Target", "model": "none"}.get(kind, f"my_{kind}")  # awkward class names

@@ -19,6 +19,7 @@ OURS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), OURS)
 def test_every_installed_plugin_conforms(kind, name):
     try:

@@ -148,6 +148,7 @@ def test_training_moves_the_controller_and_stops_with_its_minutes(trained, token
     assert not torch.allclose(before, after, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_defences_figures_do_not_depend_on_the_others_in_the_run(
     saved, reviews, command, tmp_path
 ):

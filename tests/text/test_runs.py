@@ -114,6 +114,7 @@ def test_case_25_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews,
     assert len(pd.read_json(tmp_path / "out/adversarial/row-0.jsonl", lines=True)) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", range(1, 9))
 def test_a_table_of_chapter_4_runs_at_toy_size(
     table, inference, tiny, tokenizer, command, tmp_path
@@ -192,6 +193,7 @@ def test_a_hugging_face_data_set_keeps_its_label_names(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_sst2_on_the_real_model(real_data, command, tmp_path):
     real_data("sst2")
     small = "--samples", 12, "--set", "fit_samples=100", "--set", "threats.0.queries=12"
@@ -202,6 +204,7 @@ def test_sst2_on_the_real_model(real_data, command, tmp_path):
     assert plain["robust"]["value"] < plain["clean"]["value"]
 
 
+@pytest.mark.slow
 def test_nli_runs_at_toy_size_beside_the_papers_figures(
     tiny, tokenizer, command, tmp_path, monkeypatch
 ):

@@ -19,6 +19,7 @@ def codes(result):
     return {finding.code for finding in result.diagnostics}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defence", ZOO)
 def test_a_masked_defence_falls_as_it_does_by_hand_and_its_cause_is_named(mlp, data, defence):
     model = defence(mlp).eval()

@@ -102,6 +102,7 @@ def test_case_32_rounding_inside_torchscript(mlp, data):
     assert "rounds" in str(scripted.diagnostics)
 
 
+@pytest.mark.slow
 def test_case_33_a_model_cannot_disturb_the_smoothing_noise(mlp, digits, data):
     class Seeding(nn.Sequential):
         def forward(self, x):

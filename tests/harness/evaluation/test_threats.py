@@ -177,6 +177,7 @@ def test_a_threat_that_does_not_apply_gets_one_line(options, cause):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "threat",
     [

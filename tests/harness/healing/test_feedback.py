@@ -58,6 +58,7 @@ def test_it_saves_and_loads_with_its_detector(healed, cnn, digits, tmp_path):
     assert loaded.detect(x).equal(healed.detect(x))
 
 
+@pytest.mark.slow
 def test_it_compiles_as_one_graph(healed, digits):
     x = digits.test.take(slice(7))[0]
     for call in (healed, healed.detect):
@@ -65,6 +66,7 @@ def test_it_compiles_as_one_graph(healed, digits):
         torch.testing.assert_close(compiled(x), call(x), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_it_exports_with_detect(suffix, healed, digits, tmp_path):
     x, file = digits.test.take(slice(7))[0], tmp_path / f"healed{suffix}"
@@ -91,6 +93,7 @@ def test_a_users_own_disturbance_is_learned_on_a_table():
     assert accuracy(healed, x, y) > 0.95
 
 
+@pytest.mark.slow
 def test_shifted_inputs_are_adapted_to_and_clean_ones_stay_right(cnn, digits):
     (x, y), train = digits.test.take(), digits.train.take()[0]
     healed = sh.heal(

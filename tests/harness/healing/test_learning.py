@@ -11,6 +11,7 @@ from selfhealing.harness.healing.smoothing import Vote
 THREAT = {"norm": "linf", "eps": 0.12}
 
 
+@pytest.mark.slow
 def test_a_threat_fitted_controller_holds_against_attacks_on_itself(mlp, digits, tmp_path):
     model = copy.deepcopy(mlp).train()
     model.head.bias.grad = torch.ones(10)
@@ -86,6 +87,7 @@ def test_a_linear_classifiers_certificate_is_just_inside_its_true_distance():
     assert shares == pytest.approx(stats.norm.cdf(gap / 0.25), abs=0.2)
 
 
+@pytest.mark.slow
 def test_certified_joins_the_three_numbers_and_stays_below_robust(mlp, digits, tmp_path):
     smoothing = {"sigma": 0.25, "draws": 300}
     sh.save(sh.heal(mlp, digits.train, smoothing=smoothing, trainer={"epochs": 8}), tmp_path / "s")

@@ -99,6 +99,7 @@ def test_other_kinds_give_their_serial_results(cluster, settings, command, tmp_p
     assert without_times(spread[1]) == without_times(serial[1])
 
 
+@pytest.mark.slow
 def test_a_sweep_of_own_code_survives_a_killed_worker(cluster, project, run, monkeypatch):
     monkeypatch.setitem(installed().entries, "attack", dict(installed().entries["attack"]))
     monkeypatch.setattr(installed(), "sources", {})

@@ -44,6 +44,7 @@ for kill in range(50):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_fifty_kills_lose_no_shard_and_change_no_number(project):
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}

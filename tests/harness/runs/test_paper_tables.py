@@ -77,6 +77,7 @@ def test_case_28_voc_ignores_a_class_that_is_present_only_as_difficult():
     assert VOC(difficult=True).load().test.labels.sum() == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["3-1", "3-2", "3-3", "3-4"])
 def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_path):
     published = tomli.loads(locate(f"table-{table}").read_text())["published"]

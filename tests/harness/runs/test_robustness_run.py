@@ -44,6 +44,7 @@ def test_a_run_of_a_users_model_fills_its_folder(project, run):
     assert "http" not in page.replace("http-equiv", "").split("data:image")[0]
 
 
+@pytest.mark.slow
 def test_a_run_stopped_at_any_write_resumes_to_the_same_results(project, run, command, monkeypatch):
     monkeypatch.setattr("selfhealing.harness.runs.runner.write_report", lambda *_: None)
     writes, replace = [], storage.Path.replace
@@ -174,6 +175,7 @@ def test_two_runs_cannot_share_a_folder(project, run, command):
     assert (status, "another run is using" in stderr) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["digits", "fashion-mnist"])
 def test_a_slice_of_each_built_in_experiment_runs(name, command, real_data, tmp_path):
     if name != "digits":
