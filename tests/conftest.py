@@ -28,6 +28,14 @@ def device():
     return torch.device(os.environ.get("SELFHEALING_TEST_DEVICE", "cpu"))
 
 
+@pytest.fixture(params=[False, True], ids=["eager", "scripted"])
+def scripted(request):
+    """Whether to test on TorchScript, which torch 2.16 can no longer make."""
+    if request.param and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
+    return request.param
+
+
 @pytest.fixture
 def command(capsys):
     """Run the command line in this process; returns (exit status, stdout, stderr)."""

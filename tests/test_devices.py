@@ -121,7 +121,6 @@ def test_a_run(command, device, tmp_path):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize("scripted", [False, True])
 def test_case_90_recurrent_layers_are_attacked_with_exact_gradients(device, layer, scripted):
     class Recurrent(nn.Module):
         def __init__(self):

@@ -65,12 +65,14 @@ class Logistic(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("compiled", [lambda model: model, torch.jit.script])
 @pytest.mark.parametrize("head", [nn.Sigmoid(), Logistic()])
-def test_case_20_a_single_probability_is_read_as_one(head, compiled):
+def test_case_20_a_single_probability_is_read_as_one(head, scripted):
     x, linear = torch.rand(60, 5), nn.Linear(5, 1)
     linear.load_state_dict({"weight": torch.eye(1, 5) * 4, "bias": torch.tensor([-2.0])})
-    result = sh.evaluate(compiled(nn.Sequential(linear, head)), (x, x[:, 0] > 0.5), eps=0.1)
+    model = nn.Sequential(linear, head)
+    result = sh.evaluate(
+        torch.jit.script(model) if scripted else model, (x, x[:, 0] > 0.5), eps=0.1
+    )
     assert result.clean.value == 1
     assert result.samples["robust"].tolist() == ((x[:, 0] - 0.5).abs() > 0.1).tolist()
 

@@ -41,7 +41,6 @@ def closed_form(linear, x, y, eps):
     return pytest.approx(float((leads > 0).all(1).float().mean()))
 
 
-@pytest.mark.parametrize("scripted", [False, True])
 def test_case_30_a_slice_of_wongs_network_is_no_higher_than_under_autoattack(real_data, scripted):
     real_data("mnist")
     if not (Path(os.environ.get("SELFHEALING_MODELS", "unset")) / FAST_FGSM.file).exists():
@@ -94,6 +93,7 @@ class Rounds(nn.Module):
         return (x * 15).round() / 15
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs torch.jit.script")
 def test_case_32_rounding_inside_torchscript(mlp, data):
     eager = nn.Sequential(Rounds(), mlp)
     plain, scripted = (sh.evaluate(m, data, eps=0.1) for m in (eager, torch.jit.script(eager)))
