@@ -1,4 +1,17 @@
-"""Class scores, whatever a model wraps them in, and the margin between classes."""
+"""Class scores, whatever a model wraps them in, and the margin between classes.
+
+`heal`, `evaluate` and `train` read each form of output in the same way:
+
+- (batch, classes): Logits or probabilities.
+- One number for each sample: The probability of class 1 if it comes from a sigmoid, and otherwise
+  that class's logit.
+- A mapping, named tuple or object: The entry called `logits`, or a lone one called `scores`,
+  `probs` or the like.
+- Several tensors without such a name: The first, if it is narrower than all others that could be
+  scores. Otherwise it is refused until `scores` names one.
+
+Modules from TorchScript and `torch.export` run too, also when the export fixed the batch size.
+"""
 
 from collections.abc import Mapping
 from itertools import chain

@@ -1,4 +1,32 @@
-"""The criteria of regression and segmentation, and which criterion some labels call for."""
+"""The criteria of regression and segmentation, and which criterion some labels call for.
+
+**Several labels.** With rows of 0 and 1 as labels, the three numbers are mean average precision. So
+they are for a Hugging Face model whose `problem_type` is multi-label, however its labels are given.
+The same attacks and diagnostics run, on the summed binary cross-entropy. Each sample keeps its
+input of highest loss, which need not be the worst for the ranking. Intervals and the paired test
+come from 400 resamples.
+
+**Amounts.** With several outputs, a sample's error is the largest of theirs. To find the worst
+error, every sample is attacked again with its error so far as the tolerance, while that error
+grows, up to five times. `sh.heal(regressor, (x, amounts), eps=0.01)` takes `tolerance` too, and
+`max_drop` then limits the fall in the share that is within it. The default is the error that the
+model stays within on nine samples in ten. Without labels, give it, since nothing else shows that
+the model regresses. Against a threat, it trains on Huber's loss in units of the tolerance.
+
+**Masks.** With masks of shape (samples, height, width) as labels, the model returns (samples,
+classes, height, width). Smaller scores are interpolated to the masks' size, and one channel stands
+for two classes. Pixels of value 255 don't count, or those of `ignore_index`.
+
+`clean`, `oblivious` and `robust` are then pixel accuracy, and `result.mean_iou` has the mean IoU by
+the same three names. Both are taken over all images' pixels, with intervals from 400 resamples of
+the images. Each image keeps the input on which the fewest of its pixels are right, which need not
+be the worst for IoU.
+
+Cross-entropy spends its gradient on pixels that are wrong already. So under a norm ball the cascade
+uses cross-entropy on the pixels that are still right, and a smooth count of the wrong ones, each in
+a ball that starts twice too large (after Croce, Singh and Hein, 2024). `heal` trains on
+cross-entropy, and its `max_drop` is in pixel accuracy.
+"""
 
 from collections.abc import Callable
 from typing import Any

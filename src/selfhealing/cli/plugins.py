@@ -44,7 +44,7 @@ def _summary(entry: Entry, with_options: bool) -> dict[str, Any]:
         problem = f"Not installed: {entry.ref.install}"
     elif with_options and entry.kind != "experiment":
         try:
-            options = _options(entry.load())
+            options = options_of(entry.load())
         except InputError as error:
             problem = str(error)
     return {
@@ -57,7 +57,7 @@ def _summary(entry: Entry, with_options: bool) -> dict[str, Any]:
     }
 
 
-def _options(plugin: Any) -> dict[str, Any]:
+def options_of(plugin: Any) -> dict[str, Any]:
     if not (isinstance(plugin, type) and issubclass(plugin, BaseModel)):
         return {}
     return {

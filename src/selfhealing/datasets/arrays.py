@@ -31,6 +31,8 @@ class Arrays(OwnData):
 
     Names may differ in case and order (`Train_Images`). Unsigned bytes are pixels, and are
     divided by 255. Images may be channels-last. Labels may be numbers, names or one-hot rows.
+
+    A file may hold 32 GiB unpacked, and 100,000 classes.
     """
 
     def load(self) -> Splits:

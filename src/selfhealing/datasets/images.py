@@ -21,6 +21,10 @@ class Images(OwnData):
 
     Classes are matched to a model's own by name, WordNet id or number. For a model that has no
     names, they count in sorted order, as in torchvision's ImageFolder.
+
+    `val/` may stand for `test/`. Pictures may be grey, in colour or transparent, up to Pillow's
+    limit of about 179 million pixels. If their sizes differ, give `size`, unless the model brings
+    its publisher's own resizing.
     """
 
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None

@@ -18,7 +18,10 @@ CLASSES = tuple(_NAMES.split())
 
 
 class VOC(Plugin):
-    """Trains on `trainval` of the given years, and tests on 2007's `test`."""
+    """Trains on `trainval` of the given years, and tests on 2007's `test`.
+
+    A class that a picture holds only as a `difficult` object is ignored there, as in the devkit.
+    """
 
     path: UserPath | None = None
     """The folder with VOC2007 in it. The default is VOCdevkit in the data folder."""

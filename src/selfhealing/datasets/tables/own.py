@@ -10,7 +10,17 @@ from selfhealing.datasets.tables.source import Tabular, Text
 
 
 class OwnTable(Tabular):
-    """A CSV, Excel (.xlsx) or Parquet file with a row for each person."""
+    """A CSV, Excel (.xlsx) or Parquet file with a row for each person.
+
+    A CSV file may be separated by commas, semicolons, tabs or bars. The header is the first of the
+    top 50 rows that names the label and the group, in any case. A label or group may have 100
+    values.
+
+    The encoding is fitted on training rows alone. Numbers are filled with their median and
+    standardised. Other columns, dates included, become one-hot: the 100 commonest values that occur
+    at least twice, ignoring case, with missing as a value. A file may hold 2 GiB unpacked and 200
+    million cells.
+    """
 
     path: UserPath
     """The file. A relative path counts from the experiment file."""

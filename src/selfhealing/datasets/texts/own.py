@@ -29,7 +29,11 @@ class _Columns(Plugin):
 
 
 class OwnTexts(_Columns):
-    """A CSV, TSV, Excel, Parquet or JSON Lines file with a text and a label in each row."""
+    """A CSV, TSV, Excel, Parquet or JSON Lines file with a text and a label in each row.
+
+    A null text or a stray quote that swallows rows is refused with its place. A file may hold 2 GiB
+    unpacked, and a text a million characters, which are cut at the model's own length.
+    """
 
     path: UserPath
     """The file. A relative path counts from the experiment file."""
@@ -53,7 +57,10 @@ class OwnTexts(_Columns):
 
 
 class HubTexts(_Columns):
-    """Read through the `datasets` library. Rows that it marks as unlabelled are left out."""
+    """Read through the `datasets` library. Rows that it marks as unlabelled are left out.
+
+    It tests on the publisher's held-out split. If several could be that, name one as `test`.
+    """
 
     id: str
     """The data set's name on the hub, or a folder that `datasets` can load."""

@@ -83,7 +83,11 @@ class ANLI(_Folder):
 
 
 class NLISamples(_Folder):
-    """TextFooler's samples of 1,000 pairs (Jin et al., 2020), as TSV files with a header."""
+    """TextFooler's samples of 1,000 pairs (Jin et al., 2020), as TSV files with a header.
+
+    They are `nli/snli-test.tsv`, `mnli-matched.tsv` and `mnli-mismatched.tsv`, with the columns
+    `label`, `premise` and `hypothesis`. With `test_share`, one file serves as `train` and `test`.
+    """
 
     train: _Sample = "mnli-mismatched"
     test: _Sample = "mnli-matched"

@@ -1,7 +1,10 @@
 """Content hashes, by which stored work is recognised.
 
-A hash covers values, the code of the user's functions and classes, all that this code refers to,
-and the files that it names. If any part can't be identified, the hash matches no other.
+Stored work is found by a hash of all that it depends on: the weights, data, threat, attacks and
+seed, and the version of selfhealing. The hash also covers your own code, which means your functions
+and classes, their arguments and attributes, the variables and modules that they refer to, and files
+whose paths they hold. A change in any of them is recomputed. If something can't be identified, such
+as an open connection in a model's attributes, a warning names it and nothing is reused.
 """
 
 import hashlib

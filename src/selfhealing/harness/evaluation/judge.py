@@ -1,4 +1,12 @@
-"""The judge: it checks every proposal, runs the real model on it, and keeps the worst case."""
+"""The judge: it checks every proposal, runs the real model on it, and keeps the worst case.
+
+An attack only proposes inputs. The model runs at its own precision, and without TF32. An attack
+that crashes, returns NaN or breaks the threat's limits fails the whole evaluation. An input on
+which the model returns NaN counts as a wrong answer.
+
+A random model is judged on 32 fresh draws. Each sample then counts as its rate of right answers at
+the worst input found, so `robust` is an expected accuracy.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar

@@ -29,12 +29,19 @@ class Evaluation(Options):
     """How hard to attack. An experiment file has the same keys."""
 
     bounds: BoundsField = (0.0, 1.0)
+    """The range of valid inputs as [low, high], or "none"."""
     attacks: tuple[Annotated[Attack, Built("attack")], ...] | None = None
+    """Attacks to run in place of the default suite."""
     effort: Effort = "standard"
+    """How hard the attacks try."""
     curve: bool = False
+    """Also find the accuracy at every budget, which takes several times as long."""
     rho: Number | None = Field(default=None, ge=0.001, lt=1)
+    """Also find the share that is right on all but this fraction of random perturbations."""
     planted: bool = False
+    """Also test whether the attacks find adversarial inputs that are known to exist."""
     batch_size: PositiveInt | None = None
+    """Samples per pass. The default suits the input's size."""
 
     @field_validator("attacks", mode="before")
     @classmethod

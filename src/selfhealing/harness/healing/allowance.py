@@ -1,4 +1,19 @@
-"""What healing costs in clean accuracy on held-out samples, and keeping that within `max_drop`."""
+"""What healing costs in clean accuracy on held-out samples, and keeping that within `max_drop`.
+
+Without labels, `max_drop` limits the share of the model's answers that change. That is stricter,
+since an answer that is mended then counts as lost, so give labels if you have them. Below 80
+samples (40 texts) none can be spared, and the cost is judged on the training samples themselves.
+
+- Feedback, with the default 0.01: The controller is moved back towards its start, until the
+  one-sided 95% limit of the cost is within `max_drop`. A tenth of the data is held out for that, up
+  to 2,000 samples.
+- Against a threat, with the default 0.15: The same as for feedback, with a warning. Robustness to a
+  large budget costs more than this on some data, such as 8/255 on CIFAR-10: raise it there.
+- Subspaces, and all fits on texts, with the default 0.02: Larger ranks are kept, or less of the
+  training.
+- A fixed `rank` or a `smoothing`: There is no limit by default. `heal` states the cost, and refuses
+  if you gave a `max_drop` that it breaks.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence

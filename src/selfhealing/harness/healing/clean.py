@@ -1,4 +1,20 @@
-"""Fitting embeddings to clean states, and choosing their size on held-out samples."""
+"""Fitting embeddings to clean states, and choosing their size on held-out samples.
+
+Without a threat, `heal` holds out a fifth of the data, up to 2,000 samples, and makes two choices
+on those:
+
+- **Ranks.** It takes the smallest ranks that cost at most `max_drop` in accuracy, 2 points by
+  default, with 99% confidence. The bound is exact for any number of samples. At the default it
+  needs about 1,170 samples in all. With fewer, `heal` warns you and keeps every dimension.
+- **Sites.** It perturbs the samples by one gradient step on the undefended model, and tries leaving
+  out each site, the largest first. A site stays only if it wins back accuracy by more than a
+  standard error, and by a further 10 points if it stores as many values as the model does (in
+  proportion for other sizes).
+
+If no site pays, or every dimension has to be kept, the controller does nothing, and `heal` warns
+you of that. Naming `sites` keeps them all, and so does the `pid` controller. Giving the embedding a
+`rank` or a `variance` skips both choices.
+"""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import suppress

@@ -41,6 +41,14 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
 
     The file is run before it is written, and must agree with `healed` at other batch sizes.
 
+    For a language model, the example is `tokenizer(texts, padding=True)`. The file then takes
+    `input_ids` and `attention_mask` by name, and `token_type_ids` if the example has them, at any
+    length.
+
+    An ONNX file has the input `input` and the output `scores`, and must be under 2 GB. `pmp` and
+    smoothing are refused, since both loop for as long as each input needs, and so is a defence that
+    mends words.
+
     Args:
         healed: What `heal` or `load` returned.
         path: A name that ends in `.onnx`, or in `.pt2` for `torch.export.load`.

@@ -61,25 +61,34 @@ class Tuning(Options):
     attack: Annotated[Rewriter, Built("attack")] = Field(default="edits")  # type: ignore[assignment]
     """Makes examples against the undefended model, from held-out training texts."""
     samples: PositiveInt = 200
+    """The most held-out texts to tune on."""
 
 
 class HealSettings(Options):
     """Checked settings, with the defaults that `Healer.completed` filled in."""
 
     preset: str | None = None
+    """`paper-pmp`, `paper-pid` or `author-pid`: a system of the dissertation's."""
     sites: tuple[str, ...] | None = None
+    """Where control acts: `input`, `penultimate` and submodules' names."""
     embedding: Annotated[Embedding, Built("embedding")]
+    """The model of the clean states at each site."""
     controller: Annotated[Controller, Built("controller")]
+    """The rule that sets the control."""
     threat: Annotated[Any, PlainSerializer(lambda each: each and threat_settings(each))] = None
     """What to fit against, as the modality reads it."""
     trainer: Annotated[Trainer, Built("trainer")] | None = None
+    """How to train the controller. Options alone change the default trainer's."""
     minutes: Number | None = Field(default=None, gt=0)
     """The time budget for training."""
     max_drop: Number | None = Field(default=None, ge=0, lt=1)
     """The clean accuracy that healing may cost."""
     smoothing: Smoothing | None = None
+    """Fit on Gaussian noise and vote over it, which gives certificates."""
     tune: Tuning | None = None
+    """For texts, choose the ranks and gains on held-out training data."""
     batch_size: PositiveInt | None = None
+    """Samples per pass."""
 
     def allowance(self, default: float = SUBSPACE_ALLOWANCE) -> float:
         return default if self.max_drop is None else self.max_drop

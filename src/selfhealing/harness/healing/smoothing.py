@@ -3,6 +3,13 @@
 The smoothed classifier answers with the class that the healed model most often gives under
 Gaussian noise. If that class has probability at least p, no L2 perturbation shorter than σΦ⁻¹(p)
 changes the answer.
+
+p is a Clopper-Pearson bound from `draws` passes (1,000), so each certificate is wrong with chance
+at most `alpha` (0.001). Below p = ½ the model abstains.
+
+Any other threat is certified through the L2 ball around it. The model can't disturb the noise by
+seeding torch. Certified samples are attacked like all others, and a certificate that an attack
+breaks is withdrawn and reported.
 """
 
 from collections.abc import Mapping

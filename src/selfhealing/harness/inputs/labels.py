@@ -1,4 +1,22 @@
-"""Matching a data set's labels to a model's."""
+"""Matching a data set's labels to a model's.
+
+The data may hold any subset of the model's classes. The other outputs stay, as wrong answers. What
+the model has decides how a class is matched:
+
+- Names, its own or from `labels`: A name or any of its comma-separated synonyms, whatever the case
+  and separators; or its number.
+- ImageNet's 1,000 names: Those, or a WordNet id such as `n01440764`.
+- 1,000 outputs without names: WordNet ids, in ImageNet's usual order.
+- 1,001 outputs, of which the first is the background: As for those two. With names, the numbers 0
+  to 999 are ImageNet's, and so move up by one.
+- As many outputs as the data has classes, without names: The sorted order of the folders' names, as
+  in torchvision's `ImageFolder`.
+- More outputs than that, without names: Its number. Anything else is refused.
+
+A name that fits two outputs, such as ImageNet's `crane`, is refused with both candidates.
+`samples.jsonl` has the model's own numbers as `label` and `prediction`, their names as `class` and
+`predicted_class`, and each picture's `path`.
+"""
 
 import re
 from collections import defaultdict

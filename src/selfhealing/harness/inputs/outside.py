@@ -1,4 +1,18 @@
-"""A function or an estimator with its data, as a module with tensors."""
+"""A function or an estimator with its data, as a module with tensors.
+
+Labels and a `target` are the estimator's own classes. A DataFrame reaches it as a DataFrame, and
+`result.adversarial` is one too. A column that holds no numbers, or that the pipeline encodes, is
+categorical. With `"any"` it may take each category that the data or the encoder knows. A missing
+number stays missing. A pipeline that takes a list of strings is attacked as a text model.
+
+A function gets a batch in the form of the data, and returns a row of scores for each sample. A
+single score is read as a probability if it stays between 0 and 1, and else as a logit.
+
+Without a gradient, the cascade runs on slopes that are estimated from scores, for up to 256 groups
+of values. That is exact for a linear model of that size. If random search then breaks more than a
+few further samples, the result is untrusted. So it is if the input has more values, and any search
+breaks more than a few.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

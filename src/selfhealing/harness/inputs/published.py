@@ -1,4 +1,23 @@
-"""Trained models as their authors published them, and data in the form that they take."""
+"""Trained models as their authors published them, and data in the form that they take.
+
+Hub and timm models run behind their publisher's own processor. Its resizing and cropping happen
+once, when a picture is read, so a folder may hold pictures of any size. Its arithmetic happens
+inside the model: the scaling, the normalisation and the order of the channels. The attacker
+therefore changes the cropped picture, in units where white is 1. A checkpoint in half precision is
+evaluated in float32.
+
+Images in an array file are resized and cropped in the same way, unless they already have the
+model's size. A budget on 32×32 images that are enlarged to 224×224 applies to the enlarged ones,
+which is a stronger threat. To attack the small ones, write a function that resizes inside the
+model. The line above the table gives the shape that was attacked.
+
+Pictures are read when they are needed, and as a viewer shows them. They are turned upright, 16-bit
+and floating-point values are scaled to 8 bits, and transparent parts become white.
+
+`weights` is a safetensors file or a weights-only state dict. No code in it is ever run. Prefixes
+from `DataParallel`, `torch.compile` and Lightning are removed. `mean` and `std` are each one
+number, or one for each channel or feature. Fractions such as `"125.3/255"` are allowed.
+"""
 
 from dataclasses import dataclass, replace
 from os import PathLike, fspath

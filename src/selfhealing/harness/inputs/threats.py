@@ -1,4 +1,26 @@
-"""Threats and bounds as users write them."""
+"""Threats and bounds as users write them.
+
+Images may have their channels first or last. L0, patches, `"blur"` and `"transformed"` go by the
+shape, and refuse one that doesn't show the layout, such as (3, 3, 3). Then add `"channels":
+"first"` or `"last"` to the threat's table. `"transformed"` rotates, unless its `by` names another
+family.
+
+`eps` and both `bounds` may be arrays that broadcast over one sample, by NumPy's rules. One value
+per channel of an image has the shape (3, 1, 1). A budget of 0 fixes a value, so a mask times a
+number limits the attacker to a region. Under L2 and L1, the change is measured in units of the
+budgets: ‖δ / eps‖ ≤ 1.
+
+Images that are already normalised need no rewriting: give `eps=8 / 255 / std` and `bounds=((0 -
+mean) / std, (1 - mean) / std)`.
+
+`target` is a class for all samples, or a list with one for each. With one class for all, the
+samples of that class are left out of every figure, and the result says how many. A list in which a
+target equals its sample's label is refused. `heal` ignores a target, since fitting against all
+wrong classes covers it. In an experiment file, `target` goes at the top or in one threat's table.
+
+`heal` fits against a union by drawing one of its threats for each batch. An experiment with several
+threats gets a `union` row for each model, beside the row of each threat.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

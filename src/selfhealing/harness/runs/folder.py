@@ -1,4 +1,31 @@
-"""The run folder: claiming it, filling it, and reading it back."""
+"""The run folder: claiming it, filling it, and reading it back.
+
+`--out` must be a new folder, an empty one or an earlier run's, and only one run can use it at a
+time. A run lists its files in `.selfhealing-run`, and touches no others. If the folder holds a run
+with other results, that moves whole to `earlier/1`, `earlier/2` and so on, or with `--overwrite` is
+removed.
+
+- `results.json`: `format` (1), `kind` and `rows`. It is written after the other results, so a
+  folder that has it holds a whole run.
+- `samples.jsonl`: One line for each sample in each row. `id` is the sample's place in the data set,
+  and `fingerprint` a hash of its input.
+- `report.html`: One page, which runs no script and makes no network request.
+- `experiment.json`, `environment.json`: Every setting with its default filled in, and the versions,
+  seed and number of threads.
+- `model.safetensors`, `controllers/`: The weights that the run trained, and the files for
+  `sh.load`. A sweep has them under `settings/N/`.
+- `adversarial/row-N.npz`: With `--save-adversarial`: the worst input found for each sample of row
+  N, as `x`, with `y` and `id`. It can be given as `data`. Texts go to a `.jsonl` file.
+- `earlier/N/`: The runs that the folder held before. `report` and `export` take them.
+- `shards/`: Finished pieces of work. Delete them to free space.
+
+A robustness row has `defence`, `threat`, `clean`, `oblivious`, `robust`, `overhead`, `by_class`,
+`verdict` and `diagnostics`, and `checked`, a sentence on which attacks the surviving samples met.
+
+`report`, `audit` and `export` never write over a file that isn't theirs. An earlier page of theirs
+is kept under a number, such as `report.1.html`. `--overwrite` lifts both rules. The run folder
+needs about 0.6 MB for each 224-pixel picture in each row, and twice that with `--save-adversarial`.
+"""
 
 import json
 import shutil

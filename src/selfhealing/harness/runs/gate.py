@@ -1,4 +1,14 @@
-"""The gate for continuous integration: `--require` and `--against`, judged on a finished run."""
+"""The gate for continuous integration: `--require` and `--against`, judged on a finished run.
+
+A bound without a name exempts baseline rows if there are others, and fails for a defence that is
+significantly worse than none.
+
+`--against` tests `clean`, `robust` and any certified, probabilistic or worst-case share. It allows
+for the number of tests, so chance fails at most 5% of runs. Other data or threats give exit status
+2. Keep `seed` fixed if you use `samples`: another subset is accepted, but samples that only one run
+has show a fall far less surely. Retention's losses, requirements' held-out figures, and measures
+such as mean average precision get Welch's test, unpaired.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

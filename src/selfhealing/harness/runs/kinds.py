@@ -19,8 +19,11 @@ class Experiment(Options):
     """The keys that every experiment file may have."""
 
     kind: str
+    """`robustness`, which it is if left out, `retention` or `requirements`."""
     description: str = ""
+    """A sentence for the report."""
     seed: Seed = 0
+    """The seed of everything that is random."""
     samples: int | None = Field(default=None, ge=1, strict=True)
     """The size of a seeded random subset to run on."""
     plugins: tuple[UserPath, ...] = ()

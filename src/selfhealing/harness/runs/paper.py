@@ -1,4 +1,10 @@
-"""A paper's table: methods as rows and threats as columns, with the mean over seeds."""
+"""A paper's table: methods as rows and threats as columns, with the mean over seeds.
+
+Seeds come from a sweep or from several runs; runs that differ in their model, data, attacks or a
+defence's settings get rows of their own. A figure that isn't trusted is marked ≤ and is never bold.
+`--figure oblivious` replaces `robust`. Retention runs give the loss on the users met, as policies
+by dynamics.
+"""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,36 @@
-"""Deciding, from rows that training never saw, whether requirements hold in the population."""
+"""Deciding, from rows that training never saw, whether requirements hold in the population.
+
+The bound of the claim `constraint-samples` needs no held-out rows, but it holds for every model at
+once and so is far too wide to use: with B = 1, one constraint, six weights and 4,000 rows, it is
+0.12 at δ = 0.05. The trainers follow Seldonian algorithms (Thomas et al., 2019) instead. The model
+is fixed before the held-out rows are read, so a bound for one model is enough, whatever its size.
+
+- Half of the rows are held out. A table of over 40,000 rows gives 20,000, or a fifth if that is
+  more.
+- For a linear estimator or a correction, the training rows fix a path from too strong a correction
+  to one that only just meets the levels. The held-out rows test it in that order, and the last
+  point that passes is kept. Tests in a fixed order share one risk, so the confidence stands. Other
+  models are tested once, as they were trained.
+- A rate has Clopper and Pearson's exact bound. A difference between groups combines the two groups'
+  bounds with the error of the groups' shares, which is approximate.
+- **Repeated rows.** Copies of a row, as oversampling makes, stay on one side and count once. Equal
+  rows are copies where chance can't explain them, so a table of a few categories keeps all its
+  rows. If one person has several rows, or rows were made from others as by SMOTE, give `ids=` to
+  `fit`, `train` or `audit`. An id's rows then stay together, and one of them, drawn at random,
+  decides. An audit sees no features, so it finds repeats only by `ids`.
+- **Values without a limit.** No sample can bound the mean of a loss that has no limit. With the
+  option `cap`, a loss counts as at most that, and the bound (Gaffke's) allows for rare values at
+  the cap. Without it, the verdict states a cap of its own, which lies further out the heavier the
+  tail is, and needs 100 rows. Heavy tails are then mostly undecided: give `cap` to settle them.
+- `confidence=None` is for studies of the optimiser. Training then aims at the levels as stated, and
+  `met` speaks only of the training rows.
+- No sample can show that a per-sample requirement holds for every new row. It is met if at most 1%
+  of new rows break it, and `exceptions` changes that share.
+- A group with fewer than ten training rows isn't trained for, as its rate is noise. It is still
+  judged.
+- The model has the weights of the best epoch that stayed within the levels. If there was none, or
+  only an early one, the verdict says which epoch was kept and what that cost.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

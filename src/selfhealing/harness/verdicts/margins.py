@@ -1,4 +1,13 @@
-"""How far inside its level to train a constraint, so that held-out rows can show it to be met."""
+"""How far inside its level to train a constraint, so that held-out rows can show it to be met.
+
+The aim is the level less z·σₕ + 1.28·√(σₕ² + σₜ²), where σₕ and σₜ are the standard errors on the
+held-out and the training rows, and z is the normal quantile of the confidence. A constraint that
+ends there passes nine times in ten.
+
+A disparity can't fall below that of equal groups, so its aim is never tighter than 15% of the
+level. If a group is so small that no aim could pass, the aim allows for the training rows' error
+alone, and is at least half of the level.
+"""
 
 from dataclasses import dataclass
 from math import inf, log

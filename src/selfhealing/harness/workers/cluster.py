@@ -1,4 +1,14 @@
-"""Computing shards on Dask workers, which need share no folder with this process."""
+"""Computing shards on Dask workers, which need share no folder with this process.
+
+Attack shards, sweeps, retention's seeds and requirements' trainers go to the workers. A robustness
+run's training and fitting stay in the first process. Workers need the same versions of selfhealing
+and torch, and share no folder: each gets a model once, along with your local code. Losing a worker
+loses nothing. On your own cluster, set `distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_`
+to null in Dask's configuration, since its default about halves a CPU worker's rate.
+
+Results are those of the serial run. Another number of threads or another processor can change
+torch's rounding, as it would without workers; set `OMP_NUM_THREADS` alike to rule that out.
+"""
 
 import logging
 import os

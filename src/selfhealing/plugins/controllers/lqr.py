@@ -38,7 +38,10 @@ class Feedback(Law):
 
 
 class LQR(Regularised):
-    """Looks ahead through the real layers. Needs linear embeddings and small states."""
+    """Looks ahead through the real layers. Needs linear embeddings and small states.
+
+    A state may have up to 4,096 values.
+    """
 
     samples: int = Field(default=32, ge=1)
     """How many training samples the Jacobians are averaged over."""

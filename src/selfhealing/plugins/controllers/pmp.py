@@ -21,7 +21,12 @@ from selfhealing.plugins.controllers.gains import Gains, Regularised
 
 
 class PMP(Regularised):
-    """Starts from the greedy controls, and never returns ones that cost more."""
+    """Starts from the greedy controls, and never returns ones that cost more.
+
+    The default solver is a per-sample L-BFGS, which takes about 20 passes. `healed.law.status` has
+    each sample's costs, and whether it converged. On texts, a token's control depends on later
+    tokens, even in a decoder.
+    """
 
     solver: Literal["lbfgs", "msa", "linearised-msa"] = "lbfgs"
     """`msa` is Algorithm 1, the method of successive approximation. On a model that isn't a plain

@@ -19,7 +19,14 @@ _FURTHER_FAMILIES = 0.7
 
 class Disturbances(Plugin):
     """Pictures and signals meet noise, filters, tone, veils, warps, random networks and lossy
-    coding. The rows of a table meet noise, drift, and stuck or swapped cells."""
+    coding. The rows of a table meet noise, drift, and stuck or swapped cells.
+
+    None of them is one of the common corruptions, though some resemble those. The families are:
+
+    - Pictures, volumes and signals, as (samples, channels, ...): `noise`, `lowpass`, `kernel`,
+      `tone`, `overlay`, `warp`, `network`, `sparsify`.
+    - Rows of a table: `noise`, `gain`, `dropout`, `swap`.
+    """
 
     strength: Number = Field(default=1.0, gt=0, le=4)
     without: tuple[str, ...] = ()

@@ -23,7 +23,23 @@ _NEEDED = ("has a right prediction", "has a wrong prediction", "leaves early eno
 
 
 class FromLog(Plugin):
-    """A CSV, Excel or Parquet file has a row for each user in each period that they took part."""
+    """A CSV, Excel or Parquet file has a row for each user in each period that they took part.
+
+    - `user`, `group`: The user's id, and their group, which may not change.
+    - `period`: A whole number, or a date with the year first. Each distinct period is one step.
+    - `right`: Whether the prediction was right: true or false, yes or no, 1 or 0.
+    - `stayed`: Whether the user has a row in the next period. It may be empty in the last period.
+
+    A log may have 100 groups and 10,000 periods. The run fits `bernoulli` and `word-of-mouth` by
+    maximum likelihood, and keeps the one with the better Bayesian information criterion unless you
+    set `form`.
+
+    The constants have 95% bootstrap intervals. To rank the policies, each policy's models are
+    deployed unchanged under 20 of the bootstrap's sets of constants, and the recommendation goes by
+    the mean loss over them. The run warns you if the log doesn't follow the fitted form, or if a
+    policy reaches accuracies that the log never shows. All groups share the constants, and the fit
+    assumes that the predictions, and nothing else, caused users to leave.
+    """
 
     path: UserPath
     """The file. A relative path counts from the experiment file."""

@@ -26,7 +26,10 @@ from selfhealing.plugins.trainers.erm import ERM
 
 
 class Autoencoder(Networks):
-    """Two layers at every site. On a grid, the encoder halves the resolution."""
+    """Two layers at every site. On a grid, the encoder halves the resolution.
+
+    It is trained by Equation 3.4. `model_weight = 0` drops the model's own loss from that.
+    """
 
     bottleneck: Number = Field(default=0.25, gt=0, le=4)
     """The code's size, as a share of the state's."""

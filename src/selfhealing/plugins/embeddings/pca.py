@@ -22,7 +22,11 @@ _MOST_WHOLE = 4096
 
 
 class PCA(Linear):
-    """The affine subspace that holds most of the clean states' variance."""
+    """The affine subspace that holds most of the clean states' variance.
+
+    It spans the whole state or, past 4,096 values, the features at each position, up to 8,192
+    dimensions. The data is read as a stream, so memory doesn't grow with the number of samples.
+    """
 
     rank: int | None = Field(default=None, ge=0)
     """Directions to keep at each site, or all that a smaller site has."""

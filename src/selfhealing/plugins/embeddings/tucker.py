@@ -30,7 +30,12 @@ _Rank = Annotated[int, Field(ge=0)]
 
 
 class Tucker(Linear):
-    """A subspace per mode. Past 1,024 positions, each axis of the grid is a mode of its own."""
+    """A subspace per mode. Past 1,024 positions, each axis of the grid is a mode of its own.
+
+    It is Algorithm 2, on a stream of states, with at most 8,192 dimensions in each mode. On texts,
+    `modes = "all"` adds the token mode as a second, uncentred step. That is for encoders only, and
+    tokens past the longest fitted text pass unchanged.
+    """
 
     rank: _Rank | tuple[_Rank, _Rank] | None = None
     """Directions to keep in every mode, or a pair (positions, features)."""

@@ -1,4 +1,12 @@
-"""A causal language model as a classifier, by the word that it would write next."""
+"""A causal language model as a classifier, by the word that it would write next.
+
+A class's score is the logit of its word's first token, so those tokens must differ. The word is
+tokenized together with the template. A space comes between them after a word or a mark such as `:`,
+and none after `"`, `(`, `=` or a new line. A pair takes `{premise}` and `{hypothesis}`. `chat =
+true` puts the template into the model's chat format, with any thinking block closed. A classifier
+with a head takes a `template` too. Attacks never change the template, and a long text is cut
+without loss to it. Braces and special tokens' names in a text stay text.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy

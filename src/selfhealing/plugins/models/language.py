@@ -24,7 +24,13 @@ _OR_WORDS = " or, for a causal language model, `labels` and a `template`"
 
 
 class LanguageModel(OnHub):
-    """An encoder or a decoder. One without a trained head gets a new one, and needs a trainer."""
+    """An encoder or a decoder. One without a trained head gets a new one, and needs a trainer.
+
+    Labels are matched to the model's by name, whatever their case or closing mark. If its own are
+    `LABEL_0` and so on, name them with `model = { name = "...", labels = [...] }`. Bare numbers are
+    taken as they are, but refused if they put the model near chance while another order doesn't.
+    The message gives that order.
+    """
 
     adapter: HubName | None = None
     """A peft adapter's name or folder. It is merged into the weights."""

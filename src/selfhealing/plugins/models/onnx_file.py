@@ -18,7 +18,14 @@ _FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(fl
 
 
 class ONNXFile(ModelFile):
-    """A `name` that ends in `.onnx` is short for this plugin."""
+    """A `name` that ends in `.onnx` is short for this plugin.
+
+    ONNX Runtime judges it, on the CPU. A fixed batch size is no obstacle, and files that take token
+    ids are refused. About 90 ONNX operators have a version in torch here, quantised ones among
+    them. The converted graph only guides the attacks, and only where its scores are close to ONNX
+    Runtime's. Otherwise the attacks use scores, and the diagnostic `no-conversion` names the
+    operator or the cause.
+    """
 
     def network(self) -> tuple[nn.Module, dict[str, Any]]:
         try:

@@ -39,7 +39,13 @@ _ON_FILES = ("from_file", "save", "_print")
 
 
 class PT2File(ModelFile):
-    """A `name` that ends in `.pt2` is short for this plugin."""
+    """A `name` that ends in `.pt2` is short for this plugin.
+
+    `torch.export.load` can run code from a file: it unpickles objects, evaluates shape expressions
+    and loads compiled libraries. So it isn't used. The graph's JSON is read directly, and only
+    ATen's operators on tensors are called. A file with pickled objects other than tensors, compiled
+    code or other operators is refused.
+    """
 
     def network(self) -> tuple[nn.Module, dict[str, Any]]:
         try:

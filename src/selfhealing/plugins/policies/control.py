@@ -33,6 +33,18 @@ class OptimalControl(Plugin):
     The first episodes sweep from one group's model to another's, so that the surrogate
     knows both sides of a collapse. A plan that does worse in the simulator is taken back, since
     the surrogate alone guarantees nothing.
+
+    It keeps the data of every user that it has met, and plans `knots` models (2 by default), each
+    for an equal stretch of time. An influx starts another. Raise `knots` to let groups be served in
+    turn. It differs from the dissertation's Algorithm 3 in these ways:
+
+    - The surrogate λ′ = g(κ)(1 − λ) + h(κ)λ follows each user, with one h for right predictions and
+      one for wrong ones. g and h are fitted by isotonic regression on the group's error rate κ.
+    - It takes gradient steps from several starts and ends with a random search, instead of
+      maximising each Hamiltonian. Cross-validation (`folds`) stops the steps before they fit noise.
+
+    - By default earlier steps count a little, and it has no χ² worst case and no KL term.
+      `running`, `radius` and `trust` set them.
     """
 
     rounds: PositiveInt = 5

@@ -10,7 +10,12 @@ from selfhealing.plugins.policies.reinforcement import PolicyBatch, Reinforcemen
 
 
 class Reinforce(Reinforcement):
-    """One Adam step for each round, along Σ advantage·∇ log π."""
+    """One Adam step for each round, along Σ advantage·∇ log π.
+
+    The policies `pg`, `trpo` and `ppo` learn from the reward −loss with a linear critic. They start
+    from ERM on the first users or on one group of them, whichever does best in an episode, and keep
+    the data of the current round.
+    """
 
     trace: Probability = 1.0
     """The λ of generalised advantage estimation. 1 gives Monte Carlo returns."""

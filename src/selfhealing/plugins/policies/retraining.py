@@ -60,7 +60,10 @@ class Minimax(EmpiricalRisk):
 
 
 class DRO(EmpiricalRisk):
-    """Minimises the mean over groups of the χ² worst-case loss, which grows as a group shrinks."""
+    """Minimises the mean over groups of the χ² worst-case loss, which grows as a group shrinks.
+
+    The ball's radius is `radius`·(1/λ − 1)², where λ is the group's density.
+    """
 
     radius: Number = Field(default=0.01, ge=0)
     """A multiple of the paper's radius, (1/λ − 1)². With 0, groups just count equally."""

@@ -18,7 +18,14 @@ from selfhealing.api.threat import Ball, Bounds, edges
 
 
 class Columns(Plugin):
-    """What a threat means when its `eps` is a table of columns. All others stay as they are."""
+    """What a threat means when its `eps` is a table of columns. All others stay as they are.
+
+    The report has a table of the changes by column, and `samples.jsonl` has each sample's, such as
+    `change in age`. Numbers may change by fractions, so for whole numbers the figure errs low. With
+    `l2` or `l1`, the columns share one budget. In Python, give the same mappings as `eps` and
+    `bounds`, with a DataFrame of numbers that the model takes as they are, and read
+    `result.changes`.
+    """
 
     norm: Literal["linf", "l2", "l1"] = "linf"
     """How the changes add up, each counted in its own column's budget."""

@@ -29,7 +29,17 @@ _LEAST_SIDE = 8
 
 
 class CommonCorruptions(Plugin, OnImages):
-    """15 kinds of noise, blur, weather and digital damage, each at five severities."""
+    """15 kinds of noise, blur, weather and digital damage, each at five severities.
+
+    They are those of Hendrycks and Dietterich (2019), for grey or colour pictures that run from 0
+    to 1.
+
+    The severities are those of CIFAR-10-C, Tiny ImageNet-C or ImageNet-C, whichever size is nearest
+    to the pictures' shorter side, unless you give `side` as 32, 64 or 224. ImageNet-C's come from
+    the library `imagecorruptions`. It has no others, so the smaller sizes are our own code with the
+    authors' constants. The copies are therefore like the published files and not equal to them: to
+    compare with a paper, read those files with `corrupted-sets`.
+    """
 
     from_test: ClassVar[bool] = True
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)] | None = None

@@ -21,7 +21,13 @@ _HELD_OUT = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}
 
 class CorruptedSets(Plugin):
     """A folder with `labels.npy`, and a `NAME.npy` for each corruption that holds the test images
-    as bytes, (images, height, width, channels), once at each of five severities."""
+    as bytes, (images, height, width, channels), once at each of five severities.
+
+    The four extra corruptions (speckle noise, Gaussian blur, spatter and saturate) are shown, but
+    stay out of the mean unless `corruptions` names them. If the test data has fewer images than the
+    folder, a seeded subset of that size is scored. The folder's labels must be the model's class
+    numbers. These sets are for testing only, so `heal` and unions don't take them.
+    """
 
     path: UserPath
     """The folder, such as an unpacked CIFAR-10-C or CIFAR-100-C."""

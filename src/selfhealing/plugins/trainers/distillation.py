@@ -39,7 +39,11 @@ _SPECTRUM_SAMPLES = 512
 
 
 class Distillation(ERM):
-    """Matches the model's own softened scores on clean inputs, under random disturbances."""
+    """Matches the model's own softened scores on clean inputs, under random disturbances.
+
+    A fifth of each batch stays clean and weighs three times as much. The number of samples follows
+    the cost of the model's pass, between 2,000 and 60,000, and at most 30 passes over the data.
+    """
 
     disturbances: Corruptions = cast(Any, "disturbances")
     """Corruptions by name or table, or functions of a batch. Each sample meets one of them."""

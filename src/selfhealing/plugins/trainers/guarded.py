@@ -54,7 +54,23 @@ _MOST_STEPS, _MOST_CLEAN, _MORE_CLEAN = 8, 0.7, 0.2
 
 
 class GuardedTraining(PGDTraining):
-    """PGD training that recovers from collapse and from overfitting, and keeps its best weights."""
+    """PGD training that recovers from collapse and from overfitting, and keeps its best weights.
+
+    In `heal`, it makes 6 passes over the data, on adversarial examples of one gradient step for a
+    deep model and two for a shallow one. The attacker's budget grows over the first fifth of
+    training, and a tenth of each batch stays clean. Deep models train in bfloat16 where the
+    hardware has it and its rounding is small beside the attack.
+
+    The trainer holds out up to 256 samples, and checks clean and attacked accuracy on them up to
+    eight times. If the model has collapsed towards one answer, or the loss isn't finite, it goes
+    back to the best weights, halves the learning rate, and leaves more of each batch clean. If a
+    longer attack breaks over a tenth of the samples more than training's own, it doubles the
+    attack's steps and goes back. At the end it keeps the best weights, and warns if those are the
+    ones it began with.
+
+    `healed.summary()` has the last figures and the number of recoveries. Those checks use a short
+    attack, so they are too high as a measure of robustness. Only `evaluate` gives that.
+    """
 
     epochs: PositiveInt = 6
     """Passes over the training data."""

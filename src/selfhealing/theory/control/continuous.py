@@ -171,6 +171,11 @@ def _viscous(case: Reach, overshoot: bool = False) -> Comparisons:
 
 
 class HamiltonJacobiBellman:
+    """The theorem is printed with its "= 0" inside the infimum, and with s, z for t, x.
+
+    Its evident meaning is what is checked.
+    """
+
     source = "Theorem 2.2.4"
 
     def checks(self) -> Checks:

@@ -66,6 +66,8 @@ def _rough(case: Rough, whole_period: bool = False) -> Comparisons:
 
 
 class Euler:
+    """F is Lipschitz in x and continuous in t. Cases are scalar equations with known solutions."""
+
     source = "Theorem 2.1.1"
 
     def checks(self) -> Checks:

@@ -71,6 +71,19 @@ def mostly_across(network: Network) -> Network:
 
 
 class LinearError:
+    """Greedy control never touches z∥, and after control t the squared error is α²ᵗ⁺²‖z⊥‖² + ‖z∥‖².
+
+    With any invertible layers, and θ̄ₜ = θₜ₋₁⋯θ₀, the squared error is at most
+
+        ‖θ̄ₜ‖² (α²ᵗ‖z⊥‖² + ‖z∥‖² + (g² + 2g)‖z‖²)
+        g = γₜ(α − αᵗ),   γₜ = max over s ≤ t of (1 + κ(θ̄ₛ)²)‖I − θ̄ₛᵀθ̄ₛ‖
+
+    Both are checked through `heal`, on an `nn.Sequential` with fitted `pca` subspaces.
+
+    Without invariance, identity layers with the subspaces e₁ and then e₂, z = e₂ and c = 1 leave a
+    squared error of 0.25, where Theorem 3.4.1 gives 0.0625.
+    """
+
     source = "Theorem 3.4.1"
 
     def checks(self) -> Checks:

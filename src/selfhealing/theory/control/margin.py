@@ -84,6 +84,17 @@ def _distributed(space: Space, attained: bool = False, extra: int = 0) -> Compar
 
 
 class MarginRatio:
+    """dₑ is the margin without projection, and d_M the margin with it, of a point in the subspace.
+
+    The classifiers are linear, with Gaussian weights. The squared ratio is Beta(r/2, (d − r)/2), so
+    the mean is exactly Γ((r+1)/2)Γ(d/2) / (Γ(r/2)Γ((d+1)/2)).
+
+    Each case measures 4,000 classifiers through `heal`, with d up to 16. The sample mean may stray
+    by what Bernstein's inequality allows (under 0.04), and the distribution function by the
+    Dvoretzky–Kiefer–Wolfowitz band (0.052). Each comparison has a false-alarm rate of at most 1e-9:
+    3e-7 for a default run, and 1.5e-5 with `--examples 5000`.
+    """
+
     source = "Proposition 3.2.1"
 
     def checks(self) -> Checks:

@@ -113,6 +113,8 @@ def _any_manifolds(test: _Test) -> Misprint[Curved]:
 
 
 class LinearisationStep:
+    """kₜ = 4σₜ(1 + 2σₜ). The proof uses Equation 4.7's invalid split, but no case refutes it."""
+
     source = "Proposition 3.7.3"
 
     def checks(self) -> Checks:
@@ -143,6 +145,24 @@ class LinearisationError:
 
 
 class NonlinearError:
+    """For a small perturbation, a nonlinear network behaves almost like its linearisation.
+
+    Let the layers' Hessians be bounded by βₜ, and those of the functions fₜ that define the
+    manifolds by σₜ. For ‖z‖ = ε ≤ 1, the error is at most the linearised network's bound plus Sₜε²,
+    where
+
+        S₀ = 0,   Sₜ₊₁ = (‖θₜ‖ + mₜ)Sₜ + mₜδₜ,   mₜ = 4σₜ(1 + 2σₜ)‖θₜ‖ + 2βₜ
+
+    and δₜ is Theorem 3.4.1's bound for z/ε. Cases bend layers and subspaces by parabolas and
+    cosines, whose Hessian bounds are known. They use either the minimiser of the running loss, or
+    the `greedy` controller with the nearest point as its projection. A second check halves ε from
+    1e-5, and finds the remainder quartered to within 1%.
+
+    With f scaled by 0.1 and c = 1, control keeps 0.99 of the error instead of 0.5. With the
+    condition Sₜε² ≤ 1 at the last horizon only, F₀ = x + 500x², F₁ = 0.001(x + x²/2) and ε = 0.4
+    give the error 3.31 against the bound 0.96.
+    """
+
     source = "Theorem 3.4.2"
 
     def checks(self) -> Checks:

@@ -66,6 +66,8 @@ def _sheared(shear: int, squeeze: int, amplification: int, c: int) -> Network:
 
 
 class RiccatiEquation:
+    """At c = 0, the inverse in the gains is a pseudo-inverse."""
+
     source = "Proposition 4.2.1"
 
     def checks(self) -> Checks:
@@ -91,6 +93,12 @@ class RiccatiEquation:
 
 
 class OptimalAgainstGreedy:
+    """Theorem 3.4.1's bound doesn't cover optimal control, even with invariance.
+
+    Take the layers [[1, 2], [0, ½]], its inverse, 100·I and I, the subspace e₁, z = e₂ and c =
+    10,000. The squared error at layer 2 is 1.39, and the bound is 1.09.
+    """
+
     source = "Section 3.4.1"
 
     def checks(self) -> Checks:

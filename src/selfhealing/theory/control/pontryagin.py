@@ -84,6 +84,12 @@ def _steered(draw: st.DrawFn) -> Steered:
 
 
 class MaximumPrinciple:
+    """H = pₜ₊₁·Fₜ(x + u) − running loss, where p are the costates of Equation 3.9.
+
+    With x₁ = tanh(5(x₀ + u₀)), the embedding {0}, x₀ = 1 and c = 1, H is −0.50 at the optimum and
+    −0.44 elsewhere.
+    """
+
     source = "Equations 3.8–3.10"
 
     def checks(self) -> Checks:

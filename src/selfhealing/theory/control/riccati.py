@@ -97,6 +97,14 @@ def _clean_error(problem: ControlProblem) -> Comparisons:
 
 
 class RiccatiLambda:
+    """The optimal control is u = −(1 − αₜ)Qₜx, where:
+
+        αₜ = c/(1 + λₜ₊₁ + c),   λₜ = (1 + λₜ₊₁)αₜ,   λ_T = 0
+
+    With three mutually orthogonal bases and c = 1, the last control shrinks a clean state to a
+    third.
+    """
+
     source = "Proposition 4.2.2, Lemma 4.5.1"
 
     def checks(self) -> Checks:

@@ -72,6 +72,13 @@ def _literal(group: Group) -> Comparisons:
 
 
 class ChiSquareDual:
+    """A group's risk κ is its largest mean loss Φ within a χ² distance r of the observed P.
+
+    The dual is inf over η of C·√E[(Φ − η)₊²] + η. SLSQP solves the primal directly, and the two
+    agree to 1e-5. For equally likely losses 0 and 1 and r = 0.25, the printed ball gives 0.724 and
+    the dual 0.854.
+    """
+
     source = "Equations 5.11 and 5.13"
 
     def checks(self) -> Checks:

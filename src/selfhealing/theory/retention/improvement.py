@@ -27,6 +27,12 @@ def _updated(case: Process, allowance: bool = True, exact: bool = False) -> Comp
 
 
 class Improvement:
+    """A surrogate can invent a reward in a state that the old policy seldom visits.
+
+    That costs it almost no penalty, which is why `optimal-control` tries each update in the
+    simulator, and takes back one that does worse.
+    """
+
     source = "Theorem 5.2.1"
 
     def checks(self) -> Checks:

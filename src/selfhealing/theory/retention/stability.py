@@ -98,6 +98,12 @@ def _sigmoid(system: DensitySystem) -> Comparisons:
 
 
 class Stability:
+    """The surrogate is λ′ = g(κ)(1 − λ) + h(κ)λ, for a group of density λ and risk κ.
+
+    g is the chance that an absent user joins, h is the chance that a present one stays, and σ is
+    the standard deviation of the loss Φ. The derivative is taken from the left.
+    """
+
     source = "Proposition 5.3.1"
 
     def checks(self) -> Checks:

@@ -60,6 +60,14 @@ def audit(
 
     Rows are matched by position. Series whose indexes differ in order are refused.
 
+    The result's `.by_group`, `.overall`, `.difference()` and `.ratio()` are those of fairlearn's
+    `MetricFrame`, and `.intervals` adds the 95% intervals. A rate among no rows, such as the
+    precision of a group with no positives, is NaN, and so is its difference. For predicted amounts,
+    the table has the mean prediction and the errors.
+
+    The calibration error is over ten bins, and noise alone makes it positive. With `within`, a
+    group with no rows in a stratum is undecided there.
+
     Args:
         y_true: Each row's class or number. With None, only rates of predictions are measured.
         y_pred: The model's class or number for each row, not its probability.

@@ -15,6 +15,7 @@ class Clients(Options):
     """Clients are of one size, and draw their mixes of classes from a Dirichlet distribution."""
 
     count: int = Field(default=10, ge=2, le=1000)
+    """The number of clients."""
     concentration: Number = Field(default=0.3, ge=0.01)
     """The lower, the more the mixes differ."""
     rare: tuple[str, ...] = ()

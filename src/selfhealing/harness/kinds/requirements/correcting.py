@@ -1,4 +1,24 @@
-"""Preparing the correction of a user's estimator: honest scores, and who each row may be."""
+"""Preparing the correction of a user's estimator: honest scores, and who each row may be.
+
+- **The correction** is linear in the scores, in the chance that a row is of each group, and in
+  their products. That chance comes from a model of our own on the other columns, which is linear
+  unless you give `hidden`. With `group_is_feature=True` the group is known, and each can get its
+  own threshold. Predictions are deterministic either way.
+- **The estimator** gets `X` as you gave it, less the group's columns unless they are allowed, and
+  classes as numbers from 0. It is fitted four times: once on the training rows, and on three folds
+  of them, so that the correction learns from scores that aren't overfitted. It never sees the
+  held-out rows. Weights reach it too.
+- **A fitted estimator** stays as it is if you wrap it in `sklearn.frozen.FrozenEstimator`. You must
+  then guarantee that none of the rows given to `fit` were used to fit or tune it. Rows that it fits
+  as only its training rows would are refused. That check can miss a heavily regularised model, a
+  few hundred rows, or a mixture of old and new ones.
+- **`save`** writes the correction alone. Keep `estimator_` in your usual way. `load_models` knows
+  it again by its scores on 64 made-up rows, whose cells are drawn from your columns one by one. If
+  `X` is a list of texts, those are 64 of the texts.
+
+Requirements must be ones that an audit can judge. If the estimator's input is raw text, there is no
+column to guess the group from, and the correction can only move one threshold.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

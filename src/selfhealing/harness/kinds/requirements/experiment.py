@@ -25,8 +25,11 @@ _FOR_NAVIGATION = ("kind", "description", "seed", "plugins", "penalties", "confi
 
 class Requirements(Experiment, Guarantee):
     data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)] | None = None
+    """A data set, or a table with groups. Its test part decides what is met."""
     model: Annotated[Model, Built("model"), BeforeValidator(model_table)] = cast(Any, "mlp")
+    """The model to train."""
     requirements: Constraints = ()
+    """The constraint plugins that it must meet."""
     trainers: Annotated[
         tuple[Annotated[dict[str, Any], BeforeValidator(as_table)], ...], BeforeValidator(listed)
     ] = Field(default=({"name": "primal-dual"},), min_length=1)
@@ -40,12 +43,15 @@ class Requirements(Experiment, Guarantee):
     threat: Ball | None = None
     """Attack each model with the default suite."""
     effort: Effort = "standard"
+    """How hard the default suite attacks, under `threat`."""
     rho: Number | None = Field(default=None, ge=0.001, lt=1)
+    """Also find the share that is right on all but this fraction of random perturbations."""
     train_samples: int | None = Field(default=None, ge=2)
     """Train on a seeded random subset of this size. `samples` is that of the held-out data."""
     labelled: PositiveInt | None = None
     """Hide the labels of all but this many training samples."""
     clients: Clients | None = None
+    """Divide the data among simulated clients with unlike classes."""
     planted: tuple[Annotated[Corruption, Built("corruption")], ...] = ()
     """Repeat the experiment with each of these applied to all the data."""
     navigation: Navigation | None = None

@@ -1,4 +1,18 @@
-"""An estimator's `X`, from raw columns or a sparse matrix, as inputs for a network."""
+"""An estimator's `X`, from raw columns or a sparse matrix, as inputs for a network.
+
+- `X`: A pandas or polars frame, an array, a list of rows or a sparse matrix.
+- Numbers and dates: They are standardised, and a missing one gets the median.
+- Strings and categories: Each of the 100 commonest values that occurs twice gets a feature,
+  whatever its case. A missing value is a category.
+- A sparse matrix: It stays sparse, and each column is scaled by its largest size.
+- `groups`: One column or several, by name or position. The groups are their combinations. The model
+  doesn't see these columns unless `group_is_feature=True`, so `predict` needs none of them.
+- `fit(..., sensitive_features=)`: The groups' values, when they aren't columns of `X`.
+- `sample_weight`, `class_weight`: They weigh the loss. Requirements count every row once.
+
+Under requirements, a linear classifier minimises cross-entropy plus a smoothed error rate, which
+keeps more accuracy.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -78,6 +78,11 @@ def train(
 ) -> Trained:
     """Train `model` in place to the least loss that meets `requirements`.
 
+    An adversarial loss is never met if the suite doesn't trust its own result, or under a loss of
+    your own, which the suite can't attack. It is then undecided at best. Requirements don't apply
+    to texts. With `checkpoint`, the state is saved after each epoch and every four minutes, and
+    other code, data or settings start afresh.
+
     Args:
         model: A module that returns logits. Its modes and the global random state are kept.
         data: (x, y), (x, y, groups), a Dataset or DataLoader of those, or a data set plugin.

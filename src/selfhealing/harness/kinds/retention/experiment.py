@@ -29,12 +29,15 @@ class Published(Options):
 
 class Retention(Experiment):
     data: Annotated[TableSource, Built("dataset")]
+    """A table with groups: `table`, `two-blobs`, `adult` or `compas`."""
     dynamics: tuple[Annotated[Dynamics, Built("dynamics")], ...] = Field(
         default=cast(Any, "bernoulli"), min_length=1
     )
+    """How users leave and join. A list tries each."""
     policies: tuple[Annotated[Policy, Built("policy")], ...] = Field(
         default=cast(Any, POLICIES), min_length=1
     )
+    """The ways of retraining to compare."""
     hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     """The widths of the classifier's hidden layers. With none it is linear."""
     users: PositiveInt = 1000

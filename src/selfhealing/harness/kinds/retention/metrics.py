@@ -1,4 +1,22 @@
-"""Terminal densities, disparity and loss with intervals over seeds, and the verdict."""
+"""Terminal densities, disparity and loss with intervals over seeds, and the verdict.
+
+A row of results.json has these, at the last step:
+
+- `unseen_loss`, `held_out_loss`, `loss`: The loss on users from the test rows, on the held-out
+  users, and on those that the policy met. An empty group counts as half a user, and is named in
+  `emptied`.
+- `unseen_densities`, `densities`, `disparity`: Each group's λ among the unseen users and among
+  those met, and the largest of the latter less the smallest.
+- `accuracy`, `unseen_accuracy`: The last model's accuracy on each whole group.
+
+Each is a mean over seeds with a 95% Student interval. Seeds vary the episodes, the learning and the
+draw of the unseen users, but not the users met: change `seed` to draw others. Beside the rows,
+`fitted` holds a log's constants and the ranking, and `recommended` names the model. `samples.jsonl`
+has every evaluation episode.
+
+The held-out users are training rows that no policy meets: at least a fifth of each group is kept
+back.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict

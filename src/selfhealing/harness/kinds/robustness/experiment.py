@@ -101,7 +101,9 @@ class Robustness(Evaluation, Experiment):
     """The data set decides the modality, and that reads the keys after it."""
 
     data: Annotated[Any, Built("dataset"), BeforeValidator(_data)]
+    """A data set's name or table, or the path of a file or folder."""
     model: Annotated[Any, Built("model"), BeforeValidator(_model)]
+    """A model's name or table, or a list of models to compare."""
     trainer: Annotated[
         Annotated[Trainer, Built("trainer")] | None,
         BeforeValidator(lambda given: None if given == "default" else given),
@@ -115,6 +117,7 @@ class Robustness(Evaluation, Experiment):
     threats: tuple[
         Annotated[Any, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
     ] = Field(default=cast(Any, None), min_length=1)
+    """The threats to test under. With several, a further row counts what survives them all."""
     target: int | str | tuple[int, ...] | None = None
     """The class that attackers must reach, by number or name, or one for each test sample."""
     fit_samples: PositiveInt | None = None

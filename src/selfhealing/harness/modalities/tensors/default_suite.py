@@ -1,7 +1,48 @@
 """The default suite on one shard: the exact gradient first, then other kinds of attack.
 
-No kind is trusted to be enough. Each gets a trial on the survivors. It then goes on to all that
-are within reach of the most that it gained on any, and for as long as it breaks some.
+The suite starts with the model's exact gradient. A short run breaks the easy samples. Each survivor
+is then paired with its wrong classes, and only pairs that are close to breaking go on to longer
+runs and restarts. That attack is `cascade`. Under L0 and patches it is `sparse`, which also
+searches for the values to change, by gradient and at random, then sweeps the levels between the
+bounds, and takes several times as long. Where a table's categories may change it is `categories`,
+which tries up to 1,024 combinations of them at once, and goes through the columns in blocks if
+there are more.
+
+A gradient can be right for a short step and useless across the whole budget, or be missing for some
+inputs. So each of these kinds of attack gets a trial. The first two need PyTorch or TorchScript,
+and the others only scores.
+
+- Softened gradients: Each activation's slope is averaged over nearby values, so that a unit that is
+  off still shows whether it could be switched on. The softening is then taken away in stages.
+- Substitute gradients: The gradient is averaged over nearby inputs, or passed through a step that
+  has none.
+- Random search: Random patches are kept if they lower the model's lead (Andriushchenko et al.,
+  2020).
+- Gradients estimated from scores: Groups of values are moved up and down by the whole budget.
+  Values that have no gradient are probed first.
+- Sweeps of single values: Each value is set to evenly spaced levels of its range, which finds a
+  failure that lies inside the region. Many values are tried in groups, and the worst group is
+  halved.
+
+The softened gradient and the random search are tried on every survivor. The others are tried on the
+nearest misses, on the samples that have moved least, and on some at random. A kind then goes on to
+every sample that is within reach of what it gained, and for as long as it breaks any, up to 30
+rounds. If scores alone break more than 4% of what gradients left, all survivors also get fresh
+searches of 1,500 and 5,000 queries. `result.checked` says in a sentence how many survivors met each
+kind.
+
+Samples go in shards of up to 512, so the attacks' memory doesn't grow with their number. Running
+out of device memory halves the batch. Where the hardware has bfloat16, the search uses it if the
+gradient stays much the same.
+
+The same seed gives the same result on the same hardware, with the same number of threads. On CUDA,
+cuDNN is held to deterministic kernels. Some other CUDA operations add in no fixed order, so for
+exact repeats also call `torch.use_deterministic_algorithms(True)`.
+
+With `attacks` of the user's own, the other kinds still get one short trial each. What they break is
+left out of `robust`, but makes the result untrusted. `effort` goes to those attacks that have such
+an option. An argument that would have no effect is refused, such as `effort` with `pgd` alone, or
+`rho` with a corruption.
 """
 
 from collections import Counter

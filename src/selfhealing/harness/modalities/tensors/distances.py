@@ -1,4 +1,10 @@
-"""Each sample's least perturbation, from which accuracy at every budget follows."""
+"""Each sample's least perturbation, from which accuracy at every budget follows.
+
+`curve=True` adds `fmn`, which finds each sample's least perturbation. The suite then attacks each
+sample half a percent below that distance, and bisects wherever it succeeds, so the curve holds for
+models without a gradient too. `result.curve(budgets)` gives the accuracy at any budget. `fmn` and
+`autoattack` need Linf, L2 or L1, one label per sample, and no target.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

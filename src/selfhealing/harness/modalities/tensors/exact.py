@@ -1,4 +1,27 @@
-"""Exact robustness of tree ensembles: for each sample, an example or a proof that there is none."""
+"""Exact robustness of tree ensembles: for each sample, an example or a proof that there is none.
+
+Under Linf and limits by column, each sample becomes a mixed-integer program over the leaves that it
+can reach (Kantchelian et al., 2016), which SciPy's `milp` solves. The estimator itself judges every
+example. So `certified` equals `robust`, and targets and `curve=True` are solved the same way.
+
+These are solved:
+
+- scikit-learn: Decision trees, random forests, extra trees, bagged trees, both kinds of gradient
+  boosting, and `AdaBoostClassifier`.
+- XGBoost, LightGBM: Classifiers, regressors and `Booster`s, with their own categorical splits.
+- Before them in a `Pipeline`: `ColumnTransformer`, the four linear scalers, `Binarizer`,
+  `SimpleImputer`, and one-hot or ordinal encoders on a DataFrame.
+
+Each library's own rounding to float32, its strict or loose comparison and its rule for missing
+values are followed. The trees that were read must give the estimator's scores on your rows and on
+random points near them. Where they don't, as for a regressor with a log link, or under another norm
+or step, the trees are searched like any function. Then `certified` is `None`, and the diagnostic
+`not-exact` says why. Linear leaves, and a missing value other than NaN, also lead to a search.
+
+A sample gets 2, 20 or 300 seconds, by `effort`. One that runs out of time is attacked by search. If
+it survives, it counts as robust but not as certified, and `undecided-samples` names its row. With
+more than 1% of those, the result is untrusted.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,37 @@
-"""What the tallies of all shards say about the result, in words."""
+"""What the tallies of all shards say about the result, in words.
+
+These codes only explain what happened:
+
+- `zero-gradient`, `nan-gradient`, `misleading-gradient`: The model's own gradient can't be used.
+- `masked-gradient`: A softened or substitute gradient broke samples that the model's own missed.
+- `saturated-softmax`, `huge-logits`, `randomness`: The attacks adapted to that.
+- `no-conversion`, `not-exact`: An ONNX file or a tree ensemble was attacked by its scores, and why.
+- `view-failed`: One way to attack this model couldn't run. The sentence names it, with the error.
+
+These make a result untrusted:
+
+- `black-box-beats-white-box`: Attacks on scores alone broke samples that all gradients missed.
+- `transfer-beats-direct`: The undefended model's examples broke samples that direct attack missed.
+- `flat-scores`: The model gives only scores, and no input changed those of most survivors.
+- `still-rising`: More steps of the exact gradient broke further samples.
+- `still-breaking`: A kind of attack still broke samples in its thirtieth round.
+- `softened-beats-chosen`: A softened gradient broke samples that your own `attacks` missed.
+- `unbounded-survivors`: Samples survived a budget that covers every input.
+- `batch-dependence`: A sample's scores depend on the others in its batch.
+- `stateful`: The model changes its own state when called in eval mode. Its buffers and weights are
+  put back afterwards.
+- `undecided-samples`: The solver ran out of time on more than 1% of the samples of a tree ensemble.
+- `certificate-broken`: An attack broke samples that had a certificate.
+- `planted-examples-missed`, `planted-test-failed`: The planted-example test was failed, or couldn't
+  run.
+
+With the default suite, the first three and `certificate-broken` must concern more than one sample
+and more than 1% of them, since fewer may be luck.
+
+When the user chose the attacks, what the trials break is left out of `robust`, and one such sample
+is enough. If only the undefended model's result is untrusted, the verdict still reports a
+significant gain, since a baseline that is too high can only hide one.
+"""
 
 from collections.abc import Iterator, Mapping
 

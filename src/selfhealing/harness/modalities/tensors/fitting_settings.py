@@ -1,4 +1,22 @@
-"""The defaults of `heal` on tensors, and how a threat and a time budget reach the trainer."""
+"""The defaults of `heal` on tensors, and how a threat and a time budget reach the trainer.
+
+Against a threat, a model with 8 or more layers before its head is deep. Control then acts after
+every layer, or after the normalisation that follows it, as a linear map of the features at each
+position. Those maps hold at most a tenth of the model's weights. A shallow model gets a small
+network at the input and after each top-level block, which is often larger than the model.
+
+`embedding={"name": "residual", "size": 0.05}` changes the tenth. If you name `sites`, they get
+networks, unless you add `"form": "affine"` to the embedding.
+
+Fitting against a threat and smoothing hold the training data in memory, unless it is given as a
+path. A float16 or bfloat16 model gets a float32 controller, and your own autocast is suspended
+during fitting.
+
+With `minutes`, the learning rate's schedule is fitted to the time. Reading the data once beforehand
+comes on top, and on small data training ends sooner, after 200 passes. The result then depends on
+the machine's speed. With `checkpoint`, a call that was killed resumes when you repeat it, and loses
+at most one pass or five minutes. Experiments do this by themselves.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -3,6 +3,11 @@
 For one sample at a time, the model's last layer is replaced by a readout that is right on many
 random points of the region, and wrong on one point of its edge. All else about the model stays, so
 whatever hides adversarial inputs from the attacks hides this one too.
+
+It takes up to 20 samples of each shard, and 512 random points for each. `result.planted` is the
+share that the attacks found. Below 95%, the result is untrusted. The diagnostic also says how many
+of them 200 random guesses found: if that is nearly all, the test was too easy to show much. A model
+with no visible last layer gets the readout on its scores, which is an easier test.
 """
 
 from collections.abc import Callable

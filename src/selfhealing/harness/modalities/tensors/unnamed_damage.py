@@ -1,4 +1,19 @@
-"""The steps of healing that are particular to feedback: its sites, its strength and `detect`."""
+"""The steps of healing that are particular to feedback: its sites, its strength and `detect`.
+
+Feedback acts at the input and after the first ten normalisations, or layers if there are fewer than
+three. It keeps a uniform sample of at most 50,000 inputs or 1 GiB. If the result wins nothing back
+on disturbed held-out samples, `heal` warns you and returns a controller that does nothing. With a
+few hundred held-out samples the default allowance is hard to prove, so give more data or a larger
+`max_drop`.
+
+With `shifted`, part of each batch has clean inputs made to resemble them in their channels' means
+and spectra. In the second half of training another part has the shifted inputs themselves, with the
+healed model's own answers made surer. `max_drop` still holds on clean inputs.
+
+`detect` reads the errors at every site. It is calibrated on a further tenth of the clean data (up
+to 2,000 samples) that nothing was fitted on, so on clean inputs like those it is at most 0.05 for
+about 5% of them.
+"""
 
 import copy
 from collections.abc import Callable, Sequence

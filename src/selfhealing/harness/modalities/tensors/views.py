@@ -1,4 +1,23 @@
-"""Choosing the views that a model is attacked through, from how it behaves."""
+"""Choosing the views that a model is attacked through, from how it behaves.
+
+Before it attacks, the suite probes the model. It watches torch's operations, so it needs no
+knowledge of your classes. TorchScript is traced first, so that its operations can be watched too.
+
+- If the model has int8 layers from `torch.ao`, the attacks run the same weights in float, and take
+  that twin's gradient.
+- If the model gives no gradient at all, the attacks run the cascade on gradients that are estimated
+  from scores.
+- If the model is random, the attacks average six draws for each gradient (EOT).
+- If the model rounds, detaches, leaves torch, or runs under `no_grad`, the attacks pass a
+  substitute gradient through that step (BPDA).
+- If the model clips its input, or ignores faint values, the attacks take the gradient just inside
+  the bounds, or past that step.
+- If the model has saturated or oscillating activations, the attacks use a smooth one's gradient.
+- If the model ends in a softmax, or disguises its logits, the attacks read the logits before that
+  step, with losses that ignore scale.
+- If the model came from `heal`, the attacks also try the undefended model's examples, the gradient
+  with the controls held constant, and a loss that keeps the controller quiet.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

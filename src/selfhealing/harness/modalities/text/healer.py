@@ -1,4 +1,29 @@
-"""How a language model is healed."""
+"""How a language model is healed.
+
+Without a threat, `heal` fits the dissertation's controller on clean texts, which may also be
+tokenized batches. The sites are the embeddings' output and every block; of an encoder-decoder, the
+encoder's.
+
+Each site has three subspaces, fitted on the real tokens of texts that the model gets right: for the
+state, for the sum of the states so far, and for the change from the previous one. Each token is
+controlled alone, so padding and length change nothing, and a decoder stays causal. It works on
+vision transformers too.
+
+- `preset = "paper-pid"`: Gains 0.5, 0 and 0.5, and 99% of the summed singular values. `controller =
+  { ki = 0.5 }` adds to it.
+- `preset = "author-pid"`: The system in the author's code: 99% of the squared singular values, no
+  centring, the mean of the projections, and `sites = ["word-embeddings", "early-blocks"]`. Those
+  are the blocks that he controls in a model of that type and depth, or else the first four.
+- No preset: As `paper-pid`, but a larger share if held-out accuracy would fall by more than
+  `max_drop`. It warns you if that keeps every dimension.
+- `controller = { name = "pid", form = "printed" }`: Proposition 4.2.2 as printed, which drops s and
+  p. `"averaged"` also scales each site's gains to sum to 1.
+- `tune = true`: One pass of coordinate search over the share, the gains and c, on held-out training
+  texts, within `max_drop`.
+
+`tune` goes by oblivious accuracy, since an adaptive attack for each setting would cost too much. So
+it can raise `oblivious` and leave `robust` where it was.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,28 @@
-"""Fitting a text controller against attacks: its lexicon, then its weights, then its votes."""
+"""Fitting a text controller against attacks: its lexicon, then its weights, then its votes.
+
+- The words: A spelling is read as the likeliest known word within one slip. So is a real word, if
+  that neighbour is a hundred times likelier. A spelling near no word may be left out. The known
+  words are those of the training texts and the tokenizer.
+- The states: A small learned correction follows the embeddings and every block. It is fitted on the
+  threat's attacks on the closed loop.
+- The scores: Each word adds a vote for a class. The votes are fitted on the worst edits of each
+  training text, which are known exactly because votes add up.
+
+A fifth of the texts, up to 1,000, is held out. The three controls together may cost `max_drop` of
+the accuracy on those, which is 2 points by default. That is the measured loss, not a bound on it.
+If the learned correction costs more, it is moved back towards its untrained weights, with a
+warning. A larger `max_drop` gives the votes more weight, and so buys robustness. `healed.summary()`
+says what was chosen.
+
+`threat` is any attack on texts, or a list. Training attacks at most 2,048 texts, with 2 queries
+each for `edits` and `synonyms`, and 50 for any other attack. Change that with `minutes=20`, or with
+`trainer={"samples": 10000, "queries": 10}`. The votes are fitted against every change that those
+two can make, or against `edits` if the threat has neither. A trainer with an `attack` of its own
+that differs from the threat is refused, as are `bounds`, `batch_size` and `smoothing`.
+
+It needs a fast tokenizer. It mends no word of a script without spaces and, under a byte-level
+tokenizer, only words in English letters.
+"""
 
 import copy
 from dataclasses import replace

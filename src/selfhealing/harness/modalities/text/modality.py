@@ -1,4 +1,31 @@
-"""Texts and pairs of texts, as a language model reads them."""
+"""Texts and pairs of texts, as a language model reads them.
+
+An attack has `queries`, its passes for each text, and `words`, the share of words that it may
+replace, add or remove. One word may always change, and the judge enforces the rest. In a script
+without spaces, each character counts as a word. `edits` begins with every single slip if all of
+them fit in `queries`. `effort="quick"` and `"thorough"` set 30 and 500 queries for each attack that
+names no number of its own.
+
+`edits`, `synonyms` and `single-slip` know the controller. They pass every edit through its lexicon
+first, and spend queries only on those that the model would read differently. They also know each
+edit's effect on the votes. TextAttack's attacks query the healed model, but choose their slips
+blindly.
+
+A defence is first tried on the undefended model's examples, and then attacked directly on the texts
+that are left. No row's figures depend on the other defences in a run. For the verdict alone, the
+undefended model also meets that defence's examples, so that both have faced the same search.
+
+A text for which no attack had an edit, such as a bare number, counts as robust. A diagnostic counts
+and quotes such texts, and the result is untrusted if they are over 5% of all. For a fixed set,
+`oblivious` and `robust` are both the accuracy on it, and `clean` is that on the test texts.
+
+An attack can't see inside a function, so it ranks words by queries. It tries every single deletion
+of a character if those fit in the budget, unless they would take over a third of it and the scores
+respond to most words. In a longer text it finds the deciding words by bisection, with about ten
+queries for one word in a thousand. If its first slips leave the scores unchanged, it turns to the
+slips that are most like real words, and `tokenizer=` lends it a vocabulary for that. If most
+queries still only repeat a score, the result is marked as untrusted.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -29,7 +29,12 @@ _HASTY = 4
 
 
 class Edits(Plugin):
-    """Typing slips, and other forms of the same word. Of a pair, only the second text changes."""
+    """Typing slips, and other forms of the same word. Of a pair, only the second text changes.
+
+    It makes one slip after a word's first letter, or takes another form of the word. It spares
+    negations, numbers and a pair's first text. In a script without spaces, it drops or doubles
+    characters, or adds a stray mark.
+    """
 
     queries: PositiveInt = 100
     """Passes through the model per text. The gradient counts as one."""

@@ -64,6 +64,9 @@ class SynonymSwaps(Edits, UsesWordNet):
     """The search of `edits`, on WordNet's synonyms and on other forms of the same word.
 
     As in PWWS (Ren et al., 2019), a synonym may be of any of the word's senses.
+
+    It spares stop words, and many swaps bend the meaning. WordNet is downloaded unless Debian's
+    `wordnet-base` is installed or `wordnet` names its folder.
     """
 
     characters: bool = False

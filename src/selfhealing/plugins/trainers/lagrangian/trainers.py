@@ -63,6 +63,8 @@ class PrimalDual(Constrained):
 
     The weights are trained with λ + damping·η·(recent value − level), which stops the two from
     circling each other and leaves the solution where it is.
+
+    With `damping=0, adaptive=False` it is Cooper's plain ascent.
     """
 
     selects: ClassVar[bool] = True
