@@ -21,7 +21,7 @@ from selfhealing.plugins.attacks.cascade import Cascade
 from selfhealing.plugins.controllers.gains import Greedy
 from selfhealing.plugins.models.resnet20 import published_resnet20
 
-SHORT = 8000
+SHORT = 6000
 FITS = {
     f"A fit on {SHORT:,} images, for one epoch": {},
     "The same, with cross-entropy 160 times lighter": {"model_weight": 1 / 160},
@@ -44,7 +44,7 @@ def variants(path, model):
 def main():
     options = parser(__doc__)
     options.add_argument("--run", type=Path, default=Path("runs/table-3-1"))
-    options.set_defaults(samples=400)
+    options.set_defaults(samples=300)
     given, model = options.parse_args(), published_resnet20().requires_grad_(False)
     warnings.simplefilter("ignore", UserWarning)
     x, y = cifar().test.split(given.samples, 0)[0].take()
