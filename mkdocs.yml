@@ -17,32 +17,42 @@ plugins:
             heading_level: 3
             members_order: source
             docstring_section_style: list
+hooks: [docs/generate.py]
+exclude_docs: |
+  *.py
+  __pycache__
+markdown_extensions: [attr_list]
 nav:
   - Start: index.md
-  - Your own model: own-model.md
-  - Healing: healing.md
-  - Published models: published-models.md
-  - Other kinds of model: other-models.md
-  - Threats and numbers: threats.md
-  - Attacks and diagnostics: attacks.md
-  - Experiments:
-      - Robustness: experiments.md
-      - Language models: text.md
-      - Retention: retention.md
-      - Requirements: requirements.md
-  - Reports and the gate: reports.md
-  - Plugins: plugins.md
-  - Theory:
-      - Control: theory.md
-      - Retention: theory-retention.md
-      - Requirements: theory-requirements.md
-  - Results: results.md
-  - Results for healing: results-healing.md
-  - Results for corruptions: results-corruptions.md
-  - Results for texts: results-text.md
-  - Results for retention: results-retention.md
-  - Results for requirements: results-requirements.md
-  - Benchmarks: benchmarks.md
-  - Architecture: architecture.md
-  - Python API: api.md
-  - Glossary: glossary.md
+  - Tutorials:
+      - tutorial-healing.md
+      - tutorial-evaluation.md
+      - tutorial-fairness.md
+  - Guides:
+      - models.md
+      - healing.md
+      - threats.md
+      - attacks.md
+      - experiments.md
+      - reports.md
+      - text.md
+      - requirements.md
+      - retention.md
+      - plugins.md
+      - theory.md
+  - Results:
+      - Healing: results-healing.md
+      - Evaluation: results-evaluation.md
+      - Texts: results-text.md
+      - Requirements: results-requirements.md
+      - Retention: results-retention.md
+      - The papers: papers.md
+  - Reference:
+      - api.md
+      - reference/commands.md
+      - reference/keys.md
+      - reference/plugins.md
+      - reference/methods.md
+      - reference/claims.md
+      - architecture.md
+      - glossary.md

@@ -13,7 +13,6 @@ from selfhealing.plugins.controllers.gains import Greedy, Riccati
 from selfhealing.plugins.controllers.lqr import Feedback
 from selfhealing.plugins.embeddings.pca import Subspace
 from selfhealing.plugins.embeddings.tucker import ModeSubspaces
-from selfhealing.theory import _CLAIMS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "theory.md").read_text(encoding="utf-8")
 
@@ -102,12 +101,6 @@ def test_one_percent_in_shipped_code_fails(monkeypatch, command, owner, method, 
     status, out, _ = command("verify", claim, "--examples", 20, "--json")
     assert status == 1
     assert any(each.endswith("is false") for each in json.loads(out)[0]["problems"])
-
-
-def test_the_manual_lists_every_claim():
-    names = [name for name, _, _ in _CLAIMS]
-    assert set(names) <= set(installed().entries["claim"])
-    assert [name for name in names if f"`{name}`" not in MANUAL] == []
 
 
 def test_the_manuals_example_is_a_working_claim(monkeypatch, command, tmp_path):

@@ -1,0 +1,112 @@
+"""An mkdocs hook: `<!-- generated: NAME -->` in a page becomes what the function NAME yields."""
+
+import inspect
+import json
+import re
+from pkgutil import resolve_name
+from typing import Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+
+from selfhealing._registry.lookup import build, installed
+from selfhealing.api.claim import Misprint
+from selfhealing.cli.main import app
+from selfhealing.cli.plugins import options_of
+
+_KINDS = "selfhealing.harness.kinds"
+_TABLES = {
+    "Every experiment": "selfhealing.harness.runs.kinds:Experiment",
+    "Robustness": f"{_KINDS}.robustness.experiment:Robustness",
+    "A defence": f"{_KINDS}.robustness.experiment:Defence",
+    "Smoothing": "selfhealing.harness.healing.smoothing:Smoothing",
+    "Tuning": "selfhealing.harness.healing.settings:Tuning",
+    "A norm ball": "selfhealing.api.threat:Ball",
+    "Retention": f"{_KINDS}.retention.experiment:Retention",
+    "Requirements": f"{_KINDS}.requirements.experiment:Requirements",
+    "Clients": f"{_KINDS}.requirements.clients:Clients",
+    "Navigation": f"{_KINDS}.navigation.study:Navigation",
+}
+
+
+def on_page_markdown(markdown, **_):
+    pages = {each.__name__: each for each in (claims, commands, experiment_keys, plugins)}
+    return re.sub(r"<!-- generated: (\w+) -->", lambda m: "\n".join(pages[m[1]]()), markdown)
+
+
+def plugins():
+    for kind, entries in sorted(installed().entries.items()):
+        if kind in ("claim", "kind", "experiment"):
+            continue
+        yield f"\n## {kind.capitalize()} plugins\n"
+        for name, entry in _ours(entries):
+            needs = f" It needs `{entry.ref.install}`." if entry.ref.install else ""
+            yield f"\n### {name} {{#{kind}-{name}}}\n\n{entry.ref.summary}.{needs}\n"
+            try:
+                plugin = resolve_name(entry.ref.target)
+            except ModuleNotFoundError:  # mkdocstrings reads the source without importing it
+                yield f"::: {entry.ref.target.replace(':', '.')}\n    options: {{heading_level: 4}}"
+                continue
+            yield inspect.cleandoc(plugin.__doc__ or "")
+            if issubclass(plugin, BaseModel):
+                yield from _options(plugin)
+
+
+def experiment_keys():
+    shared = resolve_name(_TABLES["Every experiment"])
+    for title, target in _TABLES.items():
+        schema = resolve_name(target)
+        yield f"\n## {title}\n\n{inspect.cleandoc(schema.__doc__ or '')}"
+        yield from _options(schema, shared.model_fields if shared in schema.__mro__[1:] else ())
+    yield "\n## Built-in experiments\n\n| name | runs |\n|---|---|"
+    for name, entry in _ours(installed().entries["experiment"]):
+        yield _row(f"`{name}`", entry.ref.summary)
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"\n## {name}\n\n{command.help}\n"
+        if command.params:
+            yield "| argument | meaning |\n|---|---|"
+        for each in command.params:
+            option = each.param_type_name == "option"
+            typed = f"{each.opts[0]} {each.metavar or ''}" if option else each.name.upper()
+            default = f" The default is `{each.default}`." if each.default else ""
+            yield _row(f"`{typed.strip()}`", (each.help or "") + default)
+
+
+def claims():
+    for name, entry in _ours(installed().entries["claim"]):
+        claim = build("claim", name)
+        yield f"\n## {name}\n\n**{claim.source}.** {entry.ref.summary}.\n"
+        for check in claim.checks():
+            if isinstance(check, Misprint):
+                correction = _literal(check.correction)
+                yield f"- **False as printed:** {_literal(check.says)}. Correction: {correction}"
+            else:
+                yield f"- **Checked:** {_literal(check.says)}."
+        yield "\n" + inspect.cleandoc(type(claim).__doc__ or "").replace("*", "\\*")
+
+
+def _ours(entries):
+    return [(name, entry) for name, entry in entries.items() if entry.origin == "selfhealing"]
+
+
+def _options(schema, without=()):
+    options = {name: each for name, each in options_of(schema).items() if name not in without}
+    if options:
+        yield "\n| key | default | meaning |\n|---|---|---|"
+    for name, option in options.items():
+        default = "" if option["default"] is None else f"`{json.dumps(option['default'])}`"
+        meaning, annotation = option["description"], schema.model_fields[name].annotation
+        if get_origin(annotation) is Literal:
+            meaning += f" One of {', '.join(f'`{each}`' for each in get_args(annotation))}."
+        yield _row(f"`{name}`", "required" if option["required"] else default, meaning)
+
+
+def _literal(text):
+    return text.replace("*", "\\*").replace("_", "\\_")
+
+
+def _row(*cells):
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
