@@ -21,6 +21,7 @@ hooks: [docs/generate.py]
 exclude_docs: |
   *.py
   __pycache__
+extra_css: [manual.css]
 markdown_extensions: [attr_list]
 nav:
   - Start: index.md

@@ -27,6 +27,8 @@ _TABLES = {
     "Clients": f"{_KINDS}.requirements.clients:Clients",
     "Navigation": f"{_KINDS}.navigation.study:Navigation",
 }
+_FILLED_IN = {"kind", "embedding", "controller"}
+"""Keys that get their default before their schema checks them."""
 
 
 def on_page_markdown(markdown, **_):
@@ -98,10 +100,11 @@ def _options(schema, without=()):
         yield "\n| key | default | meaning |\n|---|---|---|"
     for name, option in options.items():
         default = "" if option["default"] is None else f"`{json.dumps(option['default'])}`"
+        required = option["required"] and name not in _FILLED_IN
         meaning, annotation = option["description"], schema.model_fields[name].annotation
         if get_origin(annotation) is Literal:
             meaning += f" One of {', '.join(f'`{each}`' for each in get_args(annotation))}."
-        yield _row(f"`{name}`", "required" if option["required"] else default, meaning)
+        yield _row(f"`{name}`", "required" if required else default, meaning)
 
 
 def _literal(text):

@@ -67,6 +67,7 @@ class HubTexts(_Columns):
     config: str | None = None
     """Its configuration, such as `sst2` of `nyu-mll/glue`."""
     train: str = "train"
+    """The split to train on."""
     test: str | None = None
     """The split to test on. The default is the publisher's held-out one, if that is clear."""
 

@@ -51,6 +51,7 @@ class SNLI(_Folder):
     """Bowman et al., 2015."""
 
     split: Literal["dev", "test"] = "test"
+    """The part to test on."""
 
     def texts(self) -> TextSplits:
         folder = self.folder("snli_1.0", "snli_1.0", "https://nlp.stanford.edu/projects/snli/")
@@ -61,6 +62,7 @@ class MNLI(_Folder):
     """Williams, Nangia and Bowman, 2018."""
 
     split: Literal["matched", "mismatched"] = "matched"
+    """The part to test on."""
 
     def texts(self) -> TextSplits:
         folder = self.folder(
@@ -74,7 +76,9 @@ class ANLI(_Folder):
     """Nie et al., 2020. Without a round's train.jsonl, it can still be tested on."""
 
     round: Literal[1, 2, 3] = 1
+    """The round to read."""
     split: Literal["dev", "test"] = "test"
+    """The part to test on."""
 
     def texts(self) -> TextSplits:
         folder = self.folder("anli_v1.0", "anli_v1.0", "https://github.com/facebookresearch/anli")
@@ -90,7 +94,9 @@ class NLISamples(_Folder):
     """
 
     train: _Sample = "mnli-mismatched"
+    """The sample to fit on."""
     test: _Sample = "mnli-matched"
+    """The sample to test on."""
     test_share: Number | None = Field(default=None, gt=0, lt=1)
     """Where `train` and `test` are one file, the share of it that is set aside to test on."""
 

@@ -29,6 +29,7 @@ class Disturbances(Plugin):
     """
 
     strength: Number = Field(default=1.0, gt=0, le=4)
+    """Scales every family."""
     without: tuple[str, ...] = ()
     """Families to leave out. On grids: noise, lowpass, kernel, tone, overlay, warp, network and
     sparsify. On tables: noise, gain, dropout and swap."""

@@ -23,10 +23,13 @@ class LoRA(TextTrainer):
     """Trains the head and a low-rank update of every linear layer, then merges the updates."""
 
     epochs: PositiveInt = 3
+    """Passes over the texts."""
     batch_size: PositiveInt = 32
+    """Texts per step."""
     learning_rate: Number = Field(default=5e-4, gt=0)
     """The peak rate of AdamW, on a one-cycle schedule."""
     rank: PositiveInt = 8
+    """The rank of each update."""
 
     def train(self, model: Reader, data: Texts) -> None:
         reader = model
@@ -95,9 +98,11 @@ class FreeLB(LoRA):
     """Zhu et al., 2020: ascent on the token embeddings, keeping every step's weight gradient."""
 
     steps: PositiveInt = 3
+    """Ascent steps for each batch."""
     eps: Number = Field(default=0.3, ge=0)
     """The radius of a text's perturbation, in the Frobenius norm."""
     step_size: Number = Field(default=0.1, gt=0)
+    """The size of each ascent step."""
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
         real = reader.collate(rows)["attention_mask"][..., None]

@@ -37,7 +37,9 @@ class AttackRounds(TextTrainer):
     clean_share: Number = Field(default=0.25, ge=0, le=1)
     """The share of each round's texts that is also trained on unchanged."""
     batch_size: PositiveInt = 16
+    """Texts per step."""
     learning_rate: Number = Field(default=1e-3, gt=0)
+    """The optimiser's step size."""
 
     def train(self, model: Reader, data: Texts) -> None:
         specs = self.attack if isinstance(self.attack, list | tuple) else [self.attack]

@@ -39,14 +39,17 @@ class SafePolicyOptions(Options):
     levels: dict[str, Number]
     """For each cost, the most that its total in an episode may be on average."""
     iterations: int = Field(default=800, ge=4)
+    """Updates of the policy."""
     episodes: PositiveInt = 100
     """Played in each iteration."""
     learning_rate: Number = Field(default=2.0, gt=0)
+    """The policy's step size."""
     entropy: Number = Field(default=0.001, ge=0)
     """A bonus that keeps the policy from jumping between routes."""
     exploration: Number = Field(default=0.3, ge=0, le=1)
     """The share of random actions in the first half, from which the critic learns other routes."""
     dual_rate: Number = Field(default=1.5, ge=0)
+    """The multipliers' step size."""
     damping: Number = Field(default=20.0, ge=0)
     """As for `primal-dual`."""
     margin: Number = Field(default=0.05, ge=0, lt=1)
@@ -54,6 +57,7 @@ class SafePolicyOptions(Options):
     penalty: Number | None = Field(default=None, ge=0)
     """A fixed weight for every cost, in place of learnt multipliers."""
     test_episodes: int = Field(default=10_000, ge=2)
+    """Fresh episodes that decide whether the levels are met."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -117,6 +117,7 @@ class TextModality(Modality):
     effort: Effort = "standard"
     """Other than standard, it sets the queries of attacks whose own table gives none."""
     batch_size: PositiveInt | None = None
+    """Texts per pass."""
 
     @classmethod
     def accepts(cls, model: nn.Module) -> bool:

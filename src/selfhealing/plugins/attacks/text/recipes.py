@@ -137,6 +137,7 @@ class AnyRecipe(ThroughTextAttack):
     """Any recipe, by TextAttack's own name for it."""
 
     recipe: str
+    """TextAttack's name for it, such as `bae`."""
 
     def build(self, wrapper: Any) -> Any:
         from textattack.attack_args import ATTACK_RECIPE_NAMES

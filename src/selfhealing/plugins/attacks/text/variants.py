@@ -84,6 +84,7 @@ class MLMGradient(_Similar):
     """
 
     masked_model: str = "google-bert/bert-base-uncased"
+    """The hub model that proposes words."""
 
     def build(self, wrapper: Any) -> Any:
         from textattack.transformations import WordSwapMaskedLM
