@@ -105,25 +105,26 @@ def joined(sets, labels):
 def rows(run, steps):
     subject = Subject(experiment(), torch.device("cpu"), {})
     reader, (clean, labels) = subject.setup.reader, subject.test.take()
-    sets = {"clean": clean}
-    for row in json.loads((run / "results.json").read_text())["rows"]:
-        if row["defence"] == "none" and row["threat"]["label"] != "union":
-            lines = (run / row["adversarial"]).read_text().splitlines()
-            sets[row["threat"]["label"]] = [tuple(json.loads(line)["x"]) for line in lines]
-    words = {name: sets[name] for name in ("clean", "synonyms")}
+    attacked = next(
+        row["adversarial"]
+        for row in json.loads((run / "results.json").read_text())["rows"]
+        if (row["defence"], row["threat"]["label"]) == ("none", "synonyms")
+    )
+    lines = (run / attacked).read_text().splitlines()
+    words = {"clean": clean, "synonyms": [tuple(json.loads(line)["x"]) for line in lines]}
     for step in steps:
         if step == "none":
-            yield step, measure(reader, subject.model, sets, labels)
+            yield step, measure(reader, subject.model, words, labels)
         elif step == "paper":
             yield "paper-pid", measure(reader, healed(subject, "", "paper-pid"), words, labels)
         elif step == "errors":
             yield step, errors(subject, healed(subject, ""), words)
         elif step == "joined":
-            yield from joined(sets, labels)
+            yield from joined(words, labels)
         for change in STEPS.get(step, ()):
             model = healed(subject, change)
             removed = [len(each.basis) - each.basis.shape[1] for each in model.law.projections]
-            found = measure(reader, model, sets if step == "author" else words, labels)
+            found = measure(reader, model, words, labels)
             yield change or step, {**found, "removed": removed[: len(model.sites)]}
 
 
