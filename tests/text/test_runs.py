@@ -60,6 +60,25 @@ def test_anli_is_tested_on_without_its_training_file(inference, tmp_path):
     assert (len(data.train), data.test.texts) == (0, [pair[:2] for pair in inference[:5]])
 
 
+def test_a_fixed_set_with_named_labels_may_put_the_model_under_chance(
+    saved, reviews, command, tmp_path
+):
+    texts, labels = reviews
+    names = [("positive", "negative")[label] for label in labels]
+    for name, column in (("test", labels), ("named", names), ("bare", [1 - n for n in labels])):
+        pd.DataFrame({"text": texts, "label": column}).to_csv(tmp_path / f"{name}.csv", index=False)
+
+    def run(name):
+        threat = f"threats = [{{data = {{name = 'texts', path = '{name}.csv'}}}}]"
+        (file := tmp_path / "exp.toml").write_text(
+            f"data = 'test.csv'\nmodel = '{saved}'\ndefences = []\n{threat}"
+        )
+        return command("run", file, "--out", tmp_path / name, "--json")
+
+    assert json.loads(run("named")[1])["rows"][0]["robust"]["value"] < 0.1
+    assert "permuted" in run("bare")[2]
+
+
 def test_one_file_of_samples_is_divided_only_if_asked(inference, tmp_path):
     (tmp_path / "nli").mkdir()
     frame = pd.DataFrame(inference, columns=["premise", "hypothesis", "label"])

@@ -157,7 +157,14 @@ class TextModality(Modality):
         return threat.model_copy(update={"attacks": attacks})
 
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
-        """Refuse labels in the wrong order."""
+        """Refuse labels in the wrong order.
+
+        A fixed adversarial set is made to put the model under chance, so that says nothing of an
+        order that its labels' names give.
+        """
+        fixed = getattr(threat, "data", None)
+        if fixed is not None and not all(map(str.isdecimal, fixed.texts().classes)):
+            return
         texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
         if labels.ndim != 1:
             return
