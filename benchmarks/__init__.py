@@ -1,1 +1,1 @@
-"""Benchmarks. Their current figures are in docs/benchmarks.md."""
+"""Benchmarks. Their current figures are in the results pages of the manual."""

@@ -18,6 +18,7 @@ import pandas as pd
 import pytest
 
 import selfhealing as sh
+from benchmarks import figures
 from docs import generate
 from selfhealing._registry.lookup import installed
 from selfhealing.harness.runs.runner import read_experiment
@@ -114,6 +115,14 @@ def test_a_pages_examples_work(page, command, provide, capsys, tmp_path, monkeyp
     pictures = [next(Path().rglob(name)) for name in shown]
     if WRITE:
         write(page, outputs, pictures)
+
+
+def test_the_results_pages_hold_the_stored_tables():
+    pages = {page: page.read_text("utf-8") for page in ROOT.glob("docs/*.md")}
+    assert {name for text in pages.values() for name in figures.PLACE.findall(text)} == {
+        *figures.TABLES
+    }
+    assert [page.name for page, text in pages.items() if figures.with_tables(page) != text] == []
 
 
 def test_the_api_page_has_every_public_name():
