@@ -54,7 +54,7 @@ def main():
         )
     # As in a run, an image that the undefended model gets wrong is left as it is.
     found = found.where((model(x).argmax(1) == y).view(-1, 1, 1, 1), x)
-    header("controller", "clean %", "oblivious %")
+    header("controller", "clean %", "on the examples %")
     file = given.run / "settings/0/controllers/vgg-fcn+pmp.safetensors"
     for name, healed in variants(file, model):
         with torch.no_grad():

@@ -71,7 +71,7 @@ def plane():
 def curve():
     """Two classes on a curve, whose boundary runs close beside it."""
     along = torch.linspace(-2.5, 2.5, 400)
-    manifold = torch.stack([along, 0.5 * (1.2 * along).sin()], 1)
+    manifold = torch.stack([along, 0.5 * (1.5 * along).tanh()], 1)
     points = manifold[(along.abs() > 1) & (along.abs() < 2)][::8]
     x, y = torch.meshgrid(*[torch.linspace(-2.5, 2.5, 300)] * 2, indexing="xy")
     grid = torch.stack([x, y], 2).flatten(0, 1)

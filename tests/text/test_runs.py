@@ -68,15 +68,18 @@ def test_a_fixed_set_with_named_labels_may_put_the_model_under_chance(
     for name, column in (("test", labels), ("named", names), ("bare", [1 - n for n in labels])):
         pd.DataFrame({"text": texts, "label": column}).to_csv(tmp_path / f"{name}.csv", index=False)
 
-    def run(name):
+    def run(name, *options):
         threat = f"threats = [{{data = {{name = 'texts', path = '{name}.csv'}}}}]"
         (file := tmp_path / "exp.toml").write_text(
             f"data = 'test.csv'\nmodel = '{saved}'\ndefences = []\n{threat}"
         )
-        return command("run", file, "--out", tmp_path / name, "--json")
+        return command("run", file, "--out", tmp_path / name, "--json", *options)
 
     assert json.loads(run("named")[1])["rows"][0]["robust"]["value"] < 0.1
     assert "permuted" in run("bare")[2]
+    defence = "defences=[{embedding = {name = 'tucker', variance = 0.99}}]"
+    plain, healed = json.loads(run("named", "--set", defence)[1])["rows"]
+    assert f"clean accuracy from {plain['clean']['value']:.1%}" in healed["verdict"]
 
 
 def test_one_file_of_samples_is_divided_only_if_asked(inference, tmp_path):

@@ -4,6 +4,7 @@ from torch import nn
 
 import selfhealing as sh
 from selfhealing.harness.healing.rollout import bind
+from selfhealing.harness.modalities.tensors.surrogates import Repair
 from selfhealing.plugins.controllers.pmp import Problem
 
 SITES = ["input", "0", "1"]
@@ -133,3 +134,12 @@ def test_an_adaptive_attack_gets_through_the_solver(mlp, digits):
     assert "cascade (without the solver)" in set(solver.samples["broken_by"])
     assert solver.robust.value < solver.oblivious.value
     assert solver.robust.value <= greedy.robust.value + 0.05
+
+
+@pytest.mark.parametrize("solver", ["lbfgs", "msa", "linearised-msa"])
+def test_an_attack_that_repairs_gradients_leaves_the_solver_alone(data, solver):
+    model, x = healed(network(nn.Tanh), data, solver=solver, inner=2), data[:3].requires_grad_()
+    with Repair(x):
+        scores = model(x)
+    torch.testing.assert_close(scores, model(x))
+    assert torch.autograd.grad(scores.sum(), x)[0].abs().sum() > 0

@@ -73,7 +73,8 @@ class Pontryagin(Gains):
         """That of the latest call."""
 
     def forward(self, rollout: Rollout) -> Any:
-        with torch.inference_mode(False):
+        # An attack that changes the model's operations must not change the solver's.
+        with torch.inference_mode(False), torch._C.DisableTorchFunction():
             problem = Problem(self, rollout)
             solved = self._solve(problem)
             self.status = Status(solved.converged, torch.stack(solved.costs))

@@ -147,7 +147,7 @@ class DynamicProgramming:
 def _slopes(value: Callable[[float, float], float], left: float, x: float) -> Array:
     """∂V/∂t and ∂V/∂x."""
     rises = value(left - _H, x) - value(left + _H, x), value(left, x + _H) - value(left, x - _H)
-    return np.array(rises) / (2 * _H)
+    return np.asarray(np.divide(rises, 2 * _H))
 
 
 def _classical(case: Regulator, sign: int = 1) -> Comparisons:

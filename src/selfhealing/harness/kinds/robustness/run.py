@@ -83,7 +83,7 @@ class _Study:
             if own:
                 ordinary = replace(assessment, samples=self.subject.test).run(self.candidates)
                 results = [
-                    replace(result, ordinary=clean.clean)
+                    _beside_ordinary(result, clean)
                     for result, clean in zip(results, ordinary, strict=True)
                 ]
             ids = own[1] if own else self.subject.ids
@@ -151,6 +151,14 @@ class _Study:
             )
         self.candidates.append(Candidate(baseline.title, module, scope))
         self.overheads.append(timed.notes["ratio"])
+
+
+def _beside_ordinary(fixed: Result, ordinary: Result) -> Result:
+    """The result on a fixed set, whose clean accuracy and its baseline's are the test set's."""
+    baseline = fixed.baseline
+    if baseline and ordinary.baseline:
+        baseline = replace(baseline, ordinary=ordinary.baseline.clean)
+    return replace(fixed, ordinary=ordinary.clean, baseline=baseline)
 
 
 def _curve(result: Result) -> dict[str, Any]:
