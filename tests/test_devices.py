@@ -56,6 +56,7 @@ def test_the_stand_in_notices_float64(model, digits, device):
             scores.double()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

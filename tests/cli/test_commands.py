@@ -44,6 +44,7 @@ def test_every_built_in_experiment_reads_back_as_shown(name, command, tmp_path):
     assert read_settings(tmp_path / "copy.toml") == read_settings(locate(name))
 
 
+@pytest.mark.slow
 def test_every_built_in_plugin_loads_and_lists_its_options(command):
     found = {
         (each["kind"], each["name"]): each for each in json.loads(command("plugins", "--json")[1])
@@ -53,6 +54,7 @@ def test_every_built_in_plugin_loads_and_lists_its_options(command):
     assert not installed().problems
 
 
+@pytest.mark.slow
 def test_other_packages_plugins_are_listed_and_a_broken_one_stops_nothing(tmp_path):
     (tmp_path / "their_module.py").write_text(PLUGIN)
     (info := tmp_path / "their_package-1.0.dist-info").mkdir()

@@ -89,6 +89,7 @@ def test_case_18_what_cannot_be_identified_matches_nothing():
         assert digest(model) != digest(model)
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_same_identity(identity_of, tmp_path):
     script = f"names = {{'__name__': 'notebook'}}\nexec({CODE!r}, names)\n"
     script += "from selfhealing.harness.core.identity import digest\nprint(digest(names['Net']()))"

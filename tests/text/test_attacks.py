@@ -22,6 +22,7 @@ def few(reviews):
     return reviews[0][:20], reviews[1][:20]
 
 
+@pytest.mark.slow
 def test_the_three_numbers_are_what_the_model_gives_on_the_texts(trained, tokenizer, reviews, few):
     healed = sh.heal(trained, reviews, tokenizer=tokenizer, preset="paper-pid")
     result = sh.evaluate(healed, few, tokenizer=tokenizer)

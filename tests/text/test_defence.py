@@ -46,6 +46,7 @@ def every_slip(word):
         yield from (head + tail[1:], head + tail[1::-1] + tail[2:])
 
 
+@pytest.mark.slow
 def test_it_holds_where_the_plain_model_falls(healed, tokenizer, reviews):
     result = sh.evaluate(healed, (reviews[0][:30], reviews[1][:30]), tokenizer=tokenizer)
     assert result.clean.value == 1

@@ -70,6 +70,7 @@ def test_listing_claims_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_page_has_the_three_plots(command, tmp_path):
     claims = ["linear-error", "margin-ratio", "riccati-lambda"]
     assert command("verify", *claims, "--examples", 2, "--out", tmp_path / "new")[0] == 0

@@ -52,6 +52,7 @@ def test_a_baseline_never_raises_a_healed_models_figure(mlp, cnn, digits):
     assert as_old.oblivious is None
 
 
+@pytest.mark.slow
 def test_estimators_are_compared_on_a_frame_with_a_group_column():
     x = pd.DataFrame(
         np.random.default_rng(0).random((30, 2)), columns=["a", "b"], index=range(30, 0, -1)

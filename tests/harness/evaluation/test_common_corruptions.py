@@ -8,6 +8,7 @@ from selfhealing.api.data import Samples
 from selfhealing.plugins.threats.common_corruptions import CommonCorruptions
 
 
+@pytest.mark.slow
 def test_the_figures_are_those_of_the_copies(cnn, digits):
     test, options = digits.test.part(slice(5, 45)), {"severities": [1, 5]}
     result = sh.evaluate(cnn, test, threat={"name": "common-corruptions", **options})

@@ -35,6 +35,7 @@ def test_the_submodule_that_rounds_is_named(mlp, data):
     assert "cascade (BPDA)" in set(result.samples["broken_by"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.06), ("l2", 0.4), ("l1", 1.5)])
 @pytest.mark.parametrize("clip", [nn.ReLU(), nn.Hardtanh(0, 1)])
 def test_clipping_valid_inputs_changes_no_figure(digits, clip, norm, eps):
@@ -60,6 +61,7 @@ def test_no_diagnostic_fires_on_a_sound_model(cnn, data, norm, eps):
     assert result.trusted
 
 
+@pytest.mark.slow
 def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
     model = nn.Sequential(mlp, nn.BatchNorm1d(10, track_running_stats=False))
     result = sh.evaluate(model, data, eps=0.05, effort="quick")
@@ -94,6 +96,7 @@ def test_a_weak_chosen_attack_is_counted_as_it_is_but_not_trusted(mlp, data):
     assert not result.trusted
 
 
+@pytest.mark.slow
 def test_a_model_that_no_surrogate_opens_falls_to_search_and_is_not_trusted(mlp, data):
     class Oracle(nn.Module):
         def forward(self, x):

@@ -32,6 +32,7 @@ def problem(outputs, projected):
     return model, (x, y), distances
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("projected", [False, True])
 @pytest.mark.parametrize("outputs", [1, 2, 3, 10])
 @pytest.mark.parametrize("norm", DUAL)
@@ -69,6 +70,7 @@ def test_a_single_sigmoid_is_read_at_one_half():
     assert abs(200 * result.robust.value - (distances("linf") > 0.012).sum()) <= 1
 
 
+@pytest.mark.slow
 def test_a_noisy_model_is_judged_by_its_expected_accuracy():
     linear, data, distances = problem(2, projected=False)
 

@@ -103,6 +103,7 @@ def _own_registry(monkeypatch):
     monkeypatch.setattr(installed(), "sources", {})
 
 
+@pytest.mark.slow
 def test_a_threat_with_a_norm_of_its_own_finds_the_closed_form(tmp_path):
     (tmp_path / "stripe.py").write_text(THREAT)
     installed().add_file(tmp_path / "stripe.py")

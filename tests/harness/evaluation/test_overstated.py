@@ -56,6 +56,7 @@ AUTOATTACK_SURVIVORS = 248
 """Of the first 300 test images, by `python -m benchmarks.versus_autoattack --tuning`."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_case_31_some_inputs_pass_through_numpy(linear, data, seed):
     class Partly(nn.Module):
@@ -70,6 +71,7 @@ def test_case_31_some_inputs_pass_through_numpy(linear, data, seed):
     assert result.robust.value == closed_form(linear, *data, 0.1)
 
 
+@pytest.mark.slow
 def test_a_model_in_numpy_gets_the_closed_form(linear, data):
     class Outside(nn.Module):
         def forward(self, x):
@@ -78,6 +80,7 @@ def test_a_model_in_numpy_gets_the_closed_form(linear, data):
     assert sh.evaluate(Outside(), data, eps=0.1).robust.value == closed_form(linear, *data, 0.1)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_missing_for_a_few_samples_only(linear, data):
     class Sometimes(nn.Module):
         def forward(self, x):
@@ -153,6 +156,7 @@ def test_case_34_a_stateful_model_is_named_and_restored(mlp, data, in_place):
     assert not model.mean.any()
 
 
+@pytest.mark.slow
 def test_case_35_many_classes_need_no_large_tensor():
     class Largest(torch.overrides.TorchFunctionMode):
         values = 0
@@ -205,6 +209,7 @@ def test_case_36_several_labels_under_an_attack_that_does_nothing(labelled):
     assert not sh.evaluate(Labels(), labelled, eps=0.15, attacks=[Idle()]).trusted
 
 
+@pytest.mark.slow
 def test_case_36_several_labels_and_nan(labelled):
     with pytest.raises(sh.InputError, match="NaN on clean inputs"):
         sh.evaluate(Labels(lambda x, s: s * torch.nan), labelled, eps=0.1)
@@ -219,6 +224,7 @@ def test_a_view_that_fails_to_run_is_reported(mlp, data, monkeypatch):
     assert "skipping preprocessing (ZeroDivisionError" in str(result)
 
 
+@pytest.mark.slow
 def test_planted_examples_are_found_by_the_suite_and_missed_by_a_weak_attack(mlp, data):
     few = data[0][:10], data[1][:10]
     strong = sh.evaluate(mlp, few, eps=0.05, planted=True, effort="quick")
@@ -228,6 +234,7 @@ def test_planted_examples_are_found_by_the_suite_and_missed_by_a_weak_attack(mlp
     assert "planted-examples-missed" in codes(weak)
 
 
+@pytest.mark.slow
 def test_planted_examples_are_found_behind_rounding(mlp, data):
     few, model = (data[0][:6], data[1][:6]), nn.Sequential(Rounds(), mlp)
     assert sh.evaluate(model, few, eps=0.1, planted=True, effort="quick").planted.value == 1

@@ -68,6 +68,7 @@ def test_budgets_per_channel_make_an_ellipsoid(norm, dual, scale):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_l0_changes_whole_pixels(count):
     model, (x, y), leads, slopes = problem(lead=0.3 * count)
@@ -76,18 +77,21 @@ def test_l0_changes_whole_pixels(count):
     assert (result.adversarial != x).any(1).sum((1, 2)).max() == count
 
 
+@pytest.mark.slow
 def test_l0_on_vectors_changes_single_values():
     model, (x, y), leads, slopes = problem(shape=(30,), lead=0.5)
     reach = gains(x, slopes).topk(2, dim=2).values.sum(2)
     assert_matches(sh.evaluate(model, (x, y), norm="l0", eps=2), (leads > reach).all(1))
 
 
+@pytest.mark.slow
 def test_a_patch_goes_to_the_best_place():
     model, (x, y), leads, slopes = problem(lead=0.7)
     result = sh.evaluate(model, (x, y), threat={"name": "patch", "size": 2})
     assert_matches(result, (leads > patches(x, slopes, 2)).all(1))
 
 
+@pytest.mark.slow
 def test_a_union_is_survived_only_by_those_that_survive_each():
     model, (x, y), leads, slopes = problem()
     each = [

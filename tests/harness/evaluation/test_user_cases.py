@@ -41,6 +41,7 @@ def test_normalised_images_are_refused_before_the_model_runs(data):
         sh.evaluate(model, (data[0] * 4.7 - 2.1, data[1]), eps=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 24), ("l2", 128), ("l1", 400)])
 def test_pixels_up_to_255_give_the_same_accuracy(mlp, data, norm, eps):
     pixels = (data[0] * 255).round().to(torch.uint8)
@@ -88,6 +89,7 @@ def test_a_model_left_in_training_mode_is_evaluated_in_eval_mode(mlp, data):
     assert result.samples.equals(sh.evaluate(model.eval(), data, eps=0.1).samples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "error"),
     [
@@ -144,6 +146,7 @@ def test_bad_input_gets_one_line(mlp, data, change, cause):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_with_no_budget_robust_is_clean(mlp, data):
     result = sh.evaluate(sh.heal(mlp, data), data, eps=0)
     assert result.robust == result.oblivious == result.clean
@@ -183,6 +186,7 @@ def test_an_attack_that_cheats_or_crashes_fails_the_evaluation(mlp, data, propos
         sh.evaluate(mlp, data, eps=0.1, attacks=[Proposing(proposal)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
 def test_the_figures_can_be_checked_from_the_returned_inputs(cnn, digits, data, norm, eps):
     x, y = data
@@ -217,6 +221,7 @@ def test_the_verdict_follows_the_paired_test():
     assert "no significant difference" in verdicts[1]
 
 
+@pytest.mark.slow
 def test_corruptions_are_threats_too(mlp, data):
     blurred = sh.evaluate(mlp, data, threat={"name": "blur", "sigma": 1.2})
     right = (mlp(blurred.adversarial).argmax(1) == data[1]) & (mlp(data[0]).argmax(1) == data[1])

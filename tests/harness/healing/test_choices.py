@@ -59,6 +59,7 @@ def test_only_the_site_that_helps_is_kept():
     assert len(sh.heal(model, x, sites=["input", "0", "1"], embedding="pca").sites) == 3
 
 
+@pytest.mark.slow
 def test_case_38_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_path):
     x, model = digits.test.take(slice(20))[0], copy.deepcopy(mlp)
     healed = sh.heal(mlp, digits.train, sites=["layer1"], embedding={"name": "pca", "rank": 3})

@@ -22,6 +22,7 @@ def accuracy(model, x, y):
     return float((model(x).argmax(1) == y).float().mean())
 
 
+@pytest.mark.slow
 def test_a_deep_model_gets_a_small_controller_that_holds(deep, digits, tmp_path):
     healed = sh.heal(deep, digits.train, threat=THREAT)
     assert [site.name for site in healed.sites] == ["stem", *(f"blocks.{n}.norm" for n in range(7))]
@@ -82,6 +83,7 @@ def test_the_batch_statistics_of_training_are_folded_in(features):
     torch.testing.assert_close(feedback.eval().requires_grad_(False)(x), trained, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_the_schedule_on_time(mlp, digits, monkeypatch):
     rates, clock = [], [0.0]
 

@@ -43,6 +43,7 @@ def onnx_scores(path, **inputs):
     return torch.tensor(session.run(["scores"], {k: v.numpy() for k, v in inputs.items()})[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAWS)
 def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp_path):
     healed, x = healed_by(name, request)
@@ -59,6 +60,7 @@ def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp
     assert copy.deepcopy(healed)(x).equal(pickle.loads(pickle.dumps(healed))(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["riccati", "affine"])
 def test_onnx_runtime_agrees(name, request, tmp_path):
     pytest.importorskip("onnxscript")
@@ -69,6 +71,7 @@ def test_onnx_runtime_agrees(name, request, tmp_path):
         torch.testing.assert_close(found, healed(x[:size]), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_language_model_exports_for_any_length_and_padding(tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("onnxscript")
@@ -122,6 +125,7 @@ def test_what_cannot_be_exported_is_refused_by_name(options, file, cause, digits
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_exports_a_runs_best_defence_to_run_without_the_package(command, tmp_path):
     short = ["trainer.epochs=5", "curve=false", "attacks=['pgd']", "threats=[{eps=0.1}]"]
     short.append(

@@ -27,6 +27,7 @@ def healed(cnn, digits):
     return sh.heal(cnn, digits.train.take()[0], sites=sites, trainer=QUICK, max_drop=0.03)
 
 
+@pytest.mark.slow
 def test_it_recovers_without_labels_and_keeps_clean_accuracy(healed, cnn, digits):
     x, y = digits.test.take()
     assert accuracy(healed, x, y) >= accuracy(cnn, x, y) - 0.03

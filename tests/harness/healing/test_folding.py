@@ -131,6 +131,7 @@ def test_weights_are_folded_once_and_again_after_any_change(fitted, change, monk
     assert (healed(x) - before).abs().max() > 0.01
 
 
+@pytest.mark.slow
 def test_an_export_has_the_folded_weights_and_leaves_the_model_alone(fitted, tmp_path):
     healed, x = copy.deepcopy(fitted[0]), fitted[1]
     before = healed.model(x)

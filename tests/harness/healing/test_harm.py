@@ -52,6 +52,7 @@ def test_case_82_training_that_harms_is_taken_back(mlp, digits, max_drop, allowe
     assert "clean accuracy lost" in repr(healed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fixed",
     [
@@ -149,6 +150,7 @@ def test_case_86_data_parallel_gives_what_its_module_does(deep, digits, options,
     sh.export(parallel, tmp_path / "healed.pt2", x)
 
 
+@pytest.mark.slow
 def test_case_86_a_model_that_is_pruned_after_healing_runs_compiles_and_exports(
     deep, digits, tmp_path
 ):

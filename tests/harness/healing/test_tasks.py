@@ -19,6 +19,7 @@ def regressor():
     return model, (x[100:], y[100:]), (x[:100], y[:100])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"embedding": "pca"}, {"eps": 0.01, "trainer": {"epochs": 1}, "sites": ["input"]}],
@@ -40,6 +41,7 @@ def test_a_regressors_clean_errors_are_held_to_max_drop(regressor):
         sh.heal(model, train, embedding={"name": "pca", "rank": 1}, max_drop=0.02, tolerance=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("squashed", [False, True])
 def test_a_healed_segmenter_keeps_more_pixels_under_attack(squashed):
     y = (nn.functional.interpolate(torch.rand(620, 1, 2, 2), size=8) > 0.5).float()

@@ -80,6 +80,7 @@ def without_times(shown):
     return [{**row, "seconds": None, "overhead": None} for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -124,10 +125,12 @@ def test_a_sweep_of_own_code_survives_a_killed_worker(cluster, project, run, mon
     assert '"broken_by":"mine"' in samples[1]
 
 
+@pytest.mark.slow
 def test_local_workers_give_the_serial_results(run):
     assert run("--workers", 2, out="spread") == run()
 
 
+@pytest.mark.slow
 def test_local_workers_keep_mallocs_own_settings(tmp_path, monkeypatch):
     monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
     with connected(1, None) as workers:
@@ -152,6 +155,7 @@ def test_a_model_is_packed_once_and_a_slice_without_the_rest():
         serialization.unpack_and_run("other", *parcel[1:])
 
 
+@pytest.mark.slow
 def test_local_workers_get_one_gpu_each(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with connected(2, None, "cuda") as workers:

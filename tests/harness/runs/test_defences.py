@@ -44,6 +44,7 @@ def plugin(project, monkeypatch):
     (file := project / "exp.toml").write_text('plugins = ["mine.py"]\n' + file.read_text())
 
 
+@pytest.mark.slow
 def test_plugins_meet_the_attacks_beside_healing(project, run, command):
     ours = "{name='tent', embedding={name='pca', rank=20}}"
     listed = f"defences=['blank', {{name='same', label='copy'}}, 'masking', {ours}]"
@@ -64,6 +65,7 @@ def test_plugins_meet_the_attacks_beside_healing(project, run, command):
     assert (status, "copy is a defence plugin" in stderr) == (2, True), stderr
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_fine_tune_again(run, monkeypatch):
     listed = "--set", "defences=['adversarial-fine-tuning', 'jpeg']", "--set", "samples=12"
     budgets, train = [], GuardedTraining.train

@@ -6,6 +6,7 @@ import selfhealing as sh
 NAME = r"=SUM(A1) | <i>a_b</i> & \input{x} 5%"
 
 
+@pytest.mark.slow
 def test_tables_keep_names_as_text_and_numbers_whole(project, run, command):
     rows = run("--set", f"defences.0.name='{NAME}'")
     for suffix in ("csv", "md", "tex", "CSV"):
@@ -23,6 +24,7 @@ def test_tables_keep_names_as_text_and_numbers_whole(project, run, command):
     assert (project / "mine.csv").read_text() == "a,b"
 
 
+@pytest.mark.slow
 def test_require_goes_by_the_end_of_the_interval(project, run, command):
     plain, healed = (row["robust"] for row in run())
 

@@ -53,6 +53,7 @@ def test_fifty_kills_lose_no_shard_and_change_no_number(project):
     assert found == {(project / "whole/samples.jsonl").read_text()}
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_run_resumes(project, run, command, monkeypatch):
     room, fsync = iter(range(random.randint(2, 6))), os.fsync
 

@@ -128,6 +128,7 @@ def test_full_is_refused_without_a_full_size(command):
     assert (status, "no [full] table" in stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_any_option_can_be_swept(command, tmp_path):
     (tmp_path / "exp.toml").write_text(
         "data = 'digits'\nmodel = {name = 'mlp', hidden = []}\nsamples = 30\neffort = 'quick'\n"

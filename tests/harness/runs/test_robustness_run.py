@@ -21,6 +21,7 @@ def attacked(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_run_of_a_users_model_fills_its_folder(project, run):
     rows = run("--set", "curve=true")
     results = json.loads((project / "out/results.json").read_text())
@@ -67,6 +68,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_results(project, run, co
     assert count >= 9
 
 
+@pytest.mark.slow
 def test_finished_work_is_reused_and_damaged_work_is_redone(project, run, attacked):
     expected = run()
     assert (run(), len(attacked)) == (expected, 2)
@@ -94,6 +96,7 @@ def _other_code(project):
     del sys.modules["own_network"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "setting", "redone"),
     [
@@ -122,6 +125,7 @@ def test_a_changed_input_recomputes_what_depends_on_it(
     assert changed == run("--set", setting, out="fresh")
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_runs_are_compared(project, run, command):
     run("--set", r"defences.0.name='<script>$\bad{$[/b]'")
     run("--set", "threats=[{name='blur'}]", out="other")

@@ -14,6 +14,7 @@ from selfhealing.harness.inputs.table_threats import on_table
 from selfhealing.harness.inputs.threats import parse_threat
 
 
+@pytest.mark.slow
 def test_several_threats_get_a_union_row(project, run):
     threats = "threats=[{eps=0.03}, {norm='l0', eps=1}, {name='patch', size=1, target=3}]"
     rows = run("--set", threats)
@@ -75,6 +76,7 @@ def test_a_named_category_may_become_any_other_and_matches_brute_force(people):
     assert result.adversarial[:, jobs].sort(1).values.equal(x[:, jobs].sort(1).values)
 
 
+@pytest.mark.slow
 def test_only_the_named_columns_of_a_file_change(people, command, tmp_path):
     (tmp_path / "exp.toml").write_text(
         "data = {name = 'table', path = 'people.csv', label = 'rich'}\nmodel = 'mlp'\n"
@@ -124,6 +126,7 @@ def test_corrupted_sets_give_plain_accuracy_by_severity(project, corrupted, mlp)
         sh.evaluate(mlp, (arrays["x"], arrays["y"]), threat=threat)
 
 
+@pytest.mark.slow
 def test_corrupted_sets_in_a_run(project, corrupted, run):
     rows = run("--set", "threats=[{name='corrupted-sets', path='DIGITS-C'}, {eps=0.01}]")
     assert [len(row.get("sets", ())) for row in rows] == [15, 15, 0, 0]

@@ -120,6 +120,7 @@ def test_the_cost_never_rises_and_batch_mates_and_grad_mode_change_nothing(
     assert all(weight.grad is None for weight in cnn.parameters())
 
 
+@pytest.mark.slow
 def test_an_adaptive_attack_gets_through_the_solver(mlp, digits):
     data = digits.test.take(slice(40))
     solver, greedy = (

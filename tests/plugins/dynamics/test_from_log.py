@@ -48,6 +48,7 @@ def simulated_log(truth, users=1000, periods=30, seed=0):
     return pd.concat(parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", [OWN, SHARED])
 def test_known_constants_and_their_form_are_recovered(truth, tmp_path):
     simulated_log(truth).sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv", index=False)
@@ -95,6 +96,7 @@ def test_a_faulty_log_is_refused_with_its_row(old, new, message, tmp_path):
         FromLog(path=tmp_path / "log.csv").fit()
 
 
+@pytest.mark.slow
 def test_a_run_reports_constants_ranking_accuracy_and_one_model(command, tmp_path):
     log = simulated_log(OWN, 200, 10)
     log.to_csv(tmp_path / "log.csv", index=False)

@@ -36,6 +36,7 @@ def written(model, path, example, fixed=False):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "fixed"), [("m.onnx", False), ("m.pt2", False), ("m.pt2", True)])
 def test_a_file_falls_as_its_source_does(cnn, data, tmp_path, name, fixed):
     file = written(nn.Sequential(cnn, nn.Softmax(1)).eval(), tmp_path / name, data[0][:16], fixed)
@@ -86,6 +87,7 @@ def test_an_operator_without_a_conversion_is_attacked_by_scores(tmp_path, comman
     assert "no version of LinearRegressor" in shown
 
 
+@pytest.mark.slow
 def test_a_quantised_file_falls_to_what_breaks_its_source(mlp, data, tmp_path):
     source, file = written(mlp, tmp_path / "m.onnx", data[0][:4]), tmp_path / "int8.onnx"
     graph = onnx.load(source)
@@ -172,6 +174,7 @@ def test_a_linear_function_has_its_closed_form(linear, kind, form):
     assert ("exact gradients" in result.checked) == (kind == "torch code")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.5, 0.7])
 def test_a_pipeline_on_a_frame_is_judged_by_its_own_predict(linear, threshold):
     frame, y = pd.DataFrame(linear[0], columns=list("abcdef")), np.where(np.dot(*linear) > 0, 7, -1)

@@ -149,6 +149,7 @@ def test_limits_by_column_on_a_frame_with_categories_and_gaps(make, eps):
     assert result.adversarial["debt"].equals(test["debt"])
 
 
+@pytest.mark.slow
 def test_the_curve_of_a_forest_agrees_with_each_budget_alone():
     train, test = table()
     model, budgets = ensemble.RandomForestClassifier(**SMALL).fit(*train), [0.2, 0.7, 1.7]

@@ -77,6 +77,7 @@ def deployed(policy, dynamics, horizon, blobs, users=1000):
     return plan, right.float(), ends.mean(0), density_loss(ends, system.sizes).mean()
 
 
+@pytest.mark.slow
 def test_it_beats_retraining_and_foresees_the_outcome():
     setting = Bernoulli(), 20, TwoBlobs(seed=7)
     plan, _, ends, loss = deployed(OptimalControl(), *setting)
@@ -84,6 +85,7 @@ def test_it_beats_retraining_and_foresees_the_outcome():
     assert plan.forecast[-1].tolist() == pytest.approx(ends.tolist(), abs=0.02)
 
 
+@pytest.mark.slow
 def test_it_nears_the_best_fixed_model_when_the_groups_want_opposite_rules():
     harsh = Bernoulli(stay_right=1, stay_wrong=0.1, comeback=0.05)
     setting = harsh, 100, TwoBlobs(angles=(90, -90), distance=0)
@@ -93,6 +95,7 @@ def test_it_nears_the_best_fixed_model_when_the_groups_want_opposite_rules():
     assert erm > fixed + 0.2
 
 
+@pytest.mark.slow
 def test_it_keeps_a_minority_that_retraining_drives_away():
     setting = WordOfMouth(threshold=0.71), 30, OPPOSED
     assert deployed(EmpiricalRisk(), *setting)[2][1] < 0.35
@@ -100,6 +103,7 @@ def test_it_keeps_a_minority_that_retraining_drives_away():
     assert deployed(None, *setting)[2].min() > 0.95
 
 
+@pytest.mark.slow
 def test_taking_turns_beats_every_fixed_model():
     """No line gives both groups 0.85, so a fixed model leaves one at 0.045 / 0.145 or near it."""
     demanding = WordOfMouth(threshold=0.85, stay_low=0.9, join_low=0.045)
@@ -108,6 +112,7 @@ def test_taking_turns_beats_every_fixed_model():
     assert deployed(None, demanding, 18, OPPOSED, 300)[2].min() < 0.4
 
 
+@pytest.mark.slow
 def test_it_serves_the_other_group_before_an_influx():
     influx = Bernoulli(influx=[{"step": 10, "group": "minority"}])
     policy, blobs = OptimalControl(running=0, knots=1), TwoBlobs(seed=7)

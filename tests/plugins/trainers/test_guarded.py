@@ -44,6 +44,7 @@ class Outwitted(GuardedTraining):
         return 0.0 if self.steps == 1 else super().step_length()
 
 
+@pytest.mark.slow
 def test_it_lengthens_an_attack_that_a_longer_one_beats(mlp, digits):
     models = copy.deepcopy(mlp), copy.deepcopy(mlp)
     assert GuardedTraining(eps=0.1, epochs=8).train(models[0], digits)["attack_steps"] == 1

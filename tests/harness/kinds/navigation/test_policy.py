@@ -32,6 +32,7 @@ def test_episodes_agree_with_the_exact_values():
     assert seen.judge(policy, 200) == pytest.approx(exact, abs=0.02)
 
 
+@pytest.mark.slow
 def test_policy_gradient_nears_the_linear_program():
     env = sh.NavigationEnv(**SMALL)
     best, (price,) = env.grid.optimum({"A": 0.025})

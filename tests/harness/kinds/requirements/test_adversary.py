@@ -25,6 +25,7 @@ def losses(model, x, y, **threat):
     return [each.readings[0].samples[:, 0] for each in found]
 
 
+@pytest.mark.slow
 def test_rounding_hides_no_loss_even_of_samples_that_are_already_wrong():
     linear, eps = nn.Linear(20, 2), 51 / 255
     x, y = torch.randint(60, 195, (24, 20)) / 255, torch.arange(24) % 2
@@ -37,6 +38,7 @@ def test_rounding_hides_no_loss_even_of_samples_that_are_already_wrong():
     assert suite.tolist() == pytest.approx(exact.tolist(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_l1_loss_is_as_high_as_frank_wolfe_finds(mlp, digits):
     x, y = digits.test.take(torch.isin(digits.test.take()[1], torch.tensor([3, 8])))
     points = x

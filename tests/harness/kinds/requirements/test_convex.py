@@ -67,6 +67,7 @@ def test_constraints_on_means_match_scipy():
     assert [each.multiplier for each in result.requirements] == pytest.approx(multipliers, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_per_sample_constraints_match_scipy():
     wanted = {"function": lambda m, x, y: m(x), "level": 3.0, "per_sample": True}
     options = {

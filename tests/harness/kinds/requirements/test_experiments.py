@@ -35,6 +35,7 @@ def blobs(tmp_path):
     return tmp_path / "blobs.toml"
 
 
+@pytest.mark.slow
 def test_a_run_reports_every_trainer_and_resumes(command, blobs, tmp_path, monkeypatch):
     results = run(command, blobs, tmp_path / "run")
     titles = [row["trainer"] for row in results["rows"]]
@@ -80,6 +81,7 @@ def test_built_in_experiments_run(command, tmp_path, name, settings, column):
     assert run(command, f"requirements-{name}", tmp_path / "run", *settings)["rows"][0][column]
 
 
+@pytest.mark.slow
 def test_the_trainer_serves_in_a_robustness_experiment(command, tmp_path):
     (tmp_path / "robust.toml").write_text(
         'data = "digits"\nmodel = "mlp"\nsamples = 60\ndefences = []\ncurve = false\n'
@@ -117,6 +119,7 @@ def test_a_wrong_experiment_is_refused(command, blobs, tmp_path, setting, messag
     assert message in err
 
 
+@pytest.mark.slow
 def test_case_18_another_function_is_never_answered_from_the_store(command, tmp_path, monkeypatch):
     (tmp_path / "house_rules.py").write_text(
         "def easy(model, x, y):\n    return -1 - model(x).abs().mean()\n"

@@ -62,6 +62,7 @@ def run(command, people, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", ["[]", "[4]"])
 def test_every_policy_runs_on_a_users_table(run, people, tmp_path, hidden):
     results = run(f"hidden={hidden}", "yardstick=true")
@@ -86,6 +87,7 @@ def test_every_policy_runs_on_a_users_table(run, people, tmp_path, hidden):
         models.predict(raw, step=4)
 
 
+@pytest.mark.slow
 def test_groups_that_empty_give_a_finite_loss_and_a_note(run, tmp_path):
     results = run("dynamics={name='bernoulli', stay_right=0, stay_wrong=0, comeback=0}")
     expected = np.mean([np.log(2 * group["users"]) for group in results["groups"]])
@@ -93,6 +95,7 @@ def test_groups_that_empty_give_a_finite_loss_and_a_note(run, tmp_path):
     assert "ended some episodes empty" in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_running_again_resumes_and_changed_data_recomputes(run, people, tmp_path, monkeypatch):
     first, calls, fit = run("policies=erm"), [], Trial.__call__
     monkeypatch.setattr(Trial, "__call__", lambda self: calls.append(self) or fit(self))
@@ -113,6 +116,7 @@ def test_a_trial_can_be_sent_to_another_process(people, tmp_path):
     assert digest(other().tensors) != digest(here.tensors)
 
 
+@pytest.mark.slow
 def test_two_features_get_their_boundaries_drawn(run, tmp_path):
     paper = "published.bernoulli.optimal-control={density=0.1234, disparity=0.2, loss=0.3}"
     run("data={name='two-blobs', size=60}", "policies=optimal-control", paper)
