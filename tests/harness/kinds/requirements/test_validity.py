@@ -89,6 +89,7 @@ def test_a_disparity_just_over_its_level_is_seldom_met_however_often_people_recu
 @example(8, False, "estimator")
 @example(8, True, "train")
 @example(8, False, "ids")
+@example(11, True, "ids")
 def test_case_70_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, one_class, way):
     random = np.random.default_rng(copies)
     x, y = random.normal(size=(120, 100)), random.integers(2, size=120)
@@ -98,7 +99,7 @@ def test_case_70_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, o
         result = sh.train(nn.Linear(100, 2), (x[ids], y[ids]), wanted, overtime=0)
     else:
         rows = x[ids] + (way == "ids") * random.normal(0, 0.01, (len(ids), 100))
-        model = sh.ConstrainedClassifier(wanted, epochs=10)
+        model = sh.ConstrainedClassifier(wanted, epochs=30)
         result = model.fit(rows, y[ids], ids=ids if way == "ids" else None).result_
     assert result.accuracy["train"].value > 0.8
     assert (result.met, result.accuracy["held_out"].n) == (False, 60)

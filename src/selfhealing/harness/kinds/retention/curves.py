@@ -61,10 +61,10 @@ def draw_seeds(axes: Axes, values: Tensor, look: Mapping[str, Any]) -> Artist:
     Seeds may lose different groups, and then a mean would show a path that none of them took.
     """
     steps = range(values.shape[1])
-    axes.plot(steps, values.T, color=look["color"], alpha=0.2, lw=0.6)
+    axes.plot(steps, values.T.numpy(), color=look["color"], alpha=0.2, lw=0.6)
     axes.set_xlabel("step")
     axes.locator_params("x", integer=True)
-    return axes.plot(steps, values.quantile(0.5, 0), **look)[0]
+    return axes.plot(steps, values.quantile(0.5, 0).numpy(), **look)[0]
 
 
 def legend(figure: Figure, lines: Iterable[Artist], names: Iterable[str]) -> None:
