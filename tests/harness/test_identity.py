@@ -116,3 +116,13 @@ def test_case_18_the_weights_cache_tells_functions_apart(tmp_path, monkeypatch):
 
     assert trained(lambda weight: nn.init.constant_(weight, 1)) == 1
     assert trained(lambda weight: nn.init.constant_(weight, 2)) == 2
+
+
+@pytest.mark.filterwarnings("error:.*can't be identified")
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM, nn.RNN])
+def test_a_recurrent_layer_is_known_by_its_weights(layer):
+    def made(seed):
+        torch.manual_seed(seed)
+        return layer(3, 4)
+
+    assert digest(made(0)) == digest(made(0)) != digest(made(1))

@@ -52,3 +52,12 @@ def test_a_damaged_or_foreign_file_is_refused(saved, mlp, damage, cause):
 def test_an_unwritable_place_is_named(saved):
     with pytest.raises(sh.InputError, match="cannot write"):
         sh.save(saved[0], saved[1] / "inside-a-file")
+
+
+def test_saving_after_the_weights_changed_is_refused(mlp, digits, tmp_path):
+    model = copy.deepcopy(mlp)
+    healed = sh.heal(model, digits.train, embedding={"name": "pca", "rank": 30})
+    model.head.bias.data[0] += 1
+    with pytest.raises(sh.InputError, match="weights have changed since it was healed"):
+        sh.save(healed, tmp_path / "controller")
+    assert not list(tmp_path.iterdir())

@@ -52,6 +52,9 @@ def steps(monkeypatch):
         run(self)
 
     monkeypatch.setattr(TrainingLoop, "run", watched)
+    monkeypatch.setattr(
+        loop, "SNAPSHOT_SPACING", float("inf")
+    )  # so that no count follows the clock
     return Steps
 
 
@@ -64,11 +67,16 @@ def trained(spec, data, folder, model=None, seed=0):
 
 @pytest.mark.filterwarnings("ignore:not met")
 @pytest.mark.parametrize("spec", TRAINERS, ids=lambda spec: spec["name"])
-@pytest.mark.parametrize(("seconds", "left"), [(240, 5), (-1, 2)], ids=["epochs", "long epochs"])
+@pytest.mark.parametrize(
+    ("seconds", "snapshots", "left"),
+    [(240, False, 5), (-1, False, 2), (240, True, 2)],
+    ids=["killed after an epoch", "killed in a long epoch", "Ctrl-C"],
+)
 def test_a_stopped_run_resumes_to_the_same_weights(
-    spec, seconds, left, digits, steps, tmp_path, monkeypatch
+    spec, seconds, snapshots, left, digits, steps, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(loop, "SAVE_SECONDS", seconds)
+    monkeypatch.setattr(loop, "SNAPSHOT_SPACING", 0 if snapshots else float("inf"))
     whole = trained(spec, digits, None)
     steps.taken, steps.stop_at = 0, 13
     with pytest.raises(KeyboardInterrupt):

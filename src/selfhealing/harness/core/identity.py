@@ -11,6 +11,7 @@ import hashlib
 import json
 import re
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cache, cached_property
@@ -164,6 +165,8 @@ class _Description:
         return self.reduced(part)
 
     def module(self, module: nn.Module) -> Any:
+        if "_orig_mod" in module._modules:  # the wrapper that `torch.compile` returns
+            return ["compiled", self.of(module._modules["_orig_mod"])]
         if isinstance(module, torch.jit.ScriptModule):
             graph = str(getattr(module, "inlined_graph", ""))
             names = sorted(set(re.findall(r'GetAttr\[name="(\w+)"', graph)) - {"training"})
@@ -185,6 +188,8 @@ class _Description:
 
     def reduced(self, part: Any) -> Any:
         """What `copy` would rebuild it from, which is how an object states its content."""
+        if isinstance(part, weakref.ref):  # as recurrent layers keep of their own weights
+            return self.of(part())
         if isinstance(part, re.Pattern):
             return self.of([part.pattern, part.flags])
         try:

@@ -28,13 +28,22 @@ FORMAT = 1
 
 
 def save(healed: Healed, path: str | PathLike[str]) -> None:
-    """Write the controller of a model that `heal` returned. It replaces only a controller."""
+    """Write the controller of a model that `heal` returned.
+
+    The model's weights must be those that it was healed with. An existing file is replaced only
+    if it holds a controller.
+    """
     if not isinstance(healed, Healed):
         raise InputError(f"save takes what heal returned, not {type(healed).__name__}")
     for kind in ("embedding", "controller"):
         name = getattr(healed.recipe, kind)["name"]
         if name not in installed().entries[kind]:
             raise InputError(f"the {kind} {name} isn't registered, so it couldn't be loaded again")
+    if weights_digest(healed.model) != healed.recipe.weights:
+        raise InputError(
+            "the model's weights have changed since it was healed, so the saved controller "
+            "would fit neither version: put the earlier weights back, or heal the model again"
+        )
     to_record(healed).save(path, "recipe")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_map_only
 
 from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
 from selfhealing._progress.display import progress_bar
@@ -18,6 +19,9 @@ from selfhealing.api.scores import main_tensor, placement
 
 SAVE_SECONDS = 240.0
 """The most time between checkpoints in a long epoch, so that a kill loses under five minutes."""
+SNAPSHOT_SPACING = 50
+"""Between two copies of its state in memory, training runs this many times as long as a copy
+takes. So they cost 2% of the time, and Ctrl-C loses no more than that stretch."""
 
 
 class TrainingLoop:
@@ -37,6 +41,9 @@ class TrainingLoop:
         """The epochs that are over, and the steps of the present one."""
         self.batches: list[Tensor] = []
         self.loss_sum = torch.zeros(())
+        self._snapshot: dict[str, Any] | None = None
+        """A copy of the state that is newer than the checkpoint on disk, if there is one."""
+        self._next_snapshot = 0.0
 
     def draw_batches(self) -> list[Tensor]:
         """Begin an epoch, and give the rows of each of its steps."""
@@ -81,7 +88,11 @@ class TrainingLoop:
     def run(self) -> None:
         """Train the model in place, and leave it in eval mode."""
         checkpoint = self._resume()
-        with torch.enable_grad(), progress_bar(self.label) as bar:
+        with (
+            self._saved_on_ctrl_c(checkpoint),
+            torch.enable_grad(),
+            progress_bar(self.label) as bar,
+        ):
             while self.batches or self.continues():
                 self.batches = self.batches or self.draw_batches()
                 before = self.epoch * len(self.batches)
@@ -108,6 +119,8 @@ class TrainingLoop:
                 self._check(self.loss_sum)
                 self._save(checkpoint)
                 saved = monotonic()
+            elif checkpoint is not None and monotonic() >= self._next_snapshot:
+                self._take_snapshot()
             yield self.steps_done
             if self.cut_short():
                 return
@@ -123,9 +136,29 @@ class TrainingLoop:
 
     def _save(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is not None:
-            rows = torch.cat(self.batches) if self.batches else torch.zeros(0)
-            position = [self.epoch, self.steps_done, self.loss_sum, rows, [*map(len, self.batches)]]
-            checkpoint.save({**self.state_dict(), "position": position, "random": random_state()})
+            checkpoint.save(self._whole_state())
+            self._snapshot = None
+
+    def _whole_state(self) -> dict[str, Any]:
+        rows = torch.cat(self.batches) if self.batches else torch.zeros(0)
+        position = [self.epoch, self.steps_done, self.loss_sum, rows, [*map(len, self.batches)]]
+        return {**self.state_dict(), "position": position, "random": random_state()}
+
+    def _take_snapshot(self) -> None:
+        """Copy the state between two steps, since Ctrl-C may come when a step is half done."""
+        started = monotonic()
+        if self.loss_sum.isfinite():
+            self._snapshot = tree_map_only(Tensor, _cpu_copy, self._whole_state())
+        self._next_snapshot = monotonic() + SNAPSHOT_SPACING * (monotonic() - started)
+
+    @contextmanager
+    def _saved_on_ctrl_c(self, checkpoint: Checkpoint | None) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if checkpoint is not None and self._snapshot is not None:
+                checkpoint.save(self._snapshot)
+            raise
 
     def _resume(self) -> Checkpoint | None:
         if (checkpoints := active_checkpoints.get()) is None:
@@ -140,6 +173,10 @@ class TrainingLoop:
             self.load_state_dict(state)
             set_random_state(state["random"])
         return checkpoint
+
+
+def _cpu_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
