@@ -22,15 +22,18 @@ from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.modalities.text.lexicon import Lexicon
 from selfhealing.harness.modalities.text.speller import Pieces, Speller
-from selfhealing.harness.modalities.text.votes import Ballots
+from selfhealing.harness.modalities.text.votes import Ballots, best_scale
 from selfhealing.harness.modalities.text.word_control import WordControl
 from selfhealing.plugins.attacks.text.edits import Edits
+
+EDITS = {"threat": "edits", "max_drop": 0.05}
+"""There are too few reviews to show the default allowance."""
 
 
 @pytest.fixture(scope="module")
 def healed(trained, tokenizer, reviews):
     before = weights_digest(trained)
-    found = sh.heal(trained, reviews, tokenizer=tokenizer, threat="edits")
+    found = sh.heal(trained, reviews, tokenizer=tokenizer, **EDITS)
     assert weights_digest(trained) == before
     return found
 
@@ -135,13 +138,30 @@ def test_the_worst_tally_is_what_trying_every_edit_gives():
         torch.testing.assert_close(worst[label].diff() * (1 - 2 * label), known)
 
 
+def test_too_few_texts_for_the_allowance_change_nothing(trained, tokenizer, reviews):
+    with pytest.warns(UserWarning, match="give about 298 distinct samples"):
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, threat="edits")
+    texts = [*reviews[0][:20], "the plot was sueprb"]
+    torch.testing.assert_close(logits(healed, tokenizer, texts), logits(trained, tokenizer, texts))
+
+
+def test_votes_get_half_of_the_weight_that_the_held_out_texts_allow():
+    """The votes spoil the tenth text from a weight of 4, and protect the others from 2/`left`."""
+    scores, labels = torch.tensor([[4.0, 0]] * 10), torch.zeros(10).long()
+    tally = torch.tensor([[1.0, 0]] * 9 + [[0, 1.0]])
+
+    def scale(left):
+        return best_scale((tally, left * tally), scores, labels, lambda v: not v.argmax(1).any())
+
+    assert 2 / 1.2 < scale(left=1.2) <= 2
+    assert scale(left=0.8) == 0
+
+
 def test_training_moves_the_controller_and_stops_with_its_minutes(trained, tokenizer, reviews):
     model, data = copy.deepcopy(trained), [(text,) for text in reviews[0]]
     model.classifier.weight.data *= 0.1  # unsure, so that there is something to learn
     trainer = {"samples": 10**6, "learning_rate": 0.01}
-    healed = sh.heal(
-        model, reviews, tokenizer=tokenizer, threat="edits", trainer=trainer, minutes=0.01
-    )
+    healed = sh.heal(model, reviews, tokenizer=tokenizer, **EDITS, trainer=trainer, minutes=0.01)
     labels = torch.tensor(reviews[1])
     before, after = (
         TextTarget(Reader(m, tokenizer)).margins(data, labels) for m in (model, healed)
@@ -156,7 +176,10 @@ def test_a_defences_figures_do_not_depend_on_the_others_in_the_run(
     pd.DataFrame({"text": reviews[0], "label": reviews[1]}).to_csv(tmp_path / "a.csv", index=False)
     common = f"data = 'a.csv'\nmodel = '{saved}'\nsamples = 16\n"
     common += "threats = [{name = 'edits', queries = 20}]\n"
-    pd_row, fitted = "{name = 'PD', preset = 'paper-pid'}", "{name = 'fitted', threat = 'edits'}"
+    pd_row, fitted = (
+        "{name = 'PD', preset = 'paper-pid'}",
+        "{name = 'fitted', threat = 'edits', max_drop = 0.08}",
+    )
     found = []
     for name, defences in (("one", [pd_row]), ("two", [fitted, pd_row])):
         (tmp_path / "exp.toml").write_text(f"{common}defences = [{', '.join(defences)}]")
@@ -195,7 +218,7 @@ def test_case_85_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, rev
     settings = LoraConfig(target_modules=["q_lin"], task_type="SEQ_CLS")
     model = get_peft_model(copy.deepcopy(trained), settings)
     before = weights_digest(model)
-    sh.save(sh.heal(model, reviews, tokenizer=tokenizer, threat="edits"), tmp_path / "a")
+    sh.save(sh.heal(model, reviews, tokenizer=tokenizer, **EDITS), tmp_path / "a")
     healed = sh.load(tmp_path / "a", model)
     assert logits(healed, tokenizer, ["it was sueprb", "awfl"]).argmax(1).tolist() == [1, 0]
     assert weights_digest(model) == before

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import selfhealing as sh
 from selfhealing.api.reader import Reader
-from selfhealing.harness.healing import holdout
+from selfhealing.harness.healing.cost import Allowance
 
 TUCKER = {"name": "tucker", "rank": 9}
 PID = {"name": "pid", "ki": 0.5, "c": 0.1}
@@ -109,8 +109,8 @@ def test_an_adapter_gives_what_its_merged_weights_do_on_pairs(trained, tokenizer
 def test_the_default_keeps_accuracy_and_tuning_keeps_to_max_drop(trained, tokenizer, reviews):
     with pytest.warns(UserWarning, match="too few samples"):
         assert sh.heal(trained, reviews, tokenizer=tokenizer).recipe.tuning["share"] == 1
-    healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.1)
-    assert healed.recipe.tuning == {"share": 0.99, "drop": 0}
+    healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15)
+    assert (healed.summary()["share"], healed.summary()["drop"]) == (0.99, 0)
     tuned = sh.heal(trained, reviews, tokenizer=tokenizer, tune={"samples": 30})
     assert tuned.recipe.tuning["drop"] <= 0.02
     assert tuned.recipe.controller["name"] == "pid"
@@ -141,9 +141,9 @@ def test_bad_input_is_refused(trained, tokenizer, reviews, change, cause):
 def test_case_40_a_controller_that_keeps_every_dimension_says_so(
     trained, tokenizer, reviews, monkeypatch
 ):
-    monkeypatch.setattr(holdout, "affordable", lambda *_: False)
+    monkeypatch.setattr(Allowance, "accepts", lambda *_: False)
     with pytest.warns(UserWarning, match="every dimension is kept.*does nothing"):
-        healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.1)
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15)
     batch = tokenizer(reviews[0][:8], padding=True, return_tensors="pt")
     torch.testing.assert_close(healed(**batch).logits, trained(**batch).logits)
 

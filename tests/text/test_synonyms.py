@@ -87,7 +87,7 @@ def test_the_votes_are_fitted_against_every_attack_of_the_threat(
     """This WordNet lets "great" become "awful", so only a fit that ignores it trusts "great"."""
 
     def lead(threat):
-        healed = sh.heal(trained, reviews, tokenizer=tokenizer, threat=threat)
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, threat=threat, max_drop=0.05)
         great, superb = (
             float(healed.tally([tokenizer(word)["input_ids"]]).diff())
             for word in ("great", "superb")

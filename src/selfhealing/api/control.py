@@ -172,7 +172,8 @@ class DetectingLaw(Law):
     """A law that also says how unlike the clean data each sample is."""
 
     detector: Any
-    """A module from errors to p-values, with `fit(clean, disturbed, calibration)`."""
+    """A module from errors to p-values, with `fit(clean, disturbed, calibration)`. Its
+    `calibration` has a value for each held-out sample."""
 
     def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
         """The controlled output, and the (batch, errors) that the control was set from."""
@@ -181,6 +182,18 @@ class DetectingLaw(Law):
     def with_p_values(self, rollout: Rollout) -> tuple[Any, Tensor]:
         output, errors = self.with_errors(rollout)
         return output, self.detector(errors)
+
+
+class DeadBandLaw(DetectingLaw):
+    """A law that leaves a sample alone while its error at the first site is like clean data's."""
+
+    dead_band: Any
+    """A module from those errors to their oddness, with `fit(clean, disturbed)`. Control acts where
+    that is above its `edge`, a tensor of one value that `heal` sets."""
+
+    def first_errors(self, errors: Tensor) -> Tensor:
+        """Return the first site's part of what `with_errors` gives. No control has acted on it."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

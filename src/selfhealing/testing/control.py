@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._registry.lookup import build
-from selfhealing.api.control import Controller, Embedding
+from selfhealing.api.control import Controller, DeadBandLaw, Embedding
 from selfhealing.api.errors import brief
 from selfhealing.harness.healing.files import restored_law, to_record
 from selfhealing.harness.healing.heal import heal
@@ -37,6 +37,8 @@ def _check_loop(embedding: Embedding, controller: Controller) -> Iterator[str]:
     if healed.recipe.tuning.get("trained") == 0:  # as it is, it would pass by doing nothing
         for weight in healed.law.parameters():
             weight.data += 0.05 * torch.randn_like(weight)
+    if isinstance(healed.law, DeadBandLaw):  # which would leave these clean inputs alone
+        healed.law.dead_band.edge.fill_(-torch.inf)
     inputs = data.test.take(slice(5))[0].double()
     with torch.no_grad():
         together = healed(inputs)

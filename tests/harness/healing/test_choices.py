@@ -3,34 +3,18 @@
 import copy
 import warnings
 
-import numpy as np
 import pytest
 import torch
-from scipy import stats
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.healing.holdout import loss_bound
-
-
-@pytest.mark.parametrize("n", [10, 40, 300])
-@pytest.mark.parametrize(("spoiled", "mended"), [(0.03, 0), (0.1, 0.05), (0.3, 0.25)])
-def test_case_39_the_bound_holds_99_times_in_100_at_any_size(n, spoiled, mended):
-    """Summed exactly, over every outcome that isn't all but impossible."""
-    counts = np.array([(a, b, n - a - b) for a in range(n + 1) for b in range(n + 1 - a)])
-    chances = stats.multinomial.pmf(counts, n, [spoiled, mended, 1 - spoiled - mended])
-    missed = 0.0
-    for row, chance in zip(counts[chances > 1e-5], chances[chances > 1e-5], strict=True):
-        lost = torch.tensor([1, -1, 0]).repeat_interleave(torch.tensor(row))
-        missed += chance * (loss_bound(lost) < spoiled - mended)
-    assert missed <= 0.01
 
 
 @pytest.mark.parametrize("count", [50, 200])
 def test_case_39_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits):
     x = digits.test.take()[0]
     for seed in range(3):
-        with pytest.warns(UserWarning, match="too few samples.*about 1,170 samples"):
+        with pytest.warns(UserWarning, match="too few samples.*about 1,140 distinct samples"):
             healed = sh.heal(mlp, digits.train.split(count, seed)[0], embedding="pca", seed=seed)
         torch.testing.assert_close(healed(x), mlp(x), atol=1e-4, rtol=0)
 
@@ -41,7 +25,7 @@ def test_case_40_a_controller_that_does_nothing_says_so(sites):
     model = nn.Sequential(nn.Linear(4, 6))
     model[0].bias.data = -model[0].weight.data.sum(1) / 2
     with pytest.warns(UserWarning, match="the controller does nothing"):
-        healed = sh.heal(model, x, sites=sites, embedding="pca")
+        healed = sh.heal(model, x, sites=sites, embedding="pca", task="classes")
     torch.testing.assert_close(healed(x), model(x))
 
 
@@ -54,9 +38,10 @@ def test_only_the_site_that_helps_is_kept():
     model[1].bias.data.zero_(), model[2].bias.data.zero_()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        healed = sh.heal(model, x, embedding="pca")
+        healed = sh.heal(model, x, embedding="pca", task="classes")
     assert healed.describe() == ["input: rank 2 of 20"]
-    assert len(sh.heal(model, x, sites=["input", "0", "1"], embedding="pca").sites) == 3
+    named = sh.heal(model, x, sites=["input", "0", "1"], embedding="pca", task="classes")
+    assert len(named.sites) == 3
 
 
 @pytest.mark.slow

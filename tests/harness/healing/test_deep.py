@@ -105,7 +105,7 @@ def test_a_time_budget_ends_the_schedule_on_time(mlp, digits, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["threat", "autoencoder"])
-def test_fitting_resumes_after_a_kill_to_the_same_controller(
+def test_fitting_resumes_after_ctrl_c_to_the_same_controller(
     name, deep, digits, tmp_path, monkeypatch
 ):
     three = {"epochs": 3}
@@ -122,13 +122,14 @@ def test_fitting_resumes_after_a_kill_to_the_same_controller(
         run(self)
 
     monkeypatch.setattr(TrainingLoop, "run", watched)
+    monkeypatch.setattr("selfhealing.plugins.trainers.loop.SNAPSHOT_SPACING", 0)
     whole = sh.heal(deep, data, **options)
-    stop[0], steps = (total := next(steps) - 1), count(1)
+    stop[0], steps = next(steps) - 1, count(1)
     with pytest.raises(KeyboardInterrupt):
         sh.heal(deep, data, **options, checkpoint=tmp_path)
     stop[0], steps = 0, count(1)
     resumed = sh.heal(deep, data, **options, checkpoint=tmp_path)
-    assert next(steps) - 1 == total // 3
+    assert next(steps) - 1 == 1
     assert resumed.summary() == whole.summary()
     assert resumed(data[0]).equal(whole(data[0]))
     assert not resumed(data[0]).equal(deep(data[0]))

@@ -71,14 +71,16 @@ def test_it_compiles_as_one_graph(healed, digits):
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_it_exports_with_detect(suffix, healed, digits, tmp_path):
     x, file = digits.test.take(slice(7))[0], tmp_path / f"healed{suffix}"
+    x[3:] = faded(x[3:])
     sh.export(healed, file, x, detect=True)
     if suffix == ".pt2":
         found = torch.export.load(file).module()(x)
     else:
         session = pytest.importorskip("onnxruntime").InferenceSession(file)
-        found = torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
-    torch.testing.assert_close(found[:, :-1], healed(x), atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(found[:, -1], healed.detect(x), atol=0.02, rtol=0)
+        outputs = session.run(names := ["scores", "p_value"], {"input": x.numpy()})
+        found = dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+    torch.testing.assert_close(found["scores"], healed(x), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(found["p_value"], healed.detect(x), atol=0.02, rtol=0)
 
 
 def test_a_users_own_disturbance_is_learned_on_a_table():
@@ -86,7 +88,7 @@ def test_a_users_own_disturbance_is_learned_on_a_table():
     model = nn.Sequential(nn.Linear(6, 3))
     model[0].weight.data, model[0].bias.data = 4 * torch.eye(3, 6), torch.zeros(3)
     x[:, 5], drift = 0.1 * x[:, 5], torch.tensor([2.0, 0, 0, 0, 0, 2.0])  # the last column tells
-    options = {"trainer": {"samples": 8000}, "max_drop": 0.05}
+    options = {"trainer": {"samples": 8000}, "max_drop": 0.05, "task": "classes"}
     healed = sh.heal(model, x, disturbances=lambda rows: rows + drift, **options)
     y = model(x).argmax(1)
     assert accuracy(model, x + drift, y) < 0.6

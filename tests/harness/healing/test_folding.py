@@ -133,7 +133,9 @@ def test_weights_are_folded_once_and_again_after_any_change(fitted, change, monk
 
 @pytest.mark.slow
 def test_an_export_has_the_folded_weights_and_leaves_the_model_alone(fitted, tmp_path):
-    healed, x = copy.deepcopy(fitted[0]), fitted[1]
+    whole, x = copy.deepcopy(fitted[0]), fitted[1]
+    whole.law.projections = whole.law.projections[1:]  # the input's site would prevent folding
+    healed = sh.Healed(whole.model, whole.sites[1:], whole.law, whole.recipe)
     before = healed.model(x)
     sh.export(healed, tmp_path / "healed.pt2", x)
     program = torch.export.load(tmp_path / "healed.pt2")
@@ -150,7 +152,9 @@ def test_an_export_folds_a_published_models_own_normalisation(tmp_path):
         torch.rand(99, 1, 4, 4),
     )
     embedding, trainer = {"name": "residual", "form": "affine"}, {"name": "pgd-at", "epochs": 1}
-    healed = sh.heal(model, x, sites=["1"], embedding=embedding, eps=0.1, trainer=trainer)
+    healed = sh.heal(
+        model, x, sites=["1"], embedding=embedding, eps=0.1, trainer=trainer, task="classes"
+    )
     assert healed.folds.places
     sh.export(healed, tmp_path / "healed.pt2", x)
     found = torch.export.load(tmp_path / "healed.pt2").module()(x)

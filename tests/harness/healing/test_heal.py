@@ -189,5 +189,5 @@ def test_it_takes_keywords_and_any_grad_mode_and_leaves_no_hook(digits):
 )
 def test_bad_input_gets_one_line(change, cause):
     with pytest.raises(sh.InputError, match=cause) as refusal:
-        sh.heal(Network(), **{"data": torch.rand(60, 1, 8, 8), **change})
+        sh.heal(Network(), **{"data": torch.rand(60, 1, 8, 8), "task": "classes", **change})
     assert "\n" not in str(refusal.value)

@@ -66,8 +66,10 @@ def test_a_segmenter_is_healed_without_a_threat_or_labels():
     model = nn.Sequential(nn.Conv2d(3, 3, 1))
     model[0].bias.data = -model[0].weight.data.sum((1, 2, 3)) / 2
     with pytest.raises(sh.InputError, match="feedback is for classifiers"):
-        sh.heal(model, x)
-    healed = sh.heal(model, x, embedding="pca")
+        sh.heal(model, x, task="masks")
+    with pytest.raises(sh.InputError, match='task="masks"'):
+        sh.heal(model, x, embedding="pca")
+    healed = sh.heal(model, x, embedding="pca", task="masks")
     shifted = x[:50] + torch.tensor([0.3, -0.3, 0]).view(3, 1, 1)
     labels = model(x[:50]).argmax(1)
     kept = [(each(shifted).argmax(1) == labels).float().mean() for each in (model, healed)]

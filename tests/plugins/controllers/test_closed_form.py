@@ -61,4 +61,4 @@ def test_greedy_keeps_c_over_one_plus_c_of_what_lies_off_the_subspace(c):
 
 def test_lqr_refuses_a_large_state():
     with pytest.raises(sh.InputError, match=r"up to 4096 values.*'input' has 4900"):
-        sh.heal(nn.Flatten(), torch.rand(20, 1, 70, 70), controller="lqr")
+        sh.heal(nn.Flatten(), torch.rand(20, 1, 70, 70), controller="lqr", task="classes")

@@ -1,133 +1,140 @@
-"""What healing costs in clean accuracy on held-out samples, and keeping that within `max_drop`.
+"""Keeping what healing costs on clean data within `max_drop`.
+
+The cost is judged on samples that the fit didn't see. Copies of a sample are held out with it, and
+count once. A controller is accepted only if all of these hold:
+
+- An exact one-sided 95% bound on the accuracy that it loses is within `max_drop`.
+- No class loses more than `max_drop`, beyond what chance explains. Against a threat to tensors it
+  may lose twice that, since robustness costs the hard classes most. About 100 samples of each rare
+  class, or half of it, are held out for this. Subspaces need labels to tell which classes are rare.
+- Every other output of the model keeps the same bound on its mean change, in units of its standard
+  deviation. One value counts for at most one unit, and a whole number counts as 1 if it changes.
+
+`healed.summary()` has the measured `drop` and its `drop_bound`, the `worst_class` with its
+`worst_class_drop`, and a `class_drop_bound` that holds for every class that was held out. With
+several outputs it has the `worst_output`, its `worst_output_change` and `output_change_bound`.
 
 Without labels, `max_drop` limits the share of the model's answers that change. That is stricter,
-since an answer that is mended then counts as lost, so give labels if you have them. Below 80
-samples (40 texts) none can be spared, and the cost is judged on the training samples themselves.
+since an answer that is mended then counts as lost, so give labels if you have them.
 
-- Feedback, with the default 0.01: The controller is moved back towards its start, until the
-  one-sided 95% limit of the cost is within `max_drop`. A tenth of the data is held out for that, up
-  to 2,000 samples.
-- Against a threat, with the default 0.15: The same as for feedback, with a warning. Robustness to a
-  large budget costs more than this on some data, such as 8/255 on CIFAR-10: raise it there.
-- Subspaces, and all fits on texts, with the default 0.02: Larger ranks are kept, or less of the
-  training.
-- A fixed `rank` or a `smoothing`: There is no limit by default. `heal` states the cost, and refuses
-  if you gave a `max_drop` that it breaks.
+| way of fitting | default | where it costs too much | fewest samples at the default |
+|---|---|---|---|
+| Feedback | 0.01 | Its dead band is widened. | 598 |
+| Against a threat to tensors | 0.15 | It is moved back towards its untrained weights. | 38 |
+| Against a threat to texts | 0.02 | The same, with a milder lexicon and lighter votes | 298 |
+| Subspaces, with 99% confidence | 0.02 | Larger ranks are kept. | about 1,140 |
+
+With fewer samples the controller does nothing, and `heal` says so. Robustness to a large budget
+costs more than 0.15 on some data, such as 8/255 on CIFAR-10: raise `max_drop` there.
+
+A fixed `rank` or a `smoothing` has no limit by default. `heal` states the cost, and refuses if you
+gave a `max_drop` that it breaks. Without one, a fixed rank is fitted on every sample, so its `drop`
+is measured on samples that it has seen, and has no bound.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from math import sqrt
-from typing import Any
+from collections.abc import Mapping
+from math import ceil, isfinite
 
 import torch
-from scipy import stats
-from torch import Tensor, nn
+from torch import Tensor
 
-from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.tasks import criterion_for
+from selfhealing.harness.healing.cost import NO_COST, Allowance, CleanCost
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.inputs.batches import AnyBatch
-from selfhealing.harness.inputs.task_labels import fitting_labels
+from selfhealing.harness.healing.held_out import HeldOut
 
 _HALVINGS = 5
 """Training that costs too much is taken back to within 1/32 of the most that can be kept."""
-_ONE_SIDED_95 = float(stats.norm.ppf(0.95))
+_FOR_CLEAN_FITS = (
+    "give a threat to fit against, or choose the sites and the embedding's rank yourself"
+)
 
 
-class HeldOut:
-    """Samples that fitting doesn't see, with the undefended model's answers on them."""
+def shrink_to_allowance(
+    healed: Healed, start: Mapping[str, Tensor], held: HeldOut, allowance: Allowance
+) -> dict[str, float | str]:
+    """Move the law back towards its weights at the `start`, until `allowance` accepts its cost.
 
-    def __init__(
-        self,
-        scorer: Callable[[nn.Module, Any], Callable[[Any], Tensor]],
-        model: nn.Module,
-        batches: Sequence[AnyBatch],
-        samples: Samples | None = None,
-    ) -> None:
-        self.scorer, self.model, self.samples = scorer, model, samples
-        self.inputs = [inputs for inputs, _ in batches]
-        scores, given = self.scores(model), [each for _, each in batches if each is not None]
-        known = torch.cat(given).cpu() if given else None
-        self.labels = fitting_labels(known, scorer(model, self.inputs[0]), scores)
-        self.criterion = criterion_for(self.labels)
-        self.before = self.right(scores)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def scores(self, model: nn.Module, batches: Sequence[Any] | None = None) -> Tensor:
-        return torch.cat([*map(self.scorer(model, self.inputs[0]), batches or self.inputs)]).cpu()
-
-    def right(self, scores: Tensor) -> Tensor:
-        """For each of the first samples: 1 if `scores` gets it right, or its pixels' share."""
-        return self.criterion.credit(scores, self.labels[: len(scores)])
-
-    def lost(self, healed: nn.Module) -> Tensor:
-        """Per sample: 1 where `healed` spoils the model's answer, -1 where it mends it."""
-        return self.before - self.right(self.scores(healed))
-
-    def drop(self, scores: Tensor) -> float:
-        return float((self.before - self.right(scores)).double().mean())
-
-
-def likely_most(lost: Tensor) -> float:
-    """The one-sided 95% limit of the mean of `lost`, by the normal approximation."""
-    values = lost.double()
-    return float(values.mean() + _ONE_SIDED_95 * values.std(correction=0) / sqrt(len(values)))
-
-
-def taken_back(
-    healed: Healed,
-    start: Mapping[str, Tensor],
-    held: HeldOut,
-    allowance: float,
-    cost: Callable[[Tensor], float] = likely_most,
-    warn: bool = True,
-) -> dict[str, float]:
-    """Move the law back towards its weights at the `start`, until its cost is within `allowance`.
-
-    Returns the clean accuracy that is then lost, and the share of the training that is kept.
+    Returns the figures of that cost, with the share of the training that is kept.
     """
-    trained = {name: each.clone() for name, each in healed.law.state_dict().items()}
+    trained = {name: weights.clone() for name, weights in healed.law.state_dict().items()}
 
-    def lost_at(share: float) -> Tensor:
-        floats = {name: each for name, each in trained.items() if each.is_floating_point()}
-        mixed = {name: start[name].lerp(each, share) for name, each in floats.items()}
+    def keep(share: float) -> None:
+        mixed = {
+            name: start[name].lerp(weights, share)
+            for name, weights in trained.items()
+            if weights.is_floating_point()
+        }
         healed.law.load_state_dict(mixed, strict=False)
-        return held.lost(healed)
 
-    kept, lost = 1.0, held.lost(healed)
-    if (whole := cost(lost)) > allowance:
-        kept = 0.0
-        for step in range(1, _HALVINGS + 1):
-            kept += 2**-step * (cost(lost_at(kept + 2**-step)) <= allowance)
-        if cost(lost := lost_at(kept)) > allowance:
-            raise too_costly(cost(lost), allowance)
-    if kept < 1 and warn:
+    whole = held.cost(healed)
+    if allowance.accepts(whole):
+        return {**whole.figures(), "trained": 1.0}
+    kept, kept_cost = 0.0, None
+    for step in range(1, _HALVINGS + 1):
+        keep(kept + 2**-step)
+        if allowance.accepts(cost := held.cost(healed)):
+            kept, kept_cost = kept + 2**-step, cost
+    keep(kept)
+    if kept_cost is None and not answers_alike(healed, held):
+        kept_cost = held.cost(healed)
+        if not allowance.accepts(kept_cost):
+            raise too_costly(kept_cost, allowance)
+    if not warn_of_too_few(len(held), allowance):
         warnings.warn(
-            f"the fitted controller would cost up to {whole:.1%} of clean accuracy, and max_drop "
-            f"allows {allowance:.1%}, so {kept:.0%} of its training is kept: give it more time "
-            "or data, or a larger max_drop",
+            f"the fitted controller would cost {allowance.objection(whole)}, and max_drop allows "
+            f"{allowance.max_drop:.1%}, so {kept:.0%} of its training is kept: give it more time "
+            f"or data, or {larger_max_drop(whole, allowance)} to keep all of it",
             stacklevel=1,
         )
-    return {"drop": float(lost.double().mean()), "trained": kept}
+    figures = NO_COST if kept_cost is None else kept_cost.figures(allowance.max_drop)
+    return {**figures, "trained": kept}
 
 
-def stated_cost(lost: Tensor, max_drop: float | None, usual: float) -> dict[str, float]:
-    """The cost of a controller whose size the user fixed. Only their own `max_drop` refuses it."""
-    drop = float(lost.double().mean())
-    if max_drop is not None and likely_most(lost) > max_drop:
-        raise too_costly(likely_most(lost), max_drop)
-    if max_drop is None and drop > usual:
-        message = f"with the settings that were given, healing costs {drop:.1%} of clean accuracy"
-        warnings.warn(message, stacklevel=1)
-    return {"drop": drop}
+def answers_alike(healed: Healed, held: HeldOut) -> bool:
+    """Whether `healed` has the model's own scores, up to rounding."""
+    scores, plain = held.scores(healed), held.plain_scores
+    rounding = 1e-3 * float(plain.abs().nan_to_num(0, 0, 0).max())
+    return torch.allclose(scores, plain, rtol=0, atol=rounding, equal_nan=True)
 
 
-def too_costly(cost: float, allowance: float) -> InputError:
+def check_fixed_size(cost: CleanCost, max_drop: float | None, usual: Allowance) -> None:
+    """Refuse a controller of the user's size for their own `max_drop`, or warn of a large cost."""
+    if max_drop is not None:
+        if not (allowance := Allowance(max_drop, usual.class_factor)).accepts(cost):
+            raise too_costly(cost, allowance)
+    elif cost.drop > usual.max_drop:
+        warnings.warn(
+            f"with the settings that were given, healing costs {cost.drop:.1%} of clean accuracy",
+            stacklevel=1,
+        )
+
+
+def too_costly(cost: CleanCost, allowance: Allowance) -> InputError:
     return InputError(
-        f"with these settings healing costs up to {cost:.1%} of clean accuracy on held-out "
-        f"samples, and max_drop allows {allowance:.1%}: change one or the other"
+        f"with these settings healing costs {allowance.objection(cost)} on held-out samples, and "
+        f"max_drop allows {allowance.max_drop:.1%}: change one or the other"
     )
+
+
+def larger_max_drop(cost: CleanCost, allowance: Allowance) -> str:
+    """Spell the argument that would accept `cost`."""
+    return f"max_drop={min(0.99, ceil(100 * allowance.needed_for(cost)) / 100):g}"
+
+
+def warn_of_too_few(held: int, allowance: Allowance, held_share: float = 0.5) -> bool:
+    """Say so, and return True, if `held` samples can't show any controller to be safe."""
+    if held >= (needed := allowance.fewest_samples):
+        return False
+    more = f"about {needed / held_share:,.0f} distinct samples, or " if isfinite(needed) else ""
+    warn_of_nothing(
+        f"too few samples: {held} held-out ones can't show that healing costs at most "
+        f"{allowance.max_drop:.1%} of accuracy",
+        f"give {more}a larger max_drop",
+    )
+    return True
+
+
+def warn_of_nothing(cause: str, remedy: str = _FOR_CLEAN_FITS) -> None:
+    warnings.warn(f"{cause}, so the controller does nothing: {remedy}", stacklevel=1)

@@ -14,30 +14,35 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from selfhealing._models.outputs import other_outputs, output_tensors, scores_in
 from selfhealing._torch.precision import without_autocast
-from selfhealing.api.control import DetectingLaw
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
-from selfhealing.api.scores import placement, score_tensor
+from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen, without_tf32
 from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_for
 from selfhealing.harness.healing.traced import Traceable
 
-_INPUT, _OUTPUT = "input", "scores"
+_INPUT, _SCORES, _P_VALUE = "input", "scores", "p_value"
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 """Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
 _TOLERANCE, _ROUNDINGS = 1e-3, 16
 """The file's scores may differ by this share of the largest, or by as many rounding errors."""
 _P_TOLERANCE = 0.05
+"""Rounding can move a p-value by a step, so it isn't held to the scores' tolerance."""
 
 _Inputs = dict[str, Tensor]
-_Runner = Callable[[_Inputs], Tensor]
+_Runner = Callable[[_Inputs], list[Tensor]]
 
 
 def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool = False) -> None:
-    """Write the model and its controller as one graph, which returns the class scores.
+    """Write the model and its controller as one graph.
+
+    The file returns the scores alone if that is the model's only output. Otherwise it returns every
+    output, in a tuple if the model does, and else in a dict with the model's own names. It holds no
+    value of `example`.
 
     The file is run before it is written, and must agree with `healed` at other batch sizes.
 
@@ -45,7 +50,8 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
     `input_ids` and `attention_mask` by name, and `token_type_ids` if the example has them, at any
     length.
 
-    An ONNX file has the input `input` and the output `scores`, and must be under 2 GB. `pmp` and
+    An ONNX file has the input `input`, and must be under 2 GB. Its outputs have the model's names.
+    Where it gives none, they are `scores`, and `output_1` and so on by position. `pmp` and
     smoothing are refused, since both loop for as long as each input needs, and so is a defence that
     mends words.
 
@@ -53,27 +59,29 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
         healed: What `heal` or `load` returned.
         path: A name that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
         example: A batch of inputs of any size; for a language model, its tokenizer's output.
-        detect: Add a last column to the scores, which holds the p-values of `healed.detect`.
+        detect: Add the output `p_value`, which is that of `healed.detect`. A .pt2 file then
+            returns a dict, with the names that an ONNX file has.
     """
     file = Path(path).expanduser()
     check_format(file)
     _check_exportable(healed)
-    if detect and not isinstance(healed.law, DetectingLaw):
-        raise InputError("detect needs the feedback controller, which is heal's default")
+    if detect:
+        healed.detecting_law()
     with frozen(healed, 0), without_autocast(placement(healed)[0]):
         healer = healer_for(healed.model, texts=healed.sites[0].tokens)
         traceable = Traceable(healed.model, healed.sites, healed.law, healed.folds)
-        module, inputs, free_axes = healer.graph(
-            _Detecting(traceable) if detect else traceable, example
-        )
-        module.training = traceable.training = False
+        module, inputs, free_axes = healer.graph(_PlainOutputs(traceable, detect), example)
+        for part in module.modules():
+            part.training = False
         try:
+            names = list(_expected(healed, _resized(inputs, _TRACED_BATCH), detect))
             with _quiet(), without_tf32():  # the exporter fails on some settings of it
                 program = _traced(module, _resized(inputs, _TRACED_BATCH), free_axes)
-                content, run = _FORMATS[file.suffix.lower()](program, list(inputs))
+                content, run = _FORMATS[file.suffix.lower()](program, list(inputs), names)
             with without_tf32():
                 for size in _CHECKED_BATCHES:
-                    _check_agrees(healed, batch := _resized(inputs, size), run(batch), detect)
+                    batch = _resized(inputs, size)
+                    _check_agrees(healed, _expected(healed, batch, detect), run(batch))
         except (InputError, MemoryError):
             raise
         except Exception as error:  # the exporters' and the runtime's errors share no base
@@ -81,15 +89,43 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
     write_atomically(file, content)
 
 
-class _Detecting(nn.Module):
-    def __init__(self, traceable: Traceable) -> None:
-        super().__init__()
-        self.traceable, self.training = traceable, False
+class _PlainOutputs(nn.Module):
+    """Returns built-in types, since a library's own would need that library to be loaded."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        output, p_values = self.traceable.with_p_values(inputs)
-        scores = score_tensor(output)
-        return torch.cat([scores.reshape(scores.shape[0], -1), p_values[:, None].to(scores)], 1)
+    def __init__(self, traceable: Traceable, detect: bool) -> None:
+        super().__init__()
+        self.traceable, self.detect = traceable, detect
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.detect:
+            output, p_values = self.traceable.with_p_values(*args, **kwargs)
+            return {**_named_outputs(output), _P_VALUE: p_values}
+        outputs = _named_outputs(output := self.traceable(*args, **kwargs))
+        if len(outputs) == 1:
+            return outputs[_SCORES]
+        return tuple(outputs.values()) if type(output) in (tuple, list) else outputs
+
+
+def _named_outputs(output: Any) -> dict[str, Tensor]:
+    """Return what the file gives of the model's `output`, by the names that it has there."""
+    scores, others = scores_in(output), other_outputs(output)
+    if not others:
+        return {_SCORES: scores}
+    named = {}
+    for name, tensor in output_tensors(output).items():
+        if name in others:
+            named[f"output_{name}" if name[0].isdigit() else name] = tensor
+        elif tensor is scores:
+            named[_SCORES if name[0].isdigit() else name] = tensor
+    return named
+
+
+def _expected(healed: Healed, inputs: _Inputs, detect: bool) -> dict[str, Tensor]:
+    args, kwargs = _call(inputs)
+    outputs = _named_outputs(healed(*args, **kwargs))
+    if detect and _P_VALUE in outputs:
+        raise InputError(f"the model has an output {_P_VALUE!r} of its own: export without detect")
+    return outputs | ({_P_VALUE: healed.detect(*args, **kwargs)} if detect else {})
 
 
 def check_format(file: Path) -> None:
@@ -134,31 +170,35 @@ def _traced(module: nn.Module, inputs: _Inputs, free_axes: int) -> ExportedProgr
         return trace(strict=True)
 
 
-def _as_pt2(program: ExportedProgram, _names: list[str]) -> tuple[bytes, _Runner]:
-    torch.export.save(program, content := io.BytesIO())
+def _as_pt2(
+    program: ExportedProgram, _inputs: list[str], _outputs: list[str]
+) -> tuple[bytes, _Runner]:
     module = program.module()
+    program.example_inputs = None  # which are the user's samples, and would be saved
+    torch.export.save(program, content := io.BytesIO())
 
-    def run(inputs: _Inputs) -> Tensor:
+    def run(inputs: _Inputs) -> list[Tensor]:
         args, kwargs = _call(inputs)
-        scores: Tensor = module(*args, **kwargs)
-        return scores
+        return list(output_tensors(module(*args, **kwargs)).values())
 
     return content.getvalue(), run
 
 
-def _as_onnx(program: ExportedProgram, names: list[str]) -> tuple[bytes, _Runner]:
+def _as_onnx(
+    program: ExportedProgram, inputs: list[str], outputs: list[str]
+) -> tuple[bytes, _Runner]:
     import onnxruntime
 
     converted = torch.onnx.export(
-        program, (), dynamo=True, input_names=names, output_names=[_OUTPUT], verbose=False
+        program, (), dynamo=True, input_names=inputs, output_names=outputs, verbose=False
     )
     assert converted is not None
     content = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
-    def run(inputs: _Inputs) -> Tensor:
-        feed = {each.name: inputs[each.name].cpu().numpy() for each in session.get_inputs()}
-        return torch.from_numpy(session.run(None, feed)[0])
+    def run(given: _Inputs) -> list[Tensor]:
+        feed = {each.name: given[each.name].cpu().numpy() for each in session.get_inputs()}
+        return [torch.from_numpy(values) for values in session.run(outputs, feed)]
 
     return content, run
 
@@ -166,21 +206,27 @@ def _as_onnx(program: ExportedProgram, names: list[str]) -> tuple[bytes, _Runner
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
 
 
-def _check_agrees(healed: Healed, inputs: _Inputs, found: Tensor, detect: bool) -> None:
-    args, kwargs = _call(inputs)
-    expected = score_tensor(healed(*args, **kwargs)).cpu()
-    if detect:  # rounding can move a p-value by a step, so it isn't held to the scores' tolerance
-        p_values, found = found[:, -1].cpu(), found[:, :-1]
-        if not (p_values - healed.detect(*args, **kwargs).cpu()).abs().max() <= _P_TOLERANCE:
-            raise InputError(f"{_named(healed)} can't be exported: the file's p-values differ")
-    share = max(_TOLERANCE, _ROUNDINGS * torch.finfo(expected.dtype).eps)
-    alike = found.numel() == expected.numel()
-    gap = float((found.cpu().flatten() - expected.flatten()).abs().max()) if alike else torch.inf
-    if not gap <= share * max(1.0, float(expected.abs().max())):
-        raise InputError(
-            f"{_named(healed)} can't be exported: the graph's scores are off by {gap:.3g} at "
-            f"batch size {len(expected)}, as they are for a random model or one that calls NumPy"
-        )
+def _check_agrees(healed: Healed, expected: dict[str, Tensor], found: list[Tensor]) -> None:
+    for (name, wanted), given in zip(expected.items(), found, strict=True):
+        gap = torch.inf
+        if given.numel() == wanted.numel():
+            gap = float((given.cpu().double().flatten() - wanted.cpu().flatten()).abs().max())
+        if not gap <= _tolerance(name, wanted):
+            what = "scores are" if name == _SCORES else f"output {name!r} is"
+            raise InputError(
+                f"{_named(healed)} can't be exported: the graph's {what} off by {gap:.3g} at batch "
+                f"size {wanted.shape[0] if wanted.ndim else 1}, as happens for a random model or "
+                "one that calls NumPy"
+            )
+
+
+def _tolerance(name: str, wanted: Tensor) -> float:
+    if not wanted.is_floating_point():
+        return 0.0
+    if name == _P_VALUE:
+        return _P_TOLERANCE
+    share = max(_TOLERANCE, _ROUNDINGS * torch.finfo(wanted.dtype).eps)
+    return share * max(1.0, float(wanted.abs().max()))
 
 
 @contextmanager

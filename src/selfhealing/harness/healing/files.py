@@ -24,7 +24,8 @@ from selfhealing.harness.healing.healer import Healer, healer_for
 from selfhealing.harness.healing.migrations import as_first_released
 from selfhealing.harness.healing.rollout import INPUT
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 gave feedback a dead band. A file of format 1 opens as it is, without one."""
 
 
 def save(healed: Healed, path: str | PathLike[str]) -> None:
@@ -52,7 +53,7 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
     record = Record.read(Path(path).expanduser())
     if "recipe" not in record.notes:
         raise InputError(f"{path} holds no controller")
-    if record.notes["format"] != FORMAT:
+    if record.notes["format"] not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
     with frozen(model := runnable(model), 0):
         recipe = Recipe(**record.notes["recipe"])

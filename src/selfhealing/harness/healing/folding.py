@@ -6,8 +6,8 @@ normalisation between them is linear too, and goes in as well. The model is not 
 The folded weights are kept with a copy of the values that they came from, and each pass compares
 that copy with the present values. Torch's version counters would miss `.data` and NumPy.
 
-This applies to maps of up to 128 features, and exported graphs hold the product too. Other sites,
-and compiled graphs, apply the map to the states.
+This applies to maps of up to 128 features. Exported graphs hold the product too, unless the input
+is a site. Other sites, and compiled graphs, apply the map to the states.
 """
 
 from collections import Counter

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from selfhealing._models.outside import described, outside_of
@@ -12,24 +11,20 @@ from selfhealing._models.prepared import runnable
 from selfhealing._registry.lookup import Spec, describe
 from selfhealing._torch.precision import without_autocast
 from selfhealing._torch.state import seeded
-from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.allowance import HeldOut
 from selfhealing.harness.healing.clean import CleanFit
 from selfhealing.harness.healing.embedding_fits import EmbeddingFits
 from selfhealing.harness.healing.healed import Healed, Recipe
-from selfhealing.harness.healing.healer import BATCH_SIZE, Healer, healer_for
+from selfhealing.harness.healing.healer import Healer, healer_for
 from selfhealing.harness.healing.settings import HealSettings, with_preset
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.threats import named_threat, threat_settings
 from selfhealing.harness.training.checkpoints import checkpointing
-
-_FEWEST_HELD = 8
 
 
 def heal(
@@ -50,6 +45,7 @@ def heal(
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = UNIT,
     max_drop: float | None = None,
+    task: Literal["classes", "masks"] | None = None,
     tolerance: float | None = None,
     ignore_index: int | None = None,
     batch_size: int | None = None,
@@ -91,14 +87,17 @@ def heal(
             it, whose robustness `evaluate` and its own `certify` can prove.
         bounds: The range of valid input values. Without a threat or smoothing, the default
             gives way to the data's own range.
-        max_drop: The most clean accuracy (0 to 1) that healing may cost, judged on held-out
-            training data. The default is 0.01 for feedback, 0.15 against a threat to tensors, and
-            else 0.02. If you fix the embedding's size or the smoothing, their cost is
+        max_drop: The most clean accuracy (0 to 1) that healing may cost, with 95% confidence
+            on held-out training data. The default is 0.01 for feedback, 0.15 against a threat to
+            tensors, and else 0.02. If you fix the embedding's size or the smoothing, their cost is
             only stated unless you give it.
+        task: Says that the outputs are class scores, for each sample or each pixel. It is needed
+            only without labels, where the model and its outputs don't show that.
         tolerance: For a regressor, the largest error that counts as right in that accuracy.
             The default is the error that the model stays within on nine samples in ten.
         ignore_index: For a segmenter, the value of pixels that don't count, if not 255.
-        batch_size: Samples per pass, unless `data` is a DataLoader.
+        batch_size: The most samples in one pass of the model, in training too. A DataLoader's own
+            batches are read as they are.
         tokenizer: A language model's tokenizer. The default is the one published with it.
         tune: For texts, choose the ranks and gains on held-out training data.
         checkpoint: A folder in which fitting saves its state, so that the same call resumes.
@@ -125,7 +124,7 @@ def heal(
     given |= {"trainer": trainer, "minutes": minutes, "smoothing": smoothing, "tune": tune}
     given |= {
         "disturbances": disturbances,
-        "preset": preset,
+        "task": task,
         "max_drop": max_drop,
         "batch_size": batch_size,
     }
@@ -157,23 +156,16 @@ def fit_controller(
             weights_digest(model),
             list(data.example.shape[1:]) if isinstance(data.example, Tensor) else None,
             threat=threat_settings(settings.threat) if settings.threat else None,
-            bounds=data.bounds,
+            bounds=data.bounds if settings.smoothing else None,
             smoothing=settings.smoothing.model_dump() if settings.smoothing else None,
         )
-        clean = CleanFit(healer, model, data, sites, settings, recipe)
-        healed = clean.fit(healer.clean_batches(model, data, settings, seed), reused)
-        if settings.trainer is not None:
-            held, rest = _divided(healer, data.samples)
-            batches = healer.batches(model, held, settings.batch_size or BATCH_SIZE)
-            batches = [(inputs, labels if data.labelled else None) for inputs, labels in batches]
-            judged = HeldOut(healer.scorer, model, batches, held)
-            healed = healer.learn(healed, data.with_samples(rest), judged, settings)
+        if settings.trainer is None:
+            clean = CleanFit(healer, model, data, sites, settings, recipe)
+            healed = clean.fit(data.batches(), reused)
+        else:
+            data, held = healer.divided(model, data, settings)
+            clean = CleanFit(healer, model, data, sites, settings, recipe)
+            healed = clean.fit(healer.clean_batches(model, data, settings, seed), reused)
+            healed = healer.learn(healed, data, held, settings)
         healed.law.requires_grad_(False)
         return healed
-
-
-def _divided(healer: Healer, samples: Samples) -> tuple[Samples, Samples]:
-    """The held-out samples and the others. Data too small to spare any stands for both."""
-    count = min(healer.most_held, int(healer.held_share * len(samples)))
-    parts = samples.split(count, int(torch.randint(2**31, ())))
-    return parts if count >= _FEWEST_HELD else (samples, samples)

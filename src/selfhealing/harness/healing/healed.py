@@ -1,8 +1,9 @@
 """The module that `heal` returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +16,13 @@ from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.folding import Folds
 from selfhealing.harness.healing.hooks import in_eval_mode_for_a_pass
 from selfhealing.harness.healing.methods import under_control
-from selfhealing.harness.healing.rollout import bind
+from selfhealing.harness.healing.rollout import bind, has_gaps
 from selfhealing.harness.healing.traced import TraceableCache
+from selfhealing.harness.inputs.batches import batches
+from selfhealing.harness.inputs.published import read_for
+
+_FEWEST_TO_DETECT = 20
+"""The smallest p-value is one over one more than the number of samples that calibrate it."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,12 @@ class Recipe:
     """The digest of the model's weights at the time."""
     input_shape: Sequence[int] | None
     """None for a model whose inputs aren't tensors of one shape."""
-    tuning: Mapping[str, float] = field(default_factory=dict)
+    tuning: Mapping[str, Any] = field(default_factory=dict)
     """What fitting chose and measured. `drop` is the clean accuracy that it costs."""
     threat: Mapping[str, Any] | None = None
     """The threat that it was fitted against."""
     bounds: Bounds = None
+    """What smoothing clips its noisy inputs to."""
     smoothing: Mapping[str, Any] | None = None
 
 
@@ -101,8 +108,8 @@ class Healed(nn.Module):
             healed.outer, outer._owner = outer.eval(), (healed,)
         return healed
 
-    def noting(self, **figures: float) -> "Healed":
-        """Itself, with `figures` in its summary."""
+    def noting(self, **figures: float | str) -> "Healed":
+        """Add `figures` to the summary and return self."""
         self.recipe = replace(self.recipe, tuning={**self.recipe.tuning, **figures})
         return self
 
@@ -122,24 +129,51 @@ class Healed(nn.Module):
 
     def _eager_pass(self, *args: Any, **kwargs: Any) -> Any:
         with in_eval_mode_for_a_pass(model := self.model):
-            if self.folds.places:
+            # A sample with gaps passes every site uncontrolled, which a folded layer can't do.
+            if self.folds.places and not has_gaps(self.sites, args, kwargs):
                 return self.folds.run(model, self.sites, self.law, args, kwargs)
             return self.law(bind(model, self.sites, args, kwargs))
 
     def detect(self, *args: Any, **kwargs: Any) -> Tensor:
         """A p-value for each sample, which is small where it is unlike the clean data.
 
-        On clean inputs it is at most 0.05 for 5% of them. It takes what the model takes.
+        On clean inputs it is at most 0.05 for 5% of them. It takes what the model takes, or data
+        in any form that `heal` takes. A sample that holds NaN gets the smallest p-value.
         """
-        if not isinstance(self.law, DetectingLaw):
-            raise InputError("detect needs the feedback controller, which is heal's default")
+        law = self.detecting_law()
         if torch.compiler.is_dynamo_compiling():
             from selfhealing.harness.healing.compiling import refresh
 
             refresh(self)
             return self.traceable.module.with_p_values(*args, **kwargs)[1]
         with torch.no_grad(), in_eval_mode_for_a_pass(self.model):
-            return self.law.with_p_values(bind(self.model, self.sites, args, kwargs))[1]
+            rollouts = (bind(self.model, self.sites, *call) for call in self._calls(args, kwargs))
+            return torch.cat([law.with_p_values(rollout)[1] for rollout in rollouts])
+
+    def detecting_law(self) -> DetectingLaw:
+        """Return the law, if it can give a p-value of 0.05. Otherwise raise `InputError`."""
+        if not isinstance(self.law, DetectingLaw):
+            raise InputError("detect needs the feedback controller, which is heal's default")
+        if (count := len(self.law.detector.calibration)) < _FEWEST_TO_DETECT:
+            raise InputError(
+                f"detect can't go below 0.05 with the {count} samples that were held out: heal "
+                f"again on at least {2 * _FEWEST_TO_DETECT} distinct samples"
+            )
+        return self.law
+
+    def _calls(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
+        """Yield the model's arguments: these, or each batch if the one argument is data."""
+        if kwargs or len(args) != 1:
+            yield args, kwargs
+            return
+        data = args[0]
+        if isinstance(data, str | PathLike):
+            splits = read_for(self.model, data)
+            data = splits.undivided or splits.test
+        for inputs, _ in batches(data, self.model, gaps=True):
+            yield [inputs.to(placement(self.model)[1] or inputs.dtype, copy=True)], {}
 
     def altered(self, inputs: Any, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
         """The output when `alter(index, state, steered)` has the last word at each site.
@@ -188,12 +222,18 @@ class Healed(nn.Module):
         return [*(self.outer.description() if self.outer else ()), *lines]
 
     def summary(self) -> dict[str, Any]:
-        """What fitting chose, as JSON values. `drop` is the clean accuracy that it costs."""
+        """Return what fitting chose and measured, as JSON values.
+
+        `drop` is the clean accuracy that was lost on held-out samples, and `drop_bound` its
+        one-sided 95% bound. `worst_class` is the class that lost most.
+        """
         recipe = self.recipe
         return {"sites": self.describe(), "controller": recipe.controller, **recipe.tuning}
 
     def extra_repr(self) -> str:
-        cost = self.recipe.tuning.get("drop")
-        return f"sites={[site.name for site in self.sites]}" + (
-            "" if cost is None else f", clean accuracy lost={cost:.1%}"
-        )
+        figures, text = self.recipe.tuning, f"sites={[site.name for site in self.sites]}"
+        if "drop" in figures:
+            text += f", clean accuracy lost={figures['drop']:.1%}"
+        if "drop_bound" in figures:
+            text += f" (at most {figures['drop_bound']:.1%})"
+        return text

@@ -3,14 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, pairwise
+from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from selfhealing._models.outputs import other_outputs, scores_in
 from selfhealing._registry.lookup import installed, name_of
 from selfhealing.api.control import Rollout, Site
 from selfhealing.api.data import Listed, Samples, Splits, class_labels
@@ -20,10 +23,13 @@ from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import own_random_stream
-from selfhealing.harness.healing.allowance import HeldOut, taken_back
+from selfhealing.harness.healing.allowance import shrink_to_allowance
+from selfhealing.harness.healing.cost import Allowance
+from selfhealing.harness.healing.dividing import divide
 from selfhealing.harness.healing.healed import Healed, OuterControl
+from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.rollout import bind
-from selfhealing.harness.healing.settings import HealSettings
+from selfhealing.harness.healing.settings import THREAT_ALLOWANCE, HealSettings
 from selfhealing.harness.healing.sites import find_sites
 from selfhealing.harness.inputs.batches import AnyBatch, joined
 from selfhealing.harness.inputs.task_labels import fitting_labels
@@ -32,9 +38,8 @@ if TYPE_CHECKING:
     from selfhealing.harness.healing.clean import CleanFit
 
 BATCH_SIZE = 128
-THREAT_ALLOWANCE = 0.15
-"""Robustness costs 5 to 10 points on natural images. Held-out training samples show more, since
-the model has often learned them by heart."""
+_FEWEST_IN_A_PART = 2
+"""A training step and a standard deviation each need two samples."""
 
 
 class FittingData:
@@ -59,13 +64,12 @@ class FittingData:
         self.bounds: Bounds = None
         self.shifted: Samples | None = None
         """Unlabelled inputs from where the model will run."""
-        self.reserved: Samples | None = None
-        """Clean samples that nothing is fitted on."""
 
     def with_samples(self, samples: Samples) -> "FittingData":
         """The same value, for some of the samples."""
         part = copy.copy(self)
-        part._stream, part._begun = partial(samples.batches, BATCH_SIZE), None
+        size = min(BATCH_SIZE, len(self.example))
+        part._stream, part._begun, part._given = partial(samples.batches, size), None, samples
         vars(part)["samples"] = samples
         return part
 
@@ -118,7 +122,7 @@ class Healer:
 
     modality: Modality
     held_share: ClassVar[float] = 0.1
-    """Of the data, which training doesn't see, and on which its cost is measured."""
+    """The share of the data that training doesn't see, unless the allowance needs more."""
     most_held: ClassVar[int] = 2000
 
     @property
@@ -127,7 +131,7 @@ class Healer:
 
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The user's settings with their defaults, and the threat as this modality reads it."""
-        self.refuse(settings, "smoothing", "tune", "minutes", "threat", "disturbances")
+        self.refuse(settings, "smoothing", "tune", "minutes", "threat", "disturbances", "task")
         if "trainer" in settings:
             return {"embedding": "residual", "controller": "learned", **settings}
         return {"embedding": "pca", "controller": "riccati", **settings}
@@ -164,6 +168,35 @@ class Healer:
         """The function from a batch like `batch` to class scores."""
         return self.modality.scorer(model, batch)
 
+    def output(self, model: nn.Module, batch: Any) -> Any:
+        """All that the model returns for `batch`."""
+        args, kwargs = self.arguments(model, batch)
+        with own_random_stream(placement(model)[0]):
+            return model(*args, **kwargs)
+
+    def held_out(
+        self, model: nn.Module, batches: Sequence[AnyBatch], uniform: int | None = None
+    ) -> HeldOut:
+        return HeldOut(self.scorer, self.output, model, batches, uniform)
+
+    def allowance(self, settings: HealSettings) -> Allowance:
+        """What a trained controller may cost."""
+        return settings.allowance(THREAT_ALLOWANCE)
+
+    def divided(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[FittingData, HeldOut]:
+        """Return the data to train on, and the samples that its cost is judged on."""
+        parts = divide(data.samples, self.allowance(settings), self.held_share, self.most_held)
+        if min(len(parts.held), len(parts.fitting)) < _FEWEST_IN_A_PART:
+            raise InputError("too few samples to train a controller on: give hundreds that differ")
+        judged = replace(parts.held, ids=torch.cat([parts.held.ids, parts.rare.ids]))
+        batches = self.batches(model, judged, settings.batch_size or BATCH_SIZE)
+        batches = [(inputs, labels if data.labelled else None) for inputs, labels in batches]
+        held = self.held_out(model, batches, len(parts.held))
+        held.samples = parts.held
+        return data.with_samples(parts.fitting), held
+
     def rollout(self, model: nn.Module, sites: Sequence[Site], batch: Any) -> Rollout:
         return bind(model, sites, *self.arguments(model, batch))
 
@@ -176,7 +209,7 @@ class Healer:
     def clean_batches(
         self, model: nn.Module, data: FittingData, settings: HealSettings, seed: int
     ) -> Iterator[AnyBatch]:
-        """What the embeddings are fitted on."""
+        """What the embeddings of a controller that is then trained are fitted on."""
         return data.batches()
 
     def absorb(self, fit: "CleanFit", batches: Iterator[AnyBatch]) -> None:
@@ -197,8 +230,8 @@ class Healer:
         """Train the law on `data`, at no more than the allowed cost on `held`."""
         start = copy.deepcopy(healed.law.state_dict())
         report = self.train(healed, data, held, settings)
-        allowance = settings.allowance(THREAT_ALLOWANCE)
-        return healed.noting(**report, **taken_back(healed, start, held, allowance))
+        cost = shrink_to_allowance(healed, start, held, self.allowance(settings))
+        return healed.noting(**report, **cost)
 
     def train(
         self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
@@ -220,7 +253,7 @@ class Healer:
         self, healed: Healed, data: Splits, settings: HealSettings
     ) -> tuple[nn.Module, Splits]:
         """What the trainer is handed."""
-        return LawAlone(healed, self), data
+        return LawAlone(healed, self, settings.batch_size), data
 
     def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:
         """What acts around a healed model's pass, from the tensors that it was saved with."""
@@ -236,19 +269,34 @@ class Healer:
         return [state.flatten(1) for state in healed.states(inputs, controlled)]
 
     def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, dict[str, Tensor], int]:
-        """For `export`: `model` giving plain scores, its inputs, and how many axes are free."""
+        """For `export`: `model` with its arguments named, its inputs, and their free axes."""
         raise InputError(f"a model of {self.name} can't be exported: use save and load")
 
 
 class LawAlone(nn.Module):
     """Shows a trainer the law alone, so that it never touches the model's modes or gradients."""
 
-    def __init__(self, healed: Healed, healer: Healer) -> None:
+    def __init__(self, healed: Healed, healer: Healer, batch_size: int | None = None) -> None:
         super().__init__()
         self.law, self._run = healed.law, healed.controlled
         self._arguments = partial(healer.arguments, healed.model)
+        self._batch_size = batch_size
 
     def forward(self, batch: Any) -> Any:
+        """A batch of more than `batch_size` takes several passes, and the memory of one."""
+        if self._batch_size is None or len(batch) <= max(2, self._batch_size):
+            return self._one_pass(batch)
+        # A model that ends in `squeeze()` needs two samples in each pass.
+        passes = min(ceil(len(batch) / self._batch_size), len(batch) // 2)
+        ends = [len(batch) * number // passes for number in range(passes + 1)]
+        outputs = [
+            checkpoint(self._one_pass, batch[start:end], use_reentrant=False)
+            for start, end in pairwise(ends)
+        ]
+        parts = [{"logits": scores_in(output), **other_outputs(output)} for output in outputs]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _one_pass(self, batch: Any) -> Any:
         args, kwargs = self._arguments(batch)
         with own_random_stream(placement(self)[0]):
             return self._run(*args, **kwargs)

@@ -43,6 +43,12 @@ def bind(
     return Rollout(run, _stages(model, sites), sites[0].tokens)
 
 
+def has_gaps(sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the input is a site, and may hold NaN or infinity."""
+    given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return sites[0].name == INPUT and not all(value.sum().isfinite() for value in given)
+
+
 def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> Tensor | None:
     """The attention mask, if it marks any padding. A traced graph must be ready for some."""
     model = model.model if isinstance(model, Wired) else model
@@ -83,7 +89,11 @@ def _run_steered(
     kwargs: Mapping[str, Any],
     steer: Steer,
 ) -> Any:
-    """`model(*args, **kwargs)`, with the state at each site replaced by `steer`'s."""
+    """`model(*args, **kwargs)`, with the state at each site replaced by `steer`'s.
+
+    A sample that holds NaN or infinity at the first site is left alone at every site: the model
+    may know how to fill such a gap, and the controller doesn't.
+    """
 
     def steered(index: int, _args: Any, output: Any) -> Any:
         site, tensor = sites[index], main_tensor(output)
@@ -96,22 +106,20 @@ def _run_steered(
                 f"the site {site.name!r} was fitted on {site.features} features, "
                 f"but got a tensor of shape {tuple(tensor.shape)}"
             )
+        if index == 0 and (torch.compiler.is_compiling() or not state.sum().isfinite()):
+            readable.append(state.isfinite().flatten(1).all(1)[:, None, None])
         changed = steer(index, state)
+        if readable:
+            changed = torch.where(readable[0], changed, state)
         if mask is not None:
             changed = torch.where(real_positions(state)[..., None], changed, state)
         return with_main_tensor(output, site.tensor(changed, tensor))
 
     acted = [False] * len(sites)
+    readable: list[Tensor] = []  # which samples have no gap at the first site, if any may have one
     mask = _token_mask(args, kwargs, model) if sites[0].tokens else None
     if sites[0].name == INPUT:
-        if args:
-            args = (steered(0, (), args[0]), *args[1:])
-        else:
-            floats = (
-                k for k, v in kwargs.items() if isinstance(v, Tensor) and v.is_floating_point()
-            )
-            key = next(floats, "")
-            kwargs = {**kwargs, key: steered(0, (), kwargs.get(key))}
+        args, kwargs = _with_input_steered(partial(steered, 0, ()), args, kwargs)
     else:  # a solver runs the model many times, and the model may work in place
         args = [each.clone() if isinstance(each, Tensor) else each for each in args]
     hooks = {
@@ -126,6 +134,17 @@ def _run_steered(
     if not all(acted):
         raise did_not_act(sites[acted.index(False)])
     return output
+
+
+def _with_input_steered(
+    steered: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Steer the first argument or, if all are named, the first floating-point one."""
+    if args:
+        return (steered(args[0]), *args[1:]), kwargs
+    floats = (k for k, v in kwargs.items() if isinstance(v, Tensor) and v.is_floating_point())
+    key = next(floats, "")
+    return args, {**kwargs, key: steered(kwargs.get(key))}
 
 
 def did_not_act(site: Site) -> InputError:

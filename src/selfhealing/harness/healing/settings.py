@@ -1,7 +1,8 @@
 """The settings of `heal`, which are also those of a defence in an experiment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, PositiveInt
 
@@ -11,11 +12,15 @@ from selfhealing.api.data import Trainer
 from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options
 from selfhealing.api.text import Rewriter
+from selfhealing.harness.healing.cost import Allowance
 from selfhealing.harness.healing.smoothing import Smoothing
 from selfhealing.harness.inputs.threats import threat_settings
 
-SUBSPACE_ALLOWANCE = 0.02
-"""The clean accuracy that subspaces and text defences may cost, unless `max_drop` is given."""
+SUBSPACE_ALLOWANCE = Allowance(0.02, risk=0.01)
+"""The risk is small because many ranks and sets of sites are tried on the same samples."""
+THREAT_ALLOWANCE = Allowance(0.15, class_factor=2)
+"""Robustness costs 5 to 10 points on natural images, and most on the hard classes. Held-out
+training samples show more, since the model has often learned them by heart."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper-pmp": {
@@ -83,12 +88,15 @@ class HealSettings(Options):
     """The time budget for training."""
     max_drop: Number | None = Field(default=None, ge=0, lt=1)
     """The clean accuracy that healing may cost."""
+    task: Literal["classes", "masks"] | None = None
+    """Says that the outputs are class scores, where there are no labels to show it."""
     smoothing: Smoothing | None = None
     """Fit on Gaussian noise and vote over it, which gives certificates."""
     tune: Tuning | None = None
     """For texts, choose the ranks and gains on held-out training data."""
     batch_size: PositiveInt | None = None
-    """Samples per pass."""
+    """The most samples in one pass of the model. A larger training step takes several passes."""
 
-    def allowance(self, default: float = SUBSPACE_ALLOWANCE) -> float:
-        return default if self.max_drop is None else self.max_drop
+    def allowance(self, default: Allowance = SUBSPACE_ALLOWANCE) -> Allowance:
+        """Return `default`, with the user's `max_drop` if they gave one."""
+        return default if self.max_drop is None else replace(default, max_drop=self.max_drop)

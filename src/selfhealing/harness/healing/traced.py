@@ -19,6 +19,8 @@ class Traceable(nn.Module):
     ) -> None:
         """With `folds`, those layers get weights of their own, which later changes don't reach."""
         super().__init__()
+        # Where the input is a site, a sample with gaps must be able to pass all the others too.
+        folds = None if sites[0].name == INPUT else folds
         steps = folds.steps(model, law) if folds else {}
         self.steered = [index for index in range(len(sites)) if index not in steps]
         self.sites, self.law = tuple(sites[index] for index in self.steered), law

@@ -19,10 +19,11 @@ AnyBatch = tuple[Any, Tensor | None]
 _FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoader"
 
 
-def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
+def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) -> Iterator[Batch]:
     """One pass over `data` as (inputs, labels), on the model's device.
 
     Inputs have the model's float type, but at least 32 bits, which small perturbations need.
+    NaN and infinity are refused, unless `gaps` allows them.
     """
     device, dtype = placement(model)
     seen = 0
@@ -32,7 +33,7 @@ def batches(data: Any, model: nn.Module, size: int = 128) -> Iterator[Batch]:
             continue
         if not inputs.is_floating_point() or dtype is not None:
             inputs = inputs.to(torch.promote_types(dtype or torch.float32, torch.float32))
-        if not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
+        if not gaps and not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
             raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
         seen += len(inputs)
         yield inputs.to(device), None if labels is None else labels.to(device)

@@ -1,4 +1,4 @@
-"""From the feedback errors of one sample to a p-value.
+"""From the feedback errors of one sample to its oddness, and from that to a p-value.
 
 Two statistics are combined: the largest distance of any site from clean data, which needs no
 example of damage, and the log-odds of a small network that tells disturbed samples from clean ones.
@@ -19,9 +19,10 @@ _DISTANCE_WEIGHT = 0.5
 """The distances share the false alarms with the network, which finds more for the same number."""
 
 
-class Detector(nn.Module):
+class Oddness(nn.Module):
+    """Maps the errors at some sites to one number, which is large for a damaged sample."""
+
     scales: Tensor
-    calibration: Tensor
 
     def __init__(self, sizes: Sequence[int]) -> None:
         super().__init__()
@@ -30,21 +31,17 @@ class Detector(nn.Module):
             nn.Linear(sum(sizes) + len(sizes), _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, 1)
         ).requires_grad_(False)
         self.register_buffer("scales", torch.zeros(2, 1 + len(sizes)))
-        self.register_buffer("calibration", torch.zeros(0))
 
-    def forward(self, errors: Tensor) -> Tensor:
-        # NaN is unlike any clean sample, and compares as false.
-        as_far = (self.calibration >= self._oddness(errors)[:, None]).sum(1)
-        return (1 + as_far) / (1 + len(self.calibration))
+    def oddness(self, errors: Tensor) -> Tensor:
+        return ((self._statistics(errors) - self.scales[0]) * self.scales[1]).amax(1)
 
-    def fit(self, clean: Tensor, disturbed: Tensor | None, calibration: Tensor) -> None:
+    def fit_oddness(self, clean: Tensor, disturbed: Tensor | None) -> None:
         if disturbed is not None:
             self._train(self._features(clean), self._features(disturbed))
         low, high = self._statistics(clean).quantile(clean.new_tensor(_TAILS), dim=0)
         weights = torch.full_like(low, _DISTANCE_WEIGHT)
         weights[0] = disturbed is not None
         self.scales = torch.stack([low, weights / (high - low).clamp(min=1e-6)])
-        self.calibration = self._oddness(calibration)
 
     def _features(self, errors: Tensor) -> Tensor:
         distances = [each.sinh().square().mean(1) for each in errors.split(self.sizes, 1)]
@@ -53,9 +50,6 @@ class Detector(nn.Module):
     def _statistics(self, errors: Tensor) -> Tensor:
         features = self._features(errors)
         return torch.cat([self.network(features), features[:, -len(self.sizes) :]], 1)
-
-    def _oddness(self, errors: Tensor) -> Tensor:
-        return ((self._statistics(errors) - self.scales[0]) * self.scales[1]).amax(1)
 
     def _train(self, *features: Tensor) -> None:
         weights = list(self.network.requires_grad_(True).parameters())
@@ -70,3 +64,38 @@ class Detector(nn.Module):
             optimiser.step()
             optimiser.zero_grad()
         self.network.requires_grad_(False)
+
+
+class Detector(Oddness):
+    """Maps the errors at every site to a p-value."""
+
+    calibration: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sizes)
+        self.register_buffer("calibration", torch.zeros(0))
+
+    def forward(self, errors: Tensor) -> Tensor:
+        # NaN is unlike any clean sample, and compares as false.
+        as_far = (self.calibration >= self.oddness(errors)[:, None]).sum(1)
+        return (1 + as_far) / (1 + len(self.calibration))
+
+    def fit(self, clean: Tensor, disturbed: Tensor | None, calibration: Tensor) -> None:
+        self.fit_oddness(clean, disturbed)
+        self.calibration = self.oddness(calibration)
+
+
+class DeadBand(Oddness):
+    """Maps the errors at the first site to their oddness. Control acts above `edge`."""
+
+    edge: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__([size])
+        self.register_buffer("edge", torch.tensor(-torch.inf))
+
+    def forward(self, errors: Tensor) -> Tensor:
+        return self.oddness(errors)
+
+    def fit(self, clean: Tensor, disturbed: Tensor) -> None:
+        self.fit_oddness(clean, disturbed)

@@ -9,6 +9,9 @@ small network reads it, with what it read at the site before, and sets the contr
 Here m is the sample's mean over the positions, and σ the features' clean deviation. At a picture
 or a signal itself, the gains act on its frequency bands and on a two-layer convolution instead.
 C starts at zero, so an unfitted controller changes nothing. No sample affects another.
+
+The control has a dead band. While a sample's error at the first site is like those of clean data,
+no site acts on it, and the model gives its own answer, bit for bit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +23,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._torch.precision import without_autocast
-from selfhealing.api.control import DetectingLaw, Law, Rollout, System
+from selfhealing.api.control import DeadBandLaw, Law, Rollout, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
-from selfhealing.plugins.controllers.detector import Detector
+from selfhealing.plugins.controllers.detector import DeadBand, Detector
 from selfhealing.plugins.embeddings.statistics import CleanStatistics, Measured, band_count
 
 _GAIN = 0.3
@@ -49,11 +52,12 @@ class Feedback(Plugin):
         with torch.random.fork_rng([]):
             law = FeedbackLaw(projections, self)
         law.detector.calibration = tensors["detector.calibration"]
+        # Format 1 has no dead band, and a new law's is empty, so such a law acts on every sample.
         law.load_state_dict(tensors, strict=False)
         return law
 
 
-class FeedbackLaw(DetectingLaw):
+class FeedbackLaw(DeadBandLaw):
     def __init__(self, projections: Sequence[Any], options: Feedback) -> None:
         if not all(isinstance(each, CleanStatistics) for each in projections):
             raise InputError("the feedback controller takes the statistics embedding")
@@ -63,33 +67,67 @@ class FeedbackLaw(DetectingLaw):
             kind(each, options) for kind, each in zip(kinds, projections, strict=True)
         )
         self.detector = Detector([len(each.centre) for each in projections])
+        self.dead_band = DeadBand(len(projections[0].centre))
         self.to(projections[0].mean.dtype)
 
     def forward(self, rollout: Rollout) -> Any:
-        return self.with_errors(rollout)[0]
+        return rollout(_Pass(self, every_error=False).steer)
 
     def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
-        memory: list[Tensor] = []
-        errors: list[Tensor] = []
+        one = _Pass(self, every_error=True)
+        return rollout(one.steer), torch.cat(one.errors, 1)
 
-        def steer(index: int, state: Tensor) -> Tensor:
-            clean: Any = self.projections[index]
-            control: Any = self.controls[index]
-            with without_autocast(state.device):
-                state = state.to(clean.mean.dtype)
-                errors.append((measured := clean.measured(state)).error)
-                read = control.read(measured.error)
-                memory.append(
-                    functional.silu(read + control.recall(memory[-1]) if memory else read)
-                )
-                shift, scale, gains = (_GAIN * control.out(memory[-1])[:, None]).split(
-                    control.sizes, 2
-                )
-                scale = scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE).exp()
-                steered: Tensor = control(state, measured, clean.std, shift, scale, gains)
-            return steered
+    def first_errors(self, errors: Tensor) -> Tensor:
+        return errors[:, : self.dead_band.sizes[0]]
 
-        return rollout(steer), torch.cat(errors, 1)
+
+class _Pass:
+    """The law's state during one pass of the model."""
+
+    def __init__(self, law: FeedbackLaw, every_error: bool) -> None:
+        self.law, self.every_error = law, every_error
+        self.errors: list[Tensor] = []
+        self.hidden: Tensor | None = None
+        self.controlled: Tensor | None = None
+        """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
+        self.idle = False
+        """Whether none does."""
+
+    def steer(self, index: int, state: Tensor) -> Tensor:
+        if self.idle and not self.every_error:
+            return state
+        clean: Any = self.law.projections[index]
+        with without_autocast(state.device):
+            state = state.to(torch.promote_types(state.dtype, clean.mean.dtype))
+            measured = clean.measured(values := state.to(clean.mean.dtype))
+            self.errors.append(measured.error)
+            if index == 0:
+                self._apply_dead_band(measured.error)
+            if self.idle:
+                return state
+            steered = self._controlled_state(index, values, measured)
+        return steered if self.controlled is None else steered.where(self.controlled, state)
+
+    def _apply_dead_band(self, error: Tensor) -> None:
+        band = self.law.dead_band
+        oddness = band(error.detach())
+        # An error that overflowed says nothing about which control would help.
+        controlled = (oddness > band.edge) & oddness.isfinite()
+        if torch.compiler.is_compiling() or not controlled.all():
+            self.controlled = controlled[:, None, None]
+        self.idle = not torch.compiler.is_compiling() and not controlled.any()
+
+    def _controlled_state(self, index: int, state: Tensor, measured: Measured) -> Tensor:
+        control: Any = self.law.controls[index]
+        read = control.read(measured.error)
+        recalled = 0 if self.hidden is None else control.recall(self.hidden)
+        self.hidden = functional.silu(read + recalled)
+        shift, scale, gains = (_GAIN * control.out(self.hidden)[:, None]).split(control.sizes, 2)
+        scale = scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE).exp()
+        steered: Tensor = control(
+            state, measured, self.law.projections[index].std, shift, scale, gains
+        )
+        return steered
 
 
 class _Control(nn.Module):

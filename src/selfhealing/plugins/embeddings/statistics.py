@@ -24,6 +24,8 @@ _MOST_CORRELATED = 256
 """More statistics than this are only standardised: their covariance would be large and noisy."""
 _RIDGE, _FLOOR, _BAND_FLOOR = 0.1, 0.01, 1e-4
 """Added to the correlations' eigenvalues, and to the powers as a share of the variance."""
+_SCALE_ROWS = 128
+"""The features' scale is taken on at least this many positions, however small the batches are."""
 
 
 class Measured(NamedTuple):
@@ -113,20 +115,32 @@ def _bands(values: Tensor) -> Tensor:
 
 
 class _Fit:
-    """The first batch sets the features' scale, in which all statistics are then summed."""
+    """The first samples set the features' scale, in which all statistics are then summed."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._count = site, 0
+        self._waiting: list[Tensor] = []
 
     def update(self, state: Tensor) -> None:
         state = state.to(at_least_single(state.dtype))
-        if not self._count:
-            rows = state.flatten(0, 1)
-            # A table's columns each have their own units.
-            variance, own = rows.var(0, correction=0), self._site.name == "input"
-            std = variance.sqrt().where(variance > 0, floored_std(variance))
-            self._mean, self._std = rows.mean(0), std if own else floored_std(variance)
-            self._sum = self._squares = torch.zeros((), dtype=torch.float64)
+        if self._count:
+            self._add(state)
+            return
+        self._waiting.append(state.clone())  # the model may go on to change it in place
+        if sum(part.shape[:2].numel() for part in self._waiting) >= _SCALE_ROWS:
+            self._set_scale()
+
+    def _set_scale(self) -> None:
+        state, self._waiting = torch.cat(self._waiting), []
+        rows = state.flatten(0, 1)
+        # A table's columns each have their own units.
+        variance, own = rows.var(0, correction=0), self._site.name == "input"
+        std = variance.sqrt().where(variance > 0, floored_std(variance))
+        self._mean, self._std = rows.mean(0), std if own else floored_std(variance)
+        self._sum = self._squares = torch.zeros((), dtype=torch.float64)
+        self._add(state)
+
+    def _add(self, state: Tensor) -> None:
         values = exact(_statistics(self._site, state, self._mean, self._std)[0])
         correlated = values.shape[1] <= _MOST_CORRELATED
         self._count, self._sum = self._count + len(values), self._sum + values.sum(0)
@@ -135,6 +149,8 @@ class _Fit:
         )
 
     def projection(self, share: float) -> nn.Module:
+        if self._waiting:
+            self._set_scale()
         centre, squares = self._sum / self._count, self._squares / self._count
         variance = (squares.diag() if squares.ndim == 2 else squares) - centre.square()
         whitening = (variance.clamp(min=0) + 1e-3).rsqrt()

@@ -1,6 +1,8 @@
 """Training a model to answer on damaged inputs as it did, at the start, on the clean ones.
 
 It needs no labels. Some of each batch stays clean and weighs more, which keeps clean accuracy.
+A sample of a rare class looks much like a damaged one of a common class, and would be "repaired"
+into that class, so rare classes are drawn more often. A model's other outputs are matched too.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +16,8 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.flop_counter import FlopCounterMode
 
+from selfhealing._models.classes import rare_class_members
+from selfhealing._models.outputs import other_outputs, spread
 from selfhealing._progress.display import track
 from selfhealing._registry.corruptions import Corruptions, FunctionCorruption
 from selfhealing._torch.state import in_eval_mode
@@ -36,6 +40,13 @@ _LEAST_EPOCHS = 3
 _SHIFTED_FROM = 0.5
 """The share of training after which the model's own answers on shifted inputs can be trusted."""
 _SPECTRUM_SAMPLES = 512
+_RARE_CLASS_SHARE = 0.7
+"""Each rare class fills this much of an even share of the batch. The controller then errs as much
+on the common classes, where the held-out samples are enough to show it."""
+_MOST_MATCHED = 1024
+"""Of a larger output than this, evenly spaced values are matched, since each sample's are kept."""
+_SMALL_CHANGE = 0.05
+"""In standard deviations: above this, the loss on another output grows linearly."""
 
 
 class Distillation(ERM):
@@ -97,7 +108,7 @@ class Distillation(ERM):
         )
         options = self.model_copy(update={"epochs": max(1, round(total / len(pool)))})
         with channels_last(model, pool):
-            taught = Samples(_Inputs(pool), _scores(model, pool), torch.arange(len(pool)))
+            taught = Samples(_Inputs(pool), _clean_targets(model, pool), torch.arange(len(pool)))
             loop = _DistillationLoop(options, model, replace(data, train=taught))
             loop.run()
         return {"samples_seen": loop.taken * self.batch_size}
@@ -119,6 +130,17 @@ class _DistillationLoop(OneCycleLoop):
     def __init__(self, trainer: Distillation, model: nn.Module, data: Splits) -> None:
         super().__init__(trainer, model, data)
         self.several_labels = data.test.labels.ndim == 2
+        with torch.no_grad(), in_eval_mode(model):
+            self.classes = class_scores(
+                model(data.train.take(slice(2))[0].to(*self.placement))
+            ).shape[1]
+        scores, others = data.train.labels.tensor_split([self.classes], 1)
+        self.spread = spread(others).to(self.placement[0]) if others.shape[1] else None
+        answers = (scores > 0).long() if self.several_labels else scores.argmax(1)
+        members = rare_class_members(answers)
+        self.rare_weights = (members / members.sum(0)).sum(1)
+        even_share = 1 / (2 * self.classes if self.several_labels else self.classes)
+        self.rare_share = _RARE_CLASS_SHARE * even_share * members.shape[1]
         self.mimicry = data.shifted and Mimicry.of(
             *(self._some(each, _SPECTRUM_SAMPLES) for each in (data.train, data.shifted))
         )
@@ -129,29 +151,45 @@ class _DistillationLoop(OneCycleLoop):
         return OneCycleLR(self.optimiser, rate, steps, pct_start=warm_up, **options)
 
     def batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
-        """`y` holds the clean scores."""
+        """`y` holds the clean scores, followed by the model's other outputs."""
         options, bounds, shifted = self.trainer, self.data.bounds, self.data.shifted
         clean, weights = round(options.clean_share * len(x)), y.new_ones(len(x))
         weights[:clean] = options.clean_weight
+        self._put_in_rare_classes(x, y)
         x[clean:], originals = options.disturbed(x[clean:], bounds), x.clone()
         if shifted and self.mimicry:
             third = (len(x) - clean) // 3
-            mimicked = self.mimicry(originals[len(x) - third :], self._some(shifted, third))
-            x[len(x) - third :] = clipped(mimicked, edges(bounds, x))
+            if third:  # an epoch's last batch may be too small to have any
+                mimicked = self.mimicry(originals[-third:], self._some(shifted, third))
+                x[-third:] = clipped(mimicked, edges(bounds, x))
             if self.done > _SHIFTED_FROM and third > 1:
                 rows = slice(clean, clean + third)
                 x[rows], y[rows] = self._self_taught(self._some(shifted, third))
-        scores = class_scores(self.model(x))
-        if not scores.requires_grad:
+        outputs = _flat_outputs(self.model(x))
+        if not outputs.requires_grad:
             raise InputError("no gradient flows through the model: name an embedding, such as pca")
-        return self._divergence(scores, y) @ weights / weights.sum()
+        losses = self._divergence(outputs[:, : self.classes], y[:, : self.classes])
+        if self.spread is not None:
+            changes = (outputs - y)[:, self.classes :] / self.spread
+            losses = losses + functional.smooth_l1_loss(
+                changes, torch.zeros_like(changes), reduction="none", beta=_SMALL_CHANGE
+            ).mean(1)
+        return losses @ weights / weights.sum()
+
+    def _put_in_rare_classes(self, x: Tensor, y: Tensor) -> None:
+        """Replace some rows of the batch by samples of rare classes, each class equally often."""
+        if self.rare_share and (rows := torch.rand(len(x)) < self.rare_share).any():
+            drawn = self.rare_weights.multinomial(int(rows.sum()), replacement=True)
+            inputs, targets = self.data.train.take(drawn)
+            x[rows], y[rows] = inputs.to(x), targets.to(y)
 
     def _self_taught(self, shifted: Tensor) -> tuple[Tensor, Tensor]:
         """Shifted inputs, a little further disturbed, with the model's own answers made surer."""
         with torch.no_grad():
-            scores = class_scores(self.model(shifted))
+            targets = _flat_outputs(self.model(shifted)).clone()
+        targets[:, : self.classes] *= 2
         harder = shifted.lerp(self.trainer.disturbed(shifted, self.data.bounds), 0.5)
-        return harder, 2 * scores
+        return harder, targets
 
     def _divergence(self, scores: Tensor, clean: Tensor) -> Tensor:
         pair = [each / self.trainer.temperature for each in (scores, clean)]
@@ -183,10 +221,21 @@ class _Inputs:
         return self.samples.take(rows)[0]
 
 
+def _flat_outputs(output: Any) -> Tensor:
+    """Return the class scores, followed by the values of the model's other outputs."""
+    parts = [class_scores(output)]
+    for values in other_outputs(output).values():
+        if values.is_floating_point():
+            flat = values.reshape(len(values), -1)
+            step = ceil(flat.shape[1] / _MOST_MATCHED)
+            parts.append(flat[:, ::step].to(parts[0]).nan_to_num(0, 0, 0))
+    return torch.cat(parts, 1)
+
+
 @torch.no_grad()
-def _scores(model: nn.Module, samples: Samples) -> Tensor:
+def _clean_targets(model: nn.Module, samples: Samples) -> Tensor:
     size = max(4, min(128, 2**21 // samples.take(slice(1))[0].numel()))
     parts = torch.arange(len(samples)).tensor_split(ceil(len(samples) / size))
     with in_eval_mode(model):
         inputs = (samples.take(rows)[0].to(*placement(model)) for rows in track(parts, "Scoring"))
-        return torch.cat([class_scores(model(each)).cpu() for each in inputs])
+        return torch.cat([_flat_outputs(model(each)).cpu() for each in inputs])

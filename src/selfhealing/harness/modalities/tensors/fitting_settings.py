@@ -15,7 +15,8 @@ during fitting.
 With `minutes`, the learning rate's schedule is fitted to the time. Reading the data once beforehand
 comes on top, and on small data training ends sooner, after 200 passes. The result then depends on
 the machine's speed. With `checkpoint`, a call that was killed resumes when you repeat it, and loses
-at most one pass or five minutes. Experiments do this by themselves.
+at most one pass or five minutes. Ctrl-C loses only the last few steps. Experiments do this by
+themselves.
 """
 
 from collections.abc import Mapping

@@ -21,13 +21,15 @@ from selfhealing.api.control import (
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import clipped
-from selfhealing.api.scores import placement, score_tensor
+from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, Corruption, Threat, edges
-from selfhealing.harness.healing.allowance import HeldOut, stated_cost
+from selfhealing.harness.healing.allowance import check_fixed_size
 from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.cost import Allowance
 from selfhealing.harness.healing.healed import Healed, OuterControl
-from selfhealing.harness.healing.healer import BATCH_SIZE, THREAT_ALLOWANCE, FittingData, Healer
-from selfhealing.harness.healing.settings import HealSettings
+from selfhealing.harness.healing.healer import BATCH_SIZE, FittingData, Healer
+from selfhealing.harness.healing.held_out import HeldOut
+from selfhealing.harness.healing.settings import THREAT_ALLOWANCE, HealSettings
 from selfhealing.harness.healing.sites import find_sites, layer_sites
 from selfhealing.harness.healing.smoothing import Vote
 from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, batches
@@ -37,6 +39,7 @@ from selfhealing.harness.inputs.threats import members, within
 from selfhealing.harness.modalities.tensors import fitting_settings, unnamed_damage
 from selfhealing.harness.modalities.tensors.fitting_tasks import relabelled, task_options
 from selfhealing.harness.modalities.tensors.site_trial import on_helpful_sites
+from selfhealing.harness.modalities.tensors.unlabelled import check_gives_class_scores
 
 _DEEP_LAYERS = 8
 """With this many layers before the head, there are enough activations between linear controls."""
@@ -77,15 +80,16 @@ class TensorHealer(Healer):
         read.bounds = self.bounds
         return read
 
-    def _for_feedback(self, read: FittingData, settings: HealSettings) -> FittingData:
-        if settings.threat is None:
-            read = read.thinned(_room(read.example))
-            if self.bounds is None or "bounds" not in self.modality.model_fields_set:
-                read.bounds = unnamed_damage.observed_bounds(read.samples, self.bounds)
-        if (count := min(self.most_held, int(self.held_share * len(read.samples)))) < 2:
-            raise InputError("too few samples for feedback: give hundreds, or name an embedding")
-        read.reserved, rest = read.samples.split(count, 1)
-        return read.with_samples(rest)
+    def _for_feedback(self, model: nn.Module, read: FittingData) -> FittingData:
+        """Keep a sample of the data that fits in memory, and find its range."""
+        read = read.thinned(_room(read.example))
+        if not read.labelled:  # the model's own answers show which classes are rare
+            scorer, size = self.scorer(model, read.example), len(read.example)
+            answers = [scorer(x).argmax(1).cpu() for x, _ in batches(read.samples, model, size)]
+            read = read.with_samples(replace(read.samples, labels=torch.cat(answers)))
+        if self.bounds is None or "bounds" not in self.modality.model_fields_set:
+            read.bounds = unnamed_damage.observed_bounds(read.samples, self.bounds)
+        return read
 
     def read_shifted(
         self, data: Any, model: nn.Module, settings: HealSettings, like: Any
@@ -107,8 +111,11 @@ class TensorHealer(Healer):
         self, model: nn.Module, data: FittingData, settings: HealSettings
     ) -> tuple[Healer, FittingData]:
         given = [getattr(self.modality, key) for key in ("tolerance", "ignore_index")]
-        if not (options := task_options(model, data, *given)):
-            return self, self._for_feedback(data, settings) if _is_feedback(settings) else data
+        options = task_options(model, data, *given)
+        _check_task(model, data, options, settings)
+        if not options:
+            unnamed = _is_feedback(settings) and settings.threat is None
+            return self, self._for_feedback(model, data) if unnamed else data
         if _is_feedback(settings):
             raise InputError(
                 "feedback is for classifiers: to heal a regressor or a segmenter, give eps or a "
@@ -159,14 +166,20 @@ class TensorHealer(Healer):
         filled = settings.model_copy(update={"embedding": embedding, "trainer": trainer})
         return layers if everywhere else sites, filled
 
+    def allowance(self, settings: HealSettings) -> Allowance:
+        return settings.allowance(THREAT_ALLOWANCE if settings.threat else unnamed_damage.ALLOWANCE)
+
+    def divided(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[FittingData, HeldOut]:
+        for inputs, _ in data.samples.batches(_CHECKED_AT_ONCE):
+            within(inputs, data.bounds)
+        return super().divided(model, data, settings)
+
     def clean_batches(
         self, model: nn.Module, data: FittingData, settings: HealSettings, seed: int
     ) -> Iterator[AnyBatch]:
-        if settings.trainer is None:
-            return data.batches()
         samples, size = data.samples, settings.batch_size or BATCH_SIZE
-        for inputs, _ in samples.batches(_CHECKED_AT_ONCE):
-            within(inputs, data.bounds)
         timed = settings.minutes and settings.embedding.sized
         if _is_feedback(settings):
             samples = samples.part(torch.randperm(len(samples))[:_STATISTICS_SAMPLES])
@@ -202,13 +215,13 @@ class TensorHealer(Healer):
         self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
     ) -> Healed:
         if settings.threat is None:
-            healed = unnamed_damage.at_best_strength(self, healed, data, held, settings)
+            unnamed_damage.FeedbackFit(self, healed, data, held, settings).train()
         elif settings.smoothing is None:
             healed = super().learn(healed, data, held, settings)
         else:
             healed = self._smoothed(healed, data, held, settings)
         if isinstance(healed.law, DetectingLaw):
-            unnamed_damage.fit_detector(self, healed, data, settings.trainer)
+            unnamed_damage.FeedbackFit(self, healed, data, held, settings).fit_detector()
         return healed
 
     def _smoothed(
@@ -218,9 +231,10 @@ class TensorHealer(Healer):
         # The noise decides a vote's cost, and less training would only raise it.
         report = self.train(healed, data, held, settings)
         smoothed = healed.with_outer(Vote(settings.smoothing))
-        scores = held.scores(smoothed, [torch.cat(held.inputs)[:_MOST_VOTED]])
-        lost = held.before[: len(scores)] - held.right(scores)
-        return smoothed.noting(**report, **stated_cost(lost, settings.max_drop, THREAT_ALLOWANCE))
+        voted = torch.cat(held.inputs)[:_MOST_VOTED]
+        cost = held.cost_of(held.scores(smoothed, [voted]))
+        check_fixed_size(cost, settings.max_drop, THREAT_ALLOWANCE)
+        return smoothed.noting(**report, **cost.figures())
 
     def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:
         return Vote.of(healed.recipe.smoothing) if healed.recipe.smoothing else None
@@ -235,7 +249,20 @@ class TensorHealer(Healer):
     def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, dict[str, Tensor], int]:
         first = next(batches(example, model, 8))[0]
         run_checked(model, first)
-        return _Scores(model), {"input": first.to(placement(model)[1] or first.dtype)}, 1
+        return _OneInput(model), {"input": first.to(placement(model)[1] or first.dtype)}, 1
+
+
+def _check_task(
+    model: nn.Module, data: FittingData, options: Mapping[str, Any], settings: HealSettings
+) -> None:
+    """Refuse a `task` that the model contradicts, and outputs that may not be class scores."""
+    found = "amounts" if "tolerance" in options else "masks" if options else "classes"
+    if settings.task not in (None, found):
+        raise InputError(f"task is {settings.task!r}, but the model and the data show {found}")
+    # A size that the user fixed is fitted whatever the outputs mean.
+    chooses = settings.trainer or settings.max_drop is not None or not settings.embedding.sized
+    if chooses and not (data.labelled or settings.task or found == "amounts"):
+        check_gives_class_scores(model, data)
 
 
 def _squashed(model: nn.Module, inputs: Tensor, labels: Tensor) -> bool:
@@ -256,15 +283,15 @@ def _room(example: Tensor) -> int:
     return max(_LEAST_ROOM, min(_MOST_KEPT, _MOST_BYTES // example[0].nbytes))
 
 
-class _Scores(nn.Module):
-    """A plain tensor, since a library's own output type would need that library to be loaded."""
+class _OneInput(nn.Module):
+    """The exporter needs each argument by name."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.healed = model
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return score_tensor(self.healed(inputs))
+    def forward(self, inputs: Tensor) -> Any:
+        return self.healed(inputs)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._progress.display import track
-from selfhealing.harness.healing.allowance import HeldOut
-from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.allowance import warn_of_nothing, warn_of_too_few
+from selfhealing.harness.healing.clean import CleanFit, warn_if_idle
+from selfhealing.harness.healing.cost import NO_COST
+from selfhealing.harness.healing.dividing import STREAM_SHARE
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.holdout import warn_if_idle, warn_of_nothing, warn_of_too_few
+from selfhealing.harness.healing.held_out import HeldOut
 
 _PRICE = 0.1
 """A site that stores as many values as the model has weights must gain this much accuracy."""
@@ -27,13 +29,13 @@ _SIZES = [2 ** (step / 2) for step in range(-16, 3)]
 def on_helpful_sites(fit: CleanFit, held: HeldOut) -> Healed:
     """The healed model on the sites that help, or else the smallest that changes nothing."""
     allowance = fit.settings.allowance()
-    if not warn_of_too_few(len(held), allowance):
+    if not warn_of_too_few(len(held), allowance, STREAM_SHARE):
         if healed := _without_the_others(fit, held):
             warn_if_idle(healed.law, allowance)
             return healed
         warn_of_nothing("no site pays for itself on held-out samples")
     sizes = [_stored(each.projection(1.0)) for each in fit.embeddings.fits]
-    return fit.healed(1.0, (sizes.index(min(sizes)),)).noting(share=1.0, drop=0)
+    return fit.healed(1.0, (sizes.index(min(sizes)),)).noting(share=1.0, **NO_COST)
 
 
 def _without_the_others(fit: CleanFit, held: HeldOut) -> Healed | None:
@@ -58,7 +60,9 @@ def _without_the_others(fit: CleanFit, held: HeldOut) -> Healed | None:
 def _perturbed(held: HeldOut) -> Sequence[Tensor]:
     """No threat is known, so the step is the least that spoils half of the right answers."""
     inputs, size = torch.cat(held.inputs)[:_MOST_PERTURBED], len(held.inputs[0])
-    pairs = zip(*(each.split(_GRADIENT_BATCH) for each in (inputs, held.labels)), strict=False)
+    pairs = zip(
+        *(each.split(min(size, _GRADIENT_BATCH)) for each in (inputs, held.labels)), strict=False
+    )
     spread = inputs.std(0)
     step = torch.cat([_uphill(held, x, y[: len(x)].to(x.device)) for x, y in pairs])
     step *= spread.maximum(spread.median())  # a value that never varies may still be perturbed

@@ -1,48 +1,60 @@
 """The steps of healing that are particular to feedback: its sites, its strength and `detect`.
 
 Feedback acts at the input and after the first ten normalisations, or layers if there are fewer than
-three. It keeps a uniform sample of at most 50,000 inputs or 1 GiB. If the result wins nothing back
-on disturbed held-out samples, `heal` warns you and returns a controller that does nothing. With a
-few hundred held-out samples the default allowance is hard to prove, so give more data or a larger
-`max_drop`.
+three. It keeps a uniform sample of at most 50,000 inputs or 1 GiB, and holds out a third of those,
+up to 2,000. If a third is too few for `max_drop`, it holds out up to half.
+
+After training, the dead band is narrowed step by step for as long as `max_drop` allows, until a
+fifth of the clean held-out samples lie outside it. The summary gives that share as `controlled`. If
+that keeps less than half of the gain on disturbed held-out samples, `heal` warns you and says what
+a larger `max_drop` would give. If there is no gain, it returns a controller that does nothing.
 
 With `shifted`, part of each batch has clean inputs made to resemble them in their channels' means
 and spectra. In the second half of training another part has the shifted inputs themselves, with the
 healed model's own answers made surer. `max_drop` still holds on clean inputs.
 
-`detect` reads the errors at every site. It is calibrated on a further tenth of the clean data (up
-to 2,000 samples) that nothing was fitted on, so on clean inputs like those it is at most 0.05 for
-about 5% of them.
+`detect` reads the errors at every site. It is calibrated on the held-out samples, so on clean
+inputs like those it is at most 0.05 for about 5% of them. That takes 40 distinct samples in all.
 """
 
-import copy
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import inf, sqrt
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import DetectingLaw, Site
+from selfhealing.api.control import DeadBandLaw, DetectingLaw, Site
 from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.threat import Bounds
-from selfhealing.harness.healing.allowance import HeldOut, likely_most, taken_back
+from selfhealing.harness.healing.allowance import larger_max_drop, warn_of_nothing, warn_of_too_few
+from selfhealing.harness.healing.cost import NO_COST, Allowance, CleanCost
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import FittingData, Healer
-from selfhealing.harness.healing.holdout import warn_of_nothing
+from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.rollout import INPUT
 from selfhealing.harness.healing.settings import HealSettings
 from selfhealing.harness.healing.sites import find_sites, layer_sites, normalisation_sites
 from selfhealing.harness.inputs.batches import batch_size_for, batches
 
-ALLOWANCE = 0.01
+ALLOWANCE = Allowance(0.01)
 """The clean accuracy that feedback may cost, unless `max_drop` is given."""
+_CONTROLLED_SHARES = (0, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15, 0.2)
+"""The shares of clean samples to try outside the dead band. On corrupted training images, a
+ResNet-20 gained nothing by more than a fifth."""
+_ONE_SIDED_95 = 1.645
 _MOST_SITES = 10
 """Damage shows early, and each site adds about 2% to a pass."""
 _FEWEST_NORMALISATIONS = 3
 _MOST_DRAWS = 10
-_MOST_TRIED, _DETECTOR_SHARE = 500, 0.1
-"""Samples on which the gain is measured, and for the detector as a share of the training's."""
+_LEAST_TRIED, _TRIED_VALUES = 500, 2**18
+"""The gain is measured on this many disturbed inputs, or on small ones with this many values."""
+_DETECTOR_SHARE, _LEAST_FOR_DETECTOR = 0.1, 1000
+"""The detector and the dead band learn from this share of as many samples as training saw."""
 
 
 def feedback_sites(model: nn.Module, example: Tensor, names: Sequence[str] | None) -> list[Site]:
@@ -66,52 +78,133 @@ def observed_bounds(samples: Samples, default: Bounds) -> Bounds:
     return default if usual else (low.tolist(), high.tolist())
 
 
-def at_best_strength(
-    healer: Healer, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
-) -> Healed:
-    """Train under disturbances, and keep as much of that as clean accuracy allows."""
-    start = copy.deepcopy(healed.law.state_dict())
-    healed.noting(**healer.train(healed, data, held, settings))
-    healed.noting(**taken_back(healed, start, held, settings.allowance(ALLOWANCE), warn=False))
-    before, after = _right_when_disturbed(healed, held, settings.trainer)
-    if data.shifted is None and likely_most(before - after) >= 0:
-        healed.law.load_state_dict(start)
-        healed.noting(drop=0.0, trained=0.0)
-        after = before
-        warn_of_nothing(
-            "feedback wins back no accuracy on disturbed held-out samples",
-            "give more data, a larger max_drop, or disturbances that suit it",
+@dataclass(frozen=True)
+class FeedbackFit:
+    """Trains a law under disturbances, and fits its dead band and its detector."""
+
+    healer: Healer
+    healed: Healed
+    data: FittingData
+    held: HeldOut
+    settings: HealSettings
+
+    def train(self) -> None:
+        """Train the law, and let it act on as many samples as clean accuracy allows."""
+        law, allowance = self.healed.law, self.healer.allowance(self.settings)
+        if not isinstance(law, DeadBandLaw):
+            raise InputError("without a threat, a trained controller's law must be a DeadBandLaw")
+        if warn_of_too_few(len(self.held), allowance):
+            self._switch_off(law)
+            return
+        self.healed.noting(**self.healer.train(self.healed, self.data, self.held, self.settings))
+        everywhere = self.held.cost(self.healed)
+        oddness = self._fit_dead_band(law)
+        ranked = oddness[: len(self.held)].sort(descending=True).values
+        edges = [ranked[int(share * len(ranked))] for share in _CONTROLLED_SHARES]
+        costs = [everywhere.where(oddness > edge) for edge in edges]
+        # Stopping at the first that fails keeps the risk of the whole search that of one test.
+        failed = (step for step, cost in enumerate(costs) if not allowance.accepts(cost))
+        chosen = max(0, next(failed, len(costs)) - 1)
+        limited = chosen < len(costs) - 1
+        before, after, most = self._right_when_disturbed(law, edges[chosen], edges[-1])
+        law.dead_band.edge.fill_(edges[chosen])
+        self.healed.noting(
+            **costs[chosen].figures(allowance.max_drop if limited else -inf),
+            trained=1.0,
+            controlled=float((ranked > edges[chosen]).double().mean()),
+            disturbed_before=float(before.mean()),
+            disturbed_after=float(after.mean()),
         )
-    means = (float(each.double().mean()) for each in (before, after))
-    return healed.noting(**dict(zip(("disturbed_before", "disturbed_after"), means, strict=True)))
+        if self.data.shifted is None and not _is_significant(after - before):
+            self._switch_off(law)
+            self.healed.noting(disturbed_after=float(before.mean()))
+            remedy = "give more data, or disturbances that suit it"
+            if _is_significant(most - before):
+                remedy = f"give more data. {_offer(most, costs, allowance)}"
+            warn_of_nothing("feedback wins back no accuracy on disturbed held-out samples", remedy)
+        elif _is_significant(most - after) and (after - before).mean() < (most - after).mean():
+            warnings.warn(
+                f"within max_drop, feedback lifts accuracy on disturbed held-out samples only from "
+                f"{before.mean():.1%} to {after.mean():.1%}. {_offer(most, costs, allowance)}",
+                stacklevel=1,
+            )
+
+    def fit_detector(self) -> None:
+        law, held = self.healed.law, self.held.samples
+        assert isinstance(law, DetectingLaw)
+        assert held is not None
+        some = self._some_samples()
+        disturbed = None if self.settings.threat else self._errors(some, self._disturbed)
+        law.detector.fit(self._errors(some), disturbed, self._errors(held))
+
+    def _fit_dead_band(self, law: DeadBandLaw) -> Tensor:
+        """Learn what damage looks like at the first site. Return each held sample's oddness."""
+        law.dead_band.edge.fill_(inf)  # the first site's errors need no control
+        some, shifted = self._some_samples(), self.data.shifted
+        clean, damaged = self._errors(some), self._errors(some, self._disturbed)
+        if shifted is not None:  # a third of the damage, as in training
+            drawn = torch.randint(len(shifted), (len(some) // 2,))
+            damaged = torch.cat([damaged, self._errors(shifted.part(drawn))])
+        law.dead_band.fit(law.first_errors(clean), law.first_errors(damaged))
+        held = torch.cat([*map(self._errors_of, self.held.inputs)])
+        oddness: Tensor = law.dead_band(law.first_errors(held)).cpu()
+        return oddness
+
+    def _switch_off(self, law: DeadBandLaw) -> None:
+        law.dead_band.edge.fill_(inf)
+        seen = self.healed.recipe.tuning.keys() & {"samples_seen", "disturbed_before"}
+        kept = {name: self.healed.recipe.tuning[name] for name in sorted(seen)}
+        figures = {**kept, **NO_COST, "trained": 0.0, "controlled": 0.0}
+        self.healed.recipe = replace(self.healed.recipe, tuning=figures)
+
+    def _right_when_disturbed(self, law: DeadBandLaw, *edges: Tensor) -> Tensor:
+        """Return each sample's share of right disturbed copies: undefended, and at each edge.
+
+        Few samples are disturbed many times each, or a real gain would be lost in the draws' noise.
+        """
+        held, draws = self.held, []
+        tried = max(_LEAST_TRIED, _TRIED_VALUES // self.data.example[0].numel())
+        clean = torch.cat(held.inputs)[: min(len(held), tried)]
+        for _ in range(min(_MOST_DRAWS, tried // len(clean))):
+            damaged = self._disturbed(clean).split(len(held.inputs[0]))
+            rows = [held.right(held.scores(held.model, damaged))]
+            for edge in edges:
+                law.dead_band.edge.fill_(edge)
+                rows.append(held.right(held.scores(self.healed, damaged)))
+            draws.append(torch.stack(rows).double())
+        return torch.stack(draws).mean(0)
+
+    def _some_samples(self) -> Samples:
+        seen = self.healed.recipe.tuning.get("samples_seen", 0)
+        count = max(_LEAST_FOR_DETECTOR, int(_DETECTOR_SHARE * seen))
+        return self.data.samples.part(torch.randperm(len(self.data.samples))[:count])
+
+    def _disturbed(self, inputs: Tensor) -> Tensor:
+        trainer: Any = self.settings.trainer
+        disturbed: Tensor = trainer.disturbed(inputs, self.data.bounds)
+        return disturbed
+
+    def _errors(self, samples: Samples, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        stream = batches(samples, self.healed.model, batch_size_for(self.data.example))
+        changed = (change(inputs) if change else inputs for inputs, _ in stream)
+        size = len(self.held.inputs[0])
+        return torch.cat([self._errors_of(part) for batch in changed for part in batch.split(size)])
+
+    def _errors_of(self, inputs: Tensor) -> Tensor:
+        law, model, sites = self.healed.law, self.healed.model, self.healed.sites
+        assert isinstance(law, DetectingLaw)
+        return law.with_errors(self.healer.rollout(model, sites, inputs))[1]
 
 
-def _right_when_disturbed(healed: Healed, held: HeldOut, trainer: Any) -> Tensor:
-    """Per sample, the share of disturbed copies that the model gets right, and the healed one.
-
-    Few samples are disturbed many times each, or a real gain would be lost in the draws' noise.
-    """
-    clean, draws = torch.cat(held.inputs)[:_MOST_TRIED], []
-    for _ in range(min(_MOST_DRAWS, (_MOST_TRIED // len(clean)) ** 2)):
-        parts = clean.split(len(held.inputs[0]))
-        damaged = [trainer.disturbed(each, healed.recipe.bounds) for each in parts]
-        both = [held.right(held.scores(each, damaged)) for each in (held.model, healed)]
-        draws.append(torch.stack(both).double())
-    return torch.stack(draws).mean(0)
+def _is_significant(gains: Tensor) -> bool:
+    """Whether the mean gain is above zero with 95% confidence, by the normal approximation."""
+    return bool(gains.mean() > _ONE_SIDED_95 * gains.std() / sqrt(len(gains)))
 
 
-def fit_detector(healer: Healer, healed: Healed, data: FittingData, trainer: Any) -> None:
-    law, bounds = healed.law, healed.recipe.bounds
-    assert isinstance(law, DetectingLaw)
-    assert data.reserved is not None
-
-    def errors(samples: Samples, change: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        stream = batches(samples, healed.model, batch_size_for(data.example))
-        rollouts = (healer.rollout(healed.model, healed.sites, change(x)) for x, _ in stream)
-        return torch.cat([law.with_errors(each)[1] for each in rollouts])
-
-    count = max(256, int(_DETECTOR_SHARE * healed.recipe.tuning.get("samples_seen", 0)))
-    some = data.samples.part(torch.randperm(len(data.samples))[:count])
-    disturbs = hasattr(trainer, "disturbed")
-    disturbed = errors(some, lambda x: trainer.disturbed(x, bounds)) if disturbs else None
-    law.detector.fit(errors(some), disturbed, errors(data.reserved))
+def _offer(right: Tensor, costs: Sequence[CleanCost], allowance: Allowance) -> str:
+    """Say what the narrowest dead band would give, and what it would cost."""
+    costliest = max(costs, key=allowance.needed_for)
+    return (
+        f"With {larger_max_drop(costliest, allowance)} it would reach {right.mean():.1%}, and "
+        f"cost {allowance.objection(costliest)}"
+    )

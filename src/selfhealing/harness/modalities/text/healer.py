@@ -35,18 +35,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from selfhealing._models.prepared import config_of
 from selfhealing._progress.display import track
 from selfhealing._registry.lookup import build, name_of
 from selfhealing.api.control import Learnable, Site
 from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.reader import Reader, Tokens, probe_ids
-from selfhealing.api.scores import class_scores, placement, score_tensor
+from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.text import TextSource, TextTrainer
-from selfhealing.harness.healing.allowance import HeldOut
 from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.cost import Allowance
 from selfhealing.harness.healing.healed import Healed, OuterControl
 from selfhealing.harness.healing.healer import FittingData, Healer
+from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.settings import HealSettings
 from selfhealing.harness.inputs.batches import AnyBatch
 from selfhealing.harness.inputs.labels import check_order
@@ -68,6 +70,8 @@ _SORTED_AT_ONCE = 8192
 _SCALE_SAMPLES = 128
 """Texts whose states set the scale of a learned correction."""
 _FEWEST_TEXTS = 4
+_ALLOWANCE = Allowance(0.02)
+"""Mending words costs little, so the wide allowance of a threat to tensors isn't needed."""
 _GRAPH_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -77,10 +81,9 @@ class TextHealer(Healer):
 
     tokenizer: Any
     held_share: ClassVar[float] = 0.2
-    most_held: ClassVar[int] = 1000
 
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
-        self.refuse(settings, "smoothing", "batch_size", "disturbances")
+        self.refuse(settings, "smoothing", "batch_size", "disturbances", "task")
         if "threat" not in settings:
             if settings.keys() & {"trainer", "minutes"}:
                 raise InputError("trainer and minutes are for fitting against a threat: give one")
@@ -114,6 +117,8 @@ class TextHealer(Healer):
 
     def read(self, data: Any, model: nn.Module, settings: HealSettings) -> FittingData:
         names = Reader(model, None).names
+        if getattr(config_of(model), "problem_type", None) == "regression":
+            raise InputError("this language model is a regressor, and only classifiers are healed")
         if isinstance(data, str | PathLike):
             source = build("dataset", data_table(fspath(data)), TextSource)
             data = matched_texts(source.texts(), names).train
@@ -158,7 +163,7 @@ class TextHealer(Healer):
     def clean_batches(
         self, model: nn.Module, data: FittingData, settings: HealSettings, seed: int
     ) -> Iterator[AnyBatch]:
-        if settings.trainer is None or not settings.embedding.sized:
+        if not settings.embedding.sized:
             return data.batches()
         return data.samples.split(_SCALE_SAMPLES, seed)[0].batches(_SCALE_SAMPLES)
 
@@ -188,9 +193,13 @@ class TextHealer(Healer):
     def learn(
         self, healed: Healed, data: FittingData, held: HeldOut, settings: HealSettings
     ) -> Healed:
+        reader = reader_of(healed.model, self.tokenizer)
         return fitted_to_attacks(
-            healed, reader_of(healed.model, self.tokenizer), data.samples, held, settings
+            healed, reader, data.samples, held, settings, self.allowance(settings)
         )
+
+    def allowance(self, settings: HealSettings) -> Allowance:
+        return settings.allowance(_ALLOWANCE)
 
     def outer_control(self, healed: Healed, stored: Mapping[str, Tensor]) -> OuterControl | None:
         _register_with_pipelines()
@@ -218,11 +227,11 @@ class TextHealer(Healer):
             raise InputError(f"the example's texts need padding=True: {brief(error)}") from None
         found.setdefault("attention_mask", torch.ones_like(found["input_ids"]))
         inputs = {key: found[key].to(placement(model)[0]) for key in _GRAPH_INPUTS if key in found}
-        return _Scores(model), inputs, 2
+        return _TokenInputs(model), inputs, 2
 
 
-class _Scores(nn.Module):
-    """The exporter needs each argument by name, and a plain tensor back."""
+class _TokenInputs(nn.Module):
+    """The exporter needs each argument by name."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -230,11 +239,9 @@ class _Scores(nn.Module):
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
-    ) -> Tensor:
+    ) -> Any:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return score_tensor(
-            self.healed(input_ids=input_ids, attention_mask=attention_mask, **types)
-        )
+        return self.healed(input_ids=input_ids, attention_mask=attention_mask, **types)
 
 
 def _register_with_pipelines() -> None:

@@ -8,11 +8,12 @@
 - The scores: Each word adds a vote for a class. The votes are fitted on the worst edits of each
   training text, which are known exactly because votes add up.
 
-A fifth of the texts, up to 1,000, is held out. The three controls together may cost `max_drop` of
-the accuracy on those, which is 2 points by default. That is the measured loss, not a bound on it.
-If the learned correction costs more, it is moved back towards its untrained weights, with a
-warning. A larger `max_drop` gives the votes more weight, and so buys robustness. `healed.summary()`
-says what was chosen.
+A fifth of the texts, up to 2,000, is held out, or up to half of a small set. With 95% confidence,
+the three controls together cost at most `max_drop` of the accuracy on those, which is 2 points by
+default. If the learned correction costs more, it is moved back towards its untrained weights, with
+a warning. The votes get at most half of the weight that those texts allow, since a model is harder
+to outvote on its own training texts than on new ones. A larger `max_drop` gives them more weight,
+and so buys robustness. `healed.summary()` says what was chosen.
 
 `threat` is any attack on texts, or a list. Training attacks at most 2,048 texts, with 2 queries
 each for `edits` and `synonyms`, and 50 for any other attack. Change that with `minutes=20`, or with
@@ -36,9 +37,14 @@ from selfhealing.api.data import Samples
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.api.text import Texts
 from selfhealing.api.words import most_edits
-from selfhealing.harness.healing.allowance import HeldOut, taken_back
+from selfhealing.harness.healing.allowance import (
+    shrink_to_allowance,
+    warn_of_nothing,
+    warn_of_too_few,
+)
+from selfhealing.harness.healing.cost import NO_COST, Allowance
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.holdout import warn_of_nothing
+from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.settings import HealSettings
 from selfhealing.harness.inputs.batches import joined
 from selfhealing.harness.modalities.text.lexicon import Lexicon, word_weights
@@ -54,31 +60,38 @@ _MOST_VOTERS = 20_000
 
 
 def fitted_to_attacks(
-    start: Healed, reader: Reader, samples: Samples, held: HeldOut, settings: HealSettings
+    start: Healed,
+    reader: Reader,
+    samples: Samples,
+    held: HeldOut,
+    settings: HealSettings,
+    allowance: Allowance,
 ) -> Healed:
-    """`start` has the law before training. In all, the `held` texts lose at most `max_drop`."""
+    """Fit the three controls within `allowance`. `start` has the law before training."""
     assert settings.trainer is not None
-    data, allowance = Texts.of(*samples.take()), settings.allowance()
+    data = Texts.of(*samples.take())
     speller = _speller(start, reader, data, held, allowance)
     healed = start.with_outer(WordControl(speller))
+    if warn_of_too_few(len(held), allowance):
+        return healed.noting(**NO_COST, trained=0.0)
     closed, untrained = replace(reader, model=healed), copy.deepcopy(healed.law.state_dict())
     if list(healed.law.requires_grad_(True).parameters()):
         settings.trainer.train(closed, data)
     healed.law.requires_grad_(False)
-    kept = taken_back(healed, untrained, held, allowance, lambda lost: float(lost.double().mean()))
-    scores = held.scores(healed)
-    votes, tally = _votes(closed, speller, data, scores, held, settings)
-    if not (kept["trained"] or votes is not None or speller.lexicon.mend):
-        warn_of_nothing(
-            f"every control cost over {allowance:.1%} of the accuracy on held-out texts",
-            "give more texts, or a larger max_drop",
-        )
-    healed.noting(drop=held.drop(scores + tally), trained=kept["trained"])
-    return healed.with_outer(WordControl(speller, votes))
+    healed.noting(**shrink_to_allowance(healed, untrained, held, allowance))
+    votes = _votes(closed, speller, data, held, settings, allowance)
+    healed = healed.with_outer(WordControl(speller, votes))
+    if healed.recipe.tuning["trained"] or votes is not None or speller.lexicon.mend:
+        return healed.noting(**held.cost(healed).figures(allowance.max_drop))
+    warn_of_nothing(
+        f"every control cost over {allowance.max_drop:.1%} of the accuracy on held-out texts",
+        "give more texts, or a larger max_drop",
+    )
+    return healed
 
 
 def _speller(
-    start: Healed, reader: Reader, data: Texts, held: HeldOut, allowance: float
+    start: Healed, reader: Reader, data: Texts, held: HeldOut, allowance: Allowance
 ) -> Speller:
     """The strictest lexicon that costs little, or else one that mends nothing."""
     pieces, plain = Pieces.of(reader.plain_tokenizer), TextTarget(reader)
@@ -91,7 +104,8 @@ def _speller(
             plain, reader=replace(reader, model=start.with_outer(WordControl(speller)))
         )
         share = 1 if (capture, drop) == _STRICTNESS[-1] else _FOR_WORDS
-        if held.drop(target.scores(joined(held.inputs))) <= share * allowance:
+        cost = held.cost_of(target.scores(joined(held.inputs)))
+        if cost.drop <= share * allowance.max_drop and allowance.accepts(cost):
             return speller
     return Speller(pieces, Lexicon(weights, mend=False))
 
@@ -100,11 +114,12 @@ def _votes(
     closed: Reader,
     speller: Speller,
     data: Texts,
-    scores: Tensor,
     held: HeldOut,
     settings: HealSettings,
-) -> tuple[Tensor | None, Tensor]:
-    """The scaled votes, if they help, and their sums on the held-out texts."""
+    allowance: Allowance,
+) -> Tensor | None:
+    """Return the scaled votes, if they help."""
+    scores = held.scores(closed.model)
     attacks: list[Any] = [each for each in settings.threat.attacks if hasattr(each, "spellings")]
     attacks = attacks or [build("attack", "edits")]
     sources = [attack.spellings(closed, data.texts) for attack in attacks]
@@ -123,6 +138,7 @@ def _votes(
     reach = reach_of(lexicon, [fitting, checking], spellings)
     votes = robust_votes(fitting, reach, len(lexicon.weights), scores.shape[1])
     tallies = checking.tallies(votes, reach)
-    allowance = settings.allowance()
-    scale = best_scale(tallies, scores, held.labels, lambda voted: held.drop(voted) <= allowance)
-    return scale * votes if scale else None, scale * tallies[0]
+    scale = best_scale(
+        tallies, scores, held.labels, lambda voted: allowance.accepts(held.cost_of(voted))
+    )
+    return scale * votes if scale else None

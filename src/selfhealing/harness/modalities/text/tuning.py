@@ -8,10 +8,9 @@ from pydantic import BaseModel
 from selfhealing._progress.display import track
 from selfhealing._registry.lookup import describe
 from selfhealing.api.reader import Reader, TextTarget
-from selfhealing.harness.healing.allowance import HeldOut
-from selfhealing.harness.healing.clean import CleanFit
+from selfhealing.harness.healing.clean import CleanFit, warn_if_idle
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.holdout import affordable, warn_if_idle
+from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.inputs.batches import joined
 
 _GRID = {
@@ -61,7 +60,7 @@ def tuned(fit: CleanFit, reader: Reader, held: HeldOut) -> Healed:
         setting = {**best, key: value}
         if setting != best and any(setting.get(gain, 1) for gain in ("kp", "ki", "kd")):
             score = right(healed := made(setting))
-            if score > record and affordable(held.lost(healed), allowance):
+            if score > record and allowance.accepts(held.cost(healed)):
                 best, record = setting, score
     warn_if_idle((healed := made(best)).law, allowance)
     return fit.costed(healed.noting(share=best["share"]), held)

@@ -6,6 +6,7 @@ against them is a convex problem that takes seconds.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -17,7 +18,12 @@ _STEPS, _RATE, _DECAY = 100, 0.025, 1.0
 _ATTACKED = 0.8
 """The weight of the loss under the worst edits, beside that on clean texts."""
 _MOST_WORDS, _MOST_VALUES = 256, 2**22
-_SCALES = (0.0, *(2 ** (step / 8) for step in range(-16, 49)))
+_SCALES = (0.0, *(2 ** (step / 8) for step in range(-40, 33)))
+"""The weights to try, in units of the model's usual lead."""
+_OVERCONFIDENCE = 2
+"""The held-out texts are often the model's own training texts, where it is too sure of itself to
+be outvoted. For DistilBERT on SST-2, votes cost as much on new texts as twice their weight did on
+training texts."""
 
 
 @dataclass(frozen=True)
@@ -93,16 +99,19 @@ def best_scale(
     """The weight of the votes beside the model's `scores`, chosen on held-out texts.
 
     A text counts as protected if its worst tally outvotes a model that is wrong with half its
-    usual lead. Among the weights whose scores are `allowed`, the best protects most texts
-    beyond those that it spoils.
+    usual lead. Among the weights that are safe, the best protects most texts beyond those that it
+    spoils. A weight is safe if the scores are `allowed` at every weight up to twice as much.
     """
     (clean, worst), lead = tallies, float(scores.topk(2, dim=1).values.diff().abs().median())
     own = functional.one_hot(labels, scores.shape[1])
 
-    def worth(scale: float) -> float:
-        voted = scores + scale * lead * clean
-        protected = (scale * worst - own / 2).argmax(1) == labels
-        right = voted.argmax(1) == labels
-        return float((protected & right).sum() + right.sum()) if allowed(voted) else -1.0
+    def is_allowed(scale: float) -> bool:
+        return allowed(scores + scale * lead * clean)
 
-    return lead * max((scale / 8 for scale in _SCALES), key=worth)
+    def worth(scale: float) -> float:
+        protected = (scale * worst - own / 2).argmax(1) == labels
+        right = (scores + scale * lead * clean).argmax(1) == labels
+        return float((protected & right).sum() + right.sum())
+
+    most = max(takewhile(is_allowed, _SCALES), default=0.0) / _OVERCONFIDENCE
+    return lead * max((scale for scale in _SCALES if scale <= most), key=worth)
