@@ -20,6 +20,7 @@ import selfhealing as sh
 from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.healing.cost import Allowance, CleanCost
 from selfhealing.harness.modalities.text.lexicon import Lexicon
 from selfhealing.harness.modalities.text.speller import Pieces, Speller
 from selfhealing.harness.modalities.text.votes import Ballots, best_scale
@@ -145,13 +146,17 @@ def test_too_few_texts_for_the_allowance_change_nothing(trained, tokenizer, revi
     torch.testing.assert_close(logits(healed, tokenizer, texts), logits(trained, tokenizer, texts))
 
 
-def test_votes_get_half_of_the_weight_that_the_held_out_texts_allow():
-    """The votes spoil the tenth text from a weight of 4, and protect the others from 2/`left`."""
-    scores, labels = torch.tensor([[4.0, 0]] * 10), torch.zeros(10).long()
-    tally = torch.tensor([[1.0, 0]] * 9 + [[0, 1.0]])
+def test_votes_are_safe_at_twice_their_weight():
+    """The votes spoil a tenth of the texts from a weight of 4, and protect the rest from 2/left."""
+    scores, labels = torch.tensor([[4.0, 0]] * 500), torch.zeros(500).long()
+    tally = torch.tensor([[1.0, 0]] * 450 + [[0, 1.0]] * 50)
+
+    def cost(voted):
+        lost = voted.argmax(1).float()
+        return CleanCost(lost, torch.arange(500), labels, lost)
 
     def scale(left):
-        return best_scale((tally, left * tally), scores, labels, lambda v: not v.argmax(1).any())
+        return best_scale((tally, left * tally), scores, labels, cost, Allowance(0.02))
 
     assert 2 / 1.2 < scale(left=1.2) <= 2
     assert scale(left=0.8) == 0

@@ -11,9 +11,9 @@
 A fifth of the texts, up to 2,000, is held out, or up to half of a small set. With 95% confidence,
 the three controls together cost at most `max_drop` of the accuracy on those, which is 2 points by
 default. If the learned correction costs more, it is moved back towards its untrained weights, with
-a warning. The votes get at most half of the weight that those texts allow, since a model is harder
-to outvote on its own training texts than on new ones. A larger `max_drop` gives them more weight,
-and so buys robustness. `healed.summary()` says what was chosen.
+a warning. A model is harder to outvote on its own training texts than on new ones, so the votes
+must keep the measured loss within `max_drop` at twice their weight too. A larger `max_drop` gives
+them more weight, and so buys robustness. `healed.summary()` says what was chosen.
 
 `threat` is any attack on texts, or a list. Training attacks at most 2,048 texts, with 2 queries
 each for `edits` and `synonyms`, and 50 for any other attack. Change that with `minutes=20`, or with
@@ -138,7 +138,5 @@ def _votes(
     reach = reach_of(lexicon, [fitting, checking], spellings)
     votes = robust_votes(fitting, reach, len(lexicon.weights), scores.shape[1])
     tallies = checking.tallies(votes, reach)
-    scale = best_scale(
-        tallies, scores, held.labels, lambda voted: allowance.accepts(held.cost_of(voted))
-    )
+    scale = best_scale(tallies, scores, held.labels, held.cost_of, allowance)
     return scale * votes if scale else None

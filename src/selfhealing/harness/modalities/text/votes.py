@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing.harness.healing.cost import Allowance, CleanCost
 from selfhealing.harness.modalities.text.lexicon import Lexicon
 
 _STEPS, _RATE, _DECAY = 100, 0.025, 1.0
 _ATTACKED = 0.8
 """The weight of the loss under the worst edits, beside that on clean texts."""
 _MOST_WORDS, _MOST_VALUES = 256, 2**22
-_SCALES = (0.0, *(2 ** (step / 8) for step in range(-40, 33)))
+_SCALES = (0.0, *(2 ** (step / 8) for step in range(-40, 25)))
 """The weights to try, in units of the model's usual lead."""
 _OVERCONFIDENCE = 2
 """The held-out texts are often the model's own training texts, where it is too sure of itself to
@@ -94,24 +95,29 @@ def best_scale(
     tallies: tuple[Tensor, Tensor],
     scores: Tensor,
     labels: Tensor,
-    allowed: Callable[[Tensor], bool],
+    cost: Callable[[Tensor], CleanCost],
+    allowance: Allowance,
 ) -> float:
     """The weight of the votes beside the model's `scores`, chosen on held-out texts.
 
     A text counts as protected if its worst tally outvotes a model that is wrong with half its
     usual lead. Among the weights that are safe, the best protects most texts beyond those that it
-    spoils. A weight is safe if the scores are `allowed` at every weight up to twice as much.
+    spoils. A weight is safe if `allowance` accepts the `cost` of the scores at it and below it, and
+    if twice the weight loses no more than `max_drop` either.
     """
     (clean, worst), lead = tallies, float(scores.topk(2, dim=1).values.diff().abs().median())
     own = functional.one_hot(labels, scores.shape[1])
 
-    def is_allowed(scale: float) -> bool:
-        return allowed(scores + scale * lead * clean)
+    def is_safe(scale: float) -> bool:
+        votes = scale * lead * clean
+        as_on_new_texts = cost(scores + _OVERCONFIDENCE * votes)
+        return (
+            allowance.accepts(cost(scores + votes)) and as_on_new_texts.drop <= allowance.max_drop
+        )
 
     def worth(scale: float) -> float:
         protected = (scale * worst - own / 2).argmax(1) == labels
         right = (scores + scale * lead * clean).argmax(1) == labels
         return float((protected & right).sum() + right.sum())
 
-    most = max(takewhile(is_allowed, _SCALES), default=0.0) / _OVERCONFIDENCE
-    return lead * max((scale for scale in _SCALES if scale <= most), key=worth)
+    return lead * max(takewhile(is_safe, _SCALES), key=worth, default=0.0)
