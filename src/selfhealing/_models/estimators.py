@@ -12,13 +12,22 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from selfhealing._models.outside import Outside, as_tensor
+from selfhealing._models.outside import Outside, as_tensor, with_lead
 from selfhealing.api.errors import InputError
+
+_DECISION_LEVELS = {
+    **dict.fromkeys(("binary:logistic", "reg:logistic", "binary:hinge"), 0.0),
+    **dict.fromkeys(("multi:softprob", "multi:softmax"), 0.0),
+    **dict.fromkeys(("binary", "cross_entropy", "multiclass", "multiclassova"), 0.0),
+    **dict.fromkeys(("binary:logitraw", "reg:squarederror", "regression"), 0.5),
+}
+"""By objective. Both libraries' classifiers cut its output at 0.5, even if it is no probability."""
 
 
 def library_of(estimator: Any) -> str:
     """The package whose `predict` it runs."""
-    return str(getattr(type(estimator).predict, "__module__", "")).partition(".")[0]
+    predict = getattr(type(estimator), "predict", None)
+    return str(getattr(predict, "__module__", "")).partition(".")[0]
 
 
 def stages(estimator: Any) -> list[Any]:
@@ -39,6 +48,37 @@ def transformers(steps: list[Any]) -> Iterator[Any]:
             yield step
 
 
+def booster_of(estimator: Any) -> Any:
+    """Return the fitted `Booster` of XGBoost or LightGBM that `estimator` is or holds, or None."""
+    if library_of(estimator) not in ("xgboost", "lightgbm"):
+        return None
+    if type(estimator).__name__ == "Booster":
+        return estimator
+    try:
+        return estimator.get_booster() if library_of(estimator) == "xgboost" else estimator.booster_
+    except NotFittedError:
+        return None
+
+
+def decision_level(classifier: Any) -> float | None:
+    """Return the raw score above which `predict` gives the second class, or None if it's unknown.
+
+    It is 0 wherever the highest score wins.
+    """
+    if (booster := booster_of(classifier)) is None or booster is classifier:
+        return 0.0
+    return _DECISION_LEVELS.get(_objective(booster)[0].partition(" ")[0])
+
+
+def _objective(booster: Any) -> tuple[str, int]:
+    """Return the name of a booster's objective, and its number of classes."""
+    if library_of(booster) == "xgboost":
+        learner = json.loads(booster.save_config())["learner"]
+        return learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
+    dumped = booster.dump_model(1)
+    return dumped.get("objective", ""), dumped["num_class"]
+
+
 def classes_of(estimator: Any) -> list[Any] | None:
     """None for a regressor."""
     if type(estimator).__name__ != "Booster":
@@ -51,13 +91,8 @@ def classes_of(estimator: Any) -> list[Any] | None:
         if isinstance(classes, list) and np.ndim(classes[0]):
             raise InputError("an estimator with several outputs of classes needs a function")
         return None if classes is None else np.asarray(classes).tolist()
-    if library_of(estimator) == "xgboost":
-        learner = json.loads(estimator.save_config())["learner"]
-        objective, count = learner["objective"]["name"], learner["learner_model_param"]["num_class"]
-    else:
-        dumped = estimator.dump_model(1)
-        objective, count = dumped.get("objective", ""), dumped["num_class"]
-    return list(range(max(2, int(count)))) if objective.startswith(("binary", "multi")) else None
+    objective, count = _objective(estimator)
+    return list(range(max(2, count))) if objective.startswith(("binary", "multi")) else None
 
 
 class Estimator(Outside):
@@ -67,6 +102,7 @@ class Estimator(Outside):
         self.estimator, self.form, self.classes = estimator, form, classes_of(estimator)
         *self.steps, self.last = stages(estimator)
         self.described = type(self.last).__name__
+        self.level = decision_level(self.last) if self.classes else 0.0
 
     def features(self, inputs: Tensor) -> Any:
         """What the last step is given."""
@@ -88,9 +124,7 @@ class Estimator(Outside):
             chosen = np.equal.outer(np.ravel(last.predict(features)), self.classes)
         if scores is None or scores.shape[1] != count:
             return chosen.astype(float)
-        # A tuned threshold, or a tie, may have `predict` choose another than the first best.
-        lead = np.nextafter(scores.max(1), np.inf)[:, None]
-        return np.where(chosen & (chosen.argmax(1) != scores.argmax(1))[:, None], lead, scores)
+        return with_lead(scores, chosen.argmax(1))
 
     def _transformed(self, batch: Any) -> Any:
         for step in self.steps:
@@ -118,4 +152,6 @@ class Estimator(Outside):
         else:
             return None
         scores = np.asarray(scores, float).reshape(len(scores), -1)
-        return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
+        if scores.shape[1] > 1:
+            return scores
+        return np.hstack([np.full_like(scores, self.level or 0), scores])

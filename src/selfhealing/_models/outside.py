@@ -68,6 +68,17 @@ def as_tensor(output: Any, like: Tensor) -> Tensor:
     return output.to(like.device, like.dtype if wide else None)  # type: ignore[no-any-return]
 
 
+def with_lead(scores: Any, answers: Any) -> Any:
+    """Return an array of scores in which each row's answer is just ahead, if it wasn't before.
+
+    A tuned threshold, or a tie, may have a model answer with another class than the first best.
+    """
+    behind = np.flatnonzero(scores.argmax(1) != answers)
+    scores = scores.copy()
+    scores[behind, answers[behind]] = np.nextafter(scores[behind].max(1), np.inf)
+    return scores
+
+
 def in_batches_of(
     shape: Sequence[int | None], run: Callable[[list[Tensor]], list[Any]], inputs: list[Tensor]
 ) -> Any:

@@ -1,7 +1,7 @@
 """The trees of scikit-learn, XGBoost and LightGBM in one form, with each library's own rules."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,14 @@ import pandas as pd
 from scipy import sparse
 from sklearn import ensemble, tree
 
-from selfhealing._models.estimators import library_of
+from selfhealing._models.categories import xgboost_categories
+from selfhealing._models.estimators import booster_of, library_of
 
 Array = np.ndarray[Any, Any]
 _LIGHTGBM_ZERO = float(np.float32(1e-35))
 """LightGBM reads any value up to this in size as 0."""
+_SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-6, 1e-9
+"""What a sum of leaves may be off by, as a share of its size, in float32 and in float64."""
 
 
 @dataclass
@@ -32,14 +35,29 @@ class Tree:
     """For nodes that split by category: the codes that go left."""
 
 
+@dataclass(frozen=True)
+class Blanks:
+    """Numbers that a library takes for missing, as XGBoost takes the zeros of a sparse matrix."""
+
+    numbers: tuple[float, ...] = ()
+    among: Callable[[Any, Array], Array] | None = None
+    """From the features and their values, which of those values it takes for missing."""
+
+
 class Forest:
     """All nodes of a model whose scores are a constant plus the sum of its trees' leaves."""
 
     def __init__(
-        self, trees: list[Tree], matrix: Callable[[Any], Array], unit: float | None = None
+        self,
+        trees: list[Tree],
+        numbers: Callable[[Any], Array],
+        unit: float | None = None,
+        blanks: Blanks | None = None,
+        rounding: float = _DOUBLE_ROUNDING,
     ) -> None:
-        """`matrix` gives the values that the library compares. `unit` is one tree's whole vote."""
-        self.matrix, self.unit = matrix, unit
+        """`numbers` rounds features as the library does. `unit` is one tree's whole vote."""
+        self.numbers, self.unit, self.rounding = numbers, unit, rounding
+        self.blanks = blanks or Blanks()
         self.roots = np.cumsum([0, *(len(each.feature) for each in trees[:-1])])
         placed = list(zip(trees, self.roots.tolist(), strict=True))
         self.children = np.vstack(
@@ -51,6 +69,11 @@ class Forest:
         self.value = np.vstack([each.value for each in trees])
         self.categories = {at + n: codes for t, at in placed for n, codes in t.categories.items()}
         self.by_category = np.isin(np.arange(len(self.feature)), list(self.categories))
+
+    def matrix(self, features: Any) -> Array:
+        """Return the values that the library compares, with NaN for those it takes for missing."""
+        values, among = self.numbers(features), self.blanks.among
+        return values if among is None else np.where(among(features, values), np.nan, values)
 
     def goes_left(self, nodes: Array, values: Array) -> Array:
         left = values <= self.threshold[nodes]
@@ -70,10 +93,15 @@ class Forest:
         return found
 
 
-def forest_of(model: Any, classes: int | None) -> Forest | None:
-    """None if `model` is no sum of trees that is known here. A regressor has no `classes`."""
-    reader = {"sklearn": _sklearn, "xgboost": _xgboost, "lightgbm": _lightgbm}
-    return reader[library](model, classes) if (library := library_of(model)) in reader else None
+def forest_of(model: Any, classes: int | None, example: Any) -> Forest | None:
+    """Read the trees of `model`, or return None if it is no sum of trees that is known here.
+
+    A regressor has no `classes`. `example` is some features, in the form that the model is given.
+    """
+    if (library := library_of(model)) == "xgboost":
+        return _xgboost(model, classes, sparse.issparse(example))
+    reader = {"sklearn": _sklearn, "lightgbm": _lightgbm}.get(library)
+    return reader(model, classes) if reader else None
 
 
 def _dense(features: Any, dtype: type = np.float32) -> Array:
@@ -86,6 +114,15 @@ def _dense(features: Any, dtype: type = np.float32) -> Array:
 
 def _codes(cells: Any) -> Any:
     return cells.cat.codes.where(cells.notna()) if cells.dtype == "category" else cells
+
+
+def _recoded(frame: pd.DataFrame, categories: Mapping[Any, Any]) -> pd.DataFrame:
+    """Return `frame` with the codes that its categories had in training."""
+    frame = frame.copy()
+    for name, known in categories.items():
+        if known is not None and frame[name].dtype == "category":
+            frame[name] = frame[name].cat.set_categories(known)
+    return frame
 
 
 def _to_output(values: Any, output: int, outputs: int, classes: int | None) -> Array:
@@ -151,19 +188,20 @@ def _histogram(model: Any, classes: int | None) -> Forest:
     return Forest(trees, lambda rows: _dense(model._preprocess_X(rows, reset=False), float))
 
 
-def _xgboost(model: Any, classes: int | None) -> Forest | None:
-    booster = model.get_booster() if hasattr(model, "get_booster") else model
+def _xgboost(model: Any, classes: int | None, sparse_input: bool) -> Forest | None:
+    booster = booster_of(model)
+    categories = xgboost_categories(booster)
     if booster is not model and hasattr(model, "best_iteration"):
         booster = booster[: model.best_iteration + 1]
     dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
     own, missing = dumped.get("gbtree", dumped)["model"], getattr(model, "missing", None)
-    if not own.get("trees") or not pd.isna(missing):
+    if not own.get("trees"):
         return None
     trees, weights = [], dumped.get("weight_drop") or [1] * len(own["trees"])
     for each, output, weight in zip(own["trees"], own["tree_info"], weights, strict=True):
-        numbers = np.array(each["split_conditions"], np.float32)
+        conditions = np.array(each["split_conditions"], np.float32)
         value = _to_output(
-            weight * numbers.astype(float), output, 1 + max(own["tree_info"]), classes
+            weight * conditions.astype(float), output, 1 + max(own["tree_info"]), classes
         )
         children = np.array([each["left_children"], each["right_children"]]).T
         missing_left, sets = np.array(each["default_left"], bool), {}
@@ -171,25 +209,39 @@ def _xgboost(model: Any, classes: int | None) -> Forest | None:
         for node, start, size in zip(*spans, strict=True):  # these go right, so sides are swapped
             sets[node] = np.array(each["categories"][start : start + size])
             children[node], missing_left[node] = children[node, ::-1].copy(), ~missing_left[node]
-        below = np.nextafter(numbers, np.float32(-np.inf)).astype(float)  # it compares with <
+        below = np.nextafter(conditions, np.float32(-np.inf)).astype(float)  # it compares with <
         trees.append(
             Tree(np.array(each["split_indices"]), below, children, missing_left, value, sets)
         )
 
-    def matrix(features: Any) -> Array:
-        values = _dense(features)  # what a sparse matrix doesn't store counts as missing
-        return np.where(values == 0, np.nan, values) if sparse.issparse(features) else values
+    def numbers(features: Any) -> Array:
+        if isinstance(features, pd.DataFrame):
+            features = _recoded(features, dict(zip(features, categories, strict=True)))
+        return _dense(features)
 
-    return Forest(trees, matrix)
+    marker = [] if pd.isna(missing) else [float(np.float32(missing))]
+
+    def among(features: Any, values: Array) -> Array:
+        blank = np.full(values.shape, sparse_input)
+        if sparse_input:  # what a sparse matrix doesn't store counts as missing
+            stored = features.tocoo()
+            blank[stored.row, stored.col] = False
+        blank |= np.isin(values, marker)
+        return blank
+
+    blank_numbers = tuple({*marker, 0.0} if sparse_input else marker)
+    blanks = Blanks(blank_numbers, among) if blank_numbers else None
+    return Forest(trees, numbers, None, blanks, _SINGLE_ROUNDING)
 
 
 def _lightgbm(model: Any, classes: int | None) -> Forest | None:
-    booster = getattr(model, "booster_", model)
+    booster = booster_of(model)
     dumped, trees = booster.dump_model(), []
+    zero_is_missing = np.zeros(booster.num_feature(), bool)
     outputs = dumped["num_tree_per_iteration"]
     for number, info in enumerate(dumped["tree_info"]):
         nodes = list(_nodes(info["tree_structure"]))
-        if any("leaf_coeff" in n or n.get("missing_type") == "Zero" for n in nodes):
+        if any("leaf_coeff" in node for node in nodes):
             return None
         place = {id(node): at for at, node in enumerate(nodes)}
         sides = [
@@ -206,24 +258,26 @@ def _lightgbm(model: Any, classes: int | None) -> Forest | None:
         # Where it saw no missing value in training, it reads one as 0.
         missing_left = [
             at not in sets
-            and (n["default_left"] if n.get("missing_type") == "NaN" else cuts[at] >= 0)
+            and (n["default_left"] if n.get("missing_type", "None") != "None" else cuts[at] >= 0)
             for at, n in enumerate(nodes)
         ]
         value = _to_output(
             [n.get("leaf_value", 0) for n in nodes], number % outputs, outputs, classes
         )
         features = np.array([node.get("split_feature", 0) for node in nodes])
+        for at, node in enumerate(nodes):
+            zero_is_missing[features[at]] |= node.get("missing_type") == "Zero" and at not in sets
         trees.append(Tree(features, cuts, np.array(sides), np.array(missing_left), value, sets))
 
-    def matrix(features: Any) -> Array:
+    def numbers(features: Any) -> Array:
         if isinstance(features, pd.DataFrame):
-            names, features = features.select_dtypes("category"), features.copy()
-            for name, known in zip(names, booster.pandas_categorical or (), strict=False):
-                features[name] = features[name].cat.set_categories(known)
+            names, known = features.select_dtypes("category"), booster.pandas_categorical or ()
+            features = _recoded(features, dict(zip(names, known, strict=False)))
         values = _dense(features, float)
         return np.where(np.abs(values) <= _LIGHTGBM_ZERO, 0, values)
 
-    return Forest(trees, matrix)
+    blanks = Blanks((0.0,), lambda _features, values: (values == 0) & zero_is_missing)
+    return Forest(trees, numbers, None, blanks if zero_is_missing.any() else None)
 
 
 def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -127,17 +127,26 @@ class Region:
     @cached_property
     def box(self) -> tuple[Tensor, Tensor]:
         """The least and the most that each value may change by."""
-        reach = per_sample(self.norm.reach(self.radius), self.centre)
         low, high = self.bounds or (-inf, inf)
         return (
-            (low - self.centre).clamp_(max=0).maximum(-reach),
-            (high - self.centre).clamp_(min=0).minimum(reach),
+            (low - self.centre).clamp_(max=0).maximum(-self._reach),
+            (high - self.centre).clamp_(min=0).minimum(self._reach),
         )
 
     @cached_property
     def corners(self) -> tuple[Tensor, Tensor]:
         """The least and the most that each value may become."""
-        return self.centre + self.box[0], self.centre + self.box[1]
+        # Not the centre plus `box`, whose rounding could stop just short of a bound such as 0.
+        low, high = self.bounds or (-inf, inf)
+        return (
+            (self.centre - self._reach).clamp_(min=low).minimum(self.centre),
+            (self.centre + self._reach).clamp_(max=high).maximum(self.centre),
+        )
+
+    @property
+    def _reach(self) -> Tensor:
+        """The most that each value may change by, if there were no bounds."""
+        return per_sample(self.norm.reach(self.radius), self.centre)
 
     def room(self, direction: Tensor) -> Tensor:
         """How far each value may move the way that `direction` points."""
@@ -200,6 +209,10 @@ class WeightedRegion(Region):
         )
         return Region(torch.zeros_like(self.centre), self.norm, self.radius, (low, high))
 
+    @property
+    def _reach(self) -> Tensor:
+        return (super()._reach * self.weights).where(self.weights > 0, 0)
+
     def _in_units(self, points: Tensor) -> Tensor:
         return (points - self.centre) / self._units
 
@@ -216,7 +229,9 @@ class WeightedRegion(Region):
         return self._plain.size(scaled, dual)
 
     def project(self, points: Tensor) -> Tensor:
-        return self._restored(self._plain.project(self._in_units(points)))
+        """A value that needn't move stays exactly as it is, without the rounding of the units."""
+        projected = self._plain.project(change := self._in_units(points))
+        return points.where(projected == change, self._restored(projected))
 
     def furthest(self, direction: Tensor) -> Tensor:
         return self._restored(self._plain.furthest(direction * self.weights))

@@ -27,11 +27,17 @@ def near_chance(table: pd.DataFrame) -> Iterator[Finding]:
 
 
 def undecided(table: pd.DataFrame) -> Iterator[Finding]:
-    if "undecided" in table and (rows := table.index[table["undecided"]].tolist()):
-        named = ", ".join(map(str, rows[:_MOST_NAMED])) + " and others" * bool(rows[_MOST_NAMED:])
-        yield Finding(
-            "undecided-samples",
-            f"The solver ran out of time on {len(rows)} samples, which count as robust but not as "
-            f"certified: rows {named}. The column `undecided` marks them.",
-            trusted=len(rows) <= len(table) // 100,
-        )
+    if "undecided" not in table or not (rows := table.index[table["undecided"]].tolist()):
+        return
+    named = ", ".join(map(str, rows[:_MOST_NAMED])) + " and others" * bool(rows[_MOST_NAMED:])
+    unproven = int((table["robust"] & ~table["certified"]).sum())
+    consequence = "which count as robust but not as certified"
+    if "robust_error" in table:
+        consequence = "whose worst error is that of a search, and may be larger"
+        consequence += f", so that {unproven} count as robust but not as certified" * bool(unproven)
+    yield Finding(
+        "undecided-samples",
+        f"The solver left {len(rows)} samples undecided, {consequence}: rows {named}. The column "
+        "`undecided` marks them.",
+        trusted=unproven <= len(table) // 100,
+    )

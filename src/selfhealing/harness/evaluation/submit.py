@@ -218,7 +218,9 @@ class Assessment:
         labels, places = self.samples.labels[self.samples.ids], torch.arange(len(self.samples))
         worst = Samples.of(Scattered(readers, places // size, places % size), labels)
         worst = worst if WORST in {*record.tensors, *record.notes} else self.samples
-        names = sorted(parts[0], key=lambda name: (*_FIRST_COLUMNS, name).index(name))
+        # A certificate stands only if the solver's model held in every shard.
+        names = [name for name in parts[0] if all(name in part for part in parts)]
+        names.sort(key=lambda name: (*_FIRST_COLUMNS, name).index(name))
         criterion = criterion_for(labels)
         columns = {} if (shown := criterion.shown(labels)) is None else {"label": shown}
         columns |= {name: torch.cat([part[name] for part in parts]) for name in names}

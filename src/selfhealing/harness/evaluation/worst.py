@@ -58,7 +58,8 @@ def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
     if "oblivious_error" in table:
         table["oblivious_error"] = np.max([each["oblivious_error"] for each in tables], axis=0)
     if "undecided" in table:
-        table["undecided"] = table["robust"] & ~table["certified"]
+        open_anywhere = np.any([each["undecided"] for each in tables], axis=0)
+        table["undecided"] = open_anywhere & (table["robust"] | ("robust_error" in table))
     if len(set(names)) > 1:
         same = [n for n in ("target",) if n in table and all(t[n].equals(table[n]) for t in tables)]
         table = table.drop(columns=[n for n in _OF_ONE_THREAT if n not in same], errors="ignore")

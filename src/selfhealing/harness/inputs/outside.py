@@ -1,9 +1,12 @@
 """A function or an estimator with its data, as a module with tensors.
 
 Labels and a `target` are the estimator's own classes. A DataFrame reaches it as a DataFrame, and
-`result.adversarial` is one too. A column that holds no numbers, or that the pipeline encodes, is
-categorical. With `"any"` it may take each category that the data or the encoder knows. A missing
-number stays missing. A pipeline that takes a list of strings is attacked as a text model.
+`result.adversarial` is one too. So it is with a sparse matrix, of up to 134 million values, zeros
+included. A column is categorical if it holds no numbers, if the pipeline encodes it, or if the
+trees split it by category. With `"any"` it may take each category that the data, an encoder or the
+trees know. XGBoost keeps no readable names before 3.1, nor any that aren't ASCII: there, give the
+column the dtype that it had in training. A missing number stays missing. A pipeline that takes a
+list of strings is attacked as a text model.
 
 A function gets a batch in the form of the data, and returns a row of scores for each sample. A
 single score is read as a probability if it stays between 0 and 1, and else as a logit.
@@ -22,9 +25,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor, nn
 
-from selfhealing._models.estimators import Estimator, stages, transformers
+from selfhealing._models.categories import known_categories, with_categories
+from selfhealing._models.estimators import Estimator
 from selfhealing._models.outside import Function, as_array
 from selfhealing._tables.raw import RawTable
 from selfhealing.api.errors import InputError
@@ -32,6 +37,9 @@ from selfhealing.api.threat import Ball, over_sample
 from selfhealing.harness.inputs.table_threats import by_column, for_frame
 from selfhealing.harness.inputs.texts import as_module
 from selfhealing.harness.inputs.threats import each_threat, parse_threat
+
+_MOST_DENSE = 2**27
+"""The values of a sparse matrix, stored or not. In float64 they take 1 GiB."""
 
 
 @dataclass(frozen=True)
@@ -71,16 +79,14 @@ def as_tensors(given: Given, amounts: bool) -> Given:
         module = Function(model, *forms)
     framed = isinstance(inputs, pd.DataFrame)
     # A Pipeline picks a DataFrame's columns by name, even if they hold texts.
-    reader = (
-        as_module(module.scores if fitted else model, data) if not (fitted and framed) else None
-    )
+    maybe_texts = not (fitted and framed) and not sparse.issparse(inputs)
+    reader = as_module(module.scores if fitted else model, data) if maybe_texts else None
     if isinstance(reader, nn.Module):
         return replace(given, model=reader)
-    if hasattr(inputs, "toarray"):
-        raise InputError("a sparse matrix can't be attacked as it is: give its toarray()")
-    if not framed and not (isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2 and fitted):
+    rows = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2
+    if not (framed or sparse.issparse(inputs) or (rows and fitted)):
         return replace(given, model=module)
-    table = RawTable(inputs, _known_categories(model) if fitted and framed else {})
+    table = _table_of(inputs, module if isinstance(module, Estimator) else None)
     module = Estimator(model, table) if fitted else Function(model, table, as_array)
     return _on_table(replace(given, model=module, data=(table.values, given.data[1])), table)
 
@@ -114,21 +120,43 @@ def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: b
     )
 
 
-def _known_categories(estimator: Any) -> dict[str, Any]:
-    """Those that its encoders were fitted on, which the test rows may not all show."""
-    found: dict[str, Any] = {}
-    for step in stages(estimator):
-        for _, part, columns in getattr(step, "transformers_", [("", step, None)]):
-            for each in transformers(stages(part)):
-                names = getattr(each, "feature_names_in_", columns)
-                if hasattr(each, "categories_") and np.ndim(names):
-                    found |= zip(names, each.categories_, strict=False)
-    return found
+class _SparseTable(RawTable):
+    """A sparse matrix. It reaches the model as one, since XGBoost reads its zeros as missing."""
+
+    def __init__(self, matrix: Any) -> None:
+        if (values := matrix.shape[0] * matrix.shape[1]) > _MOST_DENSE:
+            raise InputError(
+                f"a sparse matrix is attacked as a dense one, and this one would have {values:,} "
+                f"values, where the limit is {_MOST_DENSE:,}: evaluate fewer rows at a time"
+            )
+        super().__init__(matrix.toarray(), {})
+        self.kind = sparse.csr_matrix if sparse.isspmatrix(matrix) else sparse.csr_array
+
+    def __call__(self, inputs: Tensor) -> Any:
+        return self.kind(super().__call__(inputs))
+
+
+def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
+    if sparse.issparse(inputs):
+        if estimator and not (stored := sparse.csr_array(inputs)).data.all():
+            (tidy := stored.copy()).eliminate_zeros()
+            if not np.array_equal(estimator.scores(stored), estimator.scores(tidy)):
+                raise InputError(
+                    "the sparse matrix stores some zeros, which the model tells from the others: "
+                    "call its eliminate_zeros(), or give an array with NaN for what is missing"
+                )
+        return _SparseTable(inputs)
+    if estimator is None or not isinstance(inputs, pd.DataFrame) or not inputs.columns.is_unique:
+        return RawTable(inputs, {})
+    known = known_categories(estimator.estimator, inputs)
+    return RawTable(with_categories(inputs, known), known)
 
 
 def _on_table(given: Given, table: RawTable) -> Given:
     def present(inputs: Tensor) -> Any:
         rows = table(inputs)
+        if sparse.issparse(rows):
+            return rows
         return rows.set_axis(table.index) if table.named else torch.from_numpy(rows)
 
     threat, bounds = given.threat, given.bounds

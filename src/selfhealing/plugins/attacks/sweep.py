@@ -22,7 +22,7 @@ _MOST_VALUES = 2**22
 
 
 class Sweep(Plugin):
-    """Tries each value at evenly spaced levels, and keeps the one change that harms most."""
+    """Tries each value at evenly spaced levels and at 0, and keeps the change that harms most."""
 
     queries: PositiveInt = 5500
     """Forward passes per sample. If they cover every value at every level, none is grouped."""
@@ -55,7 +55,11 @@ class Sweep(Plugin):
         for part in owners.split(max(1, _MOST_VALUES // (levels * start[0].numel()))):
             rows = part.repeat_interleave(levels)
             low, high = (each.flatten(1) for each in region[rows].corners)
-            moved = low.lerp(high, shares.repeat(len(part))[:, None]).view_as(start[rows])
+            moved = low.lerp(high, shares.repeat(len(part))[:, None])
+            # A model may treat 0 apart, as one on sparse features does, so it is a level too.
+            nearest = moved.abs() <= (high - low) / max(1, 2 * (levels - 1))
+            between = (low < moved) & (moved < high) & (low < 0) & (high > 0)
+            moved = moved.where(~(nearest & between), 0).view_as(start[rows])
             given = target, labels[rows], start[rows], moved, ranks[rows]
             points = region[rows].project(_worst_single(*given, count, count if alone else _GROUPS))
             best.offer_at(rows, points, target.margins(points, labels[rows]))

@@ -6,7 +6,7 @@ models without a gradient too. `result.curve(budgets)` gives the accuracy at any
 `autoattack` need Linf, L2 or L1, one label per sample, and no target.
 """
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import MinimumNorm
-from selfhealing.api.region import Region
-from selfhealing.harness.evaluation.judge import Judge, guarded
+from selfhealing.harness.evaluation.judge import guarded
+from selfhealing.harness.modalities.tensors.cuts import Inexact
 from selfhealing.harness.modalities.tensors.default_suite import Suite, attack_name
+from selfhealing.harness.modalities.tensors.exact import TreeSolver
 from selfhealing.harness.modalities.tensors.proposals import validate_proposals
 
 _JUST_BELOW = 0.995
@@ -43,10 +44,10 @@ class Nearest:
                 unlimited = replace(part, radius=part.radius + torch.inf)
                 self._keep(name, self.rows, validate_proposals(name, unlimited, points))
 
-    def confirm(self, solve: Callable[[Judge, Region], object] | None) -> None:
+    def confirm(self, solver: TreeSolver | None) -> None:
         """Search just below each distance, and bisect where that still breaks the sample.
 
-        A minimum-norm attack needs a true gradient, and the suite, or `solve`, doesn't.
+        A minimum-norm attack needs a true gradient, and the suite, or `solver`, doesn't.
         """
         judge, radius, suite = self.judge, self.region.radius, self.suite
         broken = judge.right < 0.5
@@ -63,9 +64,10 @@ class Nearest:
             tried = torch.where(unknown, _GROWTH * safe.maximum(radius), closer)[rows]
             region = replace(self.region[rows], radius=tried)
             own = judge.apart(rows, judge.labels[rows])
-            if solve:
-                solve(own, region)
-            else:
+            decided = False
+            with suppress(Inexact):  # the wider region may have splits that can't be followed
+                decided = bool(solver and solver.run(own, region).finished.all())
+            if not decided:
                 replace(suite, judge=own, region=region, effort=effort).run()
             fell = own.right < 0.5
             self._shrink(rows[fell], own.points[fell])

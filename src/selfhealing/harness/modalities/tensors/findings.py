@@ -20,13 +20,13 @@ These make a result untrusted:
 - `batch-dependence`: A sample's scores depend on the others in its batch.
 - `stateful`: The model changes its own state when called in eval mode. Its buffers and weights are
   put back afterwards.
-- `undecided-samples`: The solver ran out of time on more than 1% of the samples of a tree ensemble.
+- `undecided-samples`: Over 1% of a tree ensemble's samples survived without the solver's proof.
 - `certificate-broken`: An attack broke samples that had a certificate.
 - `planted-examples-missed`, `planted-test-failed`: The planted-example test was failed, or couldn't
   run.
 
-With the default suite, the first three and `certificate-broken` must concern more than one sample
-and more than 1% of them, since fewer may be luck.
+With the default suite, the first three must concern more than one sample and more than 1% of them,
+since fewer may be luck. So must `certificate-broken`, for a smoothed model.
 
 When the user chose the attacks, what the trials break is left out of `robust`, and one such sample
 is enough. If only the undefended model's result is untrusted, the verdict still reports a
@@ -54,6 +54,12 @@ _SUSPICIONS = {
         "The loss was still rising at the last step: more steps broke {count} samples",
     ),
 }
+
+PROOF_BROKEN = Finding(
+    "certificate-broken",
+    "An attack broke a sample that the solver had proven robust, so nothing is certified.",
+    trusted=False,
+)
 
 
 def luck(samples: int) -> int:
@@ -102,6 +108,13 @@ def _planted(planted: int, found: int, guessed: int) -> Finding:
     if found >= _PLANTED_SHARE * planted:
         return Finding("planted-examples-found", message)
     return Finding("planted-examples-missed", message, trusted=False)
+
+
+def solved(samples: int, undecided: int) -> str:
+    """A sentence on how many samples of a tree ensemble the solver decided."""
+    if not undecided:
+        return "A solver decided for each sample whether an example exists."
+    return f"A solver decided {samples - undecided} of {samples} samples. The rest were searched."
 
 
 def checked(counts: Mapping[str, int], default: bool) -> str:

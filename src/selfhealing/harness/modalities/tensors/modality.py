@@ -32,10 +32,11 @@ from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.inputs.task_labels import task_labels
 from selfhealing.harness.inputs.threats import within
 from selfhealing.harness.modalities.tensors import findings
+from selfhealing.harness.modalities.tensors.cuts import Inexact
 from selfhealing.harness.modalities.tensors.default_suite import Suite
 from selfhealing.harness.modalities.tensors.distances import Nearest
 from selfhealing.harness.modalities.tensors.errors import raise_errors
-from selfhealing.harness.modalities.tensors.exact import TreeSolver
+from selfhealing.harness.modalities.tensors.exact import Solved, TreeSolver, not_exact
 from selfhealing.harness.modalities.tensors.healer import TensorHealer
 from selfhealing.harness.modalities.tensors.planted import planted_test
 from selfhealing.harness.modalities.tensors.proposals import validate_form, validate_proposals
@@ -145,6 +146,9 @@ class Tensors(Modality, Evaluation):
             known = columns["distance"].where(judge.right < 0.5, torch.inf)
             nearest = columns["min_distance"].minimum(known)
             columns["min_distance"] = nearest.where(judge.clean.right >= 0.5, 0)
+        if "certified" in columns and (columns["certified"] & (judge.right == 0)).any():
+            del columns["certified"], columns["undecided"], evidence.counts["solved"]
+            evidence.findings.append(findings.PROOF_BROKEN)
         if (vote := vote_of(model)) and type(judge.criterion) is Criterion:
             _certify(vote, region, judge, evidence)
 
@@ -158,38 +162,52 @@ class Tensors(Modality, Evaluation):
         self, threat: Any, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
         default = self.attacks is None
-        if counts["solved"]:
-            return "A solver decided for each sample whether an example exists.", []
+        if counts["solved"] == samples:
+            return findings.solved(samples, counts["undecided"]), []
         found = list(findings.from_counts(counts, samples, default))
         return findings.checked(counts, default), found
 
     def _searched(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
         suite, evidence = self._suite(model, region, judge), Evidence()
-        solver = None if self.attacks else TreeSolver.of(model, region, self.effort, evidence)
-        if solver and self.planted:
-            raise InputError("planted tests attacks, and trees are solved exactly: leave it out")
-        proven = solver.run(judge, region) if solver else None
-        if proven is None or (judge.right > proven.float()).any():
+        solver, solved = self._solved(model, region, judge, evidence)
+        if solved is None or (judge.right > solved.proven.float()).any():
             suite.run()
             evidence.findings += suite.findings()
         if minimal := self._minimum_norm():
             nearest = Nearest(suite)
             nearest.minimise(minimal)
             if self.attacks is None:
-                nearest.confirm(solver.run if solver else None)
+                nearest.confirm(solver)
             evidence.columns["min_distance"] = nearest.distances
-        if isinstance(judge.criterion, Amounts) and not solver:
-            raise_errors(suite)
-        if proven is not None:
-            right = judge.right > 0
-            evidence.columns |= {"certified": proven & right, "undecided": ~proven & right}
-            evidence.counts["solved"] = len(proven)
+        amounts = isinstance(judge.criterion, Amounts)
+        if amounts:
+            raise_errors(suite, judge.everyone[~solved.finished] if solved else judge.everyone)
+        if solved:
+            undecided = ~solved.finished & ((judge.right > 0) | amounts)
+            evidence.columns |= {"certified": solved.proven, "undecided": undecided}
+            evidence.counts.update(solved=len(undecided), undecided=int(undecided.sum()))
             return evidence
         suite.unbounded()
         evidence.counts.update(suite.counts)
         if self.planted:
             planted_test(suite, self._suite, evidence)
         return evidence
+
+    def _solved(
+        self, model: nn.Module, region: Region, judge: Judge, evidence: Evidence
+    ) -> tuple[TreeSolver, Solved] | tuple[None, None]:
+        """Solve a tree ensemble. Where it can't be solved, `evidence` is told why."""
+        try:
+            if self.attacks or not (solver := TreeSolver.of(model, region, self.effort)):
+                return None, None
+            if self.planted:
+                raise InputError(
+                    "planted tests attacks, and trees are solved exactly: leave it out"
+                )
+            return solver, solver.run(judge, region)
+        except Inexact as cause:
+            evidence.findings.append(not_exact(cause))
+            return None, None
 
     def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
         """A smoothed model is attacked through its noisy voter, and a file through its twin."""

@@ -12,15 +12,26 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from selfhealing._models.trees import Array
-from selfhealing.harness.modalities.tensors.cuts import Cuts
+from selfhealing.harness.modalities.tensors.cuts import Cuts, above
+
+_PROVEN_INFEASIBLE = "The problem is infeasible"
+"""How SciPy's message starts. Its status won't do: HiGHS's model error has the same one."""
+
+
+def is_infeasible(solved: Any) -> bool:
+    """Whether the result of `Program.solve` proves that there is no solution."""
+    return bool(solved.status == 2 and solved.message.startswith(_PROVEN_INFEASIBLE))
 
 
 class Program:
     def __init__(self, cuts: Cuts, centre: Array, low: Array, high: Array, values: Array) -> None:
         """`values` are what the trees compare at `centre`."""
         self.cuts, self.centre, forest = cuts, centre, cuts.forest
-        moving = np.append(low < high, False)
+        moving = low < high
         moving[list(cuts.marks)] &= centre[list(cuts.marks.values())] == 0
+        self.low, self.high = (np.where(moving, end, centre) for end in (low, high))
+        for group in cuts.groups:
+            self.low[group] = self.high[group] = centre[group]
         # Flow 0 is the constant 1. Each fork, where both sides are within reach, adds two.
         nodes, trees = forest.roots, np.arange(len(forest.roots))
         flows, count, leaves, forks = np.zeros_like(nodes), 1, [], []
@@ -28,17 +39,21 @@ class Program:
             leaf = forest.children[nodes, 0] < 0
             leaves.append((nodes[leaf], flows[leaf], trees[leaf]))
             nodes, flows, trees = nodes[~leaf], flows[~leaf], trees[~leaf]
-            number, cut = cuts.number[nodes], cuts.cut[nodes]
-            fork = moving[number] & (low[number] <= cut) & (cut < high[number])
-            fork |= cuts.group[nodes] >= 0
-            forks.append((nodes[fork], flows[fork]))
-            fixed = nodes[~fork]
+            number, switches = cuts.number[nodes, None], cuts.switches[nodes]
+            passed = switches < self.low[number]
+            within = ~passed & (switches < self.high[number])
+            fork = within.any(1) | (cuts.partition[nodes] >= 0)
+            forks.append((nodes[fork], flows[fork], np.where(within, switches, np.inf)[fork]))
+            fixed, sides = nodes[~fork], passed[fork].sum(1, keepdims=True) % 2 ^ np.arange(2)
             left = forest.goes_left(fixed, values[forest.feature[fixed]])
-            nodes = np.append(forest.children[fixed, 1 - left], cuts.children[nodes[fork]])
+            opened = cuts.children[nodes[fork, None], sides]
+            nodes = np.append(forest.children[fixed, 1 - left], opened)
             flows = np.append(flows[~fork], count + np.arange(2 * fork.sum()))
             trees, count = np.append(trees[~fork], trees[fork].repeat(2)), count + 2 * fork.sum()
         self.leaves, self.leaf_flows, self.trees = map(np.concatenate, zip(*leaves, strict=True))
-        self.forks, self.fork_flows = map(np.concatenate, zip(*forks, strict=True))
+        self.forks, self.fork_flows, switches = map(np.concatenate, zip(*forks, strict=True))
+        self.switches = np.sort(switches, 1)
+        """Those of each fork that are within reach. Its first flow runs up to the lowest."""
         self.flows = int(count)
         self.excluded: list[Array] = []
         """Sets of flows that were tried, and may not all run again."""
@@ -60,7 +75,8 @@ class Program:
         rules, _, width = self._rules
         sums = np.zeros((width, len(weights)))
         np.add.at(sums, self.leaf_flows, self.gains(weights))
-        scale = np.abs(sums[1:]).max(initial=0) or 1.0
+        least, sums[0] = least - sums[0], 0  # a large constant would swamp the other coefficients
+        scale = np.abs(sums).max() or 1.0
         rules = [*rules, LinearConstraint(sums.T / scale, least / scale, np.inf)]
         for flows in self.excluded:
             row = np.isin(np.arange(width), flows)[None].astype(float)
@@ -82,7 +98,7 @@ class Program:
             chosen[: len(keys)],
         )
         np.minimum.at(point, columns[below], cuts[below])
-        np.maximum.at(point, columns[~below], np.nextafter(cuts[~below], cuts.dtype.type(np.inf)))
+        np.maximum.at(point, columns[~below], above(cuts[~below]))
         for group in self.cuts.groups:
             point[group] = chosen[len(keys) :][group]
         return point
@@ -91,22 +107,94 @@ class Program:
         flows = np.unique(self.leaf_flows)
         self.excluded.append(flows[solution[flows] > 0.5])
 
+    def sums(self, points: Array) -> Array:
+        """Return (points, outputs): what this program takes the sum of the trees to be."""
+        values = np.zeros((self.flows, self.cuts.forest.value.shape[1]))
+        np.add.at(values, self.leaf_flows, self.cuts.forest.value[self.leaves])
+        fork_below = np.full(self.flows, -1)
+        fork_below[self.fork_flows] = np.arange(len(self.forks))
+        roots = np.flatnonzero(self.fork_flows == 0)
+        forks, rows = np.tile(roots, len(points)), np.arange(len(points)).repeat(len(roots))
+        flows, going = np.zeros_like(forks), np.arange(len(forks))
+        while len(going):
+            flows[going] = 1 + 2 * forks[going] + self._side(forks[going], points, rows[going])
+            forks[going] = fork_below[flows[going]]
+            going = going[forks[going] >= 0]
+        reached = values[flows].reshape(len(points), len(roots), values.shape[1])
+        return values[0] + reached.sum(1)  # type: ignore[no-any-return]
+
+    def landmarks(self) -> Array:
+        """Return both corners of the region, and its point with the most zeros."""
+        nearest_zero = np.zeros_like(self.centre).clip(self.low, self.high)
+        return np.stack([self.low, self.high, nearest_zero])
+
+    def beside(self, forks: Array) -> Array:
+        """Return points that reach `forks`: on and just above each switch, and in each category."""
+        cuts, arrived, points = self.cuts, self._reaching(forks), []
+        rows, places = np.nonzero(np.isfinite(self.switches[forks]))
+        switches, columns = self.switches[forks[rows], places], cuts.number[self.forks[forks[rows]]]
+        for values in (switches, above(switches)):
+            points.append(arrived[rows])
+            points[-1][np.arange(len(rows)), columns] = values
+        partitions = cuts.partition[self.forks[forks]]
+        for index, group in enumerate(cuts.groups):
+            own = np.isin(partitions, np.flatnonzero(cuts.group_of == index))
+            count = group.stop - group.start
+            points.append(arrived[own].repeat(count, 0))
+            points[-1][:, group] = np.tile(np.eye(count), (own.sum(), 1))
+        return np.vstack(points)
+
+    def _side(self, forks: Array, points: Array, rows: Array) -> Array:
+        """Return 0 where the point of that row takes its fork's first flow, and else 1."""
+        cuts, nodes = self.cuts, self.forks[forks]
+        sides: Array = (points[rows, cuts.number[nodes]][:, None] > self.switches[forks]).sum(1) % 2
+        if len(at := np.flatnonzero(cuts.partition[nodes] >= 0)):
+            chosen = np.stack([group.start + points[:, group].argmax(1) for group in cuts.groups])
+            partitions = cuts.partition[nodes[at]]
+            sides[at] = ~cuts.opens_left[partitions, chosen[cuts.group_of[partitions], rows[at]]]
+        return sides
+
+    def _reaching(self, forks: Array) -> Array:
+        """Return a point for each of `forks` that the forks above it send there."""
+        cuts, points = self.cuts, np.tile(self.centre, (len(forks), 1))
+        ruled_out = np.zeros(points.shape, bool)
+        rows, flows = np.arange(len(forks)), self.fork_flows[forks]
+        while len(rows := rows[flows > 0]):
+            parents, sides = np.divmod(flows[flows > 0] - 1, 2)
+            nodes, flows = self.forks[parents], self.fork_flows[parents]
+            numeric = cuts.partition[nodes] < 0
+            astray = numeric & (self._side(parents, points, rows) != sides)
+            switch = self.switches[parents[astray], 0]
+            moved = np.where(sides[astray], above(switch), switch)
+            points[rows[astray], cuts.number[nodes[astray]]] = moved
+            for index, group in enumerate(cuts.groups):
+                own = np.isin(cuts.partition[nodes], np.flatnonzero(cuts.group_of == index))
+                left = cuts.opens_left[cuts.partition[nodes[own]], group]
+                ruled_out[rows[own], group] |= left == sides[own, None]
+        for group in cuts.groups:
+            chosen = (points[:, group] - 2 * ruled_out[:, group]).argmax(1)
+            points[:, group] = np.eye(group.stop - group.start)[chosen]
+        return points
+
     @cached_property
     def _rules(self) -> tuple[list[LinearConstraint], Array, int]:
         """The constraints; the column and value of each cut; and the number of variables."""
         cuts, forks, count = self.cuts, self.forks, len(self.forks)
-        numeric = np.flatnonzero(cuts.group[forks] < 0)
-        pairs = np.stack([cuts.number[forks[numeric]], cuts.cut[forks[numeric]].astype(float)], 1)
+        numeric, places = np.nonzero(np.isfinite(self.switches))
+        pairs = np.c_[cuts.number[forks[numeric]], self.switches[numeric, places].astype(float)]
         keys, own = np.unique(pairs, axis=0, return_inverse=True)
         first_category = self.flows + len(keys)
         width = first_category + max((group.stop for group in cuts.groups), default=0)
         unit = sparse.eye_array(width, format="csr")
-        rows, columns = [numeric], [self.flows + own.ravel()]
-        for at in np.flatnonzero(cuts.group[forks] >= 0):
-            columns.append(first_category + cuts.left_for[forks[at]])
-            rows.append(np.full(len(columns[-1]), at))
-        places = np.concatenate(rows), np.concatenate(columns)
-        opens_left = sparse.csr_array((np.ones(len(places[0])), places), (count, width))
+        # With z = 1 at or below a switch, the first flow is open by z₁, 1 + z₁ − z₂, z₁ − z₂ + z₃…
+        counts = np.isfinite(self.switches).sum(1)
+        even = np.flatnonzero((counts > 0) & (counts % 2 == 0))
+        divided = np.flatnonzero(cuts.partition[forks] >= 0)
+        owners, categories = np.nonzero(cuts.opens_left[cuts.partition[forks[divided]]])
+        rows = np.r_[numeric, even, divided[owners]]
+        columns = np.r_[self.flows + own.ravel(), np.zeros_like(even), first_category + categories]
+        signs = np.r_[(-1.0) ** places, np.ones(len(even) + len(owners))]
+        opens_left = sparse.csr_array((signs, (rows, columns)), (count, width))
         left, right = unit[1 + 2 * np.arange(count)], unit[2 + 2 * np.arange(count)]
         ordered = self.flows + np.flatnonzero(keys[1:, 0] == keys[:-1, 0])
         rules = [
