@@ -84,8 +84,8 @@ class FunctionReader(Reader):
             for text in texts
         ]
 
-    def readings(self, words: Sequence[str]) -> list[tuple[int, ...]]:
-        return [tuple(map(ord, word)) for word in words]
+    def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
+        return [tuple(map(ord, passage)) for passage in passages]
 
     def batches(self, rows: Sequence[Tokens], padded: bool = True) -> Iterator[list[int]]:
         size = self.batch_size or _BATCH

@@ -95,6 +95,13 @@ class Modality(Plugin):
         """What the user gave as `threat`, in the form of a threat plugin's name or table."""
         return spec
 
+    def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
+        """The samples, if `threat` is a set of adversarial inputs of its own.
+
+        `classes` names the model's outputs, where the caller knows their names.
+        """
+        return None
+
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
         """Raise `InputError`, before any work, if these don't go together."""
 

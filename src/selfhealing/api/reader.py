@@ -100,11 +100,10 @@ class Reader:
         respelled = getattr(self.model, "respelled", None)
         return respelled(ids) if respelled else (ids, range(len(ids)))
 
-    def readings(self, words: Sequence[str]) -> list[tuple[int, ...]]:
-        """The ids that reach the model for each word, in the middle of a text."""
+    def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
+        """The ids that reach the model for each of these parts of a text."""
         options = {"return_attention_mask": False, "return_token_type_ids": False}
-        spaced = [f" {word}" for word in words]
-        found = self.plain_tokenizer(spaced, add_special_tokens=False, **options)["input_ids"]
+        found = self.plain_tokenizer(passages, add_special_tokens=False, **options)["input_ids"]
         speller = getattr(self.model, "speller", None)
         return [tuple(speller(ids)[0] if speller else ids) for ids in found]
 

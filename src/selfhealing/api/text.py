@@ -94,6 +94,15 @@ class Rewriter(Protocol):
         """One proposal per text. The caller seeds the global generators."""
 
 
+@runtime_checkable
+class GuidedRewriter(Rewriter, Protocol):
+    """An attack that takes the model's tokens and gradient as a guide, and can do without them."""
+
+    @property
+    def works_by_scores(self) -> bool:
+        """Whether survivors are worth a second search by scores alone, in case the guide misled."""
+
+
 class TextTrainer(Plugin):
     """A `Trainer` of language models."""
 

@@ -127,7 +127,8 @@ def test_a_certificate_that_an_attack_breaks_is_withdrawn(mlp, digits, data, mon
     options = {"smoothing": {"sigma": 0.1, "draws": 32}, "trainer": {"epochs": 1}}
     healed = sh.heal(mlp, digits.train.take(slice(128)), **options)
     x, y = data[0][:8], data[1][:8]
-    monkeypatch.setattr(type(healed.outer), "certify", lambda *_: (y, torch.full((8,), 9.0)))
+    radii = torch.full((8,), 9.0)
+    monkeypatch.setattr(type(healed.outer), "certify", lambda _, z: (mlp(z).argmax(1), radii))
     result = sh.evaluate(healed, (x, y), norm="l2", eps=3, effort="quick")
     assert (result.certified.value, result.trusted) == (0, False)
     assert "certificate-broken" in codes(result)

@@ -15,8 +15,11 @@ MOST_SHOWN = 20
 _LONGEST_NAME = 24
 
 
-def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str) -> Figure:
-    """A plot for each title, of the parts with the lowest `robust`. Worsened ones always show."""
+def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: str) -> Figure:
+    """A plot for each title, of the parts with the lowest `robust`. Worsened ones always show.
+
+    `figure_name` is what the legend calls `robust`.
+    """
     figure, every = panels(len(plots))
     most = min(MOST_SHOWN, max(map(len, plots.values())))
     figure.set_figheight(figure.get_figheight() * max(0.7, 0.35 + most / 16))
@@ -37,12 +40,12 @@ def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str) -> Figure:
             color=colours,
             error_kw={"elinewidth": 0.8},
         )
-        marks["robust"] = Patch(color="#56a5d8")
+        marks[figure_name] = Patch(color="#56a5d8")
         if "#c0182b" in colours:
             marks["significantly worse"] = Patch(color="#c0182b")
         for key, name, style in (
             ("clean", "clean", "ko"),
-            ("baseline", "baseline's robust", "C1D"),
+            ("baseline", f"baseline, {figure_name}", "C1D"),
         ):
             if key in shown[0]:
                 values = [part[key]["value"] for part in shown]

@@ -30,7 +30,13 @@ from selfhealing.harness.inputs.outside import Given, as_tensors
 from selfhealing.harness.inputs.published import pretrained, read_for
 from selfhealing.harness.inputs.table_threats import UNIT
 from selfhealing.harness.inputs.texts import reads_text
-from selfhealing.harness.inputs.threats import aimed, named_threat, parse_threat, threat_settings
+from selfhealing.harness.inputs.threats import (
+    aimed,
+    named_threat,
+    parse_threat,
+    threat_settings,
+    without_target,
+)
 
 
 def evaluate(
@@ -71,7 +77,8 @@ def evaluate(
             a mapping from column names, as `bounds` may be too.
         threat: In place of `norm` and `eps`: a threat's table, such as
             `{"name": "patch", "size": 5}`, a corruption such as `"blur"`,
-            or a list of threats that a sample must all survive.
+            or a list of threats that a sample must all survive. On texts it is an attack, or a
+            fixed adversarial set such as `{"data": {"name": "texts", "path": "hard.csv"}}`.
         target: The class that the attacker must reach, or one for each sample.
         baseline: Another model, of any of those kinds, to compare with by a paired test. Each
             also meets the other's adversarial examples. A healed model's default is its own
@@ -100,7 +107,8 @@ def evaluate(
     given = Given(model, data, threat, bounds, target)
     own = _Entry.of(given, options, input, seed)
     if groups is not None:
-        if isinstance(own.assessment.threat, Precomputed) and not from_test(own.assessment.threat):
+        sets = isinstance(own.assessment.threat, Precomputed)
+        if own.assessment.ordinary or (sets and not from_test(own.assessment.threat)):
             raise InputError("this threat brings samples of its own, which groups doesn't describe")
         groups = read_groups(groups, data, len(own.assessment.samples))
     if baseline is None or (isinstance(model, Healed) and baseline is model.model):
@@ -144,8 +152,10 @@ class _Entry:
             if several := SeveralInputs.of(data, input):
                 modality, data, parsed = several.packed(modality, model, parsed)
                 models = [several.adapter(each) for each in models]
-            samples = modality.read(data, model)
-        assessment = Assessment(modality, samples, parsed, seed, classes)
+            samples, ordinary = modality.read(data, model), None
+            if fixed := modality.fixed_set(model, without_target(parsed), given.classes):
+                samples, ordinary = modality.read(fixed, model), samples
+        assessment = Assessment(modality, samples, parsed, seed, classes, ordinary)
         assessment.check(models[0])
         present = several.unpacked if several else given.present
         if not present and isinstance(data, tuple | list) and isinstance(data[0], Tensor):

@@ -26,12 +26,19 @@ if TYPE_CHECKING:
 CHANGE = "change in "
 """The start of the columns of `samples` that hold how a table's columns changed."""
 SETS_NOTE = (
-    "Robust is the mean plain accuracy over the corruptions and their severities, and the worst "
-    "case is the share of samples that are right under them all. Neither is robustness to attack."
+    "The figure is the mean plain accuracy over the corruptions and their severities, and the "
+    "worst case is the share of samples that are right under them all."
 )
+UNDER_CORRUPTION = "under corruption"
+"""What `robust` is called where no threat has an attacker."""
 _STAGES = ("clean", "oblivious", "robust")
 EXTRAS = ("certified", "probabilistic", "worst_case")
 """Shares that only some results have."""
+
+
+def figure_name(measure: str, corrupted: bool) -> str:
+    """Return `robust` in words, such as "robust accuracy" or "accuracy under corruption"."""
+    return f"{measure} {UNDER_CORRUPTION}" if corrupted else f"robust {measure}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -211,7 +218,8 @@ class Result:
             if not self._parts:
                 raise InputError("there is nothing to plot without classes: evaluate with groups")
             kind = list(self._parts)[-1]
-            return breakdown_plot({threat_name(self.threat): self._parts[kind]}, kind)
+            name = UNDER_CORRUPTION if self.corrupted else "robust"
+            return breakdown_plot({threat_name(self.threat): self._parts[kind]}, kind, name)
         pair = self.baseline and {"undefended": self.baseline.sets, "defended": self.sets}
         return corruption_plot(pair or {"model": self.sets})
 
@@ -259,12 +267,10 @@ class Result:
     @property
     def _overall(self) -> str:
         robust = self.robust
+        figure = figure_name(self.measure, self.corrupted)
         if not self.trusted:
             causes = " ".join(str(each) for each in self.diagnostics if not each.trusted)
-            return (
-                f"No verdict: robust {self.measure} may be well below {robust.value:.1%}. {causes}"
-            )
-        figure = f"{self.measure} under corruption" if self.corrupted else f"robust {self.measure}"
+            return f"No verdict: {figure} may be well below {robust.value:.1%}. {causes}"
         if self.baseline is None:
             return f"{figure[0].upper()}{figure[1:]} is {robust}."
         sign, evidence = self._change(self.baseline)
@@ -274,7 +280,7 @@ class Result:
         # A baseline that is too high can only hide a gain, so a gain alone still stands.
         if not self.baseline.trusted and sign <= 0:
             return (
-                f"No verdict: robust {self.measure} is {robust.value:.1%}, and the "
+                f"No verdict: {figure} is {robust.value:.1%}, and the "
                 f"{other}'s may be well below {self.baseline.robust.value:.1%}."
             )
         word = {1: "helped", 0: "made no significant difference", -1: "hurt"}[sign]
@@ -308,6 +314,7 @@ class Result:
             **{name: asdict(share) for name, share in self._extras().items()},
             **({second.lower().replace(" ", "_"): figures} if second else {}),
             "comparison": test and asdict(test),
+            "corrupted": self.corrupted,
             "trusted": self.trusted,
             "verdict": self.verdict,
             "checked": self.checked,
@@ -325,6 +332,8 @@ class Result:
 
     def _table(self) -> Table:
         shares = {"clean": self.clean, "oblivious": self.oblivious, "robust": self.robust}
+        if self.corrupted:  # every model meets the same copies, so oblivious would repeat robust
+            shares = {"clean": self.clean, UNDER_CORRUPTION: self.robust}
         rows = [[n.replace("_", " "), str(s)] for n, s in (shares | self._extras()).items() if s]
         notes = [str(finding) for finding in self.diagnostics if finding.trusted]
         if left_out := len(self.samples) - len(self._counted):
@@ -332,7 +341,8 @@ class Result:
         notes += [SETS_NOTE] if self.sets else []
         header = ["", f"{self.measure} [95% interval]"]
         if second := self.criterion.second_measure:
-            header, rows = [*header, second], [[*r, str(self._second.get(r[0], ""))] for r in rows]
+            figures = {**self._second, UNDER_CORRUPTION: self._second["robust"]}
+            header, rows = [*header, second], [[*r, str(figures.get(r[0], ""))] for r in rows]
         return Table(
             header, rows, notes, verdicts=[self.verdict], details=[*filter(None, [self.checked])]
         )

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -19,8 +19,9 @@ from selfhealing.api.tasks import criterion_for
 from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Finished, Record, Store
-from selfhealing.harness.evaluation.chance import near_chance, undecided
+from selfhealing.harness.evaluation.chance import AT_CHANCE, near_chance, undecided
 from selfhealing.harness.evaluation.corrupted import check_sets, from_test, mean_over_sets
+from selfhealing.harness.evaluation.order import shuffled_by_content
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard
 from selfhealing.harness.evaluation.stability import RANDOM
@@ -76,6 +77,8 @@ class Assessment:
     seed: int
     classes: Sequence[str] = ()
     """The name of each class, for the table of samples and a target that is given by name."""
+    ordinary: Samples | None = None
+    """The test samples, where `samples` are a fixed adversarial set that the threat brought."""
 
     def check(self, model: nn.Module) -> None:
         """Refuse, before any work, what doesn't go together."""
@@ -83,6 +86,8 @@ class Assessment:
             for member in members(self.threat):
                 if not isinstance(without_target(member), Precomputed):
                     self.modality.check(model, self.samples, without_target(member))
+            if self.ordinary is not None:
+                self.modality.check(model, self.ordinary, None)
             few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
             scores = self.modality.scorer(model, few)(few[:2])
         labels, classes = self.samples.labels[self.samples.ids], scores.shape[1]
@@ -103,6 +108,9 @@ class Assessment:
         """`run` in steps, so that workers can have several assessments under way."""
         if isinstance(self.threat, Precomputed):
             started = self._submit_sets(candidates)
+            return UndefendedStarted(lambda: started)
+        if self.ordinary is not None:
+            started = self._submit_fixed(candidates, self.ordinary)
             return UndefendedStarted(lambda: started)
         plain, *defences = candidates
         pending = [self.submit_evaluation(plain, threat) for threat in members(self.threat)]
@@ -131,8 +139,10 @@ class Assessment:
     ) -> Callable[[], Result]:
         """Start on one model and one threat. It also meets the worst inputs of `other`."""
         size, targets, jobs = self.modality.shard_size(self.samples), self._targets(threat), []
-        for start in range(0, len(self.samples), size):
-            rows = slice(start, start + size)
+        # Fixed copies are only scored, and to hash them would be to make them twice.
+        in_order = isinstance(threat, Precomputed)
+        shards = torch.arange(len(self.samples)).split(size) if in_order else self._shuffled
+        for number, rows in enumerate(shards):
             shard = Shard(
                 candidate.modality or self.modality,
                 self.samples.part(rows),
@@ -140,15 +150,32 @@ class Assessment:
                 None if targets is None else targets[rows],
                 other.worst.part(rows) if other else None,
                 search,
-                shard_seed(self.seed, start),
+                shard_seed(self.seed, number * size),
             )
             jobs.append((partial(Shard.attack, shard, candidate.model), [vars(shard)]))
         label = f"Attacking {candidate.name}: {threat_name(threat_settings(threat))}"
         records = candidate.store.start_all(jobs, label)
         corrupted = isinstance(without_target(threat), Corruption | Precomputed)
         return lambda: replace(
-            self._assembled(records(), threat, size), baseline=other, corrupted=corrupted
+            self._assembled(records(), threat, shards), baseline=other, corrupted=corrupted
         )
+
+    @cached_property
+    def _shuffled(self) -> list[Tensor]:
+        return shuffled_by_content(self.samples, self.modality.shard_size(self.samples), self.seed)
+
+    def _submit_fixed(self, candidates: Sequence[Candidate], test: Samples) -> AllStarted:
+        """Plain accuracy on the fixed set, and on the `test` samples as `clean`."""
+        pending = [
+            replace(self, samples=samples, ordinary=None).submit(candidates)
+            for samples in (self.samples, test)
+        ]
+
+        def results() -> list[Result]:
+            fixed, ordinary = (each.start_defences().results() for each in pending)
+            return list(map(_beside_ordinary, fixed, ordinary))
+
+        return AllStarted(results)
 
     def _submit_sets(self, candidates: Sequence[Candidate]) -> AllStarted:
         """Plain accuracy on the test samples, and on as many of each corrupted copy."""
@@ -204,7 +231,9 @@ class Assessment:
             raise InputError(f"the target of sample {row} equals its label, {int(labels[row])}")
         return targets
 
-    def _assembled(self, finished: Iterable[Finished], threat: Any, size: int) -> Result:
+    def _assembled(
+        self, finished: Iterable[Finished], threat: Any, shards: Sequence[Tensor]
+    ) -> Result:
         parts, readers, sources, counts = [], [], [], Counter[str]()
         findings: dict[str, Finding] = {}
         for record, again in finished:
@@ -215,15 +244,17 @@ class Assessment:
             for each in record.notes["findings"]:
                 if each["code"] not in findings or findings[each["code"]].trusted > each["trusted"]:
                     findings[each["code"]] = Finding(**each)
-        labels, places = self.samples.labels[self.samples.ids], torch.arange(len(self.samples))
-        worst = Samples.of(Scattered(readers, places // size, places % size), labels)
+        labels, places = self.samples.labels[self.samples.ids], torch.cat(list(shards)).argsort()
+        owners = torch.cat([torch.full_like(rows, n) for n, rows in enumerate(shards)])
+        within = torch.cat([torch.arange(len(rows)) for rows in shards])
+        worst = Samples.of(Scattered(readers, owners[places], within[places], places), labels)
         worst = worst if WORST in {*record.tensors, *record.notes} else self.samples
         # A certificate stands only if the solver's model held in every shard.
         names = [name for name in parts[0] if all(name in part for part in parts)]
         names.sort(key=lambda name: (*_FIRST_COLUMNS, name).index(name))
         criterion = criterion_for(labels)
         columns = {} if (shown := criterion.shown(labels)) is None else {"label": shown}
-        columns |= {name: torch.cat([part[name] for part in parts]) for name in names}
+        columns |= {name: torch.cat([part[name] for part in parts])[places] for name in names}
         table = pd.DataFrame(
             {n: t.numpy() if t.ndim == 1 else t.tolist() for n, t in columns.items()}
         )
@@ -232,7 +263,8 @@ class Assessment:
                 table = table.astype(
                     {n: bool for n in ("clean", "oblivious", "robust") if n in table}
                 )
-            table["broken_by"] = pd.Series(sources).where(table["robust"] < table["clean"], "")
+            by_sample = pd.Series([sources[place] for place in places.tolist()])
+            table["broken_by"] = by_sample.where(table["robust"] < table["clean"], "")
         doubts = [*(near_chance(table) if labels.ndim == 1 else ()), *undecided(table)]
         own = self.modality.columns(without_target(threat), self.samples, worst)
         table = table.assign(**self._names(table), **own)
@@ -264,3 +296,14 @@ class Assessment:
         if WORST in record.tensors:
             return record.tensors[WORST][rows]
         return self.modality.restore([record.notes[WORST][row] for row in rows.tolist()])
+
+
+def _beside_ordinary(fixed: Result, ordinary: Result) -> Result:
+    """The result on a fixed set, whose clean accuracy and its baseline's are the test set's."""
+    baseline = fixed.baseline
+    if baseline and ordinary.baseline:
+        baseline = replace(baseline, ordinary=ordinary.baseline.clean)
+    # A fixed set is made to put the model near chance, so only the test set can raise that doubt.
+    findings = [each for each in fixed.diagnostics if each.code != AT_CHANCE]
+    findings += [each for each in ordinary.diagnostics if each.code == AT_CHANCE]
+    return replace(fixed, ordinary=ordinary.clean, baseline=baseline, diagnostics=findings)

@@ -27,6 +27,8 @@ class Scattered:
     """For each input, which reader has it."""
     row: Tensor
     """For each input, its row in that reader."""
+    place: Tensor
+    """For each input, a number that is near those of the inputs that are stored with it."""
 
     def __getitem__(self, rows: Tensor) -> Any:
         owners = self.reader[rows]
@@ -35,6 +37,12 @@ class Scattered:
         joined = torch.cat(parts) if tensors else [item for part in parts for item in part]
         order = owners.argsort(stable=True)
         return joined if order.equal(torch.arange(len(rows))) else rows_of(joined, order.argsort())
+
+
+def stored_places(samples: Samples) -> Tensor:
+    """Return a number for each sample. Reading them in its order opens each shard once."""
+    source = samples.source
+    return source.place[samples.ids] if isinstance(source, Scattered) else samples.ids
 
 
 def _inputs(samples: Samples, rows: Tensor) -> Any:
@@ -65,7 +73,9 @@ def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
         table = table.drop(columns=[n for n in _OF_ONE_THREAT if n not in same], errors="ignore")
         table["worst_threat"] = np.array(names)[chosen]
     readers = [partial(_inputs, each.worst) for each in results]
-    inputs = Scattered(readers, torch.from_numpy(chosen), torch.from_numpy(places))
+    owners, rows = torch.from_numpy(chosen), torch.from_numpy(places)
+    stored = torch.stack([stored_places(each.worst) for each in results])
+    inputs = Scattered(readers, owners, rows, owners * (1 + stored.max()) + stored[owners, rows])
     baselines = [each.baseline for each in results if each.baseline]
     return replace(
         first,

@@ -64,10 +64,6 @@ class Setup:
         """`threat`, with what it must know of the data."""
         return threat
 
-    def fixed_set(self, threat: Any) -> Samples | None:
-        """The samples, if `threat` is a set of adversarial inputs of its own."""
-        return None
-
     def details(
         self, healed: Healed, result: Result, states: Mapping[str, list[Tensor]]
     ) -> dict[str, Any]:

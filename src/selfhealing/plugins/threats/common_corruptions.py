@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
+from zlib import crc32
 
 import imagecorruptions
 import numpy as np
@@ -89,7 +90,7 @@ class CommonCorruptions(Plugin, OnImages):
 
 @dataclass(frozen=True)
 class _Copies:
-    """Made when they are read. Each picture has its own seed, so it is the same in any batch."""
+    """Made when they are read. A picture's pixels are its seed, so order and batch don't count."""
 
     clean: Samples
     kind: str
@@ -103,11 +104,12 @@ class _Copies:
         batch = clean[:, None] if clean.ndim == 3 else clean
         pictures = (255 * batch.movedim(self.axis, -1)).round().clamp(0, 255).byte().cpu().numpy()
         with seeded(0):
-            found = np.stack([*map(self._corrupted, pictures, rows.tolist())])
+            found = np.stack([*map(self._corrupted, pictures)])
         return torch.from_numpy(found).movedim(-1, self.axis).reshape(clean.shape)
 
-    def _corrupted(self, picture: Any, row: int) -> Any:
-        np.random.seed([self.seed % 2**32, _KINDS.index(self.kind), self.severity, row])
+    def _corrupted(self, picture: Any) -> Any:
+        content = crc32(picture.tobytes())
+        np.random.seed([self.seed % 2**32, _KINDS.index(self.kind), self.severity, content])
         colour = picture.repeat(3 // picture.shape[2], 2)
         if self.side != 224:
             found = small_corruptions.corrupted(colour, self.kind, self.severity, self.side)

@@ -8,9 +8,10 @@ from selfhealing.harness.core.stats import Share
 from selfhealing.harness.evaluation.breakdown import PARTS, lowest_first
 from selfhealing.harness.evaluation.breakdown_plot import breakdown_plot
 from selfhealing.harness.evaluation.corruption_plot import corruption_plot
+from selfhealing.harness.evaluation.result import figure_name
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
-from selfhealing.harness.kinds.robustness.figures import NUMBERS, Row
+from selfhealing.harness.kinds.robustness.figures import Row, number_names, without_attacker
 from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.report.plots import picture
 
@@ -39,20 +40,24 @@ def _by_part(rows: Mapping[str, Row], kind: str) -> Section:
     plotted = [name for name, row in rows.items() if row["defence"] != UNDEFENDED] or list(rows)
     plotted.sort(key=lambda name: rows[name]["robust"]["value"])
     plotted.sort(key=lambda name: not any(each.get("worse") for each in split[name]))
-    plot = breakdown_plot({name: split[name] for name in plotted[:_MOST_PLOTS]}, kind)
-    caption = "Robust accuracy, the lowest first, with its 95% interval."
+    numbers = number_names(rows.values())
+    shown = {name: split[name] for name in plotted[:_MOST_PLOTS]}
+    plot = breakdown_plot(shown, kind, numbers["robust"])
+    figure = figure_name("accuracy", without_attacker(rows.values()))
+    caption = f"{figure.capitalize()}, the lowest first, with its 95% interval."
     caption += f" These are the weakest {_MOST_PLOTS} of {len(plotted)} rows." * (
         len(plotted) > _MOST_PLOTS
     )
     tables = []
     for name in rows:
         parts = lowest_first(split[name])
-        keys = [key for key in NUMBERS if key in parts[0]]
+        keys = [key for key in numbers if key in parts[0]]
         cells = [
             [str(each[kind]), str(each["robust"]["n"]), *(str(Share(**each[k])) for k in keys)]
             for each in parts
         ]
-        tables.append(Table([kind, "samples", *keys], cells, heading=[name], folded=True))
+        header = [kind, "samples", *(numbers[key] for key in keys)]
+        tables.append(Table(header, cells, heading=[name], folded=True))
     return Section(f"Accuracy by {kind}", tables=tables, pictures=[picture(plot, caption)])
 
 

@@ -1,6 +1,6 @@
 """The plots of a robustness report, drawn from the rows of results.json."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,25 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from selfhealing.harness.evaluation.result import UNDER_CORRUPTION
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
 from selfhealing.harness.report.plots import legend_below, panels, wrapped
 
 Row = Mapping[str, Any]
 NUMBERS = {"clean": "#9aa3b2", "oblivious": "#e69f00", "robust": "#0072b2"}
+
+
+def without_attacker(rows: Iterable[Row]) -> bool:
+    """Whether every row's threat is a corruption."""
+    return all(row["corrupted"] for row in rows)
+
+
+def number_names(rows: Iterable[Row]) -> dict[str, str]:
+    """Return what to call each number that is shown. Under corruption, two of them are one."""
+    if without_attacker(rows):
+        return {"clean": "clean", "robust": UNDER_CORRUPTION}
+    return {number: number for number in NUMBERS}
 
 
 def _by_threat(rows: Sequence[Row]) -> tuple[Figure, list[tuple[Axes, list[Row]]]]:
@@ -29,16 +42,17 @@ def three_numbers(rows: Sequence[Row]) -> Figure:
     figure, groups = _by_threat(rows)
     figure.set_figheight(figure.get_figheight() * max(1, max(len(own) for _, own in groups) / 5.5))
     defended = any(row["defence"] != UNDEFENDED for row in rows)
-    shown = {name: each for name, each in NUMBERS.items() if defended or name != "oblivious"}
+    shown = {
+        key: name for key, name in number_names(rows).items() if defended or key != "oblivious"
+    }
     for axes, group in groups:
-        for offset, (number, colour) in enumerate(shown.items()):
+        for offset, (number, name) in enumerate(shown.items()):
             value, low, high = (
                 np.array([r[number][k] for r in group]) for k in ("value", "low", "high")
             )
             places = np.arange(len(group)) + 0.27 * (offset - (len(shown) - 1) / 2)
-            axes.barh(
-                places, value, 0.25, xerr=[value - low, high - value], color=colour, label=number
-            )
+            errors = [value - low, high - value]
+            axes.barh(places, value, 0.25, xerr=errors, color=NUMBERS[number], label=name)
         axes.set_yticks(range(len(group)), [wrapped(row["name"], 24) for row in group])
         axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -74,9 +88,9 @@ def radar(rows: Sequence[Row]) -> Figure:
     angles = np.linspace(0, 2 * np.pi, len(threats) + 2)
     figure = Figure(figsize=(9.8, 5), layout="constrained")
     names = list(dict.fromkeys(row["name"] for row in rows))
-    for axes, number in zip(
-        figure.subplots(1, 2, subplot_kw={"polar": True}), ("oblivious", "robust"), strict=True
-    ):
+    titles = {key: title for key, title in number_names(rows).items() if key != "clean"}
+    plots = figure.subplots(1, len(titles), subplot_kw={"polar": True}, squeeze=False)[0]
+    for axes, number in zip(plots, titles, strict=True):
         for name in names:
             own = {threat_name(row["threat"]): row for row in rows if row["name"] == name}
             clean = next(iter(own.values()))["clean"]["value"]
@@ -86,7 +100,7 @@ def radar(rows: Sequence[Row]) -> Figure:
             axes.plot(angles, [clean, *values, clean], "o-", markersize=3)
         axes.set_xticks(angles[:-1], ["clean", *(wrapped(each, 16) for each in threats)])
         axes.tick_params(axis="x", pad=12)
-        axes.set(ylim=(0, 1), title=number)
+        axes.set(ylim=(0, 1), title=titles[number])
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     legend_below(figure, dict(zip(names, axes.lines, strict=True)))
     return figure
@@ -107,13 +121,13 @@ def sweep(rows: Sequence[Row]) -> Figure:
     for each, (defence, threat) in zip(axes, shown, strict=True):
         for who, style in {UNDEFENDED: "--", defence: "o-"}.items():
             along = series[who, threat]
-            for number, colour in NUMBERS.items():
+            for number, name in number_names(rows).items():
                 points = sorted((row["sweep"][key], row[number]["value"]) for row in along)
                 each.plot(
                     *zip(*points, strict=True),
                     style,
-                    color=colour,
-                    label=number if who == defence else None,
+                    color=NUMBERS[number],
+                    label=name if who == defence else None,
                 )
         if losses := sorted(
             (r["sweep"][key], r["reconstruction"])
@@ -140,8 +154,8 @@ def layer_errors(rows: Sequence[Row]) -> Figure:
     }
     for each, row in zip(axes, rows, strict=True):
         for key, (label, colour) in series.items():
-            if key in row["layers"] and (key != "adaptive" or "name" not in row["threat"]):
-                shown = label.split(",")[0] if "sets" in row else label  # which has no attack
+            if key in row["layers"] and not (key == "adaptive" and row["corrupted"]):
+                shown = label.split(",")[0] if row["corrupted"] else label
                 each.plot(row["layers"][key], "o-", color=colour, label=shown)
         sites = [".".join(name.split(".")[-2:]) for name in row["layers"]["sites"]]
         each.set_xticks(range(len(sites)), sites, rotation=30, ha="right")

@@ -1,6 +1,6 @@
 """The sentences above a run's table, which say what was measured."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,12 @@ def heading(experiment: Any, subject: Subject) -> dict[str, str]:
     size = f" of shape {'×'.join(map(str, first.shape[1:]))}" if hasattr(first, "shape") else ""
     data = f"{_named(describe('dataset', experiment.data))}, {len(subject.test):,} samples{size}"
     return {"Model": model, "Data": data, "Attacks": subject.setup.attacks()}
+
+
+def applicable(about: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return a run's headings, without that of the attacks if no row's threat has an attacker."""
+    attacked = not all(row["corrupted"] for row in rows)
+    return {key: each for key, each in about.items() if attacked or key != "Attacks"}
 
 
 def _named(table: Mapping[str, Any]) -> str:

@@ -1,13 +1,14 @@
 """A robustness run's verdicts and its table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.evaluation.breakdown import PARTS, weak_spots
-from selfhealing.harness.evaluation.result import EXTRAS, SETS_NOTE
+from selfhealing.harness.evaluation.result import EXTRAS, SETS_NOTE, figure_name
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
-from selfhealing.harness.kinds.robustness.figures import NUMBERS, Row
+from selfhealing.harness.kinds.robustness.figures import Row, number_names, without_attacker
+from selfhealing.harness.kinds.robustness.heading import applicable
 from selfhealing.harness.kinds.robustness.stored import rows_of
 from selfhealing.harness.report.parts import Table, listed
 from selfhealing.harness.runs.folder import StoredRun
@@ -37,14 +38,14 @@ def title(row: Row, defended: bool = True) -> str:
     return ", ".join([*named, threat_name(row["threat"])])
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: Row, numbers: Mapping[str, str]) -> dict[str, str]:
     setting = "model" if row.get("sweep", {}).keys() == {"model"} else "setting"
     cells = {setting: row.get("setting", ""), "defence": row["defence"]}
     cells["threat"] = threat_name(row["threat"])
-    for name in (*NUMBERS, *EXTRAS):
-        cells[name.replace("_", " ")] = str(Share(**row[name])) if name in row else ""
+    for key, name in {**numbers, **{key: key.replace("_", " ") for key in EXTRAS}}.items():
+        cells[name] = str(Share(**row[key])) if key in row else ""
     if not row["trusted"]:
-        cells["robust"] = f"≤ {row['robust']['value']:.1%}, not trusted"
+        cells[numbers["robust"]] = f"≤ {row['robust']['value']:.1%}, not trusted"
     cells["planted found"] = str(Share(**row["planted"])) if "planted" in row else ""
     cells["overhead"] = f"{row['overhead']:.2f}×"
     return {**cells, "paper: clean, oblivious": ", ".join(row.get("published", ()))}
@@ -57,7 +58,8 @@ def _notes(row: Row) -> Iterator[str]:
     if "left_out" in row:
         yield f"{row['left_out']} samples are left out, since their label equals the target."
     if "adversarial" in row:
-        yield f"The adversarial inputs are in {row['adversarial']}."
+        kind = "corrupted" if row["corrupted"] else "adversarial"
+        yield f"The {kind} inputs are in {row['adversarial']}."
 
 
 def _some(rows: Sequence[Row], defended: bool) -> str:
@@ -79,7 +81,8 @@ def _summary(rows: Sequence[Row], defended: bool) -> Iterator[str]:
     if trusted:
         low, high = (pick(trusted, key=lambda row: row["robust"]["value"]) for pick in (min, max))
         ends = (f"{row['robust']['value']:.1%} ({title(row, defended)})" for row in (low, high))
-        yield f"Robust {low['measure']} runs from {' to '.join(ends)}."
+        figure = figure_name(low["measure"], without_attacker(trusted))
+        yield f"{figure[0].upper()}{figure[1:]} runs from {' to '.join(ends)}."
         worse = [
             r for r in trusted if any(p.get("worse") for k in PARTS for p in r.get(f"by_{k}", ()))
         ]
@@ -115,9 +118,11 @@ def table(run: StoredRun) -> Table:
     ]
     sizes = " or ".join(dict.fromkeys(str(row["clean"]["n"]) for row in rows))
     notes.append(f"Figures are {rows[0]['measure']} on {sizes} test samples, with 95% intervals.")
-    cells = [_cells(row) for row in rows]
+    numbers = number_names(rows)
+    cells = [_cells(row, numbers) for row in rows]
     columns = [name for name in cells[0] if any(each[name] for each in cells)]
     columns = [name for name in columns if defended or name not in _ABOUT_DEFENCES]
-    heading = [f"{key}: {'; '.join(each)}" for key, each in run.results.get("about", {}).items()]
+    about = applicable(run.results.get("about", {}), rows)
+    heading = [f"{key}: {'; '.join(each)}" for key, each in about.items()]
     shown = [[each[name] for name in columns] for each in cells]
     return Table(columns, shown, notes, heading, verdicts, details)

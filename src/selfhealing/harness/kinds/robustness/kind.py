@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from selfhealing.harness.core.storage import under
+from selfhealing.harness.evaluation.result import SETS_NOTE
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness import figures, stored
 from selfhealing.harness.kinds.robustness.breakdowns import breakdowns
@@ -28,6 +29,21 @@ _MEANING = (
     "share of samples that survive every attack, those that know the defence included."
 )
 _UNDEFENDED_MEANING = f"{_CLEAN} Robust is the share of samples that survive every attack."
+_BOTH_COPIES = "counts the samples that are right on a corrupted copy as well"
+_OVER_SETS = "Over corrupted sets it is the mean plain accuracy."
+
+
+def _meaning(rows: Sequence[Row], defended: bool) -> tuple[str, str]:
+    """Return the title of the first section, and the text that says what its numbers are."""
+    sets = [_OVER_SETS] if any("sets" in row for row in rows) else []
+    if figures.without_attacker(rows):
+        drawn = not all("sets" in row for row in rows)
+        text = [f"The second figure {_BOTH_COPIES}.", *sets] if drawn else [SETS_NOTE]
+        return "Clean and corrupted inputs", " ".join([_CLEAN, *text])
+    text = [_MEANING if defended else _UNDEFENDED_MEANING]
+    if any(row["corrupted"] for row in rows):
+        text += [f"A corruption has no attacker, and there robust {_BOTH_COPIES}.", *sets]
+    return "The three numbers" if defended else "Clean and robust accuracy", " ".join(text)
 
 
 def sections(runs: Sequence[StoredRun]) -> list[Section]:
@@ -38,8 +54,7 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
         for row in stored.rows_of(run)
     ]
     bars = picture(figures.three_numbers(rows), "Bars show accuracy, and lines its 95% interval.")
-    name = "The three numbers" if defended else "Clean and robust accuracy"
-    found = [Section(name, _MEANING if defended else _UNDEFENDED_MEANING, pictures=[bars])]
+    found = [Section(*_meaning(rows, defended), pictures=[bars])]
     found += breakdowns(rows, lambda row: f"{row['name']}, {threat_name(row['threat'])}")
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
         text = (
@@ -101,7 +116,7 @@ def _overviews(rows: Sequence[Row]) -> Iterator[Section]:
     swept = {(key, type(value)) for row in rows for key, value in row.get("sweep", {}).items()}
     if len({key for key, _ in swept}) == 1 and all(kind in (int, float) for _, kind in swept):
         along = [row for row in rows if "sweep" in row]
-        caption = "The three numbers along the sweep. Dashed lines are the undefended model's."
+        caption = "The figures along the sweep. Dashed lines are the undefended model's."
         yield Section("Sweep", pictures=[picture(figures.sweep(along), caption)])
 
 

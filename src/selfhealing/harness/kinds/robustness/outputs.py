@@ -15,6 +15,7 @@ from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import Robustness
+from selfhealing.harness.kinds.robustness.heading import applicable
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.runs.pairing import FINGERPRINT
 
@@ -102,4 +103,4 @@ class Outputs:
             key: list(dict.fromkeys(each[key] for each in self.headings))
             for key in self.headings[0]
         }
-        return {"about": about, "rows": self.rows}
+        return {"about": applicable(about, self.rows), "rows": self.rows}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from selfhealing.harness.core.storage import Record, Store
-from selfhealing.harness.evaluation.chance import AT_CHANCE
 from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.submit import AllStarted, Assessment, Candidate
@@ -54,13 +53,14 @@ class _Study:
         self.threats = [
             aimed(subject.setup.bound(each), experiment.target) for each in experiment.threats
         ]
-        fixed = map(subject.setup.fixed_set, experiment.threats)
+        modality, classes = subject.modality, subject.classes
+        fixed = (modality.fixed_set(subject.model, each, classes) for each in experiment.threats)
         self.fixed = [subject.drawn(each) if each else None for each in fixed]
         self.assessments = [
-            Assessment(subject.modality, samples, threat, experiment.seed, subject.classes)
-            for threat, samples in zip(
-                self.threats, (own[0] if own else subject.test for own in self.fixed), strict=True
-            )
+            Assessment(modality, own[0], threat, experiment.seed, classes, subject.test)
+            if own
+            else Assessment(modality, subject.test, threat, experiment.seed, classes)
+            for threat, own in zip(self.threats, self.fixed, strict=True)
         ]
         for assessment in self.assessments:
             assessment.check(subject.model)
@@ -81,12 +81,6 @@ class _Study:
             zip(self.assessments, self.fixed, pending, strict=True)
         ):
             results = started.results()
-            if own:
-                ordinary = replace(assessment, samples=self.subject.test).run(self.candidates)
-                results = [
-                    _beside_ordinary(result, clean)
-                    for result, clean in zip(results, ordinary, strict=True)
-                ]
             ids = own[1] if own else self.subject.ids
             if results[0].sets and not from_test(assessment.threat):
                 ids = torch.tensor(results[0].samples["id"].tolist())
@@ -152,17 +146,6 @@ class _Study:
             )
         self.candidates.append(Candidate(baseline.title, module, scope))
         self.overheads.append(timed.notes["ratio"])
-
-
-def _beside_ordinary(fixed: Result, ordinary: Result) -> Result:
-    """The result on a fixed set, whose clean accuracy and its baseline's are the test set's."""
-    baseline = fixed.baseline
-    if baseline and ordinary.baseline:
-        baseline = replace(baseline, ordinary=ordinary.baseline.clean)
-    # A fixed set is made to put the model near chance, so only the test set can raise that doubt.
-    found = [each for each in fixed.diagnostics if each.code != AT_CHANCE]
-    found += [each for each in ordinary.diagnostics if each.code == AT_CHANCE]
-    return replace(fixed, ordinary=ordinary.clean, baseline=baseline, diagnostics=found)
 
 
 def _curve(result: Result) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.harness.core.paths import short_paths
-from selfhealing.harness.evaluation.result import EXTRAS
+from selfhealing.harness.evaluation.result import EXTRAS, UNDER_CORRUPTION
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.kinds.robustness.experiment import UNDEFENDED
 from selfhealing.harness.kinds.robustness.outputs import hurt
@@ -23,7 +23,11 @@ _ASIDE |= {"batch_size", "save_adversarial", "curve", "planted", "rho"}
 
 def rows_of(run: StoredRun) -> list[dict[str, Any]]:
     """Its rows, with no more of a path in a setting's name than tells it from the others."""
-    rows = run.results["rows"]
+    # Up to 0.2.0, only its verdict says that a row's threat has no attacker.
+    rows = [
+        {"corrupted": "sets" in row or UNDER_CORRUPTION in row["verdict"], **row}
+        for row in run.results["rows"]
+    ]
     names = short_paths([row.get("setting", "") for row in rows])
     return [
         row | ({"setting": name} if name else {}) for row, name in zip(rows, names, strict=True)

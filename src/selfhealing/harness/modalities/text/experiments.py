@@ -11,7 +11,7 @@ from torch import Tensor
 
 from selfhealing._registry.lookup import build, describe, installed
 from selfhealing._torch.state import seeded
-from selfhealing.api.data import Listed, Samples, Splits
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.text import TextModel, Texts, TextTrainer
@@ -22,7 +22,7 @@ from selfhealing.harness.healing.healer import Healer, healer_of
 from selfhealing.harness.inputs.shorthands import as_table
 from selfhealing.harness.modalities.setup import Setup
 from selfhealing.harness.modalities.text.modality import TextModality, TextThreat
-from selfhealing.harness.modalities.text.reading import matched_texts
+from selfhealing.harness.modalities.text.reading import as_samples, matched_texts
 from selfhealing.harness.training.cache import train_once
 
 _TIMED, _EXAMPLES = 16, 5
@@ -38,9 +38,8 @@ class TextSetup(Setup):
         self.model, texts = reader.model.to(device).eval(), matched_texts(texts, reader.names)
         self.modality = TextModality(tokenizer=reader.tokenizer)
         train, test, whole = texts.train, texts.test, texts.undivided
-        self.data = Splits(
-            _samples(train), _samples(test), texts.classes, None, _samples(whole) if whole else None
-        )
+        undivided = as_samples(whole) if whole else None
+        self.data = Splits(as_samples(train), as_samples(test), texts.classes, None, undivided)
         self.identity = [
             reader.tokenizer.get_vocab(),
             reader.encode(test.texts[:64]),
@@ -100,12 +99,6 @@ class TextSetup(Setup):
     def timed(self, test: Samples) -> tuple[Any, float]:
         return self.reader.encode(test.take(slice(_TIMED))[0]), 8
 
-    def fixed_set(self, threat: TextThreat) -> Samples | None:
-        if threat.data is None:
-            return None
-        texts = matched_texts(threat.data.texts(), self.reader.names)
-        return _samples(texts.undivided or texts.test)
-
     def details(
         self, healed: Healed, result: Result, states: Mapping[str, list[Tensor]]
     ) -> dict[str, Any]:
@@ -134,11 +127,3 @@ def predicted_errors(law: Any, clean: Tensor, attacked: Tensor) -> list[float]:
     outside = (error.square().sum(1) - inside).clamp(min=0)
     left = accumulate((1 - float(gain) for gain in gains), mul)
     return [float(((inside + each**2 * outside).sqrt() / size).nanmean()) for each in left]
-
-
-def _samples(texts: Texts) -> Samples:
-    """Under their places in the source."""
-    ids = texts.ids.tolist()
-    labels = texts.labels.new_zeros(max(ids, default=0) + 1).index_copy(0, texts.ids, texts.labels)
-    by_id: Any = dict(zip(ids, texts.texts, strict=True))
-    return Samples(Listed(by_id), labels, texts.ids)

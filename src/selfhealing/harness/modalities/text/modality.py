@@ -6,10 +6,14 @@ without spaces, each character counts as a word. `edits` begins with every singl
 them fit in `queries`. `effort="quick"` and `"thorough"` set 30 and 500 queries for each attack that
 names no number of its own.
 
-`edits`, `synonyms` and `single-slip` know the controller. They pass every edit through its lexicon
-first, and spend queries only on those that the model would read differently. They also know each
-edit's effect on the votes. TextAttack's attacks query the healed model, but choose their slips
-blindly.
+`edits`, `synonyms` and `single-slip` know the tokenizer and the controller. They read every edit in
+its context and through the lexicon first, and spend queries only on those that the model would read
+differently. They also know each edit's effect on the votes. TextAttack's attacks query the healed
+model, but choose their slips blindly.
+
+A gradient can mislead, as that of a bag of tokens does, which is the same for every word. So the
+survivors of those three attacks meet the same search again by scores alone, with a fresh budget of
+queries. It takes an eighth of them or at least eight, and goes on for as long as it breaks any.
 
 A defence is first tried on the undefended model's examples, and then attacked directly on the texts
 that are left. No row's figures depend on the other defences in a run. For the verdict alone, the
@@ -27,16 +31,18 @@ slips that are most like real words, and `tokenizer=` lends it a vocabulary for 
 queries still only repeat a score, the result is marked as untrusted.
 """
 
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
+from selfhealing._language.text_function import FunctionReader, TextFunction
 from selfhealing._registry.fields import Built
 from selfhealing._registry.lookup import describe
 from selfhealing.api.data import Listed, Samples
@@ -44,20 +50,23 @@ from selfhealing.api.errors import AttackError, InputError, NotInstalledError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality
 from selfhealing.api.options import Options, parse
 from selfhealing.api.reader import Reader, Text, TextTarget
-from selfhealing.api.text import Rewriter, TextSource
+from selfhealing.api.text import GuidedRewriter, Rewriter, TextSource
 from selfhealing.api.words import within_share
 from selfhealing.harness.core.guard import frozen
-from selfhealing.harness.evaluation.judge import guarded
+from selfhealing.harness.evaluation.judge import Judge, guarded
 from selfhealing.harness.evaluation.settings import Effort, with_effort
 from selfhealing.harness.inputs.labels import as_trained, check_order
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
 from selfhealing.harness.modalities.text.healer import TextHealer
+from selfhealing.harness.modalities.text.reading import as_samples, matched_texts
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
 _ORDER_CHECKED, _PROBED = 200, 16
 _UNTOUCHED, _MOST_NAMED = "untouched: ", 3
 _MOST_UNTOUCHED = 0.05
 """If more than this share of the texts survive unattacked, `robust` isn't trusted."""
+_FEWEST_AGAIN, _SHARE_AGAIN = 8, 8
+"""A round of the search by scores alone takes an eighth of the survivors, or at least eight."""
 _SLACK = 8
 """Scores within this many times bfloat16's error of each other are computed again in full."""
 _RANDOM = Finding(
@@ -156,6 +165,12 @@ class TextModality(Modality):
         attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
         return threat.model_copy(update={"attacks": attacks})
 
+    def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
+        if (source := getattr(threat, "data", None)) is None:
+            return None
+        texts = matched_texts(source.texts(), classes or reader_of(model, self.tokenizer).names)
+        return as_samples(texts.undivided or texts.test)
+
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
         """Refuse labels in the wrong order.
 
@@ -192,18 +207,21 @@ class TextModality(Modality):
         target = TextTarget(self._reader(model), criterion=judge.criterion)
         if threat.attacks and not judge.random:
             target.slack = _slack(target.reader, judge.inputs[:_PROBED])
+        searched_again: set[int] = set()
         for attack in threat.attacks:
+            gradients = target.backward
             if len(rows := judge.alive):
-                texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
-                found = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
-                judge.submit(name, rows, found)
-                target.reached |= {a for a, b in zip(texts, found, strict=True) if a != b}
+                _attack(attack, target, judge, rows)
+            guided = isinstance(attack, GuidedRewriter) and target.backward > gradients
+            if guided and cast(GuidedRewriter, attack).works_by_scores:
+                searched_again |= _by_scores_alone(attack, target, cast(Judge, judge))
         judge.counter.forward += target.forward
         judge.counter.backward += target.backward
         alive = judge.alive.tolist() if threat.attacks else []
         untouched = [row for row in alive if judge.inputs[row] not in target.reached]
         counts = Counter(_UNTOUCHED + judge.inputs[row][-1][:30] for row in untouched)
         counts.update(survivors=len(alive), queries=target.forward, repeats=target.repeats)
+        counts["searched again"] = len(searched_again.intersection(alive))
         flags = torch.isin(torch.arange(len(judge.inputs)), torch.tensor(untouched).long())
         return Evidence([_RANDOM] if judge.random else [], counts, {"untouched": flags})
 
@@ -229,15 +247,50 @@ class TextModality(Modality):
         ]
         texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
         sentence = f"The {texts} that survived met {' and '.join(limits)}."
+        if again := counts["searched again"]:
+            sentence += f" The search was repeated by scores alone on {again} of them."
         if not (limits and counts["survivors"]):
             return "", []
         return sentence, [*_untouched(counts, samples), *_unseen(counts)]
 
 
+def _attack(attack: Rewriter, target: TextTarget, judge: Judging, rows: Tensor) -> int:
+    """Run `attack` on `rows`, and return how many of them fell."""
+    texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
+    proposals = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
+    fell = judge.submit(name, rows, proposals)
+    target.reached |= {old for old, new in zip(texts, proposals, strict=True) if old != new}
+    return fell
+
+
+def _by_scores_alone(attack: Rewriter, target: TextTarget, judge: Judge) -> set[int]:
+    """Attack survivors as if the model were a function, while that breaks any. Returns those rows.
+
+    Half of each round are the nearest misses. The others are drawn, since a search that was misled
+    may have come nowhere near.
+    """
+    tried: set[int] = set()
+    if not len(judge.alive):
+        return tried
+
+    def scores(texts: Sequence[Any]) -> Tensor:
+        return target.scores([(each,) if isinstance(each, str) else each for each in texts])
+
+    reader = FunctionReader(TextFunction(scores, judge.inputs[0]), None)
+    blind = TextTarget(reader, criterion=target.criterion)
+    half = max(_FEWEST_AGAIN, len(judge.alive) // _SHARE_AGAIN) // 2
+    while left := [r for r in judge.nearest_misses(len(judge.inputs)).tolist() if r not in tried]:
+        rows = left[:half] + random.sample(left[half:], min(half, len(left[half:])))
+        tried.update(rows)
+        if not _attack(attack, blind, judge, torch.tensor(rows)):
+            break
+    return tried
+
+
 def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
     texts = {k.removeprefix(_UNTOUCHED): n for k, n in counts.items() if k.startswith(_UNTOUCHED)}
     if count := sum(texts.values()):
-        named = ", ".join(map(repr, list(texts)[:_MOST_NAMED]))
+        named = ", ".join(map(repr, sorted(texts)[:_MOST_NAMED]))
         yield Finding(
             "untouched-texts",
             f"No attack had an edit for {count} of the {samples} texts, such as {named}. They "

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from selfhealing.api.data import Listed, Samples
 from selfhealing.api.reader import Tokens
-from selfhealing.api.text import TextSplits, label_name
+from selfhealing.api.text import Texts, TextSplits, label_name
 from selfhealing.harness.inputs.labels import columns_by_name
 from selfhealing.harness.inputs.texts import labelled_texts, numbered_labels
 
@@ -18,6 +19,14 @@ def matched_texts(data: TextSplits, names: Sequence[str]) -> TextSplits:
     """`data` with the numbers of the model's classes `names`."""
     columns = columns_by_name(data.classes, list(map(label_name, names)), data.ordered)
     return data.relabelled(columns, names)
+
+
+def as_samples(texts: Texts) -> Samples:
+    """Return `texts` as samples, whose ids are their places in the source."""
+    ids = texts.ids.tolist()
+    labels = texts.labels.new_zeros(max(ids, default=0) + 1).index_copy(0, texts.ids, texts.labels)
+    by_id: Any = dict(zip(ids, texts.texts, strict=True))
+    return Samples(Listed(by_id), labels, texts.ids)
 
 
 def texts_or_tokens(data: Any, names: Sequence[str]) -> tuple[Sequence[Any], Tensor | None]:

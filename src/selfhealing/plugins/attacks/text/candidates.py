@@ -1,11 +1,15 @@
-"""Which edits of a word are worth a query: those that still differ after the model's defence."""
+"""Which edits of a word are worth a query: those that still differ after the model's defence.
 
+An edit is read in its context, since a token may take in the characters around it.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, zip_longest
+from itertools import accumulate, chain, pairwise, takewhile, zip_longest
 from math import log
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +25,18 @@ _LONGEST_WORD = 40
 _SAMPLED = 80
 """Slips per word, beside those that are real words, where nothing undoes them."""
 _COMMON_LETTERS = 32
+_CONTEXT = 128
+"""Characters on each side of a word. WordPiece gives up on a run of 100, which this covers."""
+_SPANS_A_SPACE = re.compile(r"[^\sĠĊĉč▁][ Ġ▁]+[^\sĠĊĉč▁]")
+"""A token with a space inside it, in any of the spellings that vocabularies have for one."""
+
+
+class Place(NamedTuple):
+    """A word, with as much of the text around it as bears on how it is read."""
+
+    before: str
+    word: str
+    after: str
 
 
 @dataclass(frozen=True)
@@ -62,7 +78,9 @@ class Candidates:
         self._triples = Counter(
             chain.from_iterable(map(_triples, self.known if reader.opaque else ()))
         )
-        self._distinct: dict[str, dict[str, tuple[int, ...]]] = {}
+        self._joins_words = bool(_SPANS_A_SPACE.search("\n".join(tokens)))
+        self._distinct: dict[Place, dict[str, tuple[int, ...]]] = {}
+        self._unedited: dict[Place, tuple[int, ...]] = {}
 
     def exist(self, word: str) -> bool:
         """Whether `word` has any edit, be it one that the defence undoes."""
@@ -74,22 +92,32 @@ class Candidates:
         edits = self._allowed(word, [*typed, *self._whole_words(word)])
         return [] if NEGATIONS.fullmatch(word) else edits
 
-    def distinct(self, word: str) -> Mapping[str, tuple[int, ...]]:
-        """Each edit with the ids that the model gets for it, which are not the word's own."""
-        if word not in self._distinct:
-            typed = slips(word, self.alphabet) if self.typed else []
-            real = [each for each in typed if each.lower() in self.known]
-            forms = self._whole_words(word)
-            some = typed if self.every else typed[:_SAMPLED]
-            found = self._read(word, in_turns(some[::2], some[1::2], forms, real))
-            if len(found) < len(some) / 2 and not (self.every or self.reader.respells):
-                found = self._read(word, in_turns(typed, forms, real))  # the tokenizer corrects
-            self._distinct[word] = found
-        return self._distinct[word]
+    def place(self, outlook: Outlook, span: Span) -> Place:
+        """Return the word at `span` in its context, which most tokenizers end at a space."""
+        text, (start, end) = outlook.text[-1], span
+        before, after = text[max(0, start - _CONTEXT) : start], text[end : end + _CONTEXT]
+        if self.reader.opaque:
+            before = after = ""
+        elif not self._joins_words:
+            before, after = before[max(0, before.rfind(" ")) :], after.partition(" ")[0]
+        return Place(before, text[start:end], after)
 
-    def estimates(self, word: str, slope: Tensor) -> Tensor:
+    def distinct(self, place: Place) -> Mapping[str, tuple[int, ...]]:
+        """Each edit with the ids that the model gets for its place, which are not the word's."""
+        if place not in self._distinct:
+            typed = slips(place.word, self.alphabet) if self.typed else []
+            real = [each for each in typed if each.lower() in self.known]
+            forms = self._whole_words(place.word)
+            some = typed if self.every else typed[:_SAMPLED]
+            found = self._read(place, in_turns(some[::2], some[1::2], forms, real))
+            if len(found) < len(some) / 2 and not (self.every or self.reader.respells):
+                found = self._read(place, in_turns(typed, forms, real))  # the tokenizer corrects
+            self._distinct[place] = found
+        return self._distinct[place]
+
+    def estimates(self, place: Place, slope: Tensor) -> Tensor:
         """For each distinct edit, the margin's rise to first order, from the word's gradient."""
-        readings = [*self.distinct(word).values(), *self.reader.readings([word])]
+        readings = _without_context([*self.distinct(place).values(), self._unedited[place]])
         weight = self.reader.embeddings.weight.detach()
         ids = torch.tensor([*chain.from_iterable(readings)], device=weight.device).long()
         starts = ids.new_tensor([0, *accumulate(map(len, readings[:-1]))])
@@ -98,8 +126,8 @@ class Candidates:
 
     def vote_gains(self, outlook: Outlook, span: Span) -> Tensor | None:
         """For each distinct edit, exactly what it gains from a defence whose words vote."""
-        word = outlook.word(span)
-        votes = self.reader.votes([*self.reader.readings([word]), *self.distinct(word).values()])
+        edits = self.distinct(place := self.place(outlook, span))
+        votes = self.reader.votes([self._unedited[place], *edits.values()])
         return None if votes is None else outlook.margin(votes[1:] - votes[0])
 
     def ordered(self, outlook: Outlook, span: Span, corrected: bool = False) -> list[str]:
@@ -107,15 +135,15 @@ class Candidates:
 
         Where slips are `corrected` out of sight, those most like real words go first.
         """
-        word, slope = outlook.word(span), outlook.slopes[span]
-        edits = list(self.distinct(word))
+        place, slope = self.place(outlook, span), outlook.slopes[span]
+        edits = list(self.distinct(place))
 
         def by(values: Tensor) -> list[str]:
             return [edits[at] for at in values.argsort(descending=True, stable=True).tolist()]
 
         if slope is None or not edits:
             return sorted(edits, key=self._likeness, reverse=True) if corrected else edits
-        estimates = self.estimates(word, slope)
+        estimates = self.estimates(place, slope)
         if (gains := self.vote_gains(outlook, span)) is not None:
             return in_turns(by(estimates + gains), by(gains), by(estimates))
         best = by(estimates)
@@ -131,12 +159,26 @@ class Candidates:
     def _allowed(self, word: str, edits: Iterable[str]) -> list[str]:
         return [e for e in edits if e.lower() != word.lower() and not NEGATIONS.fullmatch(e)]
 
-    def _read(self, word: str, edits: list[str]) -> dict[str, tuple[int, ...]]:
-        edits = [word, *self._allowed(word, edits)]
+    def _read(self, place: Place, edits: list[str]) -> dict[str, tuple[int, ...]]:
+        edits = [place.word, *self._allowed(place.word, edits)]
+        readings = self.reader.readings([place.before + edit + place.after for edit in edits])
+        self._unedited[place] = readings[0]
         first: dict[tuple[int, ...], str] = {}
-        for edit, ids in zip(edits, self.reader.readings(edits), strict=True):
+        for edit, ids in zip(edits, readings, strict=True):
             first.setdefault(ids, edit)
-        return {edit: ids for ids, edit in first.items() if edit != word}
+        return {edit: ids for ids, edit in first.items() if edit != place.word}
+
+
+def _without_context(readings: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Return `readings` without the ids that all of them start with, or all end with."""
+
+    def shared_start(rows: Sequence[tuple[int, ...]]) -> int:
+        return len([*takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False))])
+
+    start = shared_start(readings)
+    backwards = [ids[start:][::-1] for ids in readings]
+    end = shared_start(backwards)
+    return [ids[end:][::-1] for ids in backwards]
 
 
 def word_slopes(reader: Reader, text: Text, slope: Tensor | None) -> dict[Span, Tensor | None]:

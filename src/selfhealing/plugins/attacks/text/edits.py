@@ -9,6 +9,7 @@ tried first.
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import islice
 from math import inf
+from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 from torch import Tensor
@@ -42,6 +43,7 @@ class Edits(Plugin):
     """The share of a text's words that may change. One word always may."""
     characters: bool = True
     """Whether to try slips. Without them, only whole words are swapped."""
+    works_by_scores: ClassVar[bool] = True
 
     def check(self) -> None:
         """It needs nothing."""
@@ -143,7 +145,7 @@ class _Greedy:
         """Try the edits that cost a defence most votes, and rank words by that too."""
         best: dict[Span, tuple[float, str]] = {}
         for span in self.spans:
-            if edits := list(self.candidates.distinct(self.outlook.word(span))):
+            if edits := list(self.candidates.distinct(self.candidates.place(self.outlook, span))):
                 gains = self.candidates.vote_gains(self.outlook, span)
                 assert gains is not None
                 best[span] = max(zip(gains.tolist(), edits, strict=True))

@@ -26,6 +26,11 @@ class SingleSlip(Plugin):
     """Passes through the model per text. With a limit, the search is no longer exhaustive."""
     words: ClassVar[float] = 0.0
 
+    @property
+    def works_by_scores(self) -> bool:
+        """Without a limit it tries every slip, so a second search would add nothing."""
+        return self.queries is not None
+
     def check(self) -> None:
         """It needs nothing."""
 
