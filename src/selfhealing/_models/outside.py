@@ -19,6 +19,10 @@ class Outside(nn.Module):
     described = "a model that isn't torch code"
     black_box = True
     """Whether scores are all that it gives."""
+    classes: list[Any] | None = None
+    """The class that each of its scores stands for, if it has classes of its own."""
+    own_answers = False
+    """Whether it may answer with another class than the one that its `twin` scores highest."""
     twin: nn.Module | None
     """The same function in torch, which attacks take their gradients from if it agrees."""
 
@@ -81,7 +85,7 @@ def with_lead(scores: Any, answers: Any) -> Any:
 
 def in_batches_of(
     shape: Sequence[int | None], run: Callable[[list[Tensor]], list[Any]], inputs: list[Tensor]
-) -> Any:
+) -> list[Any]:
     """The outputs of a graph whose first input has `shape`, which may fix the batch's size too."""
     own, count = inputs[0].shape[1:], len(inputs[0])
     if shape and (
@@ -93,10 +97,14 @@ def in_batches_of(
     if shape and (size := shape[0]):
         rows = torch.arange(-(-count // size) * size, device=inputs[0].device) % count
         parts = [run([each[part] for each in inputs]) for part in rows.split(size)]
-        outputs = [torch.cat(torch.atleast_1d(each))[:count] for each in zip(*parts, strict=True)]
-    else:
-        outputs = run(inputs)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return [_joined(each, size, count) for each in zip(*parts, strict=True)]
+    return run(inputs)
+
+
+def _joined(parts: Sequence[Any], size: int, count: int) -> Any:
+    """Join one output of several passes. One without a row for each sample is the first's."""
+    by_sample = isinstance(parts[0], Tensor) and (size == 1 or parts[0].shape[:1] == (size,))
+    return torch.cat(torch.atleast_1d(parts))[:count] if by_sample else parts[0]
 
 
 class Function(Outside):

@@ -1,9 +1,20 @@
-"""Handing freed memory back to the system."""
+"""Running out of memory, and handing freed memory back to the system."""
 
 import ctypes
 import sys
 
+import torch
+
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_REFUSALS = ("MPS backend out of memory", "Invalid buffer size", "DefaultCPUAllocator:")
+"""The allocators of MPS and of the CPU raise a plain RuntimeError, which has one of these."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that a device has no room, so that a smaller batch may run."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _REFUSALS)
 
 
 def release_freed_memory() -> None:

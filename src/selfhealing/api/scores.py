@@ -6,7 +6,7 @@
 - One number for each sample: The probability of class 1 if it comes from a sigmoid, and otherwise
   that class's logit.
 - A mapping, named tuple or object: The entry called `logits`, or a lone one called `scores`,
-  `probs` or the like.
+  `probs` or the like. One called `p_value`, or whose name starts with `aux`, is passed over.
 - Several tensors without such a name: The first, if it is narrower than all others that could be
   scores. Otherwise it is refused until `scores` names one.
 
@@ -25,6 +25,8 @@ from selfhealing.api.data import IGNORED
 from selfhealing.api.errors import InputError
 
 _SCORE_NAMES = ("logit", "scores", "class_scores", "probs", "probabilities", "log_probs")
+P_VALUE = "p_value"
+"""The output of an export with `detect=True`."""
 
 
 def main_tensor(output: Any) -> Tensor | None:
@@ -34,7 +36,8 @@ def main_tensor(output: Any) -> Tensor | None:
     if isinstance(logits := getattr(output, "logits", None), Tensor):
         return logits
     if isinstance(output, Mapping):
-        output = [output["logits"]] if "logits" in output else list(output.values())
+        names = ["logits"] if "logits" in output else sorted(output, key=_is_side_output)
+        output = [output[name] for name in names]
     parts = output if isinstance(output, (tuple, list)) else ()
     tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
     return tensors[0] if tensors else None
@@ -53,6 +56,7 @@ def score_tensor(output: Any) -> Tensor:
             "head, as with AutoModelForSequenceClassification or AutoModelForImageClassification"
         )
     found: dict[Any, Tensor] = {key: each for key, each in parts.items() if _could_be_scores(each)}
+    found = {key: each for key, each in found.items() if not _is_side_output(key)} or found
     if not found:
         kind = type(output).__name__
         raise InputError(f"the model must return class scores as (batch, classes), not {kind}")
@@ -88,6 +92,10 @@ def _parts(output: Any) -> dict[Any, Any]:
     if isinstance(output, tuple | list):
         return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     return {} if isinstance(output, Tensor) else dict(getattr(output, "__dict__", {}))
+
+
+def _is_side_output(name: object) -> bool:
+    return name == P_VALUE or str(name).lower().startswith("aux")
 
 
 def _could_be_scores(part: Any) -> bool:

@@ -139,6 +139,69 @@ def test_no_code_in_a_pt2_file_is_run(mlp, data, tmp_path, place):
     assert not mark.exists()
 
 
+def calling(file, target, **arguments):
+    """Rewrite the file's one node as a call of `target` on the input, with these arguments."""
+
+    def change(name, raw):
+        if not name.endswith("models/model.json"):
+            return raw
+        (node,) = (program := json.loads(raw))["graph_module"]["graph"]["nodes"]
+        node["target"] = f"torch.ops.aten.{target}"
+        node["inputs"][1:] = [{"name": key, "arg": each} for key, each in arguments.items()]
+        return json.dumps(program).encode()
+
+    return rewritten(file, change)
+
+
+SIZE = {"as_ints": [3, 2]}
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "cause"),
+    [
+        (
+            "_reshape_alias.default",
+            {"size": SIZE, "stride": {"as_ints": [2**40, 1]}},
+            "_reshape_alias",
+        ),
+        ("as_strided.default", {"size": SIZE, "stride": {"as_ints": [2**62, 1]}}, "outside its"),
+        ("clone.default", {"memory_format": {"as_int": 4}}, "no valid memory_format"),
+        ("relu.out", {}, "relu.out"),
+        ("add.t", {}, "add.t"),
+    ],
+)
+def test_an_operator_that_trusts_its_arguments_is_refused(tmp_path, target, arguments, cause):
+    file = calling(written(nn.ReLU(), tmp_path / "m.pt2", torch.rand(3, 2)), target, **arguments)
+    with pytest.raises(sh.InputError, match=cause):
+        sh.evaluate(file, (torch.rand(3, 2), [0, 1, 0]), eps=0.1)
+
+
+class Recurring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.cell = (
+            nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
+            nn.GRUCell(6, 2),
+        )
+
+    def forward(self, x):
+        return self.cell(self.layer(torch.fft.rfft(x).abs())[0][:, -1])
+
+
+def test_recurrent_layers_run_where_their_sizes_fit(tmp_path):
+    model, x = Recurring().eval(), torch.rand(3, 5, 6)
+    file = written(model, tmp_path / "m.pt2", x, fixed=True)
+    torch.testing.assert_close(sh.pretrained(file)(x), model(x))
+    rewritten(
+        file,
+        lambda _, raw: raw.replace(
+            b'_layers", "arg": {"as_int": 2', b'_layers", "arg": {"as_int": 3'
+        ),
+    )
+    with pytest.raises(sh.InputError, match="sizes or types don't fit"):
+        sh.pretrained(file)(x)
+
+
 @pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
 @pytest.mark.parametrize("content", [None, b"", b"not a model", b"PK\x05\x06" + bytes(18)])
 def test_a_file_that_is_no_model_gets_one_line(data, tmp_path, name, content):

@@ -283,7 +283,7 @@ class Assessment:
     def _names(self, table: pd.DataFrame) -> dict[str, list[str]]:
         """Each sample's class and answers by name, and its file."""
         found, source = {}, self.samples.source
-        if "prediction" in table and not all(name.isdecimal() for name in self.classes):
+        if "prediction" in table and any(name != str(n) for n, name in enumerate(self.classes)):
             known = dict(enumerate(self.classes))
             for column, name in _NAMED_COLUMNS.items():
                 found[name] = [known.get(number, str(number)) for number in table[column]]

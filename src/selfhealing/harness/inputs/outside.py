@@ -1,8 +1,11 @@
 """A function or an estimator with its data, as a module with tensors.
 
-Labels and a `target` are the estimator's own classes. A DataFrame reaches it as a DataFrame, and
-`result.adversarial` is one too. So it is with a sparse matrix, of up to 134 million values, zeros
-included. A column is categorical if it holds no numbers, if the pipeline encodes it, or if the
+Labels and a `target` are the estimator's own classes, or those that an ONNX file lists.
+
+A DataFrame reaches an estimator as a DataFrame, and `result.adversarial` is one too. So it is with
+a sparse matrix, of up to 134 million values, zeros included.
+
+A column is categorical if it holds no numbers, if the pipeline encodes it, or if the
 trees split it by category. With `"any"` it may take each category that the data, an encoder or the
 trees know. XGBoost keeps no readable names before 3.1, nor any that aren't ASCII: there, give the
 column the dtype that it had in training. A missing number stays missing. A pipeline that takes a
@@ -20,6 +23,7 @@ breaks more than a few.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -30,7 +34,8 @@ from torch import Tensor, nn
 
 from selfhealing._models.categories import known_categories, with_categories
 from selfhealing._models.estimators import Estimator
-from selfhealing._models.outside import Function, as_array
+from selfhealing._models.outside import Function, as_array, outside_of
+from selfhealing._models.prepared import preparation_of
 from selfhealing._tables.raw import RawTable
 from selfhealing.api.errors import InputError
 from selfhealing.api.threat import Ball, over_sample
@@ -63,7 +68,7 @@ def as_tensors(given: Given, amounts: bool) -> Given:
     inputs, fitted = data[0] if paired else None, not callable(model)
     if isinstance(model, nn.Module):
         threat, bounds = for_frame(given.threat, given.bounds, data)
-        return replace(given, threat=threat, bounds=bounds)
+        return replace(_with_file_classes(given, paired), threat=threat, bounds=bounds)
     if fitted and not hasattr(model, "predict"):
         raise InputError(
             "the model must be a torch.nn.Module, a function, a fitted estimator or the path of "
@@ -101,15 +106,37 @@ def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: b
         return given
     if amounts:
         raise InputError(f"{model.described} is a classifier, and tolerance is for regressors")
+    return _numbered(given, classes, "estimator", paired)
+
+
+def _with_file_classes(given: Given, paired: bool) -> Given:
+    """Number the labels by the classes that a file lists, unless the user has renamed those."""
+    outside = outside_of(given.model)
+    if not (classes := outside and outside.classes) or isinstance(given.data, str | PathLike):
+        return given
+    if preparation_of(given.model).labels != tuple(map(str, classes)):
+        return given
+    labels = np.asarray(_on_cpu(given.data[1]) if paired else [0])
+    by_position = isinstance(classes[0], str) and labels.dtype.kind in "biuf"
+    one_hot = labels.ndim == 2 and labels.shape[1] > 1
+    return given if by_position or one_hot else _numbered(given, classes, "file", paired)
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.cpu() if isinstance(values, Tensor) else values
+
+
+def _numbered(given: Given, classes: list[Any], owner: str, paired: bool) -> Given:
+    """Return `given` with positions among `classes` as its labels and its target."""
     if not paired and classes != list(range(len(classes))):
-        raise InputError("give the data as (inputs, labels), with the estimator's own classes")
+        raise InputError(f"give the data as (inputs, labels), with the {owner}'s own classes")
 
     def numbered(values: Any, what: str) -> Any:
-        values = np.asarray(values, object)
+        values = np.asarray(_on_cpu(values), object)
         found = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
         if (found < 0).any():
             odd, own = values.ravel()[found < 0][0], ", ".join(map(repr, classes[:12]))
-            raise InputError(f"the {what} {odd!r} is none of the estimator's classes ({own})")
+            raise InputError(f"the {what} {odd!r} is none of the {owner}'s classes ({own})")
         return found.reshape(values.shape)
 
     return replace(

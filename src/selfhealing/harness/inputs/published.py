@@ -90,14 +90,26 @@ def matched(data: Splits, model: nn.Module, training: bool) -> Splits:
         outputs = Scorer.probe(model, first.to(placement(model)[0])).classes
     if how.labels is not None and len(how.labels) != outputs:
         raise InputError(f"the model has {outputs} outputs, but {len(how.labels)} labels")
-    columns, names = output_columns(data.classes, how.labels, outputs, training)
-    new = torch.tensor(columns)
+    by_name = how.labels and not training
+    used = _classes_in_use(data) if by_name else list(range(len(data.classes)))
+    classes = [data.classes[number] for number in used]
+    columns, names = output_columns(classes, how.labels, outputs, training)
+    new = torch.zeros(len(data.classes), dtype=torch.long)
+    new[used] = torch.tensor(columns)
 
     def renumbered(samples: Samples) -> Samples:
         old = samples.labels
         return replace(samples, labels=new[old] if old.ndim == 1 else old[:, new.argsort()])
 
     return replace(data.mapped(renumbered), classes=names)
+
+
+def _classes_in_use(data: Splits) -> list[int]:
+    """An array of labels from 1 to 3 is read as the classes 0 to 3, of which 0 needs no match."""
+    labels = [part.labels for part in (data.train, data.test)]
+    if labels[0].ndim > 1 or data.classes != tuple(map(str, range(len(data.classes)))):
+        return list(range(len(data.classes)))
+    return list(torch.cat(labels).unique().tolist())
 
 
 def _resized(samples: Samples, geometry: Geometry, shape: tuple[int, ...] | None) -> Rows:

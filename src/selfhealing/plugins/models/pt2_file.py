@@ -1,17 +1,16 @@
 """A file of `torch.export.save`, read without running any code from it.
 
 `torch.export.load` unpickles parts of the file, evaluates its shape expressions and guards as
-Python, and loads compiled libraries. So the graph's JSON is read here, and only ATen's operators
+Python, and loads compiled libraries. So the graph's JSON is read here, and only listed operators
 and plain arithmetic are called.
 """
 
 import io
 import json
-import math
-import operator
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +19,19 @@ from torch import Tensor, nn
 
 from selfhealing._models.outside import Outside, in_batches_of
 from selfhealing.api.errors import InputError, brief
-from selfhealing.plugins.models.published import ModelFile
+from selfhealing.plugins.models.pt2_operators import operator_of, strided
+from selfhealing.plugins.models.published import JOINED_P_VALUE, ModelFile, with_p_value_apart
 
 _TYPES = {1: torch.uint8, 2: torch.int8, 3: torch.int16, 4: torch.int32, 5: torch.int64}
 _TYPES |= {6: torch.float16, 7: torch.float32, 8: torch.float64, 12: torch.bool, 13: torch.bfloat16}
 _TYPES |= {10: torch.complex64, 11: torch.complex128}
 _FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
-_ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ getitem"
-_PLAIN: dict[str, Callable[..., Any]] = {
-    **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
-    **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")},
-    **{f"torch.sym_{n}": getattr(torch, f"sym_{n}") for n in ("int", "float", "min", "max", "not")},
-    "torch.ops.aten._assert_tensor_metadata.default": lambda *_: None,  # it names a device
-    "torch.ops.higher_order.cond": lambda test, yes, no, given: (yes if test else no)(*given),
-    "torch.ops.higher_order.wrap_with_set_grad_enabled": lambda _, graph, *given: graph(*given),
+_ENUMERATIONS = {
+    "ScalarType": "as_scalar_type",
+    "MemoryFormat": "as_memory_format",
+    "Layout": "as_layout",
 }
-_ON_FILES = ("from_file", "save", "_print")
+_SEQUENCES = ("builtins.tuple", "builtins.list", "torch.fx.immutable_collections.immutable_list")
 
 
 class PT2File(ModelFile):
@@ -43,8 +39,9 @@ class PT2File(ModelFile):
 
     `torch.export.load` can run code from a file: it unpickles objects, evaluates shape expressions
     and loads compiled libraries. So it isn't used. The graph's JSON is read directly, and only
-    ATen's operators on tensors are called. A file with pickled objects other than tensors, compiled
-    code or other operators is refused.
+    about 390 common ATen operators are called, which check their arguments. A file with pickled
+    objects other than tensors, compiled code or any other operator is refused, with its name.
+    Outputs keep the names that the model gave them.
     """
 
     def network(self) -> tuple[nn.Module, dict[str, Any]]:
@@ -61,6 +58,7 @@ class PT2File(ModelFile):
             ValueError,
             TypeError,
             RuntimeError,
+            AttributeError,
         ) as error:
             cause = f"it is no file of torch.export.save ({brief(error)})"
         raise InputError(f"cannot load {self.path}: {cause}")
@@ -80,10 +78,17 @@ class Exported(Outside):
                 self.inputs.append(spec["arg"]["as_tensor"]["name"])
             elif kind != "constant_input":
                 self.stored[spec["arg"]["name"]] = name = f"tensor_{len(self.stored)}"
-                self.register_buffer(name, tensors[spec[f"{kind}_name"]].detach())
+                if (tensor := tensors[spec[f"{kind}_name"]]).layout != torch.strided:
+                    raise InputError("it holds a sparse tensor, whose indices nothing checks")
+                self.register_buffer(name, tensor.detach())
         self.outputs = [
             s["user_output"]["arg"] for s in signature["output_specs"] if "user_output" in s
         ]
+        self.layout = json.loads(program["module_call_graph"][0]["signature"]["out_spec"])[1]
+        self.fields = program.get("treespec_namedtuple_fields", {})
+        stacks = (node["metadata"].get("nn_module_stack", "") for node in self.graph["nodes"])
+        self.joined_p_value = not self.outputs[1:] and any(JOINED_P_VALUE in s for s in stacks)
+        self._nested(self.layout, [None] * len(self.outputs))  # which refuses a damaged layout
         self.shape = [
             size.get("as_int") for size in self.graph["tensor_values"][self.inputs[0]]["sizes"]
         ]
@@ -92,7 +97,33 @@ class Exported(Outside):
         given = [*inputs, *(named[name] for name in self.inputs[len(inputs) :] if name in named)]
         if len(given) != len(self.inputs):
             raise InputError(f"the file's model takes the inputs {', '.join(self.inputs)}")
-        return in_batches_of(self.shape, self._run, given)
+        output = self._nested(self.layout, in_batches_of(self.shape, self._run, given))
+        return with_p_value_apart(output) if self.joined_p_value else output
+
+    def _nested(self, layout: Mapping[str, Any], outputs: list[Any]) -> Any:
+        """Take the first of `outputs` off the list, and put them in tuples and dicts.
+
+        An output of a class of its own becomes a dict, since to import that class is to run code.
+        """
+        if layout["type"] is None:
+            return outputs.pop(0)
+        parts = [self._nested(child, outputs) for child in layout["children_spec"]]
+        names = None if layout["type"] in _SEQUENCES else self._names(layout)
+        if isinstance(names, list) and len(names) == len(parts):
+            return dict(zip(map(str, names), parts, strict=True))
+        return tuple(parts)
+
+    def _names(self, layout: Mapping[str, Any]) -> Any:
+        context = layout["context"]
+        if layout["type"] == "collections.namedtuple":
+            return self.fields.get(context, {}).get("field_names")
+        if isinstance(context, Mapping):  # a defaultdict's
+            return context.get("dict_context")
+        with suppress(TypeError, ValueError):  # a class may write its context in any way
+            names = json.loads(context)
+            # A dataclass lists its filled fields, and then its empty ones.
+            return names[0] if names and isinstance(names[0], list) else names
+        return None
 
     def _run(self, given: list[Tensor]) -> list[Any]:
         values = {name: self.get_buffer(buffer) for name, buffer in self.stored.items()}
@@ -106,7 +137,7 @@ class _Pass:
 
     def through(self, graph: Mapping[str, Any], outputs: list[Any]) -> list[Any]:
         for node in graph["nodes"]:
-            run = _operator(node["target"])
+            run = operator_of(node["target"])
             given = [(each["name"], self.value(each["arg"])) for each in node["inputs"]]
             order = (
                 [a.name for a in run._schema.arguments if not a.kwarg_only]
@@ -148,21 +179,15 @@ def _name(argument: Mapping[str, Any]) -> str:
     return str(given.get("name", given.get("as_name"))) if isinstance(given, dict) else ""
 
 
-def _operator(target: str) -> Any:
-    if target in _PLAIN:
-        return _PLAIN[target]
-    name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
-    known = target.startswith("torch.ops.aten.") and name not in _ON_FILES
-    packet = getattr(torch.ops.aten, name, None) if known else None
-    if overload not in getattr(packet, "overloads", list)():
-        raise InputError(f"it calls {target[:80]!r}, and only torch's operators on tensors are run")
-    return getattr(packet, overload)
-
-
 def _check(graph: Mapping[str, Any]) -> None:
     for node in graph["nodes"]:
-        _operator(node["target"])
+        schema = getattr(operator_of(node["target"]), "_schema", None)
+        types = {each.name: str(each.real_type) for each in schema.arguments} if schema else {}
         for each in node["inputs"]:
+            # torch takes a bare number for one of these, and doesn't check that it has a meaning.
+            enumerated = any(name in types.get(each["name"], "") for name in _ENUMERATIONS)
+            if enumerated and not each["arg"].keys() <= {*_ENUMERATIONS.values(), "as_none"}:
+                raise InputError(f"it gives {node['target']} no valid {each['name']}")
             if "as_graph" in each["arg"]:
                 _check(each["arg"]["as_graph"]["graph"])
 
@@ -182,7 +207,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _tensors(archive: zipfile.ZipFile) -> Iterator[tuple[str, Tensor]]:
-    """Before torch 2.9 they are state dicts, and from then on raw bytes with a list of shapes."""
+    """In files from before torch 2.9 they are state dicts, and in later ones raw bytes."""
     for name in archive.namelist():
         if name.endswith(".pt") and (content := archive.read(name)):
             # Example inputs aren't used, but a file that hides code in them is refused too.
@@ -201,4 +226,4 @@ def _tensors(archive: zipfile.ZipFile) -> Iterator[tuple[str, Tensor]]:
                 sizes, strides = (
                     [n["as_int"] for n in meta[part]] for part in ("sizes", "strides")
                 )
-                yield key, flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+                yield key, strided(flat, sizes, strides, meta["storage_offset"]["as_int"])

@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from selfhealing._models.prepared import Conventions
 from selfhealing._registry.fields import Built
 from selfhealing.api.data import Model, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
+from selfhealing.api.scores import P_VALUE
 from selfhealing.plugins.models.weights import load_weights
+
+JOINED_P_VALUE = "selfhealing.harness.healing.export._Detecting"
+"""The class that a file's notes name if 0.2.0 exported it with `detect=True`."""
+
+
+def with_p_value_apart(joined: Tensor) -> dict[str, Tensor]:
+    """Return the outputs of such a file, which has the p-value as a last column of its scores."""
+    return {"scores": joined[:, :-1], P_VALUE: joined[:, -1]}
 
 
 class TrainedModel(Conventions, Plugin):

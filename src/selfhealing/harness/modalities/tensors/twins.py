@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.outside import twin_of
+from selfhealing._models.outside import outside_of, twin_of
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.region import Region
@@ -41,8 +41,11 @@ def stand_in(
     except (InputError, KeyError) as error:
         cause = brief(error.__cause__) if error.__cause__ else str(error)
     else:
+        outside = outside_of(model)
+        if gap <= _SAME and not (outside and outside.own_answers):
+            return twin, []
         if gap <= _ALIKE:
-            return twin if gap <= _SAME else _Guided(real, converted, getattr(real, "form", "")), []
+            return _Guided(real, converted, getattr(real, "form", "")), []
         cause = "it gives other scores than the file"
     message = f"The attacks used scores alone, as the conversion to torch failed: {cause}."
     return model, [Finding("no-conversion", message)]
