@@ -10,9 +10,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 import selfhealing as sh
+from selfhealing.api.scores import placement
+from selfhealing.harness.inputs.outside import Given, as_tensors
 
 
 class NoFloat64(TorchFunctionMode):
@@ -201,3 +204,48 @@ def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device,
     program = f"DEVICE, FILE = {str(device), str(tmp_path / 'healed.pt2')}" + PROGRAM
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+class Deterministic(TorchFunctionMode):
+    """Refuses what torch's docs say that CUDA refuses under `use_deterministic_algorithms`."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        assert name != "median" or not (args[1:] or kwargs), "a median with indices"
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("threat", [{"norm": "l1", "eps": 0.5}, "disturbances"])
+def test_evaluation_runs_under_deterministic_algorithms(device, threat):
+    model, x = nn.Linear(4, 3).to(device), torch.rand(12, 4)
+    options = {"threat": threat, "effort": "standard" if threat == "disturbances" else "quick"}
+    torch.use_deterministic_algorithms(True)
+    try:
+        with Deterministic():
+            result = sh.evaluate(model, (x, model(x.to(device)).argmax(1)), **options)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert result.clean.value == 1
+
+
+def test_a_function_gets_its_batches_on_the_datas_device():
+    """The meta device stands in for any that isn't the CPU."""
+    x, y = torch.rand(4, 3, device="meta"), torch.zeros(4)
+    for data in ((x, y), TensorDataset(x, y), DataLoader(TensorDataset(x, y))):
+        given = as_tensors(Given(torch.relu, data, None, None, None), amounts=False)
+        assert placement(given.model) == (x.device, None)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_running_out_of_memory_on_mps_halves_the_batch(as_function):
+    class Cramped(nn.Linear):
+        def forward(self, x):
+            if len(x) > 9:
+                raise RuntimeError("MPS backend out of memory (MPS allocated: 8.91 GB)")
+            return super().forward(x)
+
+    model, x = Cramped(1, 1), torch.linspace(0, 1, 40)[:, None]
+    model.weight.data, model.bias.data = torch.ones(1, 1), torch.tensor([-0.5])
+    given = (lambda batch: model(batch)) if as_function else model
+    result = sh.evaluate(given, (x, x[:, 0] > 0.5), eps=0.1, effort="quick")
+    assert result.samples["robust"].tolist() == ((x[:, 0] - 0.5).abs() > 0.1).tolist()

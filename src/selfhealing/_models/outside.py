@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._models.prepared import Prepared
+from selfhealing._torch.memory import is_out_of_memory
 from selfhealing.api.errors import InputError, brief
 
 
@@ -116,6 +117,8 @@ class Function(Outside):
         """Each of `forms` turns a tensor into a batch. The first that `function` takes is kept."""
         super().__init__()
         self._function, self._forms = (function,), forms
+        # It has no weights, so this shows the device that its batches go to.
+        self.register_buffer("anchor", torch.zeros(0, dtype=torch.bool))
 
     def forward(self, inputs: Tensor) -> Any:
         inputs, faults = inputs.detach() if self.black_box else inputs, []
@@ -123,7 +126,7 @@ class Function(Outside):
             try:
                 output = self._function[0](form(inputs))
             except Exception as error:  # the user's code can fail in any way
-                if len(self._forms) == 1:
+                if len(self._forms) == 1 or is_out_of_memory(error):
                     raise
                 faults.append(error)
                 continue

@@ -17,6 +17,17 @@ def rounded(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.dtype).to(like.device)
 
 
+def lower_median(values: Tensor, dim: int) -> Tensor:
+    """`values.median(dim).values`, which CUDA refuses under `use_deterministic_algorithms`."""
+    return values.sort(dim).values.select(dim, (values.shape[dim] - 1) // 2)
+
+
+def running_sum(values: Tensor, dim: int) -> Tensor:
+    """`values.cumsum(dim)`. CUDA may refuse that for floats under the same setting."""
+    on_cpu = torch.are_deterministic_algorithms_enabled()
+    return values.cpu().cumsum(dim).to(values) if on_cpu else values.cumsum(dim)
+
+
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     """The type for weights that are trained, and for small perturbations: 16 bits lose both."""
     return torch.promote_types(dtype, torch.float32)

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from selfhealing._torch.memory import is_out_of_memory
 from selfhealing.api.criterion import Criterion, Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import Region
@@ -33,7 +34,9 @@ class PassCounter:
             try:
                 parts.append(work(slice(start, start + size)))
                 start += size
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if size == 1:
                     raise InputError("the device runs out of memory on a single sample") from None
                 self.batch_size = size // 2

@@ -31,7 +31,7 @@ class Goal:
     def scaled_to(cls, scores: Tensor, labels: Tensor) -> "Goal":
         """Towards any class, at a temperature that makes rescaling the model change nothing."""
         leading = scores.topk(min(10, scores.shape[1]), dim=1).values
-        spread = leading[:, 0] - leading.median(1).values
+        spread = leading[:, 0] - leading[:, leading.shape[1] // 2]
         return cls(labels, temperature=(spread / 6).clamp(min=1e-20))
 
     def __getitem__(self, rows: Tensor | slice) -> "Goal":

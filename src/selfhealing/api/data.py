@@ -142,6 +142,14 @@ class Dataset(Protocol):
 
 
 @runtime_checkable
+class MaybeUnlabelled(Protocol):
+    """A data set whose files may come without labels, as a flat folder of pictures does."""
+
+    def unlabelled(self) -> Samples | None:
+        """Read the inputs if they have no labels, and give each the label 0. Otherwise None."""
+
+
+@runtime_checkable
 class Model(Protocol):
     @property
     def trained(self) -> bool:

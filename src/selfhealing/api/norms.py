@@ -6,6 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
+from selfhealing._torch.precision import running_sum
 from selfhealing.api.region import Norm, Region, per_sample
 
 _INTERIOR_SHARE = 0.15
@@ -142,7 +143,7 @@ class L1(_Rounded):
         """The budget is spent on the steepest values first."""
         order = direction.abs().flatten(1).argsort(1, descending=True)
         ranked = region.room(direction).flatten(1).gather(1, order)
-        left = (region.radius[:, None] - ranked.cumsum(1) + ranked).clamp(min=0)
+        left = (region.radius[:, None] - running_sum(ranked, 1) + ranked).clamp(min=0)
         moved = torch.zeros_like(ranked).scatter(1, order, ranked.minimum(left))
         return region.centre + direction.sign() * moved.reshape(direction.shape)
 

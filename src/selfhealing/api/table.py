@@ -58,3 +58,18 @@ class TableSource(Protocol):
 
     def table(self) -> GroupedTable:
         """Read the data, downloading it if need be."""
+
+
+@runtime_checkable
+class RawTableSource(TableSource, Protocol):
+    """A table that a trained model can have in its own form, and not in one that is fitted here."""
+
+    @property
+    def encode(self) -> bool | None:
+        """Whether the user asked for an encoding, or for none. None leaves it to the model."""
+
+    def table_for_trained(self, encoding: Encoding | None, whole: bool) -> GroupedTable:
+        """Read the data with the `encoding` of the model's training, or else as its numbers stand.
+
+        With `whole`, data that has no test part of its own is all for testing.
+        """

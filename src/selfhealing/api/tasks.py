@@ -35,6 +35,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing._torch.precision import lower_median
 from selfhealing.api.criterion import Criterion, Goal, MultiLabel, Targeted
 from selfhealing.api.data import IGNORED
 from selfhealing.api.scores import amount_scores, pixel_scores
@@ -77,7 +78,7 @@ class Amounts(Criterion):
 
     def chance(self, labels: Tensor) -> float:
         return float(
-            self.correct(self.read(labels.median(0).values[None, :-1]), labels).float().mean()
+            self.correct(self.read(lower_median(labels, 0)[None, :-1]), labels).float().mean()
         )
 
     def excess(self, scores: Tensor, labels: Tensor) -> Tensor:

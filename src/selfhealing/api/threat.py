@@ -96,6 +96,8 @@ class CorruptedSet:
     samples: Samples
     counted: bool = True
     """Whether it is part of the mean."""
+    classes: tuple[str, ...] = ()
+    """The name of each label, where the labels aren't the model's own class numbers."""
 
 
 @runtime_checkable

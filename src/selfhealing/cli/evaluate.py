@@ -34,7 +34,9 @@ def evaluate(
     ],
     data: Annotated[
         str,
-        typer.Option(metavar="PATH", help="A folder of pictures, a file, or a data set's name."),
+        typer.Option(
+            metavar="PATH", help="A folder of pictures, a file of arrays, rows or texts, or a name."
+        ),
     ],
     eps: Annotated[
         list[str] | None,

@@ -25,6 +25,8 @@ class Images(OwnData):
     `val/` may stand for `test/`. Pictures may be grey, in colour or transparent, up to Pillow's
     limit of about 179 million pixels. If their sizes differ, give `size`, unless the model brings
     its publisher's own resizing.
+
+    `heal` also takes a flat folder of pictures, as unlabelled data or as `shifted`.
     """
 
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
@@ -48,22 +50,35 @@ class Images(OwnData):
         if roots:
             unused = [each for each in visible(self.path) if each not in roots]
             left_out("as neither the training nor the test folder", unused)
-        listed = [_by_class(root) for root in roots or [self.path]]
+        listed = [pictures_by_class(root) for root in roots or [self.path]]
         classes = sorted(listed[0])
         if unseen := sorted(listed[-1].keys() - listed[0].keys()):
             raise InputError(f"{roots[1]} has the class {unseen[0]!r}, which {roots[0]} lacks")
         files = [path for part in listed for paths in part.values() for path in paths]
-        mode = {"rgb": "RGB", "grey": "L"}.get(self.colour) or stored_mode(files)
-        size = (self.size, self.size) if isinstance(self.size, int) else self.size
         number = {name: index for index, name in enumerate(classes)}
         labels = [number[name] for part in listed for name, paths in part.items() for _ in paths]
-        whole = Samples.of(Pictures(files, mode, size), torch.tensor(labels))
+        whole = Samples.of(self._pictures(files), torch.tensor(labels))
         counts = [sum(map(len, part.values())) for part in listed]
         parts = [replace(whole, ids=ids) for ids in whole.ids.split(counts)]
         return self.task(parts, classes)
 
+    def unlabelled(self) -> Samples | None:
+        if not self.path.is_dir() or any(each.is_dir() for each in visible(self.path)):
+            return None
+        others: list[Path] = []
+        if not (files := pictures_in(self.path, others)):
+            raise InputError(f"{self.path} holds no pictures that Pillow reads")
+        left_out("as files that Pillow can't read", others)
+        return Samples.of(self._pictures(files), torch.zeros(len(files)))
 
-def _by_class(root: Path) -> _Files:
+    def _pictures(self, files: list[Path]) -> Pictures:
+        mode = {"rgb": "RGB", "grey": "L"}.get(self.colour) or stored_mode(files)
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        return Pictures(files, mode, size)
+
+
+def pictures_by_class(root: Path) -> _Files:
+    """Return the pictures in each of the class folders in `root`, in the order of their names."""
     others: list[Path] = []
     listed = {each.name: pictures_in(each, others) for each in visible(root) if each.is_dir()}
     if not listed:

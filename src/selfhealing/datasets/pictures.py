@@ -28,13 +28,15 @@ class Pictures:
         size: tuple[int, int] | None,
         crop: bool = True,
         geometry: Geometry | None = None,
+        keep: bool = True,
     ) -> None:
+        """Without `keep`, nothing is kept, as suits one of many sets that are each read once."""
         self.paths, self._mode, self._size, self._crop = paths, mode, size, crop
-        self._geometry = geometry
+        self._geometry, self._keep = geometry, keep
         self._kept = {0: self._decode(paths[0])}
 
     def with_geometry(self, geometry: Geometry) -> "Pictures":
-        return Pictures(self.paths, self._mode, self._size, self._crop, geometry)
+        return Pictures(self.paths, self._mode, self._size, self._crop, geometry, self._keep)
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         return torch.stack([self._one(row) for row in rows.tolist()])
@@ -49,7 +51,7 @@ class Pictures:
                 f"{self.paths[row]} is {sizes[0]}, and other pictures are {sizes[1]}: set `size`"
             )
         most = _MOST_KEPT_SMALL if pixels.nbytes <= _SMALL_BYTES else _MOST_KEPT_LARGE
-        if len(self._kept) * pixels.nbytes < most:
+        if self._keep and len(self._kept) * pixels.nbytes < most:
             self._kept[row] = pixels
         return pixels
 
@@ -87,7 +89,11 @@ def _as_shown(path: Path) -> Image.Image:
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries, without what operating systems leave in it."""
-    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER)
+    return sorted(each for each in folder.iterdir() if not is_litter(each.name))
+
+
+def is_litter(name: str) -> bool:
+    return name[0] == "." or name.lower() in _LITTER
 
 
 def pictures_in(folder: Path, others: list[Path]) -> list[Path]:

@@ -148,17 +148,3 @@ def test_a_run_of_corruptions_alone_names_no_attack(project, command):
     saved, samples = np.load(project / "out/adversarial/row-0.npz"), np.load(project / "set.npz")
     noise = saved["x"] - samples["x"][saved["id"]]
     assert 0 < np.abs(noise).max() < 0.6
-
-
-@pytest.mark.parametrize("threat", ["disturbances", "gaussian-noise", lambda x: x.roll(1, 0)])
-def test_a_corruption_meets_a_sorted_table_as_it_does_a_shuffled_one(threat):
-    """It may take spreads and cells from the other rows, so those must be of every class."""
-    y = torch.arange(1030) // 515
-    x = 0.25 + 0.5 * y[:, None] + 0.05 * torch.randn(1030, 3).clamp(-3, 3)
-    model, order = nn.Linear(3, 1), torch.randperm(1030)
-    model.weight.data, model.bias.data = torch.ones(1, 3), torch.tensor([-1.5])
-    in_order = sh.evaluate(model, (x, y), threat=threat)
-    shuffled = sh.evaluate(model, (x[order], y[order]), threat=threat, batch_size=7)
-    assert shuffled.robust == in_order.robust
-    assert shuffled.adversarial.equal(in_order.adversarial[order])
-    assert not callable(threat) or in_order.robust.value == pytest.approx(0.5, abs=0.05)

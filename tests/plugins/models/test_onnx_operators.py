@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,9 +12,7 @@ import pytest
 import torch
 
 import selfhealing as sh
-from selfhealing.plugins.models.onnx_graph import Graph
-from selfhealing.plugins.models.onnx_operators import OPERATORS, tensor_of
-from selfhealing.plugins.models.onnx_windows import Unsupported
+from selfhealing.plugins.models.onnx_operators import OPERATORS
 
 
 @pytest.fixture(scope="module")
@@ -26,61 +25,86 @@ def cases():
         every = collect_testcases(None)
     by_operator = defaultdict(list)
     for case in every:
-        if (used := {node.op_type for node in case.model.graph.node}) <= OPERATORS.keys():
+        used = {node.op_type for node in case.model.graph.node}
+        on_tensors = all(each.type.HasField("tensor_type") for each in case.model.graph.input)
+        if on_tensors and used <= OPERATORS.keys():
             by_operator[used.pop() if len(used) == 1 else "several"].append(case)
     return by_operator
 
 
-def agreements(case):
+class UnusedRuntime:
+    """It only describes a file. ONNX Runtime lacks the newest operator sets, and many types."""
+
+    def __init__(self, content, *_):
+        self.outputs = onnx.load_from_string(content).graph.output
+
+    def get_inputs(self):
+        return [SimpleNamespace(name="unused", type="tensor(float)", shape=[])]
+
+    def get_outputs(self):
+        return [SimpleNamespace(name=each.name, type="tensor(float)") for each in self.outputs]
+
+
+def as_array(values):
+    is_proto = isinstance(values, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(values) if is_proto else np.asarray(values)
+
+
+def saved(nodes, constants, source, output, opsets, file):
+    make = onnx.helper
+    stored = [onnx.numpy_helper.from_array(as_array(each), name) for name, each in constants]
+    ends = [[make.make_tensor_value_info(name, 1, None)] for name in (source, output)]
+    graph = make.make_graph(nodes, "", *ends, stored)
+    onnx.save(make.make_model(graph, opset_imports=opsets, ir_version=9), file)
+    return file
+
+
+def agreements(case, file):
     """Compare every output that isn't refused, and return their number."""
     graph, ((given, expected),), count = case.model.graph, case.data_sets, 0
+    constants = list(zip((each.name for each in graph.input), given, strict=True))
+    # Half precision is computed in single, so only the reference has its rounding errors.
+    narrow = any(each.type.tensor_type.elem_type in (10, 16) for each in graph.input)
+    limits = {"rtol": 0.02, "atol": 0.002} if narrow else {"rtol": case.rtol, "atol": 1e-5}
     for output, wanted in zip(graph.output, expected, strict=True):
+        saved(graph.node, constants, "unused", output.name, case.model.opset_import, file)
         try:
-            inputs = {
-                own.name: tensor_of(each) for own, each in zip(graph.input, given, strict=True)
-            }
-            found, reference = Graph(case.model, output.name)(inputs), tensor_of(wanted)
-        except (sh.InputError, Unsupported):
+            computed = sh.pretrained(file).twin(torch.zeros(1)).double().numpy()
+        except sh.InputError:
             continue
-        # Half precision is computed in single, so only the reference has its rounding errors.
-        narrow = any(each.type.tensor_type.elem_type in (10, 16) for each in graph.input)
-        torch.testing.assert_close(
-            found.double(),
-            reference.double(),
-            rtol=0.02 if narrow else case.rtol,
-            atol=0.002 if narrow else 1e-5,
-            equal_nan=True,
-            msg=lambda cause: f"{case.name}: {cause}",
+        assert computed.shape == as_array(wanted).shape, case.name
+        np.testing.assert_allclose(
+            computed, as_array(wanted).astype(float), **limits, err_msg=case.name
         )
         count += 1
     return count
 
 
 @pytest.mark.parametrize("operator", [*OPERATORS, "several"])
-def test_an_operator_agrees_with_onnxs_node_tests_or_is_refused(cases, operator):
-    tensors = [
-        c
-        for c in cases[operator]
-        if all(i.type.HasField("tensor_type") for i in c.model.graph.input)
-    ]
-    assert sum(map(agreements, tensors)) > 0
+def test_an_operator_agrees_with_onnxs_node_tests_or_is_refused(
+    cases, operator, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", UnusedRuntime)
+    assert sum(agreements(case, tmp_path / "m.onnx") for case in cases[operator]) > 0
 
 
-def one_node(operator, inputs, opset=19, **attributes):
-    """The node's result in torch, and ONNX Runtime's. All inputs but the first are constants."""
-    make, names = onnx.helper, [f"in{n}" * (each is not None) for n, each in enumerate(inputs)]
-    stored = [onnx.numpy_helper.from_array(v, n) for n, v in zip(names, inputs, strict=True) if n]
-    ends = [[make.make_tensor_value_info(name, 1, None)] for name in ("in0", "out")]
-    graph = make.make_graph([make.make_node(operator, names, ["out"], **attributes)], "", *ends)
-    graph.initializer.extend(stored[1:])
-    model = make.make_model(graph, opset_imports=[make.make_opsetid("", opset)], ir_version=9)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    found = Graph(model, "out")({"in0": torch.from_numpy(inputs[0])})
-    return found, torch.from_numpy(session.run(None, {"in0": inputs[0]})[0])
+@pytest.fixture
+def one_node(tmp_path):
+    """A node's result in torch, and ONNX Runtime's. All inputs but the first are constants."""
+
+    def both(operator, inputs, opset=19, **attributes):
+        names = [f"in{n}" * (each is not None) for n, each in enumerate(inputs)]
+        constants = [(name, each) for name, each in zip(names, inputs, strict=True) if name][1:]
+        node = onnx.helper.make_node(operator, names, ["out"], **attributes)
+        opsets = [onnx.helper.make_opsetid("", opset)]
+        model = sh.pretrained(saved([node], constants, "in0", "out", opsets, tmp_path / "m.onnx"))
+        return model.twin(torch.from_numpy(inputs[0])), model(torch.from_numpy(inputs[0]))
+
+    return both
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-def test_resizing_agrees_with_the_runtime(mode):
+def test_resizing_agrees_with_the_runtime(one_node, mode):
     x = np.random.rand(2, 2, 5, 7).astype("f")
     places = "half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"
     for how, size in product(places, ([10, 14], [3, 4], [9, 7])):
@@ -90,7 +114,7 @@ def test_resizing_agrees_with_the_runtime(mode):
 
 
 @pytest.mark.parametrize(("operator", "own"), [("MaxPool", "dilations"), ("AveragePool", "pad")])
-def test_pools_agree_with_the_runtime(operator, own):
+def test_pools_agree_with_the_runtime(one_node, operator, own):
     x = np.random.randn(2, 2, 7, 8).astype("f")
     for pads, ceil_mode, flag in product(([0] * 4, [1] * 4, [0, 1, 2, 0]), (0, 1), (0, 1)):
         options = (
@@ -100,6 +124,6 @@ def test_pools_agree_with_the_runtime(operator, own):
         torch.testing.assert_close(*one_node(operator, [x], **options))
 
 
-def test_an_older_softmax_takes_in_the_later_axes():
+def test_an_older_softmax_takes_in_the_later_axes(one_node):
     x = np.random.randn(2, 3, 4).astype("f")
     torch.testing.assert_close(*one_node("Softmax", [x], opset=11))

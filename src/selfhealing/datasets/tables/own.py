@@ -1,12 +1,17 @@
 """Users' own tables."""
 
+import warnings
+from contextlib import suppress
+
 import pandas as pd
 
-from selfhealing.api.errors import InputError
+from selfhealing._tables.encoding import Encoding
+from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.api.options import UserPath
 from selfhealing.api.table import GroupedTable
 from selfhealing.datasets.frames import read_frame
 from selfhealing.datasets.tables.source import Tabular, Text
+from selfhealing.datasets.texts.labelled import LABELS, label_column
 
 
 class OwnTable(Tabular):
@@ -16,12 +21,17 @@ class OwnTable(Tabular):
     top 50 rows that names the label and the group, in any case. A label or group may have 100
     values.
 
-    The encoding is fitted on training rows alone. Numbers are filled with their median and
+    A trained model of your own gets the numbers as they are, in the order of the columns, and its
+    budgets are in their units. One that a run trained gets that run's encoding.
+
+    Otherwise an encoding is fitted on training rows alone. Numbers are filled with their median and
     standardised. Other columns, dates included, become one-hot: the 100 commonest values that occur
     at least twice, ignoring case, with missing as a value. A file may hold 2 GiB unpacked and 200
     million cells.
     """
 
+    label: Text = ""
+    """The column to predict. One with a usual name, such as `label` or `target`, is found."""
     path: UserPath
     """The file. A relative path counts from the experiment file."""
     sheet: Text | None = None
@@ -32,8 +42,21 @@ class OwnTable(Tabular):
     def frame(self) -> pd.DataFrame:
         return read_frame(self.path, self.named_columns, self.encoding, self.sheet)
 
-    def table(self) -> GroupedTable:
+    def _table(self, encoding: Encoding | None, as_given: bool, whole: bool) -> GroupedTable:
         try:
-            return super().table()
+            named = self.model_copy(update={"label": self.label or self._usual_label()})
+            return Tabular._table(named, encoding, as_given, whole)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
+
+    def _usual_label(self) -> str:
+        for name in LABELS:
+            with suppress(UnknownNameError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the second reading gives them
+                needed = name, *self.named_columns[1:]
+                return label_column(read_frame(self.path, needed, self.encoding, self.sheet))
+        read_frame(self.path, self.named_columns[1:], self.encoding, self.sheet)  # a bad group?
+        raise InputError(
+            "no column is called label, target, class or y: name it as `label`, as in "
+            "--set data.label=income"
+        )

@@ -1,5 +1,7 @@
 """Adult (Becker and Kohavi, 1996) and COMPAS (Angwin et al., ProPublica, 2016)."""
 
+from typing import ClassVar
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -29,6 +31,7 @@ _COMPAS_COLUMNS = (
 class Adult(Tabular):
     """The publishers' 32,561 training and 16,281 test rows, less the sampling weight `fnlwgt`."""
 
+    has_test_part: ClassVar[bool] = True
     label: Text = "income"
     """The column to predict."""
     group: GroupColumns = "sex"

@@ -1,7 +1,7 @@
 """From a frame of raw cells to a `GroupedTable`: what every table data set shares."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,15 @@ from pydantic import Field
 
 from selfhealing._tables.copies import originals
 from selfhealing._tables.encoders import fitted_encoding
-from selfhealing._tables.encoding import JOINER, MISSING, find_column
+from selfhealing._tables.encoding import (
+    JOINER,
+    MISSING,
+    Categorical,
+    Encoding,
+    Numeric,
+    find_column,
+    folded,
+)
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
@@ -20,6 +28,7 @@ from selfhealing.datasets.tables.names import filled, numbered_names, spelt_alik
 from selfhealing.datasets.tables.numbers import with_numbers
 
 MOST_VALUES = 2**30
+_TRUTHS = {"false": 0.0, "true": 1.0}
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 GroupColumns = Text | tuple[Text, ...]
 
@@ -27,6 +36,8 @@ GroupColumns = Text | tuple[Text, ...]
 class Tabular(Plugin):
     """The options of every table. Column names match in any case."""
 
+    has_test_part: ClassVar[bool] = False
+    """Whether its publisher set some rows aside for testing."""
     label: Text
     """The column to predict."""
     group: GroupColumns
@@ -49,6 +60,9 @@ class Tabular(Plugin):
     """The decimal mark, where the numbers leave it open."""
     test_share: Number = Field(default=0.2, gt=0, lt=1)
     """The share of each group that is set aside for testing, when the data has no test part."""
+    encode: bool | None = None
+    """Whether to standardise numbers and make names one-hot. By default that is done unless the
+    experiment has a trained model of your own, which gets the numbers as they are."""
 
     @property
     def named_columns(self) -> tuple[str, ...]:
@@ -63,6 +77,14 @@ class Tabular(Plugin):
         return self.table().splits()
 
     def table(self) -> GroupedTable:
+        return self._table(None, self.encode is False, whole=False)
+
+    def table_for_trained(self, encoding: Encoding | None, whole: bool) -> GroupedTable:
+        as_given = not self.encode if self.encode is not None else encoding is None
+        whole = whole and "test_share" not in self.model_fields_set and not self.has_test_part
+        return self._table(encoding, as_given, whole)
+
+    def _table(self, encoding: Encoding | None, as_given: bool, whole: bool) -> GroupedTable:
         frame, missing = self.frame(), ("", *self.missing)
         label, *group = (find_column(name, frame.columns) for name in self.named_columns)
         if label in group:
@@ -79,18 +101,24 @@ class Tabular(Plugin):
             raise InputError(f"the label column {label!r} has {found}: it needs two classes")
         inputs = self._inputs(frame, label, group)
         testing = self.testing(frame[list(dict.fromkeys([*inputs, label, *group]))], groups)
-        for number, name in enumerate(names):
+        for number, name in enumerate(() if whole else names):
             if len(set(testing[groups == number])) < 2:
                 raise InputError(f"the group {name!r} has too few rows for training and testing")
         coded = {*group, *(find_column(name, frame.columns) for name in self.categorical)}
+        if as_given:
+            coded -= set(group)
+        elif encoding is not None:
+            coded |= {each.name for each in encoding.columns if isinstance(each, Categorical)}
         raw = with_numbers(frame[inputs], coded, missing, self.decimal)
-        encoding = fitted_encoding(raw[~testing], missing)
+        if as_given:
+            encoding = Encoding(columns=tuple(Numeric(name=str(name)) for name in inputs))
+        encoding = encoding or fitted_encoding(raw[~testing], missing)
         if len(raw) * len(encoding.features) > MOST_VALUES:
             raise InputError(f"its features would be over {MOST_VALUES:,} values, the limit")
-        everyone = TableRows(
-            encoding.encode(raw), *map(torch.tensor, (labels, groups, frame.index.to_numpy()))
-        )
-        train, test = (everyone.take(torch.tensor(rows)) for rows in (~testing, testing))
+        features = _as_given(raw) if as_given else encoding.encode(raw)
+        everyone = TableRows(features, *map(torch.tensor, (labels, groups, frame.index.to_numpy())))
+        parts = ~testing, testing | whole
+        train, test = (everyone.take(torch.tensor(rows)) for rows in parts)
         return GroupedTable(train, test, classes, names, encoding)
 
     def testing(self, frame: pd.DataFrame, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -114,6 +142,23 @@ class Tabular(Plugin):
             for name in dict.fromkeys(wanted)
             if name not in ignored
         ]
+
+
+def _as_given(raw: pd.DataFrame) -> torch.Tensor:
+    """Return the cells as the numbers that they are, with true and false as 1 and 0."""
+    if not raw.shape[1]:
+        raise InputError("no column is left to predict from, besides the label and the group")
+    numbers = {}
+    for name, cells in raw.items():
+        numbers[name] = cells if cells.dtype == float else cells.map(folded).map(_TRUTHS)
+        if len(odd := cells[numbers[name].isna()]):
+            cause = "is empty" if cells.dtype == float else f"has {str(odd.iloc[0])[:40]!r}"
+            raise InputError(
+                f"a trained model gets the numbers as they are, but in the column {name!r} row "
+                f"{odd.index[0]} {cause}: correct it, list the column under `ignore` or, if the "
+                "model was trained on selfhealing's own encoding, set `encode = true`"
+            )
+    return torch.tensor(pd.DataFrame(numbers).to_numpy(np.float32))
 
 
 def _combined(columns: pd.DataFrame, missing: Sequence[str]) -> "pd.Series[Any]":

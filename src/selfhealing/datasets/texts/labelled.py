@@ -38,7 +38,7 @@ class Labelled:
 
 def labelled(frame: pd.DataFrame, text: Sequence[str] | None, label: str | None) -> Labelled:
     """The named columns of `frame`, or else those with the usual names."""
-    column = find_column(label, frame.columns) if label else _label_column(frame)
+    column = find_column(label, frame.columns) if label else label_column(frame)
     columns = [find_column(name, frame.columns) for name in text or _text_columns(frame, column)]
     if frame.empty:
         raise InputError("it has no rows")
@@ -89,7 +89,8 @@ def task(
     return TextSplits(rest, held, order, bool(classes), None if share else whole)
 
 
-def _label_column(frame: pd.DataFrame) -> str:
+def label_column(frame: pd.DataFrame) -> str:
+    """Return the one column of `frame` that has a usual name for labels."""
     keys = set(map(column_key, frame.columns))
     found = [name for name in LABELS if column_key(name) in keys]
     if not found or (len(found) > 1 and found[0] not in LABELS[:2]):

@@ -8,7 +8,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
@@ -16,25 +17,47 @@ from selfhealing.api.threat import CorruptedSet, Precomputed
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.inputs.batches import check_labels
+from selfhealing.harness.inputs.labels import output_columns
+from selfhealing.harness.inputs.published import with_geometry
 
 
 def from_test(threat: Any) -> bool:
     return bool(getattr(threat, "from_test", False))
 
 
-def check_sets(threat: Any, test: Samples, classes: int) -> None:
+def sets_for(
+    model: nn.Module, threat: Any, test: Samples, seed: int, names: Sequence[str], outputs: int
+) -> list[CorruptedSet]:
+    """Return the threat's checked sets, with the model's own size of picture and class numbers.
+
+    `names` are those of the model's `outputs`, if they are known.
+    """
     if not isinstance(threat, Precomputed):
         raise InputError("corrupted sets are scored alone: they take no target, and join no union")
-    wanted = test.take(slice(1))[0]
-    for each in {each.corruption: each for each in threat.sets(test, 0)}.values():
-        check_labels(each.samples.labels, classes, f"the labels of {each.corruption}")
-        if (shape := each.samples.take(slice(1))[0].shape[1:]) != wanted.shape[1:]:
-            raise InputError(
-                f"{each.corruption} holds images of shape {tuple(shape)}, and the test data "
-                f"{tuple(wanted.shape[1:])}"
-            )
+    wanted, sets = test.take(slice(1))[0], list(threat.sets(test, seed))
     if wanted.max() > 1 or wanted.min() < 0:
         raise InputError("corrupted pictures run from 0 to 1, and so must the test data")
+    numbers = {
+        classes: torch.tensor(output_columns(classes, names or None, outputs, False)[0])
+        for classes in {each.classes for each in sets if each.classes}
+    }
+    shapes: dict[str, torch.Size] = {}
+    for place, each in enumerate(sets):
+        samples, is_first = each.samples, each.corruption not in shapes
+        if is_first:
+            shapes[each.corruption] = samples.take(slice(1))[0].shape[1:]
+        if (shape := shapes[each.corruption]) != wanted.shape[1:]:
+            samples = with_geometry(samples, model)
+            if is_first and samples.take(slice(1))[0].shape[1:] != wanted.shape[1:]:
+                raise InputError(
+                    f"{each.corruption} holds images of shape {tuple(shape)}, and the test data "
+                    f"{tuple(wanted.shape[1:])}"
+                )
+        if each.classes:
+            samples = replace(samples, labels=numbers[each.classes][samples.labels])
+        check_labels(samples.labels, outputs, f"the labels of {each.corruption}")
+        sets[place] = replace(each, samples=samples)
+    return sets
 
 
 def mean_over_sets(

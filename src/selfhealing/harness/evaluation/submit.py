@@ -20,7 +20,7 @@ from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Finished, Record, Store
 from selfhealing.harness.evaluation.chance import AT_CHANCE, near_chance, undecided
-from selfhealing.harness.evaluation.corrupted import check_sets, from_test, mean_over_sets
+from selfhealing.harness.evaluation.corrupted import from_test, mean_over_sets, sets_for
 from selfhealing.harness.evaluation.order import shuffled_by_content
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard
@@ -88,17 +88,21 @@ class Assessment:
                     self.modality.check(model, self.samples, without_target(member))
             if self.ordinary is not None:
                 self.modality.check(model, self.ordinary, None)
-            few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
-            scores = self.modality.scorer(model, few)(few[:2])
+        scores = self._some_scores(model)
         labels, classes = self.samples.labels[self.samples.ids], scores.shape[1]
         if (named := preparation_of(model).labels) and len(named) != classes:
             raise InputError(f"the model has {classes} outputs, but {len(named)} labels")
         check_task(labels, scores)
         for member in members(self.threat):
             if isinstance(without_target(member), Precomputed):
-                check_sets(self.threat, self.samples, classes)
+                sets_for(model, self.threat, self.samples, self.seed, self.classes, classes)
             if (targets := self._targets(member)) is not None:
                 check_labels(targets, classes, "targets")
+
+    def _some_scores(self, model: nn.Module) -> Tensor:
+        with frozen(model, self.seed), restored(model):
+            few = self.modality.prepare(model, self.samples.take(slice(8))[0])[0]
+            return self.modality.scorer(model, few)(few[:2])
 
     def run(self, candidates: Sequence[Candidate]) -> list[Result]:
         """A result for each candidate. The first is the undefended model."""
@@ -179,7 +183,9 @@ class Assessment:
 
     def _submit_sets(self, candidates: Sequence[Candidate]) -> AllStarted:
         """Plain accuracy on the test samples, and on as many of each corrupted copy."""
-        sets, count = self.threat.sets(self.samples, self.seed), len(self.samples)
+        model, count = candidates[0].model, len(self.samples)
+        outputs = self._some_scores(model).shape[1]
+        sets = sets_for(model, self.threat, self.samples, self.seed, self.classes, outputs)
         copies = [each.samples.split(count, self.seed)[0] for each in sets]
         assessments = [replace(self, samples=samples) for samples in (self.samples, *copies)]
         pending = [

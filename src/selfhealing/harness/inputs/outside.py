@@ -11,8 +11,8 @@ trees know. XGBoost keeps no readable names before 3.1, nor any that aren't ASCI
 column the dtype that it had in training. A missing number stays missing. A pipeline that takes a
 list of strings is attacked as a text model.
 
-A function gets a batch in the form of the data, and returns a row of scores for each sample. A
-single score is read as a probability if it stays between 0 and 1, and else as a logit.
+A function gets a batch in the form of the data, on its device, and returns a row of scores for each
+sample. A single score is read as a probability if it stays from 0 to 1, and else as a logit.
 
 Without a gradient, the cascade runs on slopes that are estimated from scores, for up to 256 groups
 of values. That is exact for a linear model of that size. If random search then breaks more than a
@@ -20,17 +20,18 @@ few further samples, the result is untrusted. So it is if the input has more val
 breaks more than a few.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from selfhealing._models.categories import known_categories, with_categories
 from selfhealing._models.estimators import Estimator
@@ -81,7 +82,7 @@ def as_tensors(given: Given, amounts: bool) -> Given:
         forms = (
             (as_array, torch.clone) if isinstance(inputs, np.ndarray) else (torch.clone, as_array)
         )
-        module = Function(model, *forms)
+        module = Function(model, *forms).to(_device_of(inputs if paired else data))
     framed = isinstance(inputs, pd.DataFrame)
     # A Pipeline picks a DataFrame's columns by name, even if they hold texts.
     maybe_texts = not (fitted and framed) and not sparse.issparse(inputs)
@@ -94,6 +95,16 @@ def as_tensors(given: Given, amounts: bool) -> Given:
     table = _table_of(inputs, module if isinstance(module, Estimator) else None)
     module = Estimator(model, table) if fitted else Function(model, table, as_array)
     return _on_table(replace(given, model=module, data=(table.values, given.data[1])), table)
+
+
+def _device_of(data: Any) -> torch.device:
+    """Return the device of a tensor of inputs, or of the first input of a data set."""
+    data = data.dataset if isinstance(data, DataLoader) else data
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        data = data[0] if isinstance(data, Sized) and len(data) else None
+    while isinstance(data, tuple | list | Mapping) and data:
+        data = next(iter(data.values() if isinstance(data, Mapping) else data))
+    return data.device if isinstance(data, Tensor) else torch.device("cpu")
 
 
 def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: bool) -> Given:
@@ -165,7 +176,7 @@ class _SparseTable(RawTable):
 
 def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
     if sparse.issparse(inputs):
-        if estimator and not (stored := sparse.csr_array(inputs)).data.all():
+        if estimator and not (stored := cast(Any, inputs).tocsr()).data.all():
             (tidy := stored.copy()).eliminate_zeros()
             if not np.array_equal(estimator.scores(stored), estimator.scores(tidy)):
                 raise InputError(

@@ -19,18 +19,20 @@ from `DataParallel`, `torch.compile` and Lightning are removed. `mean` and `std`
 number, or one for each channel or feature. Fractions such as `"125.3/255"` are allowed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.data import Dataset as TorchDataset
 
 from selfhealing._models.prepared import Conventions, Geometry, preparation_of
 from selfhealing._registry.lookup import build
 from selfhealing._torch.state import seeded, set_mode
-from selfhealing.api.data import Dataset, PictureRows, Rows, Samples, Splits
+from selfhealing.api.data import Dataset, MaybeUnlabelled, PictureRows, Rows, Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
@@ -79,11 +81,50 @@ def read_for(model: nn.Module, data: str | PathLike[str]) -> Splits:
     return matched(source.load(), model, training=False)
 
 
+def read_to_fit(model: nn.Module, data: str | PathLike[str]) -> "Samples | TorchDataset[Tensor]":
+    """Return the training part of that data set or, if it has no labels, all its inputs."""
+    source = build("dataset", data_table(fspath(data)), Dataset)
+    if samples := isinstance(source, MaybeUnlabelled) and source.unlabelled():
+        return _WithoutLabels(with_geometry(samples, model))
+    return matched(source.load(), model, training=False).train
+
+
+def read_shifted(model: nn.Module, data: str | PathLike[str], shape: Sequence[int]) -> Samples:
+    """Return the test part of that data set, or all of it. Its labels, if any, mean nothing.
+
+    A folder's pictures are scaled and cropped to `shape`, unless the model has its own way.
+    """
+    table = data_table(fspath(data))
+    pictures = table["name"] == "images" and len(shape) == 3 and shape[0] in (1, 3)
+    if pictures and not preparation_of(model).geometry:
+        table |= {"size": tuple(shape[1:]), "colour": "rgb" if shape[0] == 3 else "grey"}
+    source = build("dataset", table, Dataset)
+    if not (samples := isinstance(source, MaybeUnlabelled) and source.unlabelled()):
+        samples = (splits := source.load()).undivided or splits.test
+    return with_geometry(samples, model)
+
+
+class _WithoutLabels(TorchDataset[Tensor]):
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, row: int) -> Tensor:
+        return cast(Tensor, self.samples.take(slice(row, row + 1))[0][0])
+
+
+def with_geometry(samples: Samples, model: nn.Module) -> Samples:
+    """Return `samples`, resized and cropped as the model's publisher does, if it has one."""
+    if not (how := preparation_of(model)).geometry:
+        return samples
+    return replace(samples, source=_resized(samples, how.geometry, how.shape))
+
+
 def matched(data: Splits, model: nn.Module, training: bool) -> Splits:
     """`data` with the model's own geometry and class numbers."""
-    how = preparation_of(model)
-    if geometry := how.geometry:
-        data = data.mapped(lambda s: replace(s, source=_resized(s, geometry, how.shape)))
+    how, data = preparation_of(model), data.mapped(lambda part: with_geometry(part, model))
     if not isinstance(first := data.test.take(slice(1))[0], Tensor):
         return data
     with frozen(model, 0), restored(model):

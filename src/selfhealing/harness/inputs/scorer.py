@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._models.probabilities import gives_probabilities
+from selfhealing._torch.memory import is_out_of_memory
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import (
     amount_scores,
@@ -27,9 +28,9 @@ def run_checked(model: nn.Module, inputs: Tensor) -> Any:
     try:
         with own_random_stream(inputs.device):
             return model(inputs.to(placement(model)[1] or inputs.dtype, copy=True))
-    except (InputError, torch.OutOfMemoryError):
-        raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         shape = tuple(inputs.shape)
         raise InputError(f"the model fails on inputs of shape {shape}: {brief(error)}") from error
 

@@ -10,9 +10,8 @@ from selfhealing._registry.lookup import installed
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import user_path
 
-_READERS = dict.fromkeys((".npz", ".safetensors"), "arrays") | dict.fromkeys(
-    (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"), "texts"
-)
+_READERS = {".npz": "arrays", ".safetensors": "arrays", ".jsonl": "texts", ".ndjson": "texts"}
+_OF_ROWS = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 
 
 def as_table(spec: Any) -> dict[str, Any]:
@@ -47,8 +46,8 @@ def model_table(spec: Any) -> dict[str, Any]:
     return {**table, "name": "huggingface", "id": name} if on_hub else table
 
 
-def data_table(spec: Any) -> dict[str, Any]:
-    """A path alone stands for the reader that suits it."""
+def data_table(spec: Any, rows: str = "texts") -> dict[str, Any]:
+    """A path alone stands for the reader that suits it. That of a file of rows is `rows`."""
     table = as_table(spec)
     name = table.get("name")
     if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:
@@ -58,5 +57,6 @@ def data_table(spec: Any) -> dict[str, Any]:
     if "name" not in table and "path" in table:
         path = PurePath(str(table["path"]))
         folder = "idx" if any(user_path(path).glob("*idx3-ubyte*")) else "images"
-        table["name"] = _READERS.get(path.suffix.lower(), folder)
+        readers = _READERS | dict.fromkeys(_OF_ROWS, rows)
+        table["name"] = readers.get(path.suffix.lower(), folder)
     return table

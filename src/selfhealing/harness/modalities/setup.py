@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.modality import Modality
+from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer
@@ -34,6 +35,10 @@ class Setup:
     def __init__(self, experiment: Any, device: torch.device, kept: dict[str, Any]) -> None:
         """It may leave in `kept` what the sweep's next setting can use again."""
         raise NotImplementedError
+
+    def weights(self) -> Record:
+        """The trained weights, as the run folder keeps them."""
+        return Record(self.model.state_dict())
 
     @classmethod
     def healer(cls) -> Healer:

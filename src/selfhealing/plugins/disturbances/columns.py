@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from selfhealing._torch.precision import lower_median
 from selfhealing.plugins.disturbances.grids import uniform
 
 
@@ -25,7 +26,7 @@ def gain(x: Tensor, strength: Tensor) -> Tensor:
 
 def dropout(x: Tensor, strength: Tensor) -> Tensor:
     """Some cells stick at the column's lowest, middle or highest value."""
-    stuck = torch.stack([torch.zeros_like(x[0]), x.median(0).values, torch.ones_like(x[0])])
+    stuck = torch.stack([torch.zeros_like(x[0]), lower_median(x, 0), torch.ones_like(x[0])])
     return stuck[torch.randint(3, (len(x),))].where(_some(x, 0.3 * strength * uniform(x, 0.3)), x)
 
 

@@ -104,7 +104,7 @@ class _Runtime:
         outputs = dict(zip(self.outputs, self.run(given), strict=True))
         chosen = named_output(outputs, scores)
         chosen = main_tensor(chosen) if is_map(chosen) else score_tensor(chosen)
-        return next(name for name, each in outputs.items() if each is chosen)
+        return str(next(name for name, each in outputs.items() if each is chosen))
 
     def _array(self, name: str, values: Any) -> Any:
         """A `ZipMap` gives each row as a mapping from the classes, in an order of its own."""

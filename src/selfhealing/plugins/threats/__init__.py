@@ -11,7 +11,7 @@ def register_threats() -> Iterator[Ref]:
     yield Ref("patch", f"{__name__}.patch:Patch", summary, example={"size": 2})
     summary = "Limits on a table's columns, by name"
     yield Ref("columns", f"{__name__}.column_limits:Columns", summary, heavy=True)
-    summary = "Corrupted copies of the test set, as in CIFAR-10-C"
+    summary = "Corrupted copies of the test set, as in CIFAR-10-C or ImageNet-C"
     yield Ref("corrupted-sets", f"{__name__}.corrupted:CorruptedSets", summary, heavy=True)
     target, summary = f"{__name__}.common_corruptions:CommonCorruptions", "15 kinds at 5 severities"
     needs = ("imagecorruptions",), extra("corruptions")

@@ -1,6 +1,7 @@
-"""Corrupted copies of a test set, in the layout of CIFAR-10-C (Hendrycks and Dietterich, 2019)."""
+"""Corrupted copies of a test set, as Hendrycks and Dietterich (2019) published them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from selfhealing.api.data import Samples, class_labels
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.threat import CorruptedSet
+from selfhealing.plugins.threats.corrupted_folders import CopiedFolders, corruption_folders
 
 _LEVELS = 5
 _HELD_OUT = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}
@@ -20,17 +22,24 @@ _HELD_OUT = {"speckle_noise", "gaussian_blur", "spatter", "saturate"}
 
 
 class CorruptedSets(Plugin):
-    """A folder with `labels.npy`, and a `NAME.npy` for each corruption that holds the test images
-    as bytes, (images, height, width, channels), once at each of five severities.
+    """A folder in the layout of CIFAR-10-C or of ImageNet-C.
+
+    The first has `labels.npy`, and a `NAME.npy` for each corruption that holds the test images as
+    bytes, (images, height, width, channels), once at each of five severities. Its labels must be
+    the model's class numbers.
+
+    The second has `NAME/SEVERITY/CLASS/*.JPEG`, perhaps inside folders such as `noise` and `blur`.
+    Its classes are matched to the model's as those of any folder are. Pictures that already have
+    the test data's size are taken as they are, since ImageNet-C's were cropped beforehand.
 
     The four extra corruptions (speckle noise, Gaussian blur, spatter and saturate) are shown, but
     stay out of the mean unless `corruptions` names them. If the test data has fewer images than the
-    folder, a seeded subset of that size is scored. The folder's labels must be the model's class
-    numbers. These sets are for testing only, so `heal` and unions don't take them.
+    folder, a seeded subset of that size is scored. These sets are for testing only, so `heal` and
+    unions don't take them.
     """
 
     path: UserPath
-    """The folder, such as an unpacked CIFAR-10-C or CIFAR-100-C."""
+    """The folder, such as an unpacked CIFAR-10-C, Tiny ImageNet-C or ImageNet-C."""
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The default is all that are there. The mean leaves out the four extra ones unless named."""
     severities: tuple[Annotated[int, Field(ge=1, le=_LEVELS)], ...] = Field(
@@ -43,39 +52,64 @@ class CorruptedSets(Plugin):
         return {"label": self.path.name, "name": "corrupted-sets", **self.model_dump(mode="json")}
 
     def sets(self, test: Samples, seed: int) -> list[CorruptedSet]:
-        files = {
-            corruption_key(f.stem): f
-            for f in sorted(self.path.glob("*"))
-            if f.suffix.lower() == ".npy"
-        }
-        if "labels" not in files or len(files) < 2:
-            raise InputError(f"{self.path} must hold labels.npy, and NAME.npy for each corruption")
-        labels = class_labels(torch.tensor(np.array(_opened(files.pop("labels")), np.float64)))
-        names = list(dict.fromkeys(map(corruption_key, self.corruptions or files)))
-        found = []
+        first = test.take(slice(1))[0]
+        if not isinstance(first, Tensor):
+            raise InputError("corrupted sets are for pictures")
+        places, grey = self._places, first.shape[1] == 1
+        names = list(dict.fromkeys(map(corruption_key, self.corruptions or places)))
+        levels, sets = list(dict.fromkeys(self.severities)), []
         for name in names:
-            if name not in files:
-                raise unknown("corruption", name, files)
-            images = _opened(files[name])
-            count = len(images) // _LEVELS if images.ndim in (3, 4) else 0
-            if not count or len(images) % _LEVELS or len(labels) not in (count, len(images)):
-                raise InputError(
-                    f"{files[name]} has shape {images.shape}, which isn't five severities of "
-                    f"images for the {len(labels)} labels"
-                )
-            if images.dtype != np.uint8:
-                raise InputError(f"{files[name]} holds {images.dtype}, and pictures must be bytes")
-            whole = Samples.of(_Images(files[name]), labels.repeat(len(images) // len(labels)))
+            if name not in places:
+                raise unknown("corruption", name, places)
             counted = bool(self.corruptions) or name not in _HELD_OUT or set(names) <= _HELD_OUT
-            found += [
-                CorruptedSet(
-                    name, level, whole.part(slice((level - 1) * count, level * count)), counted
-                )
-                for level in dict.fromkeys(self.severities)
-            ]
-        if len({len(each.samples) for each in found}) > 1:
+            for level in levels:
+                if places[name].is_dir():
+                    samples, classes = self._folders.read(places[name] / str(level), grey)
+                else:
+                    samples, classes = self._from_array(places[name], level), ()
+                sets.append(CorruptedSet(name, level, samples, counted, classes))
+        if len({len(each.samples) for each in sets}) > 1:
             raise InputError(f"the corruptions in {self.path} have different numbers of images")
-        return found
+        return sets
+
+    @cached_property
+    def _folders(self) -> CopiedFolders:
+        return CopiedFolders()
+
+    @property
+    def _arrays(self) -> dict[str, Path]:
+        files = (each for each in sorted(self.path.glob("*")) if each.suffix.lower() == ".npy")
+        return {corruption_key(each.stem): each for each in files}
+
+    @property
+    def _places(self) -> dict[str, Path]:
+        """The file or the folder of each corruption."""
+        arrays = self._arrays
+        if arrays.pop("labels", None) and arrays:
+            return arrays
+        folders = corruption_folders(self.path, _LEVELS)
+        if not (places := {corruption_key(each.name): each for each in folders}):
+            raise InputError(
+                f"{self.path} must hold labels.npy and NAME.npy for each corruption, or pictures "
+                "as NAME/SEVERITY/CLASS/*.JPEG"
+            )
+        if len(places) < len(folders):
+            raise InputError(f"{self.path} has two folders for the same corruption: remove one")
+        return places
+
+    def _from_array(self, file: Path, level: int) -> Samples:
+        labels = class_labels(torch.tensor(np.array(_opened(self._arrays["labels"]), np.float64)))
+        images = _opened(file)
+        count = len(images) // _LEVELS if images.ndim in (3, 4) else 0
+        if not count or len(images) % _LEVELS or len(labels) not in (count, len(images)):
+            raise InputError(
+                f"{file} has shape {images.shape}, which isn't five severities of images for the "
+                f"{len(labels)} labels"
+            )
+        if images.dtype != np.uint8:
+            raise InputError(f"{file} holds {images.dtype}, and pictures must be bytes")
+        whole = Samples.of(_Images(file), labels.repeat(len(images) // len(labels)))
+        return whole.part(slice((level - 1) * count, level * count))
 
 
 @dataclass(frozen=True)

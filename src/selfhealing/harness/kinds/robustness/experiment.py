@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, cast
 
 from pydantic import (
@@ -22,10 +23,10 @@ from selfhealing._registry.lookup import describe, installed
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
-from selfhealing.api.text import TextSource
+from selfhealing.api.text import TextModel, TextSource
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.healing.settings import HealSettings, with_preset
-from selfhealing.harness.inputs.shorthands import data_table
+from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.inputs.threats import threat_settings
 from selfhealing.harness.kinds.robustness.baselines import Baseline
 from selfhealing.harness.modalities.setup import Setup
@@ -62,10 +63,25 @@ def setup_of(data: object) -> type[Setup]:
 def on_texts(settings: Mapping[str, Any]) -> bool:
     """Whether an experiment's data set holds texts."""
     try:
-        name = str(data_table(settings.get("data")).get("name"))
+        name = str(data_table(_with_reader(settings).get("data")).get("name"))
         return hasattr(installed().find("dataset", name).load(), "texts")
     except ValueError:  # which the schema reports, with its key
         return False
+
+
+def _with_reader(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Name the reader of a file of rows: it holds a table, unless the model is a language model."""
+    model = settings.get("model")
+    model = model[0] if isinstance(model, list) and model else model
+    with suppress(ValueError):  # which the schema reports, with its key
+        data, name = (
+            data_table(settings.get("data"), rows="table"),
+            str(model_table(model).get("name")),
+        )
+        if name != "huggingface" and installed().has("model", name):
+            textual = issubclass(installed().find("model", name).load(), TextModel)
+            return settings if textual else {**settings, "data": data}
+    return settings
 
 
 def _data(spec: Any) -> dict[str, Any]:
@@ -147,6 +163,7 @@ class Robustness(Evaluation, Experiment):
     @classmethod
     def _swept(cls, given: Any, validate: Callable[[Any], "Robustness"]) -> "Robustness":
         """From the keys as written, so that defaults follow the swept values."""
+        given = _with_reader(given) if isinstance(given, Mapping) else given
         if isinstance(given, Mapping) and isinstance(models := given.get("model"), list) and models:
             sweep = given.get("sweep", {})  # a list of models is a sweep over them
             sweep = {"model": models, **sweep} if isinstance(sweep, Mapping) else sweep

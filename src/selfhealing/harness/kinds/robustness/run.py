@@ -65,7 +65,7 @@ class _Study:
         for assessment in self.assessments:
             assessment.check(subject.model)
         if subject.setup.train:
-            out.keep(setting, "model.safetensors", Record(subject.model.state_dict()))
+            out.keep(setting, "model.safetensors", subject.setup.weights())
         store = run.store.within(subject.model, subject.identity)
         self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
         for defence in subject.defences:

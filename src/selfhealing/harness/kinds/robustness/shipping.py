@@ -1,11 +1,12 @@
 """A finished run's healed model, rebuilt from its folder to be exported."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from selfhealing.api.errors import InputError, unknown
+from selfhealing.api.table import RawTableSource
 from selfhealing.harness.healing.files import load
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
@@ -25,11 +26,16 @@ def healed_of_run(
     run = StoredRun.open(folder)
     if run.results["kind"] != "robustness":
         raise InputError(f"{folder} is a {run.results['kind']} run, which heals no model")
-    experiment = checked_experiment(run.json("experiment.json"), folder, "experiment.json")
+    stored = run.json("experiment.json")
+    experiment = checked_experiment(stored, folder, "experiment.json")
     assert isinstance(experiment, Robustness)
     chosen = _setting(list(Setting.each(experiment)), setting)
     named = _defence(chosen, run, defence)
     unattacked = chosen.experiment.model_copy(update={"attacks": None})
+    # Up to 0.2.0, which lacked this key, a table was encoded for every model.
+    if isinstance(unattacked.data, RawTableSource) and "encode" not in stored["data"]:
+        encoded = cast(Any, unattacked.data).model_copy(update={"encode": True})
+        unattacked = unattacked.model_copy(update={"data": encoded})
     setup = setup_of(unattacked.data)(unattacked, torch.device("cpu"), {})
     model, healer = setup.model, healer_of(setup.modality)
     args, example = healer.arguments(model, setup.data.test.take(slice(_EXAMPLES))[0])

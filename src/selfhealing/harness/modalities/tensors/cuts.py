@@ -158,7 +158,8 @@ class Cuts:
             np.r_[inside, above(upto)],
         )
         reached = np.isnan(compared_at(np.tile(inside, 2)))
-        return np.asarray(np.where(reached, edges, np.inf).reshape(2, -1).T[shared])
+        by_node: Array = np.where(reached, edges, np.inf).reshape(2, -1).T[shared]
+        return by_node
 
     def _categories(self, index: int, group: slice) -> None:
         forest, count = self.forest, group.stop - group.start

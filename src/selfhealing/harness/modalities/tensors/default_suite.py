@@ -38,7 +38,8 @@ gradient stays much the same.
 
 The same seed gives the same result on the same hardware, with the same number of threads. On CUDA,
 cuDNN is held to deterministic kernels. Some other CUDA operations add in no fixed order, so for
-exact repeats also call `torch.use_deterministic_algorithms(True)`.
+exact repeats also call `torch.use_deterministic_algorithms(True)`. Give it `warn_only=True` if the
+model has a layer without a deterministic backward pass, such as adaptive pooling.
 
 With `attacks` of the user's own, the other kinds still get one short trial each. What they break is
 left out of `robust`, but makes the result untrusted. `effort` goes to those attacks that have such

@@ -1,6 +1,7 @@
 """An experiment's model and data, where the inputs are tensors or an outside modality's."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 
 from selfhealing._models.prepared import preparation_of
 from selfhealing._registry.lookup import build, describe
+from selfhealing._tables.encoding import Encoding
 from selfhealing.api.data import Dataset, Model, Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.table import TableSource
+from selfhealing.api.options import parse
+from selfhealing.api.table import RawTableSource, TableSource
 from selfhealing.api.text import TextTrainer
 from selfhealing.api.threat import Bounds
+from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.evaluate import modality_for
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import Evaluation
@@ -30,15 +34,21 @@ from selfhealing.harness.modalities.tensors.examples import examples
 from selfhealing.harness.modalities.tensors.modality import Tensors
 from selfhealing.harness.training.cache import prepared_model, trained_on
 
+ENCODING = "encoding"
+"""The note of a run's weights that says how a table became the model's inputs."""
+
 
 class TensorSetup(Setup):
     traced = 128
 
     def __init__(self, experiment: Any, device: torch.device, kept: dict[str, Any]) -> None:
-        if kept.get("source") != experiment.data:
-            table = experiment.data.table() if isinstance(experiment.data, TableSource) else None
+        form = _table_form(experiment)
+        if kept.get("source") != (source := (experiment.data, form)):
+            table = experiment.data.table_for_trained(*form) if form else None
+            if table is None and isinstance(experiment.data, TableSource):
+                table = experiment.data.table()
             data = table.splits() if table else experiment.data.load()
-            kept.update(source=experiment.data, data=data, encoding=table and table.encoding)
+            kept.update(source=source, data=data, encoding=table and table.encoding)
             grouped = table and table.groups[1:]
             kept["groups"] = (
                 [table.groups[n] for n in table.test.groups] if table and grouped else ()
@@ -58,6 +68,10 @@ class TensorSetup(Setup):
         self.modality = modality_for(self.model, options)
         self.train = trainer and partial(trained_on, self.model, trainer, self.data, seed)
         self.identity = [experiment.model, experiment.bounds, self.encoding]
+
+    def weights(self) -> Record:
+        encoding = self.encoding and self.encoding.model_dump(mode="json")
+        return Record(self.model.state_dict(), {ENCODING: encoding})
 
     @classmethod
     def healer(cls) -> Healer:
@@ -105,6 +119,32 @@ class TensorSetup(Setup):
         if result.criterion.decisive and isinstance(test.take(slice(1))[0], Tensor):
             return examples(model, test, result)
         return {}
+
+
+def _table_form(experiment: Any) -> tuple[Encoding | None, bool] | None:
+    """Return how a trained model takes a table, or None if an encoding is to be fitted.
+
+    The form is the encoding of the run that trained it, if any, and whether all rows are tested.
+    """
+    trained = experiment.model.trained and experiment.trainer is None
+    if not (trained and isinstance(experiment.data, RawTableSource)):
+        return None
+    whole, notes = not experiment.defences, None
+    weights: Any = getattr(getattr(experiment.model, "model", experiment.model), "weights", None)
+    if weights:
+        with suppress(InputError):  # they are someone else's
+            notes = Record.read(weights).notes
+    if notes is None:
+        return None, whole
+    if ENCODING in notes:
+        return notes[ENCODING] and parse(Encoding, notes[ENCODING]), whole
+    if experiment.data.encode is None:
+        raise InputError(
+            f"{weights.name} is from a run that didn't record how it read its data: set the "
+            "data's `encode` to true if that run was on this very table, or to false if the "
+            "model takes the numbers as they are"
+        )
+    return None if experiment.data.encode else (None, whole)
 
 
 def _check_units(mean: tuple[float, ...] | None, bounds: Bounds) -> None:

@@ -29,6 +29,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._models.outside import is_black_box
+from selfhealing._torch.memory import is_out_of_memory
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Target
 from selfhealing.api.errors import InputError, brief
@@ -96,9 +97,9 @@ class Survey:
         """None if the model can't be run this way. That is noted, if the way has a name."""
         try:
             return health(forward, region, self.real.counter)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a model can fail in any way when it is run otherwise
+            if is_out_of_memory(error):
+                raise
             if name:
                 self.failures[name] = brief(error)
             return None
@@ -114,7 +115,9 @@ def survey(real: Target, region: Region, random: bool) -> Survey:
             found = Survey(replace(real, draws=_DRAWS if random else 1))
             _Surveyor(cast(Scorer, real.forward), few, found).run()
             return found
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if len(few) <= 2:
                 raise InputError("the device runs out of memory on two samples") from None
             counter.batch_size = len(few) // 2
