@@ -15,7 +15,7 @@ from selfhealing._models.estimators import booster_of, library_of
 
 Array = np.ndarray[Any, Any]
 _LIGHTGBM_ZERO = float(np.float32(1e-35))
-"""LightGBM reads any value up to this in size as 0."""
+"""LightGBM reads a value up to this in size as 0, in a dense matrix or where 0 is missing."""
 _SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-6, 1e-9
 """What a sum of leaves may be off by, as a share of its size, in float32 and in float64."""
 
@@ -274,7 +274,8 @@ def _lightgbm(model: Any, classes: int | None) -> Forest | None:
             names, known = features.select_dtypes("category"), booster.pandas_categorical or ()
             features = _recoded(features, dict(zip(names, known, strict=False)))
         values = _dense(features, float)
-        return np.where(np.abs(values) <= _LIGHTGBM_ZERO, 0, values)
+        rounded = zero_is_missing | (not sparse.issparse(features))
+        return np.where((np.abs(values) <= _LIGHTGBM_ZERO) & rounded, 0, values)
 
     blanks = Blanks((0.0,), lambda _features, values: (values == 0) & zero_is_missing)
     return Forest(trees, numbers, None, blanks if zero_is_missing.any() else None)

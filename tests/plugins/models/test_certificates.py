@@ -57,10 +57,11 @@ def gains_within(test, eps):
     [
         (sparsely, 0),
         (lambda: sparsely(MaxAbsScaler(), numbers=StandardScaler(with_mean=False)), 0),
+        (lambda: make_pipeline(sparsely()[0], lightgbm.LGBMClassifier(**LIGHT)), 0),
         (lambda: xgboost.XGBClassifier(**BOOSTED, missing=-1), -1),
         (lambda: lightgbm.LGBMClassifier(**LIGHT, zero_as_missing=True), 0),
     ],
-    ids=["sparse", "scaled", "xgboost's missing", "lightgbm's zero"],
+    ids=["sparse", "scaled", "sparse lightgbm", "xgboost's missing", "lightgbm's zero"],
 )
 def test_a_value_may_reach_and_leave_the_number_that_counts_as_missing(make, blank):
     (frame, y), model = often_zero(blank), make()
@@ -213,16 +214,23 @@ def test_nothing_is_certified_if_the_model_differs_on_one_side_of_a_threshold(si
     assert "solver" not in result.checked
 
 
-def test_an_error_of_the_solver_is_no_proof(monkeypatch):
-    rule = LinearConstraint([[1e16]], 1, np.inf)
+@pytest.mark.parametrize("fault", ["model error", "infeasible"])
+def test_an_error_of_the_solver_or_of_its_presolve_is_no_proof(monkeypatch, fault):
+    rule = LinearConstraint([[1e16 if fault == "model error" else 0.5]], 1, np.inf)
     failed = milp([1], integrality=[1], bounds=Bounds(0, 1), constraints=rule)
-    assert "model error" in failed.message.lower()
+    assert fault in failed.message.lower()
+
+    def faulty(*given, options, **named):
+        sound = fault == "infeasible" and not options.get("presolve", True)
+        return milp(*given, options=options, **named) if sound else failed
+
     x, y = noisy_plane()
     model, test = xgboost.XGBClassifier(**BOOSTED).fit(x, y), (x[:30], y[:30])
-    monkeypatch.setattr(programs, "milp", lambda *_, **__: failed)
+    monkeypatch.setattr(programs, "milp", faulty)
     table = sh.evaluate(model, test, eps=0.5, bounds=None, effort="quick").samples
     expected = np.array(survivors(model, around(test[0]), test[1]))
     assert not (table["certified"] & ~expected).any()
+    assert (table["broken_by"] == "solver").any() == (fault == "infeasible")
     assert table["robust"].tolist() == expected.tolist()
 
 

@@ -2,7 +2,8 @@
 
 Under Linf and limits by column, each sample becomes a mixed-integer program over the leaves that it
 can reach (Kantchelian et al., 2016), which SciPy's `milp` solves. The estimator itself judges every
-example. So `certified` equals `robust`, and targets and `curve=True` are solved the same way.
+example, and the solver must find none both with its presolve and without. So `certified` equals
+`robust`, and targets and `curve=True` are solved the same way.
 
 These are solved:
 

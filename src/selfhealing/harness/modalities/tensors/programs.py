@@ -5,6 +5,7 @@ it, and one for each category. A unit of flow goes down each tree, as those vari
 """
 
 from functools import cached_property
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -81,13 +82,21 @@ class Program:
         for flows in self.excluded:
             row = np.isin(np.arange(width), flows)[None].astype(float)
             rules.append(LinearConstraint(row, -np.inf, len(flows) - 1))
-        return milp(
-            -sums[:, 0] / scale,
-            integrality=(np.arange(width) >= self.flows).astype(int),
-            bounds=Bounds(np.arange(width) == 0, 1),
-            constraints=rules,
-            options={"time_limit": seconds, "mip_rel_gap": gap},
-        )
+        deadline = monotonic() + seconds
+        # HiGHS's presolve finds examples sooner, but it calls a few feasible programs infeasible.
+        # So that answer is confirmed without it.
+        for presolve in (True, False):
+            left = max(0.0, deadline - monotonic())
+            solved = milp(
+                -sums[:, 0] / scale,
+                integrality=(np.arange(width) >= self.flows).astype(int),
+                bounds=Bounds(np.arange(width) == 0, 1),
+                constraints=rules,
+                options={"time_limit": left, "mip_rel_gap": gap, "presolve": presolve},
+            )
+            if not is_infeasible(solved):
+                break
+        return solved
 
     def point(self, solution: Array) -> Array:
         """The input that `solution` stands for, with each number moved no further than it must."""
