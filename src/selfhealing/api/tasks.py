@@ -8,7 +8,8 @@ come from 400 resamples.
 
 **Amounts.** With several outputs, a sample's error is the largest of theirs. To find the worst
 error, every sample is attacked again with its error so far as the tolerance, while that error
-grows, up to five times. `sh.heal(regressor, (x, amounts), eps=0.01)` takes `tolerance` too, and
+grows, up to five times. A model that gives only scores also meets up to 2,048 corners of each
+sample's region. `sh.heal(regressor, (x, amounts), eps=0.01)` takes `tolerance` too, and
 `max_drop` then limits the fall in the share that is within it. The default is the error that the
 model stays within on nine samples in ten. Without labels, give it, since nothing else shows that
 the model regresses. Against a threat, it trains on Huber's loss in units of the tolerance.

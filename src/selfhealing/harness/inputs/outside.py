@@ -5,11 +5,11 @@ Labels and a `target` are the estimator's own classes, or those that an ONNX fil
 A DataFrame reaches an estimator as a DataFrame, and `result.adversarial` is one too. So it is with
 a sparse matrix, of up to 134 million values, zeros included.
 
-A column is categorical if it holds no numbers, if the pipeline encodes it, or if the
-trees split it by category. With `"any"` it may take each category that the data, an encoder or the
-trees know. XGBoost keeps no readable names before 3.1, nor any that aren't ASCII: there, give the
-column the dtype that it had in training. A missing number stays missing. A pipeline that takes a
-list of strings is attacked as a text model.
+A column is categorical if it holds no numbers, if the pipeline encodes it, or if the trees split it
+by category. With `"any"` it may take each category that the data, an encoder or the trees know.
+XGBoost keeps no readable names that aren't ASCII, and none in models from before 3.1: there, give
+the column the dtype that it had in training. A missing number stays missing. A pipeline that takes
+a list of strings is attacked as a text model.
 
 A function gets a batch in the form of the data, on its device, and returns a row of scores for each
 sample. A single score is read as a probability if it stays from 0 to 1, and else as a logit.

@@ -20,20 +20,17 @@ from selfhealing.plugins.models import onnx_windows
 from selfhealing.plugins.models.onnx_windows import Ints, Unsupported, last_axis_first
 
 _TYPES = {1: torch.float32, 2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32}
-_TYPES |= {7: torch.int64, 9: torch.bool, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
-_WIDENED = ("float16", "bfloat16")
-"""Types that become float32, in which the gradient is more exact."""
+_TYPES |= {7: torch.int64, 9: torch.bool, 10: torch.float16, 11: torch.float64}
+_UNSIGNED = (4, 12, 13)
+"""The further types that a tensor may have. torch has few operators on them."""
 
 
-def tensor_of(values: Any) -> Tensor:
-    """Return an array, or an ONNX tensor, as one of torch's."""
-    is_proto = isinstance(values, onnx.TensorProto)
-    array = onnx.numpy_helper.to_array(values) if is_proto else np.asarray(values)
-    if array.dtype.name in _WIDENED:
-        return torch.tensor(array.astype("float32"))
-    if array.dtype.kind not in "biuf" or array.dtype.type.__module__ != "numpy":
-        raise Unsupported(f"tensors of {array.dtype.name}")
-    return torch.from_numpy(array.copy())
+def tensor_of(proto: onnx.TensorProto) -> Tensor:
+    """Half precision becomes single, in which the gradient is more exact."""
+    if proto.data_type not in (*_TYPES, *_UNSIGNED):
+        raise Unsupported(f"the type {onnx.TensorProto.DataType.Name(proto.data_type)}")
+    tensor = torch.from_numpy(onnx.numpy_helper.to_array(proto).copy())
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
 def _listed(given: Tensor | None, attribute: Ints | None) -> Any:
@@ -195,7 +192,7 @@ def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> T
     if to not in _TYPES:
         raise Unsupported(f"to={onnx.TensorProto.DataType.Name(to)}")
     cast = x.to(_TYPES[to])
-    return cast.float() if cast.dtype in (torch.float16, torch.bfloat16) else cast
+    return cast.float() if cast.dtype == torch.float16 else cast
 
 
 def _constant(

@@ -32,9 +32,10 @@ than one of those was. If scores alone break more than 4% of what gradients left
 also get fresh searches of 1,500 and 5,000 queries. `result.checked` says in a sentence how many
 survivors met each kind.
 
-Samples go in shards of up to 512, so the attacks' memory doesn't grow with their number. Running
-out of device memory halves the batch. Where the hardware has bfloat16, the search uses it if the
-gradient stays much the same.
+Samples go in shards of up to 512, so the attacks' memory doesn't grow with their number. The shards
+are drawn by the samples' content, so their order doesn't count, except for a model with several
+inputs. Running out of device memory halves the batch. Where the hardware has bfloat16, the search
+uses it if the gradient stays much the same.
 
 The same seed gives the same result on the same hardware, with the same number of threads. On CUDA,
 cuDNN is held to deterministic kernels. Some other CUDA operations add in no fixed order, so for
