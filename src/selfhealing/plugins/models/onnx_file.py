@@ -27,7 +27,7 @@ class ONNXFile(ModelFile):
     ids are refused. Outputs keep their names. A classifier with a `label` output beside its scores
     is judged by that label, and the data's labels are matched to any classes that the file lists.
 
-    About 110 ONNX operators have a version in torch here, quantised ones among them, and each
+    About 115 ONNX operators have a version in torch here, quantised ones among them, and each
     agrees with ONNX's own node tests or refuses the option. Only what the scores depend on is
     converted. That graph only guides the attacks, and only where its scores are close to ONNX
     Runtime's. Otherwise the attacks use scores, and the diagnostic `no-conversion` names the

@@ -149,6 +149,17 @@ def _split(
     return x.split(sizes, axis) if (sizes := _listed(given, split)) else x.chunk(outputs, axis)
 
 
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":  # the channels run fastest, and in torch the places within a block
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return functional.pixel_shuffle(x, blocksize)
+
+
+def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    blocks = functional.pixel_unshuffle(x, blocksize)
+    return blocks.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+
+
 def _gather(x: Tensor, places: Tensor, *, axis: int = 0) -> Tensor:
     leading: list[Any] = [slice(None)] * (axis % x.ndim)
     return x[(*leading, places.long())]
@@ -330,6 +341,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConvInteger": _integer_convolution,
     "ConvTranspose": onnx_windows.transposed_convolution,
     "CumSum": _cumulative_sum,
+    "DepthToSpace": _depth_to_space,
     "DequantizeLinear": _dequantize,
     "Div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
     "Dropout": _dropout,
@@ -374,6 +386,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Size": lambda x: torch.tensor(x.numel()),
     "Slice": _slice,
     "Softmax": partial(_softmax, torch.softmax),
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Sum": lambda *parts: reduce(torch.add, parts),

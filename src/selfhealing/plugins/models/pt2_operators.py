@@ -53,7 +53,7 @@ _softmax item _local_scalar_dense
 _MAKING = """
 arange empty empty_like eye full full_like linspace new_empty new_full new_ones new_zeros ones
 ones_like rand rand_like randn randn_like scalar_tensor zeros zeros_like hamming_window hann_window
-_assert_async _assert_scalar sym_constrain_range_for_size
+promote_types _assert_async _assert_scalar sym_constrain_range_for_size
 """
 _LAYERS = """
 addmm baddbmm bilinear bmm cdist cosine_similarity dot einsum linear matmul mm mv outer
