@@ -155,7 +155,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return functional.pixel_shuffle(x, blocksize)
 
 
-def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+def _space_to_depth(x: Tensor, *, blocksize: int) -> Any:
     blocks = functional.pixel_unshuffle(x, blocksize)
     return blocks.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
 

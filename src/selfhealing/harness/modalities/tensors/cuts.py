@@ -148,7 +148,8 @@ class Cuts:
 
         def not_past(values: Array) -> Array:
             excess = slopes[features] * (number_at(values) - blank)
-            return np.where(lower, excess < 0, excess <= 0)
+            short: Array = np.where(lower, excess < 0, excess <= 0)
+            return short
 
         before, upto = np.split(_last(not_past, _below(low[columns]), above(high[columns])), 2)
         inside = np.zeros_like(before).clip(above(before), upto)
