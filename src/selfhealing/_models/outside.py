@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._models.prepared import Prepared
+from selfhealing._torch.memory import is_out_of_memory
 from selfhealing.api.errors import InputError, brief
 
 
@@ -19,6 +20,10 @@ class Outside(nn.Module):
     described = "a model that isn't torch code"
     black_box = True
     """Whether scores are all that it gives."""
+    classes: list[Any] | None = None
+    """The class that each of its scores stands for, if it has classes of its own."""
+    own_answers = False
+    """Whether it may answer with another class than the one that its `twin` scores highest."""
     twin: nn.Module | None
     """The same function in torch, which attacks take their gradients from if it agrees."""
 
@@ -68,9 +73,20 @@ def as_tensor(output: Any, like: Tensor) -> Tensor:
     return output.to(like.device, like.dtype if wide else None)  # type: ignore[no-any-return]
 
 
+def with_lead(scores: Any, answers: Any) -> Any:
+    """Return an array of scores in which each row's answer is just ahead, if it wasn't before.
+
+    A tuned threshold, or a tie, may have a model answer with another class than the first best.
+    """
+    behind = np.flatnonzero(scores.argmax(1) != answers)
+    scores = scores.copy()
+    scores[behind, answers[behind]] = np.nextafter(scores[behind].max(1), np.inf)
+    return scores
+
+
 def in_batches_of(
     shape: Sequence[int | None], run: Callable[[list[Tensor]], list[Any]], inputs: list[Tensor]
-) -> Any:
+) -> list[Any]:
     """The outputs of a graph whose first input has `shape`, which may fix the batch's size too."""
     own, count = inputs[0].shape[1:], len(inputs[0])
     if shape and (
@@ -82,10 +98,14 @@ def in_batches_of(
     if shape and (size := shape[0]):
         rows = torch.arange(-(-count // size) * size, device=inputs[0].device) % count
         parts = [run([each[part] for each in inputs]) for part in rows.split(size)]
-        outputs = [torch.cat(torch.atleast_1d(each))[:count] for each in zip(*parts, strict=True)]
-    else:
-        outputs = run(inputs)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return [_joined(each, size, count) for each in zip(*parts, strict=True)]
+    return run(inputs)
+
+
+def _joined(parts: Sequence[Any], size: int, count: int) -> Any:
+    """Join one output of several passes. One without a row for each sample is the first's."""
+    by_sample = isinstance(parts[0], Tensor) and (size == 1 or parts[0].shape[:1] == (size,))
+    return torch.cat(torch.atleast_1d(parts))[:count] if by_sample else parts[0]
 
 
 class Function(Outside):
@@ -97,6 +117,8 @@ class Function(Outside):
         """Each of `forms` turns a tensor into a batch. The first that `function` takes is kept."""
         super().__init__()
         self._function, self._forms = (function,), forms
+        # It has no weights, so this shows the device that its batches go to.
+        self.register_buffer("anchor", torch.zeros(0, dtype=torch.bool))
 
     def forward(self, inputs: Tensor) -> Any:
         inputs, faults = inputs.detach() if self.black_box else inputs, []
@@ -104,7 +126,7 @@ class Function(Outside):
             try:
                 output = self._function[0](form(inputs))
             except Exception as error:  # the user's code can fail in any way
-                if len(self._forms) == 1:
+                if len(self._forms) == 1 or is_out_of_memory(error):
                     raise
                 faults.append(error)
                 continue

@@ -1,6 +1,7 @@
 """Threats in experiment files: tables by column name, unions, targets and corrupted sets."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -132,3 +133,18 @@ def test_corrupted_sets_in_a_run(project, corrupted, run):
     assert [len(row.get("sets", ())) for row in rows] == [15, 15, 0, 0]
     assert "McNemar" in rows[1]["verdict"]
     assert "spatter *" in (project / "out/report.html").read_text()
+
+
+def test_a_run_of_corruptions_alone_names_no_attack(project, command):
+    settings = "threats=['gaussian-noise', 'blur']", "save_adversarial=true", "description=''"
+    arguments = project / "exp.toml", "--out", project / "out", *(f"--set={s}" for s in settings)
+    status, shown, stderr = command("run", *arguments)
+    assert status == 0, stderr
+    (header,) = (line for line in shown.splitlines() if line.startswith("defence "))
+    assert re.split(r"  +", header.strip())[2:] == ["clean", "under corruption", "overhead"]
+    page = (project / "out/report.html").read_text().partition("&#34;experiment&#34;")[0]
+    words = re.sub(r'data:[^"]+', "", page) + shown
+    assert not re.findall(r"(?i)attack|robust\b|oblivious", words)
+    saved, samples = np.load(project / "out/adversarial/row-0.npz"), np.load(project / "set.npz")
+    noise = saved["x"] - samples["x"][saved["id"]]
+    assert 0 < np.abs(noise).max() < 0.6

@@ -1,12 +1,18 @@
 """A function or an estimator with its data, as a module with tensors.
 
-Labels and a `target` are the estimator's own classes. A DataFrame reaches it as a DataFrame, and
-`result.adversarial` is one too. A column that holds no numbers, or that the pipeline encodes, is
-categorical. With `"any"` it may take each category that the data or the encoder knows. A missing
-number stays missing. A pipeline that takes a list of strings is attacked as a text model.
+Labels and a `target` are the estimator's own classes, or those that an ONNX file lists.
 
-A function gets a batch in the form of the data, and returns a row of scores for each sample. A
-single score is read as a probability if it stays between 0 and 1, and else as a logit.
+A DataFrame reaches an estimator as a DataFrame, and `result.adversarial` is one too. So it is with
+a sparse matrix, of up to 134 million values, zeros included.
+
+A column is categorical if it holds no numbers, if the pipeline encodes it, or if the trees split it
+by category. With `"any"` it may take each category that the data, an encoder or the trees know.
+XGBoost keeps no readable names that aren't ASCII, and none in models from before 3.1: there, give
+the column the dtype that it had in training. A missing number stays missing. A pipeline that takes
+a list of strings is attacked as a text model.
+
+A function gets a batch in the form of the data, on its device, and returns a row of scores for each
+sample. A single score is read as a probability if it stays from 0 to 1, and else as a logit.
 
 Without a gradient, the cascade runs on slopes that are estimated from scores, for up to 256 groups
 of values. That is exact for a linear model of that size. If random search then breaks more than a
@@ -14,24 +20,32 @@ few further samples, the result is untrusted. So it is if the input has more val
 breaks more than a few.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from os import PathLike
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from selfhealing._models.estimators import Estimator, stages, transformers
-from selfhealing._models.outside import Function, as_array
+from selfhealing._models.categories import known_categories, with_categories
+from selfhealing._models.estimators import Estimator
+from selfhealing._models.outside import Function, as_array, outside_of
+from selfhealing._models.prepared import preparation_of
 from selfhealing._tables.raw import RawTable
 from selfhealing.api.errors import InputError
 from selfhealing.api.threat import Ball, over_sample
 from selfhealing.harness.inputs.table_threats import by_column, for_frame
 from selfhealing.harness.inputs.texts import as_module
 from selfhealing.harness.inputs.threats import each_threat, parse_threat
+
+_MOST_DENSE = 2**27
+"""The values of a sparse matrix, stored or not. In float64 they take 1 GiB."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ def as_tensors(given: Given, amounts: bool) -> Given:
     inputs, fitted = data[0] if paired else None, not callable(model)
     if isinstance(model, nn.Module):
         threat, bounds = for_frame(given.threat, given.bounds, data)
-        return replace(given, threat=threat, bounds=bounds)
+        return replace(_with_file_classes(given, paired), threat=threat, bounds=bounds)
     if fitted and not hasattr(model, "predict"):
         raise InputError(
             "the model must be a torch.nn.Module, a function, a fitted estimator or the path of "
@@ -68,21 +82,29 @@ def as_tensors(given: Given, amounts: bool) -> Given:
         forms = (
             (as_array, torch.clone) if isinstance(inputs, np.ndarray) else (torch.clone, as_array)
         )
-        module = Function(model, *forms)
+        module = Function(model, *forms).to(_device_of(inputs if paired else data))
     framed = isinstance(inputs, pd.DataFrame)
     # A Pipeline picks a DataFrame's columns by name, even if they hold texts.
-    reader = (
-        as_module(module.scores if fitted else model, data) if not (fitted and framed) else None
-    )
+    maybe_texts = not (fitted and framed) and not sparse.issparse(inputs)
+    reader = as_module(module.scores if fitted else model, data) if maybe_texts else None
     if isinstance(reader, nn.Module):
         return replace(given, model=reader)
-    if hasattr(inputs, "toarray"):
-        raise InputError("a sparse matrix can't be attacked as it is: give its toarray()")
-    if not framed and not (isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2 and fitted):
+    rows = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2
+    if not (framed or sparse.issparse(inputs) or (rows and fitted)):
         return replace(given, model=module)
-    table = RawTable(inputs, _known_categories(model) if fitted and framed else {})
+    table = _table_of(inputs, module if isinstance(module, Estimator) else None)
     module = Estimator(model, table) if fitted else Function(model, table, as_array)
     return _on_table(replace(given, model=module, data=(table.values, given.data[1])), table)
+
+
+def _device_of(data: Any) -> torch.device:
+    """Return the device of a tensor of inputs, or of the first input of a data set."""
+    data = data.dataset if isinstance(data, DataLoader) else data
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        data = data[0] if isinstance(data, Sized) and len(data) else None
+    while isinstance(data, tuple | list | Mapping) and data:
+        data = next(iter(data.values() if isinstance(data, Mapping) else data))
+    return data.device if isinstance(data, Tensor) else torch.device("cpu")
 
 
 def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: bool) -> Given:
@@ -95,15 +117,37 @@ def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: b
         return given
     if amounts:
         raise InputError(f"{model.described} is a classifier, and tolerance is for regressors")
+    return _numbered(given, classes, "estimator", paired)
+
+
+def _with_file_classes(given: Given, paired: bool) -> Given:
+    """Number the labels by the classes that a file lists, unless the user has renamed those."""
+    outside = outside_of(given.model)
+    if not (classes := outside and outside.classes) or isinstance(given.data, str | PathLike):
+        return given
+    if preparation_of(given.model).labels != tuple(map(str, classes)):
+        return given
+    labels = np.asarray(_on_cpu(given.data[1]) if paired else [0])
+    by_position = isinstance(classes[0], str) and labels.dtype.kind in "biuf"
+    one_hot = labels.ndim == 2 and labels.shape[1] > 1
+    return given if by_position or one_hot else _numbered(given, classes, "file", paired)
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.cpu() if isinstance(values, Tensor) else values
+
+
+def _numbered(given: Given, classes: list[Any], owner: str, paired: bool) -> Given:
+    """Return `given` with positions among `classes` as its labels and its target."""
     if not paired and classes != list(range(len(classes))):
-        raise InputError("give the data as (inputs, labels), with the estimator's own classes")
+        raise InputError(f"give the data as (inputs, labels), with the {owner}'s own classes")
 
     def numbered(values: Any, what: str) -> Any:
-        values = np.asarray(values, object)
+        values = np.asarray(_on_cpu(values), object)
         found = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
         if (found < 0).any():
             odd, own = values.ravel()[found < 0][0], ", ".join(map(repr, classes[:12]))
-            raise InputError(f"the {what} {odd!r} is none of the estimator's classes ({own})")
+            raise InputError(f"the {what} {odd!r} is none of the {owner}'s classes ({own})")
         return found.reshape(values.shape)
 
     return replace(
@@ -114,21 +158,43 @@ def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: b
     )
 
 
-def _known_categories(estimator: Any) -> dict[str, Any]:
-    """Those that its encoders were fitted on, which the test rows may not all show."""
-    found: dict[str, Any] = {}
-    for step in stages(estimator):
-        for _, part, columns in getattr(step, "transformers_", [("", step, None)]):
-            for each in transformers(stages(part)):
-                names = getattr(each, "feature_names_in_", columns)
-                if hasattr(each, "categories_") and np.ndim(names):
-                    found |= zip(names, each.categories_, strict=False)
-    return found
+class _SparseTable(RawTable):
+    """A sparse matrix. It reaches the model as one, since XGBoost reads its zeros as missing."""
+
+    def __init__(self, matrix: Any) -> None:
+        if (values := matrix.shape[0] * matrix.shape[1]) > _MOST_DENSE:
+            raise InputError(
+                f"a sparse matrix is attacked as a dense one, and this one would have {values:,} "
+                f"values, where the limit is {_MOST_DENSE:,}: evaluate fewer rows at a time"
+            )
+        super().__init__(matrix.toarray(), {})
+        self.kind = sparse.csr_matrix if sparse.isspmatrix(matrix) else sparse.csr_array
+
+    def __call__(self, inputs: Tensor) -> Any:
+        return self.kind(super().__call__(inputs))
+
+
+def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
+    if sparse.issparse(inputs):
+        if estimator and not (stored := cast(Any, inputs).tocsr()).data.all():
+            (tidy := stored.copy()).eliminate_zeros()
+            if not np.array_equal(estimator.scores(stored), estimator.scores(tidy)):
+                raise InputError(
+                    "the sparse matrix stores some zeros, which the model tells from the others: "
+                    "call its eliminate_zeros(), or give an array with NaN for what is missing"
+                )
+        return _SparseTable(inputs)
+    if estimator is None or not isinstance(inputs, pd.DataFrame) or not inputs.columns.is_unique:
+        return RawTable(inputs, {})
+    known = known_categories(estimator.estimator, inputs)
+    return RawTable(with_categories(inputs, known), known)
 
 
 def _on_table(given: Given, table: RawTable) -> Given:
     def present(inputs: Tensor) -> Any:
         rows = table(inputs)
+        if sparse.issparse(rows):
+            return rows
         return rows.set_axis(table.index) if table.named else torch.from_numpy(rows)
 
     threat, bounds = given.threat, given.bounds

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.modality import Modality
+from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer
@@ -34,6 +35,10 @@ class Setup:
     def __init__(self, experiment: Any, device: torch.device, kept: dict[str, Any]) -> None:
         """It may leave in `kept` what the sweep's next setting can use again."""
         raise NotImplementedError
+
+    def weights(self) -> Record:
+        """The trained weights, as the run folder keeps them."""
+        return Record(self.model.state_dict())
 
     @classmethod
     def healer(cls) -> Healer:
@@ -63,10 +68,6 @@ class Setup:
     def bound(self, threat: Any) -> Any:
         """`threat`, with what it must know of the data."""
         return threat
-
-    def fixed_set(self, threat: Any) -> Samples | None:
-        """The samples, if `threat` is a set of adversarial inputs of its own."""
-        return None
 
     def details(
         self, healed: Healed, result: Result, states: Mapping[str, list[Tensor]]
