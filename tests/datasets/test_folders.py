@@ -77,3 +77,15 @@ def test_shifted_photographs_of_any_size_take_the_clean_inputs_shape(tmp_path, f
     torch.testing.assert_close(
         inputs, torch.tensor([0, 0.2, 0.4]).view(3, 1, 1, 1).expand(3, 1, 6, 8)
     )
+
+
+def test_heal_takes_flat_folders(cnn, digits, tmp_path):
+    for row, pixels in enumerate(digits.train.take(slice(400))[0]):
+        (folder := tmp_path / ("clean" if row < 360 else "new")).mkdir(exist_ok=True)
+        picture = Image.fromarray((255 * pixels[0]).byte().numpy())
+        picture = picture if row < 360 else picture.resize((16 + row % 3, 16)).convert("RGB")
+        picture.save(folder / f"{row}.png")
+    options = {"trainer": {"epochs": 1}, "max_drop": 0.1, "task": "classes"}
+    healed = sh.heal(cnn, tmp_path / "clean", shifted=tmp_path / "new", **options)
+    x, y = digits.test.take()
+    assert (healed(x).argmax(1) == y).float().mean() > 0.9

@@ -138,3 +138,17 @@ def test_an_export_of_0_2_0_with_p_values_is_judged_by_its_scores(name):
     result = sh.evaluate(model, data, eps=0.01, effort="quick")
     assert result.clean.value == 1
     assert "all met exact gradients" in result.checked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
+def test_an_export_with_p_values_is_judged_by_its_scores(mlp, digits, tmp_path, name):
+    data = digits.test.take(slice(40))
+    healed = sh.heal(mlp, digits.train.take(), trainer={"epochs": 1}, max_drop=0.1)
+    sh.export(healed, tmp_path / name, data[0], detect=True)
+    expected, result = (
+        sh.evaluate(m, data, eps=0.05, effort="quick") for m in (healed, tmp_path / name)
+    )
+    assert result.clean == expected.clean
+    assert result.robust.value == pytest.approx(expected.robust.value, abs=0.051)
+    assert "all met exact gradients" in result.checked

@@ -86,20 +86,19 @@ def own_random_stream(device: torch.device) -> Iterator[None]:
 def without_tf32() -> Iterator[None]:
     """Float32 products may otherwise be rounded to 10 bits or fewer, which can change an answer.
 
-    From 2.9, torch has `fp32_precision` settings beside its older flags, and reading an older one
+    torch has `fp32_precision` settings beside its older flags, and reading an older one
     raises an error while the two disagree. `torch.export` and `cudnn.flags` read them, so inside
     the block both kinds say the same.
     """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     with ExitStack() as stack:
-        if hasattr(cudnn, "conv"):
-            # Parents come first: while they are "none", each child shows its own value.
-            levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-            levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-            stack.callback(_inherit_again, [(each, each.fp32_precision) for each in levels])
-            for each in levels:
-                stack.enter_context(backend_settings((each, "fp32_precision", "none")))
+        # Parents come first: while they are "none", each child shows its own value.
+        levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+        levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+        stack.callback(_inherit_again, [(each, each.fp32_precision) for each in levels])
+        for each in levels:
+            stack.enter_context(backend_settings((each, "fp32_precision", "none")))
         try:
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         except RuntimeError:  # it disagrees with "none", so it is on

@@ -19,7 +19,7 @@ from selfhealing.harness.healing.methods import under_control
 from selfhealing.harness.healing.rollout import bind, has_gaps
 from selfhealing.harness.healing.traced import TraceableCache
 from selfhealing.harness.inputs.batches import batches
-from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.published import read_shifted
 
 _FEWEST_TO_DETECT = 20
 """The smallest p-value is one over one more than the number of samples that calibrate it."""
@@ -170,8 +170,7 @@ class Healed(nn.Module):
             return
         data = args[0]
         if isinstance(data, str | PathLike):
-            splits = read_for(self.model, data)
-            data = splits.undivided or splits.test
+            data = read_shifted(self.model, data, self.recipe.input_shape or ())
         for inputs, _ in batches(data, self.model, gaps=True):
             yield [inputs.to(placement(self.model)[1] or inputs.dtype, copy=True)], {}
 

@@ -113,7 +113,7 @@ def leading(
     the whole. A share of 1 keeps every direction, so it changes no state.
     """
     if rank is None and share < 1:
-        summed = values.pow(power).cumsum(0)
+        summed = values.cpu().pow(power).cumsum(0)
         rank = int((summed < share * summed[-1]).sum()) + 1
     return vectors[:, :rank].clone()
 

@@ -33,7 +33,7 @@ from selfhealing.harness.healing.settings import THREAT_ALLOWANCE, HealSettings
 from selfhealing.harness.healing.sites import find_sites, layer_sites
 from selfhealing.harness.healing.smoothing import Vote
 from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, batches
-from selfhealing.harness.inputs.published import read_for
+from selfhealing.harness.inputs.published import read_shifted, read_to_fit
 from selfhealing.harness.inputs.scorer import Scorer, run_checked
 from selfhealing.harness.inputs.threats import members, within
 from selfhealing.harness.modalities.tensors import fitting_settings, unnamed_damage
@@ -68,7 +68,7 @@ class TensorHealer(Healer):
         fitting_settings.check_trainer_meets_threat(settings)
 
     def read(self, data: Any, model: nn.Module, settings: HealSettings) -> FittingData:
-        given = read_for(model, data).train if isinstance(data, str | PathLike) else data
+        given = read_to_fit(model, data) if isinstance(data, str | PathLike) else data
         stream = partial(batches, given, model, settings.batch_size or BATCH_SIZE)
         samples = given if isinstance(given, Samples) else None
         read = FittingData(stream, partial(self.scorer, model), samples)
@@ -97,8 +97,7 @@ class TensorHealer(Healer):
         if settings.threat is not None or not _is_feedback(settings):
             raise InputError("shifted is for feedback: give no threat, embedding or controller")
         if isinstance(data, str | PathLike):
-            splits = read_for(model, data)
-            data = splits.undivided or splits.test
+            data = read_shifted(model, data, like.shape[1:])
         stream = partial(batches, data, model)
         read = FittingData(stream, partial(self.scorer, model)).thinned(_room(like))
         if (shape := read.example.shape[1:]) != like.shape[1:]:
