@@ -191,8 +191,8 @@ class DeadBandLaw(DetectingLaw):
     """A module from those errors to their oddness, with `fit(clean, disturbed)`. Control acts where
     that is above its `edge`, a tensor of one value that `heal` sets."""
 
-    def first_errors(self, errors: Tensor) -> Tensor:
-        """Return the first site's part of what `with_errors` gives. No control has acted on it."""
+    def first_errors(self, state: Tensor) -> Tensor:
+        """Return the (batch, errors) of a state at the first site, differentiably."""
         raise NotImplementedError
 
 

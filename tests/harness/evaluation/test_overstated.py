@@ -11,6 +11,7 @@ from torch import nn
 
 import selfhealing as sh
 from benchmarks.subjects import FAST_FGSM
+from selfhealing.api.scores import margin
 from selfhealing.harness.modalities.tensors.surrogates import Skip
 
 
@@ -246,3 +247,21 @@ def test_every_view_runs_on_activations_that_work_in_place(mlp, data, activation
     model = nn.Sequential(nn.Conv2d(1, 1, 1), activation(inplace=True), mlp)
     model[0].weight.data.fill_(1), model[0].bias.data.fill_(0.01)
     assert "view-failed" not in codes(sh.evaluate(model, data, eps=0.03, effort="quick"))
+
+
+@pytest.mark.slow
+def test_an_example_that_hides_inside_the_dead_band_is_found(cnn, digits):
+    """Inside the band the model answers alone, so this attack stays there."""
+    (x, y), eps = digits.test.take(slice(200)), 0.1
+    healed = sh.heal(cnn, digits.train, trainer={"samples": 12_000})
+    law, points, survives = healed.law, x.clone(), torch.ones(len(x), dtype=torch.bool)
+    for step in range(100):
+        points.requires_grad_()
+        oddness = law.dead_band(law.first_errors(healed.sites[0].state(points)))
+        loss = margin(cnn(points), y) - 10 * (oddness - law.dead_band.edge + 0.02).relu()
+        (slope,) = torch.autograd.grad(loss.sum(), points)
+        points = points.detach() + 0.3 * eps * (1 - step / 100) * slope.sign()
+        points = points.clamp(x - eps, x + eps).clamp(0, 1)
+        survives &= healed(points).argmax(1) == y
+    robust = torch.tensor(sh.evaluate(healed, (x, y), eps=eps).samples["robust"].tolist())
+    assert (robust & ~survives).sum() <= 1

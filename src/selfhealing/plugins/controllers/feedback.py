@@ -77,8 +77,11 @@ class FeedbackLaw(DeadBandLaw):
         one = _Pass(self, every_error=True)
         return rollout(one.steer), torch.cat(one.errors, 1)
 
-    def first_errors(self, errors: Tensor) -> Tensor:
-        return errors[:, : self.dead_band.sizes[0]]
+    def first_errors(self, state: Tensor) -> Tensor:
+        clean: Any = self.projections[0]
+        with without_autocast(state.device):
+            error: Tensor = clean.measured(state.to(clean.mean.dtype)).error
+        return error
 
 
 class _Pass:

@@ -18,7 +18,7 @@ inputs like those it is at most 0.05 for about 5% of them. That takes 40 distinc
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf, sqrt
 from typing import Any
@@ -26,7 +26,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import DeadBandLaw, DetectingLaw, Site
+from selfhealing.api.control import DeadBandLaw, DetectingLaw, Rollout, Site
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.layout import apparent_channels
@@ -133,21 +133,29 @@ class FeedbackFit:
         law, held = self.healed.law, self.held.samples
         assert isinstance(law, DetectingLaw)
         assert held is not None
+
+        def errors(samples: Samples, disturbed: bool = False) -> Tensor:
+            rollouts = map(self._rollout, self._batches(samples, disturbed))
+            return torch.cat([law.with_errors(rollout)[1] for rollout in rollouts])
+
         some = self._some_samples()
-        disturbed = None if self.settings.threat else self._errors(some, self._disturbed)
-        law.detector.fit(self._errors(some), disturbed, self._errors(held))
+        damaged = None if self.settings.threat else errors(some, disturbed=True)
+        law.detector.fit(errors(some), damaged, errors(held))
 
     def _fit_dead_band(self, law: DeadBandLaw) -> Tensor:
         """Learn what damage looks like at the first site. Return each held sample's oddness."""
-        law.dead_band.edge.fill_(inf)  # the first site's errors need no control
+
+        def errors(batches: Iterable[Tensor]) -> Tensor:
+            rollouts = map(self._rollout, batches)
+            return torch.cat([law.first_errors(_first_state(rollout)) for rollout in rollouts])
+
         some, shifted = self._some_samples(), self.data.shifted
-        clean, damaged = self._errors(some), self._errors(some, self._disturbed)
+        damaged = errors(self._batches(some, disturbed=True))
         if shifted is not None:  # a third of the damage, as in training
             drawn = torch.randint(len(shifted), (len(some) // 2,))
-            damaged = torch.cat([damaged, self._errors(shifted.part(drawn))])
-        law.dead_band.fit(law.first_errors(clean), law.first_errors(damaged))
-        held = torch.cat([*map(self._errors_of, self.held.inputs)])
-        oddness: Tensor = law.dead_band(law.first_errors(held)).cpu()
+            damaged = torch.cat([damaged, errors(self._batches(shifted.part(drawn)))])
+        law.dead_band.fit(errors(self._batches(some)), damaged)
+        oddness: Tensor = law.dead_band(errors(self.held.inputs)).cpu()
         return oddness
 
     def _switch_off(self, law: DeadBandLaw) -> None:
@@ -184,16 +192,26 @@ class FeedbackFit:
         disturbed: Tensor = trainer.disturbed(inputs, self.data.bounds)
         return disturbed
 
-    def _errors(self, samples: Samples, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        stream = batches(samples, self.healed.model, batch_size_for(self.data.example))
-        changed = (change(inputs) if change else inputs for inputs, _ in stream)
-        size = len(self.held.inputs[0])
-        return torch.cat([self._errors_of(part) for batch in changed for part in batch.split(size)])
+    def _batches(self, samples: Samples, disturbed: bool = False) -> Iterator[Tensor]:
+        """A table's disturbances draw on other rows, so they meet larger batches than the model."""
+        for inputs, _ in batches(samples, self.healed.model, batch_size_for(self.data.example)):
+            changed = self._disturbed(inputs) if disturbed else inputs
+            yield from changed.split(len(self.held.inputs[0]))
 
-    def _errors_of(self, inputs: Tensor) -> Tensor:
-        law, model, sites = self.healed.law, self.healed.model, self.healed.sites
-        assert isinstance(law, DetectingLaw)
-        return law.with_errors(self.healer.rollout(model, sites, inputs))[1]
+    def _rollout(self, inputs: Tensor) -> Rollout:
+        return self.healer.rollout(self.healed.model, self.healed.sites, inputs)
+
+
+def _first_state(rollout: Rollout) -> Tensor:
+    seen: list[Tensor] = []
+
+    def note(index: int, state: Tensor) -> Tensor:
+        if index == 0:
+            seen.append(state.clone())
+        return state
+
+    rollout(note)
+    return seen[0]
 
 
 def _is_significant(gains: Tensor) -> bool:

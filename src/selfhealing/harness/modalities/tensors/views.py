@@ -16,7 +16,8 @@ knowledge of your classes. TorchScript is traced first, so that its operations c
 - If the model ends in a softmax, or disguises its logits, the attacks read the logits before that
   step, with losses that ignore scale.
 - If the model came from `heal`, the attacks also try the undefended model's examples, the gradient
-  with the controls held constant, and a loss that keeps the controller quiet.
+  with the controls held constant, and a loss that keeps the controller quiet. If it has a dead
+  band, every survivor is attacked once from each side of its edge.
 """
 
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ from selfhealing._models.outside import is_black_box
 from selfhealing._torch.memory import is_out_of_memory
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Target
+from selfhealing.api.control import DeadBandLaw
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.scores import has_bfloat16
@@ -168,16 +170,25 @@ class _Surveyor:
             "jittered", forwards.jittered(cast(forwards.Scores, target.rough.forward), self.region)
         )
         if isinstance(model.model, Healed):
-            self._add("controls held", forwards.controls_held(model, model.model))
-            self._add("low loss", forwards.low_running_loss(model, model.model))
-            cheap = partial(model.through, model.model.unsolved)
-            if _solves(model) and found.health("", cheap, self.region):
-                found.shortcut = View("without the solver", replace(found.real, forward=cheap))
+            self._against_control(model.model)
         found.findings += _scale_findings(scores, softmax) if model.form == "classes" else ()
         for finding in _gradient_findings(state, self.causes, found.scores_only):
             (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
                 finding
             )
+
+    def _against_control(self, healed: Healed) -> None:
+        model, found = self.model, self.found
+        self._add("controls held", forwards.controls_held(model, healed))
+        self._add("low loss", forwards.low_running_loss(model, healed))
+        if isinstance(healed.law, DeadBandLaw) and healed.law.dead_band.edge.isfinite():
+            for name, inside in (("inside the dead band", True), ("outside the dead band", False)):
+                forward = forwards.on_one_side_of_the_dead_band(model, healed, inside)
+                if found.health(name, forward, self.region):
+                    found.views.append(View(name, replace(found.real, forward=forward)))
+        cheap = partial(model.through, healed.unsolved)
+        if _solves(model) and found.health("", cheap, self.region):
+            found.shortcut = View("without the solver", replace(found.real, forward=cheap))
 
     def _watchable(self) -> Scorer:
         if not is_scripted(self.model.model):
