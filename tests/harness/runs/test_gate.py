@@ -68,7 +68,7 @@ def test_other_data_or_threats_are_refused(project, gated, command):
     status, gate, said = gated("wider", *against, "--set", "threats.0.eps=0.1")
     assert (status, gate["passed"], "threats differ" in said) == (2, False, True)
     assert gated("old", *against)[:2] == (2, None)
-    assert gated("subset", *against, "--set", "seed=1")[0] == 0
+    assert gated("subset", *against, "--set", "seed=1")[0] == 1
     with np.load(project / "set.npz") as stored:
         x, y = stored["x"], stored["y"]
     np.savez(project / "set.npz", x=0.9 * x, y=y)
@@ -76,6 +76,65 @@ def test_other_data_or_threats_are_refused(project, gated, command):
     for other in ("wider", "subset", "dim"):
         said = command("report", project / "old", project / other, "--out", project / "t.md")[1]
         assert said.startswith("The paired test is refused: the runs' ")
+
+
+def test_taking_anything_out_of_a_run_never_turns_a_failure_into_a_pass(project, gated):
+    with np.load(project / "set.npz") as stored:
+        x, y = stored["x"], stored["y"]
+    unattacked = "--set", "threats=[{eps=0}]", "--samples", 400
+    gated("old", *unattacked)
+    weights = safetensors.torch.load_file(project / "weights.safetensors")
+    weights["1.bias"][9] -= 50
+    safetensors.torch.save_file(weights, project / "weights.safetensors")
+    against = *unattacked[:2], "--against", project / "old"
+    assert gated("whole", *against, "--samples", 400)[0] == 1
+    status, _, said = gated("few", *against, "--samples", 20)
+    assert (status, "lacks 380 of the 400 approved samples" in said) == (1, True)
+    random = np.random.default_rng(0)
+    cuts = [np.arange(9), np.arange(random.integers(20, 60)), y != 9, random.random(400) < 0.1]
+    for number, kept in enumerate(cuts):
+        np.savez(project / "set.npz", x=x[kept], y=y[kept])
+        assert not gated(f"cut-{number}", *against, "--samples", 400)[1]["passed"]
+
+
+def without_a_row(run):
+    if run.results["kind"] == "robustness":  # its first row is the undefended model's
+        kept = run.samples()[: -run.results["rows"].pop()["robust"]["n"]]
+        kept.to_json(run.folder / "samples.jsonl", orient="records", lines=True)
+    else:  # which another takes the place of
+        run.results["rows"][0] |= {"policy": "other", "trainer": "other"}
+
+
+def with_settings(**settings):
+    def change(run):
+        changed = run.json("experiment.json") | settings
+        (run.folder / "experiment.json").write_text(json.dumps(changed))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("kind", "cut", "reason"),
+    [
+        ("robustness", without_a_row, "no such row"),
+        ("retention", without_a_row, "no such row"),
+        ("requirements", without_a_row, "no such row"),
+        ("robustness", with_settings(attacks=[{"name": "fgsm"}]), "leaves out or changes attacks"),
+        ("requirements", with_settings(effort="quick"), "effort is quick"),
+        ("retention", with_settings(horizon=1), "1 steps in an episode"),
+        ("retention", lambda run: run.results["groups"][0].update(users=3), "3 users in"),
+        ("requirements", lambda run: run.results["rows"][0]["requirements"].pop(), "measure"),
+        ("requirements", lambda run: run.results["rows"][0]["loss"]["held_out"].update(n=9), "9 h"),
+    ],
+)
+def test_what_only_the_approved_run_covers_fails_the_gate(kind, cut, reason, tmp_path):
+    run = StoredRun.open(shutil.copytree(STORED / kind, tmp_path / "new"))
+    gate = Gate(against=StoredRun.open(STORED / kind))
+    assert gate.outcome(run)["gate"]["passed"]
+    cut(run)
+    (check,) = gate.outcome(run)["gate"]["checks"]
+    assert not check["passed"]
+    assert reason in " ".join(check["reasons"])
 
 
 def test_require_binds_one_threat_or_class(project, gated):

@@ -14,7 +14,6 @@ from selfhealing.harness.core.stats import (
     Interval,
     holm,
     p_text,
-    partly_paired,
     unpaired,
 )
 from selfhealing.harness.report.parts import Table, listed
@@ -60,7 +59,8 @@ class Change:
 def compare(first: StoredRun, second: StoredRun, subsets: bool) -> tuple[list[Change], list[str]]:
     """The changes, and sentences on what they leave out.
 
-    With `subsets`, the runs may have drawn different samples from one data set.
+    With `subsets`, the runs may have drawn different samples from one data set, and are compared
+    on those that they share.
     """
     pairs, notes = paired_rows(first, second)
     source, found = same_setting(first, second, "data"), list[Change]()
@@ -107,9 +107,9 @@ def _paired(
 ) -> tuple[float, float, int, int, float, bool, Comparison]:
     shared = before.index.intersection(after.index)
     test = Comparison.of(*(torch.tensor(each[shared].to_numpy(float)) for each in (before, after)))
-    own = (torch.tensor(each.drop(shared).to_numpy(float)) for each in (before, after))
-    sign, p_value = partly_paired(test, *own)
-    return float(before.mean()), float(after.mean()), len(after), sign, p_value, trusted, test
+    sign = (test.gained > test.lost) - (test.gained < test.lost)
+    means = float(before[shared].mean()), float(after[shared].mean())
+    return *means, len(shared), sign, test.p_value, trusted, test
 
 
 def comparison_table(first: StoredRun, second: StoredRun) -> Table:

@@ -5,9 +5,12 @@ significantly worse than none.
 
 `--against` tests `clean`, `robust` and any certified, probabilistic or worst-case share. It allows
 for the number of tests, so chance fails at most 5% of runs. Other data or threats give exit status
-2. Keep `seed` fixed if you use `samples`: another subset is accepted, but samples that only one run
-has show a fall far less surely. Retention's losses, requirements' held-out figures, and measures
-such as mean average precision get Welch's test, unpaired.
+2. Retention's losses, requirements' held-out figures, and measures such as mean average precision
+get Welch's test, unpaired.
+
+Whatever the approved run covers and this one doesn't fails the gate: a row, a figure, a sample, an
+attack, or a lower `effort`. So keep `seed` fixed if you use `samples`, and give a changed defence
+the approved one's `label`. Likewise `class=*` fails if the model has a class with no test sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,6 +20,7 @@ from typing import Any
 
 from selfhealing.api.errors import InputError
 from selfhealing.harness.runs.compare import compare, most_telling
+from selfhealing.harness.runs.coverage import uncovered
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import kind_named
 from selfhealing.harness.runs.ledger import GATE
@@ -68,7 +72,7 @@ def _against(earlier: StoredRun, run: StoredRun, doubted: list[str]) -> dict[str
     except InputError as error:
         raise InputError(f"cannot compare with {earlier.name}: {error}") from None
     worse = [each for each in changes if each.significant and each.sign < 0]
-    reasons = [*doubted, *most_telling(worse, len(worse))]
+    reasons = [*doubted, *uncovered(earlier, run), *most_telling(worse, len(worse))]
     nearest = min(
         changes, key=lambda each: (each.of_class is not None, each.sign * (2 - each.p_value))
     )

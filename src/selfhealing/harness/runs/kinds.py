@@ -53,6 +53,8 @@ class RowSummary:
     """Each class's figures, with its name as `class` and its number as `label`."""
     compared: Mapping[str, int] = field(default_factory=dict)
     """The figures that `--against` tests, each with 1 if higher is better and -1 if lower is."""
+    absent_classes: Sequence[str] = ()
+    """The model's classes that have no test sample."""
 
     @property
     def title(self) -> str:
@@ -106,6 +108,8 @@ class Kind:
     """For paired tests: each row's samples, with `id`, `label` and the figures that it compares."""
     scores: Callable[[StoredRun, str | None], Iterable[Score]] | None = None
     """For a paper's table, of the figure that is named or else of the usual one."""
+    extent: Callable[[StoredRun], Mapping[str, int]] = lambda _: {}
+    """Counts what a run without `outcomes` was measured on. `--against` allows no fewer of any."""
 
 
 def kind_named(name: object) -> Kind:

@@ -104,14 +104,15 @@ def portable(settings: Any) -> str:
 
 def same_setting(first: StoredRun, second: StoredRun, key: str) -> bool:
     """Whether the experiments agree on `key`. What one release didn't store doesn't count."""
-
-    def same(one: Any, other: Any) -> bool:
-        if isinstance(one, dict) and isinstance(other, dict):
-            return all(same(one[name], other[name]) for name in one.keys() & other.keys())
-        return portable(one) == portable(other)
-
     one, other = (run.json("experiment.json") for run in (first, second))
-    return key not in one.keys() & other.keys() or same(one[key], other[key])
+    return key not in one.keys() & other.keys() or same_values(one[key], other[key])
+
+
+def same_values(one: Any, other: Any) -> bool:
+    """Say whether two settings are equal in all the options that both have."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(same_values(one[name], other[name]) for name in one.keys() & other.keys())
+    return portable(one) == portable(other)
 
 
 def check_same_data(

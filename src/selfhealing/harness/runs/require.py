@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from selfhealing.api.errors import InputError, unknown
+from selfhealing.harness.report.parts import listed
 
 if TYPE_CHECKING:  # which imports torch
     from selfhealing.harness.runs.kinds import RowSummary
@@ -47,10 +48,13 @@ class Bound:
 
     def judged(self, rows: Sequence["RowSummary"]) -> tuple[bool, list[str]]:
         """Whether every row that it binds clears it, and why: each miss, or the nearest to one."""
-        misses, ends = [], []
-        for row in (
-            part for each in self._under_threat(self._bound(rows)) for part in self._parts(each)
-        ):
+        rows, ends = self._under_threat(self._bound(rows)), []
+        misses = [
+            f"{row.title}: no test sample is of the class {listed(row.absent_classes)}."
+            for row in rows
+            if self.only.get("class") == "*" and row.absent_classes
+        ]
+        for row in (part for each in rows for part in self._parts(each)):
             if self.key not in (figures := row.flat()):
                 raise unknown("figure to require", self.key, figures)
             side, figure = "low" if self.at_least else "high", figures[self.key]

@@ -151,4 +151,11 @@ def _describe(row: Mapping[str, Any]) -> RowSummary:
     )
 
 
-KIND = Kind(lambda _: Requirements, study, _headline, _sections, _describe)
+def _extent(run: StoredRun) -> dict[str, int]:
+    row = run.results["rows"][0]
+    if "reward" in row:
+        return {"episodes": row["reward"]["n"]}
+    return {"held-out rows": row["loss"]["held_out"]["n"]}
+
+
+KIND = Kind(lambda _: Requirements, study, _headline, _sections, _describe, extent=_extent)

@@ -74,7 +74,7 @@ def _details(run: StoredRun) -> Section:
         for row in rows
     ]
     sizes = "; ".join(
-        f"{g['name']}, {g['users']:,} users starting at {g['start']:g}" for g in groups
+        f"{g['name']}, {g['users']:,} users starting at {g['start']:.3g}" for g in groups
     )
     text = (
         f"A group's density λ is the share of it that takes part, and the loss is the mean of "
@@ -121,4 +121,13 @@ def _scores(run: StoredRun, figure: str | None) -> Iterator[Score]:
             yield Score(row["policy"], row["dynamics"], seed, loss, experiment, share=False)
 
 
-KIND = Kind(lambda _: Retention, study, _headline, _sections, _describe, scores=_scores)
+def _extent(run: StoredRun) -> dict[str, int]:
+    experiment = run.json("experiment.json")
+    sizes = {f"users in {group['name']!r}": group["users"] for group in run.results["groups"]}
+    sizes |= {key: experiment[key] for key in ("seeds", "episodes")}
+    return sizes | {"steps in an episode": experiment["horizon"]}
+
+
+KIND = Kind(
+    lambda _: Retention, study, _headline, _sections, _describe, scores=_scores, extent=_extent
+)
