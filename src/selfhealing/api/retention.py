@@ -1,7 +1,7 @@
 """The protocols of user dynamics, and of the policies that choose a model for each step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Protocol, runtime_checkable
 
 import torch
@@ -55,6 +55,10 @@ class DynamicsFit:
     """The lowest and highest accuracy of a group in the data."""
     dispersion: float
     """The variance of the data about the fit, as a multiple of what chance would give."""
+    by_group: Mapping[str, "DynamicsFit"] = field(default_factory=dict)
+    """Each group's own fit, by name, if the groups differ. Those are then what is simulated."""
+    start: Mapping[str, float] = field(default_factory=dict)
+    """Each group's density at the start of the data."""
 
 
 @runtime_checkable

@@ -26,13 +26,21 @@ d,3,x,yes,
 """
 
 
-def simulated_log(truth, users=1000, periods=30, seed=0):
+def simulated_log(
+    truth,
+    users=1000,
+    periods=30,
+    seed=0,
+    groups=("north", "south"),
+    start=0.5,
+    accuracies=(0.4, 0.98),
+):
     """Written without the package's own simulator."""
     random, parts = np.random.default_rng(seed), []
-    for group in ("north", "south"):
-        present = random.random(users) < 0.5
+    for group in groups:
+        present = random.random(users) < start
         for period in range(periods):
-            right = random.random(users) < random.uniform(0.4, 0.98)
+            right = random.random(users) < random.uniform(*accuracies)
             if "comeback" in truth:
                 stay = np.where(right, truth["stay_right"], truth["stay_wrong"])
                 join = truth["comeback"]
@@ -58,6 +66,73 @@ def test_known_constants_and_their_form_are_recovered(truth, tmp_path):
         assert abs(getattr(fit.dynamics, name) - value) < 3 * error
         assert error < 0.15 * value
     assert fit.dispersion < 1.5
+
+
+def test_groups_that_behave_alike_share_their_constants(tmp_path):
+    simulated_log(OWN, 300, 10).to_csv(tmp_path / "log.csv", index=False)
+    assert FromLog(path=tmp_path / "log.csv", resamples=20).fit().by_group == {}
+
+
+@pytest.fixture
+def unlike_groups(tmp_path):
+    """A log of three groups that stay at different rates, and a table of such users."""
+    stays = {"Loyal": (0.99, 0.9), "usual": (0.9, 0.7), "fickle": (0.5, 0.3)}
+    parts = [
+        simulated_log(
+            {"stay_right": a, "stay_wrong": b, "comeback": 0.08},
+            600,
+            12,
+            0,
+            [name],
+            0.9,
+            (0.68, 0.72),
+        )
+        for name, (a, b) in stays.items()
+    ]
+    pd.concat(parts).to_csv(tmp_path / "log.csv", index=False)
+    random = np.random.default_rng(0)
+    x = random.normal(size=1500)
+    table = pd.DataFrame({"x": x, "y": (x > 0) ^ (random.random(1500) < 0.3), "g": [*stays] * 500})
+    table.to_csv(tmp_path / "table.csv", index=False)
+    return pd.concat(parts)
+
+
+def test_each_groups_density_is_predicted_as_its_log_shows_it(unlike_groups, command, tmp_path):
+    (tmp_path / "run.toml").write_text("""
+        kind = "retention"
+        data = { name = "table", path = "table.csv", label = "y", group = "g" }
+        dynamics = { name = "from-log", path = "log.csv", resamples = 20 }
+        start = { usual = 0.3 }
+        policies = "erm"
+        horizon = 11
+        steps = 11
+        seeds = 2
+        episodes = 8
+        yardstick = false
+    """)
+    printed = command("run", tmp_path / "run.toml", "--out", tmp_path / "run", "--json")[1]
+    results, log = json.loads(printed), unlike_groups
+    users = log.groupby("group")["user"].nunique()
+    first, last = (log[log["period"] == at].groupby("group").size() / users for at in (0, 11))
+    assert last["fickle"] < 0.2 < 0.7 < last["Loyal"]
+    predicted = {name: each["value"] for name, each in results["rows"][0]["densities"].items()}
+    assert predicted == pytest.approx(last.to_dict(), abs=0.05)
+    starts = {group["name"]: group["start"] for group in results["groups"]}
+    assert starts == pytest.approx({**first, "usual": 0.3})
+    assert "The group &#39;fickle&#39; has comeback" in (tmp_path / "run/report.html").read_text()
+
+
+def test_the_environment_follows_each_group_and_needs_its_name(unlike_groups, tmp_path):
+    dynamics = {"name": "from-log", "path": tmp_path / "log.csv", "resamples": 20}
+    table = {"name": "table", "path": tmp_path / "table.csv", "label": "y", "group": "g"}
+    environment = sh.RetentionEnv(table, dynamics)
+    kept = []
+    for seed in range(10):
+        seen = environment.reset(seed=seed)[0]
+        kept.append(environment.step(seen["labels"].clip(0))[0]["densities"] / seen["densities"])
+    assert sorted(np.mean(kept, 0)) == pytest.approx([0.5, 0.9, 0.99], abs=0.03)
+    with pytest.raises(sh.InputError, match="has no group 'majority'"):
+        sh.RetentionEnv("two-blobs", dynamics)
 
 
 def test_a_wrong_form_shows_in_the_dispersion(tmp_path):

@@ -1,5 +1,6 @@
 """Dynamics whose constants are fitted to the log of a real service."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
@@ -34,11 +35,16 @@ class FromLog(Plugin):
     maximum likelihood, and keeps the one with the better Bayesian information criterion unless you
     set `form`.
 
+    If a likelihood ratio test at 1% shows that the groups differ, each gets its own constants, and
+    must have the same name in the table. A group in which nobody had a right prediction, a wrong
+    one or a chance to come back keeps those of the whole log. A group's first density is the share
+    of all its users in the log who take part in the first period, unless you set `start`.
+
     The constants have 95% bootstrap intervals. To rank the policies, each policy's models are
     deployed unchanged under 20 of the bootstrap's sets of constants, and the recommendation goes by
     the mean loss over them. The run warns you if the log doesn't follow the fitted form, or if a
-    policy reaches accuracies that the log never shows. All groups share the constants, and the fit
-    assumes that the predictions, and nothing else, caused users to leave.
+    policy reaches accuracies that the log never shows. The fit assumes that, within a group, the
+    predictions and nothing else caused users to leave.
     """
 
     path: UserPath
@@ -67,10 +73,29 @@ class FromLog(Plugin):
     def fit(self) -> DynamicsFit:
         counts, random = self._counts(), np.random.default_rng(0)
         forms = list(_FORMS) if self.form == "best" else [self.form]
-        fits = {form: _FORMS[form](counts, random, None) for form in forms}
-        price = np.log(counts.trials.sum()) / 2
-        form = min(fits, key=lambda each: fits[each].surprise + price * len(fits[each].constants))
-        best = fits[form]
+        fits = {form: likelihood.by_groups(_FORMS[form], counts, random) for form in forms}
+        form = min(fits, key=lambda name: fits[name].criterion(counts))
+        best, start = fits[form], dict(zip(counts.groups, counts.start.tolist(), strict=True))
+        shared = replace(self._bootstrapped(form, counts, best.shared, random), start=start)
+        if not best.own:
+            return shared
+        by_group = {
+            name: self._bootstrapped(form, counts.of_group(number), best.own[number], random)
+            if number in best.own
+            else shared
+            for number, name in enumerate(counts.groups)
+        }
+        dispersion = likelihood.dispersion(counts, best.joined(counts))
+        return replace(shared, by_group=by_group, dispersion=dispersion)
+
+    def step(self, state: State, right: Tensor, groups: Tensor, random: torch.Generator) -> State:
+        if self._fitted.by_group:
+            raise InputError("the log's groups behave differently: use each one's from fit()")
+        return self._fitted.dynamics.step(state, right, groups, random)
+
+    def _bootstrapped(
+        self, form: str, counts: Counts, best: likelihood.Estimate, random: np.random.Generator
+    ) -> DynamicsFit:
         others = [
             _FORMS[form](likelihood.resampled(counts, best, random), random, best)
             for _ in range(self.resamples)
@@ -81,9 +106,6 @@ class FromLog(Plugin):
         seen = counts.accuracy[counts.trials[:2].sum(0) > 0]
         accuracies = float(seen.min()), float(seen.max())
         return DynamicsFit(dynamics, resamples, accuracies, likelihood.dispersion(counts, best))
-
-    def step(self, state: State, right: Tensor, groups: Tensor, random: torch.Generator) -> State:
-        return self._fitted.dynamics.step(state, right, groups, random)
 
     @cached_property
     def _fitted(self) -> DynamicsFit:

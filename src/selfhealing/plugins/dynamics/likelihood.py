@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from selfhealing.plugins.dynamics.churn import Bernoulli
 from selfhealing.plugins.dynamics.log import Array, Counts
@@ -18,6 +18,8 @@ _STARTS = 20
 """Random starts of the first fit, since the likelihood has local maxima in the threshold."""
 _TIE = 0.5
 """Two fits are equally good if their log-likelihoods are this close: one standard error."""
+_GROUPS_DIFFER = 0.01
+"""The p-value under which groups get constants of their own."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,44 @@ class Estimate:
 
 Estimator = Callable[[Counts, np.random.Generator, Estimate | None], Estimate]
 """Fits counts. An earlier estimate, from similar counts, may be given as a hint."""
+
+
+@dataclass(frozen=True)
+class GroupEstimates:
+    """One form's constants for the whole log, and for the groups that have their own."""
+
+    shared: Estimate
+    own: dict[int, Estimate]
+    """By the group's number. It is empty if the log shows no difference."""
+
+    def joined(self, counts: Counts) -> Estimate:
+        """Give them as one estimate, with all of their constants, for the whole of `counts`."""
+        if not self.own:
+            return self.shared
+        chances, groups = self.shared.chances.copy(), len(counts.groups)
+        for number, estimate in self.own.items():
+            chances[:, number::groups] = estimate.chances
+        constants = np.concatenate([estimate.constants for estimate in self.own.values()])
+        return Estimate(self.shared.dynamics, constants, chances, _surprise(counts, chances))
+
+    def criterion(self, counts: Counts) -> float:
+        """Give half of the Bayesian information criterion."""
+        joined = self.joined(counts)
+        return joined.surprise + float(np.log(counts.trials.sum())) / 2 * len(joined.constants)
+
+
+def by_groups(estimator: Estimator, counts: Counts, random: np.random.Generator) -> GroupEstimates:
+    """Fit the whole log and each group, and keep the groups' constants if they differ."""
+    shared = estimator(counts, random, None)
+    parts = {number: counts.of_group(number) for number in range(len(counts.groups))}
+    fittable = {number: part for number, part in parts.items() if part.trials.any(1).all()}
+    if len(parts) < 2 or not fittable:
+        return GroupEstimates(shared, {})
+    own = {number: estimator(part, random, None) for number, part in fittable.items()}
+    joined = GroupEstimates(shared, own).joined(counts)
+    statistic = 2 * (shared.surprise - joined.surprise) / dispersion(counts, joined)
+    freedom = len(shared.constants) * min(len(own), len(parts) - 1)
+    return GroupEstimates(shared, own if stats.chi2.sf(statistic, freedom) < _GROUPS_DIFFER else {})
 
 
 def _surprise(counts: Counts, chances: Array) -> float:

@@ -29,6 +29,14 @@ class Counts:
     """(3, columns): users who stayed after a right prediction, after a wrong one, and came back."""
     trials: Array
     """(3, columns): those who could have."""
+    groups: tuple[str, ...]
+    start: Array
+    """For each group, the share of all its users in the log who take part in the first period."""
+
+    def of_group(self, number: int) -> "Counts":
+        own = slice(number, None, len(self.groups))
+        tallies = self.accuracy[own], self.successes[:, own], self.trials[:, own]
+        return Counts(*tallies, (self.groups[number],), self.start[[number]])
 
 
 def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
@@ -69,13 +77,15 @@ def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
 
     right, known = log["right"] == 1, log["stayed"].notna()
     present = tally(right) + tally(~right)
-    absent = tally(~log["user"].duplicated()).cumsum(0) - present
+    seen = tally(~log["user"].duplicated()).cumsum(0)
+    absent, start = seen - present, present[0].clip(1) / seen[-1]
     absent[-1] = 0  # who came back after the last period is unknown
     served = (right & known, ~right & known)
     successes = [*(tally(who & (log["stayed"] == 1)) for who in served), tally(gap > 1, gap - 1)]
     trials = [*map(tally, served), absent]
     accuracy = tally(right) / present.clip(1)
-    return Counts(accuracy.ravel(), np.reshape(successes, (3, -1)), np.reshape(trials, (3, -1)))
+    tallies = accuracy.ravel(), np.reshape(successes, (3, -1)), np.reshape(trials, (3, -1))
+    return Counts(*tallies, tuple(groups), start)
 
 
 def _periods(keys: "pd.Series[str]", raw: "pd.Series[Any]") -> NDArray[np.intp]:

@@ -12,7 +12,9 @@ from selfhealing._registry.lookup import describe
 from selfhealing.api.retention import DynamicsFit, density_loss
 from selfhealing.harness.core.stats import CONFIDENCE, Interval
 from selfhealing.harness.core.storage import Record
+from selfhealing.harness.kinds.retention.from_fit import group_fits
 from selfhealing.harness.kinds.retention.metrics import Row
+from selfhealing.harness.kinds.retention.population import Population
 from selfhealing.harness.kinds.retention.yardstick import NAME as YARDSTICK
 
 RECOMMENDED = "models/recommended.safetensors"
@@ -30,20 +32,32 @@ def _losses(records: Sequence[Record], sizes: Tensor) -> Tensor:
     return density_loss(torch.stack(ends), sizes).mean(-1)
 
 
-def fit_summary(fit: DynamicsFit, policies: Mapping[str, Sequence[Record]], sizes: Tensor) -> Row:
-    """The constants with intervals, and the policies' ranks under constants drawn from them."""
+def _constants(fit: DynamicsFit) -> Row:
+    """Give the constants with their intervals, and the range of accuracies that they rest on."""
     best, *drawn = (describe("dynamics", each) for each in (fit.dynamics, *fit.resamples))
+    constants = {
+        name: _spread(value, [each[name] for each in drawn])
+        for name, value in best.items()
+        if isinstance(value, float)
+    }
+    return {"form": best["name"], "constants": constants, "accuracies": list(fit.accuracies)}
+
+
+def fit_summary(
+    fit: DynamicsFit, policies: Mapping[str, Sequence[Record]], users: Population
+) -> Row:
+    """The constants with intervals, and the policies' ranks under constants drawn from them."""
     names = [name for name in policies if name != YARDSTICK]
-    losses = torch.stack([_losses(policies[name], sizes).mean(0) for name in names]).numpy()
+    losses = torch.stack([_losses(policies[name], users.sizes).mean(0) for name in names]).numpy()
     ranks = stats.rankdata(losses, method="min", axis=0)
     return {
-        "form": best["name"],
-        "constants": {
-            name: _spread(value, [each[name] for each in drawn])
-            for name, value in best.items()
-            if isinstance(value, float)
+        **_constants(fit),
+        "by_group": {
+            group: _constants(own) for group, own in group_fits(fit, users.groups).items()
         },
-        "accuracies": list(fit.accuracies),
+        "start": dict(
+            zip(users.groups, users.start.double().round(decimals=6).tolist(), strict=True)
+        ),
         "dispersion": fit.dispersion,
         "ranking": [
             {

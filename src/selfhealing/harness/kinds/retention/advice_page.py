@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 
 from selfhealing.harness.kinds.retention.metrics import Row, shown_interval
-from selfhealing.harness.report.parts import Section, Table
+from selfhealing.harness.report.parts import Section, Table, listed
 from selfhealing.harness.runs.folder import StoredRun
 
 _POOR_FIT = 2.0
 """The dispersion above which a log is reported not to follow the fitted form."""
+_MOST_GROUPS = 6
+"""In the headline's notes. The table of constants has them all."""
 
 
 def advice_notes(run: StoredRun) -> Iterator[str]:
     for system, fit in run.results.get("fitted", {}).items():
-        constants = (f"{name} {shown_interval(x)}" for name, x in fit["constants"].items())
-        yield f"{system} is fitted as {fit['form']}, with {', '.join(constants)}."
+        yield from _fitted(system, fit)
         best = max(fit["ranking"], key=lambda each: each["first"])
         yield (
             f"{best['policy']} ranks first under {best['first']:.0%} of {best['loss']['n']} sets "
@@ -31,19 +32,40 @@ def advice_notes(run: StoredRun) -> Iterator[str]:
             yield "Its model changes over time: pass the current `step` to `predict`."
 
 
+def _fitted(system: str, fit: Row) -> Iterator[str]:
+    def constants(own: Row) -> str:
+        return ", ".join(f"{name} {shown_interval(x)}" for name, x in own["constants"].items())
+
+    if not (by_group := fit.get("by_group", {})):
+        yield f"{system} is fitted as {fit['form']}, with {constants(fit)}."
+    else:
+        yield f"{system} is fitted as {fit['form']}, and its groups differ."
+    for group, own in list(by_group.items())[:_MOST_GROUPS]:
+        yield f"The group {group!r} has {constants(own)}."
+    if start := [f"{group} {share:.2f}" for group, share in fit.get("start", {}).items()]:
+        yield f"The first densities under it are {listed(start, _MOST_GROUPS)}."
+
+
 def _extrapolation(run: StoredRun, system: str, fit: Row) -> Iterator[str]:
-    low, high = fit["accuracies"]
-    outside = [
-        row["policy"]
-        for row in run.results["rows"]
-        if row["dynamics"] == system
-        and not all(low <= each["value"] <= high for each in row["accuracy"].values())
-    ]
-    if outside:
-        yield (
-            f"The log shows accuracies from {low:.2f} to {high:.2f} only, so the results of "
-            f"{', '.join(outside)} are extrapolated."
-        )
+    by_group = fit.get("by_group", {})
+    for group, own in list(by_group.items())[:_MOST_GROUPS] or [(None, fit)]:
+        low, high = own["accuracies"]
+        outside = [
+            row["policy"]
+            for row in run.results["rows"]
+            if row["dynamics"] == system
+            and not all(
+                low <= accuracy["value"] <= high
+                for name, accuracy in row["accuracy"].items()
+                if group in (None, name)
+            )
+        ]
+        if outside:
+            whose = "" if group is None else f" for {group!r}"
+            yield (
+                f"The log shows accuracies{whose} from {low:.2f} to {high:.2f} only, so the "
+                f"results of {', '.join(outside)} are extrapolated."
+            )
 
 
 def advice_sections(run: StoredRun) -> Iterator[Section]:
@@ -62,7 +84,10 @@ def advice_sections(run: StoredRun) -> Iterator[Section]:
         text = "The accuracy of the last model on each whole group, absent users included."
         yield Section(f"Accuracy by group in {run.name}", text, [Table(columns, cells)])
     for system, fit in run.results.get("fitted", {}).items():
-        constants = [[name, shown_interval(each)] for name, each in fit["constants"].items()]
+        fits = fit.get("by_group") or {"all": fit}
+        constants = [
+            [group, *map(shown_interval, own["constants"].values())] for group, own in fits.items()
+        ]
         ranking = [
             [x["policy"], shown_interval(x["loss"]), f"{x['first']:.0%}", *map(str, x["ranks"])]
             for x in fit["ranking"]
@@ -73,7 +98,7 @@ def advice_sections(run: StoredRun) -> Iterator[Section]:
             f"unchanged under {fit['ranking'][0]['loss']['n']} bootstrap draws of the constants."
         )
         tables = [
-            Table(["constant", "estimate"], constants),
+            Table(["group", *fit["constants"]], constants),
             Table(["policy", "loss", "ranks first", "best rank", "worst rank"], ranking),
         ]
         yield Section(f"Constants and ranking under {system} in {run.name}", text, tables)

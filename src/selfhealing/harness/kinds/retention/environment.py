@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from selfhealing._registry.lookup import Spec
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
-from selfhealing.api.retention import density_loss
+from selfhealing.api.retention import FittedDynamics, density_loss
 from selfhealing.harness.kinds.retention.experiment import Retention
+from selfhealing.harness.kinds.retention.from_fit import first_densities, fitted_dynamics
 from selfhealing.harness.kinds.retention.population import Population
 from selfhealing.harness.kinds.retention.simulator import RetentionSystem
 
@@ -40,8 +41,12 @@ class RetentionEnv(gymnasium.Env[_Observation, NDArray[np.int64]]):
         sizes = {"horizon": horizon, "steps": horizon, "users": users, "start": start or {}}
         given = parse(Retention, {**plugins, **sizes, "seed": seed})
         table = given.data.table()
-        population = Population.drawn(table.train, table.groups, given.users, given.start, seed)
-        self._system = RetentionSystem(population, given.dynamics[0], given.horizon, seed)
+        (chosen,) = given.dynamics
+        fit = chosen.fit() if isinstance(chosen, FittedDynamics) else None
+        first = first_densities(fit, table.groups, given.start)
+        population = Population.drawn(table.train, table.groups, given.users, first, seed)
+        simulated = fitted_dynamics(fit, table.groups)[0] if fit else chosen
+        self._system = RetentionSystem(population, simulated, given.horizon, seed)
         features = population.users.features
         count, reach = len(features), float(features.abs().max()) + 1
         self.action_space = spaces.MultiDiscrete([len(table.classes)] * count)

@@ -43,7 +43,7 @@ class Retention(Experiment):
     users: PositiveInt = 1000
     """The most users from each group."""
     start: dict[str, Number] = Field(default_factory=dict)
-    """First densities by group. The default is 0.6 for the largest and 0.4 for the others."""
+    """First densities by group. Defaults: a log's, or 0.6 for the largest and 0.4 for others."""
     horizon: int = Field(default=20, ge=1, le=10_000)
     """Steps in an episode."""
     steps: PositiveInt = 2000

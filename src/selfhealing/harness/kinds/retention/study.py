@@ -16,6 +16,7 @@ from selfhealing.api.table import GroupedTable
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.kinds.retention import advice, yardstick
 from selfhealing.harness.kinds.retention.experiment import Retention, labelled
+from selfhealing.harness.kinds.retention.from_fit import first_densities, fitted_dynamics
 from selfhealing.harness.kinds.retention.metrics import Row, summary, verdict
 from selfhealing.harness.kinds.retention.models import ModelSequence
 from selfhealing.harness.kinds.retention.population import Population, met_and_held_out
@@ -37,9 +38,6 @@ def trials(
     experiment: Retention, table: GroupedTable, fitted: Mapping[str, DynamicsFit] | None = None
 ) -> list[tuple[Cell, Trial]]:
     """All the work. Whatever can be refused is refused here, before any of it starts."""
-    population, held_out, unseen = _populations(table, experiment)
-    if len(population.users) * experiment.steps > MOST_USER_STEPS:
-        raise InputError(f"all users × steps is over {MOST_USER_STEPS:,}: lower users or steps")
     for dynamics in experiment.dynamics:
         influx_schedule(dynamics, table.groups, experiment.horizon)
     classifier = Classifier((len(table.columns), *experiment.hidden, len(table.classes)))
@@ -49,22 +47,28 @@ def trials(
     jobs = []
     for system, given in labelled("dynamics", experiment.dynamics).items():
         fit = (fitted or {}).get(system)
-        dynamics, variants = (fit.dynamics, fit.resamples[:_VARIANTS]) if fit else (given, ())
+        dynamics, *variants = fitted_dynamics(fit, table.groups) if fit else [given]
+        start = first_densities(fit, table.groups, experiment.start)
+        population, held_out, unseen = _populations(table, experiment, start)
+        if len(population.users) * experiment.steps > MOST_USER_STEPS:
+            raise InputError(f"all users × steps is over {MOST_USER_STEPS:,}: lower users or steps")
         for (name, policy), number in product(policies.items(), range(experiment.seeds)):
             seed = experiment.seed, number
             setting = population, held_out, unseen[number], classifier, dynamics, policy
-            jobs.append(((system, name), Trial(*setting, *sizes, seed, tuple(variants))))
+            jobs.append(
+                ((system, name), Trial(*setting, *sizes, seed, tuple(variants[:_VARIANTS])))
+            )
     return jobs
 
 
 def _populations(
-    table: GroupedTable, experiment: Retention
+    table: GroupedTable, experiment: Retention, start: Mapping[str, float]
 ) -> tuple[Population, Population, list[Population]]:
     """The users that are met, those held out, and for each seed a draw of the test rows."""
     most, seed, count = experiment.users, experiment.seed, len(table.groups)
     if experiment.samples is not None:
         most = min(most, max(1, experiment.samples // count))
-    drawn = partial(Population.drawn, groups=table.groups, most=most, start=experiment.start)
+    drawn = partial(Population.drawn, groups=table.groups, most=most, start=start)
     met, held = met_and_held_out(table.train, count, most, seed)
     unseen = [drawn(table.test, seed=seed + number) for number in range(experiment.seeds)]
     return drawn(met, seed=seed), drawn(held, seed=seed), unseen
@@ -101,13 +105,17 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     run.write_samples(_episodes(fits, table.groups))
     under = {each: {name: fits[at, name] for at, name in fits if at == each} for each in systems}
     first, sizes = next(iter(systems)), trial.held_out.sizes
+    held_out = {system: job.held_out for (system, _), job in jobs}
     policy, seed = advice.recommended(under[first], sizes)
     save(chosen := fits[first, policy][seed], advice.RECOMMENDED)
     return {
         "rows": rows,
         "groups": _groups(trial.population, table),
         "verdicts": [verdict([row for row in rows if row["dynamics"] == each]) for each in systems],
-        "fitted": {name: advice.fit_summary(f, under[name], sizes) for name, f in fitted.items()},
+        "fitted": {
+            name: advice.fit_summary(fit, under[name], held_out[name])
+            for name, fit in fitted.items()
+        },
         "recommended": {
             "file": advice.RECOMMENDED,
             "dynamics": first,
