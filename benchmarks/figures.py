@@ -25,6 +25,7 @@ TABLES = {
     "pid-joined": ("benchmarks.pid_ablation joined", 8),
     "text-defence": ("benchmarks.text_defence", 25),
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),
+    "power": ("benchmarks.requirements_power", 3),
     "fairlearn": ("benchmarks.requirements_fairlearn --booster --cases 1 3", 12),
     "rates": ("benchmarks.requirements_rates", 1),
     "smoothness": ("benchmarks.requirements_smoothness", 8),

@@ -85,7 +85,8 @@ def at_the_boundary(shares, rows, level, seed):
     random = np.random.default_rng(seed)
     groups = random.choice(len(shares), rows, p=shares)
     said = random.random(rows) < 0.35 + (groups == 0) * 1.0001 * level / (1 - shares[0])
-    return sh.audit(None, said, groups, [{"name": "demographic-parity", "level": level}]).met
+    wanted = [{"name": "demographic-parity", "level": level}]
+    return sh.audit(None, said, groups, wanted, independent=True).met
 
 
 def main():

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from selfhealing._tables.disclosure import rounded
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import Options
 
@@ -125,6 +126,14 @@ class Encoding(Options):
     @property
     def features(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.features)
+
+    def stored(self) -> dict[str, Any]:
+        """Give it as JSON values. A median is somebody's cell, so each fill is rounded."""
+        stored = self.model_dump(mode="json")
+        for column in stored["columns"]:
+            if "fill" in column:
+                column["fill"] = rounded(column["fill"], column["scale"], digits=3)
+        return stored
 
     def encode(self, frame: pd.DataFrame) -> Tensor:
         """The features of each row. Columns are found by name, and others are ignored."""

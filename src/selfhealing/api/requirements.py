@@ -80,6 +80,8 @@ class Task:
     """That column, if requirements named it. Otherwise all comparisons are inside the strata."""
     notes: tuple[str, ...] = ()
     """Sentences for the verdict, on how the rows were counted."""
+    doubt: str = ""
+    """Why the held-out rows can't show that anything is met, if they can't."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":

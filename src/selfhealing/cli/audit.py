@@ -50,6 +50,9 @@ def audit(
     ids: Annotated[
         str | None, typer.Option("--id", metavar="COLUMN", help="Count each of its values once.")
     ] = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="Your word that no row repeats another.")
+    ] = False,
     regression: Annotated[
         bool, typer.Option("--regression", help="Read whole numbers as amounts, not classes.")
     ] = False,
@@ -95,7 +98,8 @@ def audit(
     given["within"] = within or named
     found = parse(PredictionFile, given | ({"missing": missing} if missing else {})).read()
     how: dict[str, Any] = {"regression": regression or None, "confidence": confidence}
-    result = audited(**found, requirements=requirements, positive=positive, **how)
+    how |= {"positive": positive, "independent": independent}
+    result = audited(**found, requirements=requirements, **how)
     if as_json:
         typer.echo(json.dumps(result.summary(), indent=1))
     for at, table in enumerate([] if as_json else result.tables()):

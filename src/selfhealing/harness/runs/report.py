@@ -14,6 +14,11 @@ from selfhealing.harness.runs.gate import gate_lines
 from selfhealing.harness.runs.kinds import kind_named
 
 _MOST_VERDICTS = 8
+_HOLDS_SAMPLES = (
+    "A run folder holds samples of its data by design, and this page may show some: inputs or "
+    "texts, their labels, groups and file names, and hashes of them. Share either only with those "
+    "who may see the data."
+)
 
 
 def headline(runs: Sequence[StoredRun]) -> list[Table]:
@@ -78,6 +83,7 @@ def write_report(
     experiments = [run.json("experiment.json") for run in runs]
     about = " ".join(dict.fromkeys(each["description"] for each in experiments))
     sections = [Section("Results", about, tables or results_of(runs)), *details(runs)]
+    sections.append(Section("Before you share this", _HOLDS_SAMPLES))
     for run, experiment in zip(runs, experiments, strict=True):
         settings = {"experiment": experiment, "environment": run.json("environment.json")}
         sections.append(Section(f"Settings of {run.name}", code=json.dumps(settings, indent=2)))

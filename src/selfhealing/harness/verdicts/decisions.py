@@ -7,17 +7,11 @@ is fixed before the held-out rows are read, so a bound for one model is enough, 
 
 - Half of the rows are held out. A table of over 40,000 rows gives 20,000, or a fifth if that is
   more.
-- For a linear estimator or a correction, the training rows fix a path from too strong a correction
-  to one that only just meets the levels. The held-out rows test it in that order, and the last
-  point that passes is kept. Tests in a fixed order share one risk, so the confidence stands. Other
-  models are tested once, as they were trained.
+- For an estimator, and for `train` on a table that it divides itself, the training rows fix a path
+  from too strong a correction to one that only just meets the levels. The held-out rows test it in
+  that order, and choose a point that passes. Other models are tested once, as they were trained.
 - A rate has Clopper and Pearson's exact bound. A difference between groups combines the two groups'
   bounds with the error of the groups' shares, which is approximate.
-- **Repeated rows.** Copies of a row, as oversampling makes, stay on one side and count once. Equal
-  rows are copies where chance can't explain them, so a table of a few categories keeps all its
-  rows. If one person has several rows, or rows were made from others as by SMOTE, give `ids=` to
-  `fit`, `train` or `audit`. An id's rows then stay together, and one of them, drawn at random,
-  decides. An audit sees no features, so it finds repeats only by `ids`.
 - **Values without a limit.** No sample can bound the mean of a loss that has no limit. With the
   option `cap`, a loss counts as at most that, and the bound (Gaffke's) allows for rare values at
   the cap. Without it, the verdict states a cap of its own, which lies further out the heavier the

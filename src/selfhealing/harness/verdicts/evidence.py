@@ -57,7 +57,7 @@ def constraint_results(
                 status="met",
                 train_violations=first.over,
                 held_out_violations=second.over,
-                reason=reading.doubt,
+                reason=reading.doubt or task.doubt,
             )
             level, unit = requirement.level + tolerance, requirement.unit
             if requirement.per_sample:

@@ -2,7 +2,8 @@
 
 The aim is the level less z·σₕ + 1.28·√(σₕ² + σₜ²), where σₕ and σₜ are the standard errors on the
 held-out and the training rows, and z is the normal quantile of the confidence. A constraint that
-ends there passes nine times in ten.
+ends there passes nine times in ten, unless the model fits its training rows far better than new
+ones. On a table, the held-out rows therefore choose the final margin.
 
 A disparity can't fall below that of equal groups, so its aim is never tighter than 15% of the
 level. If a group is so small that no aim could pass, the aim allows for the training rows' error

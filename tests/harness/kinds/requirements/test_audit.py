@@ -74,7 +74,7 @@ def test_its_figures_are_metric_frames():
     ],
 )
 def test_the_verdict_agrees_with_the_population(wanted, status):
-    found = sh.audit(TRUTH, SAID == 1, GROUPS["sex"], wanted)
+    found = sh.audit(TRUTH, SAID == 1, GROUPS["sex"], wanted, independent=True)
     assert (found.status, found.met) == (status, status == "met")
 
 
@@ -108,6 +108,9 @@ def test_the_command_exits_by_the_verdict_and_keeps_names_as_text(command, tmp_p
     table.loc[::2, "prediction"] = table["prediction"].str.upper() + " "
     table.to_csv(file := tmp_path / "said.csv", sep=";", index=False)
     audit = partial(command, "audit", file, "--positive", "approved", "--group", "sex")
+    status, out, _ = audit("--require", "demographic-parity=0.15")
+    assert (status, "may be copies" in " ".join(out.split())) == (1, True)
+    audit = partial(audit, "--independent")
     status, out, _ = audit("--require", "demographic-parity=0.15", "--out", tmp_path / "a.html")
     assert (status, "Every requirement is met on new rows" in out) == (0, True)
     page = (tmp_path / "a.html").read_text("utf-8")
@@ -151,7 +154,7 @@ def test_case_72_parity_binds_every_class_and_names_the_worst(positive):
     found = sh.audit(said, said, groups, parity(0.05), positive=positive)
     assert found["'top' rate of b, above"].held_out.value == pytest.approx(250 / 3000)
     assert found.verdict.startswith("Not met on new rows, with 95% confidence: 'middle' rate of")
-    assert sh.audit(said, said, groups, parity(0.05, classes=["low"])).met
+    assert sh.audit(said, said, groups, parity(0.05, classes=["low"]), independent=True).met
 
 
 def test_case_73_a_group_with_no_positives_has_no_precision():
@@ -179,7 +182,7 @@ def test_case_74_no_array_grows_with_rows_times_groups():
 def test_an_id_counts_once(command, tmp_path):
     said, groups = np.tile([0, 0, 1, 1], 2000), np.tile(["a", "b"], 4000)
     table = pd.DataFrame({"prediction": said, "g": groups, "who": np.arange(8000) % 40})
-    assert sh.audit(None, said, groups, parity(0.05)).met
+    assert sh.audit(None, said, groups, parity(0.05), independent=True).met
     table.to_csv(file := tmp_path / "said.csv", index=False)
     options = ["--label", "", "--group", "g", "--require", "demographic-parity=0.05", "--json"]
     found = json.loads(command("audit", file, "--id", "who", *options)[1])

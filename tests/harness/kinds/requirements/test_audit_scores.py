@@ -92,7 +92,7 @@ def test_the_scale_of_weights_adds_no_evidence_and_a_weight_of_zero_drops_its_ro
 def test_the_command_finds_what_parity_overall_hides(command, tmp_path):
     T.to_csv(file := tmp_path / "said.csv", index=False)
     plain = ("audit", file, "--group", "sex", "--require", "demographic-parity=0.12")
-    assert command(*plain)[0] == 0
+    assert command(*plain, "--independent")[0] == 0
     more = ("--within", "job", "--scores", "score", "--sample-weight", "weight")
     status, out, _ = command(*plain, *more, "--json", "--out", tmp_path / "a.html")
     given = {"within": T["job"], "scores": T["score"], "sample_weight": T["weight"]}

@@ -161,7 +161,8 @@ def test_sparse_features_stay_sparse_and_may_hold_the_group(width, tmp_path):
     rows, words = np.arange(1000), np.arange(1000) % 8
     counts = sparse.csr_array((np.full(1000, 7.0), (rows, words)), (1000, width - 1))
     x = sparse.hstack([counts, sparse.csr_array((rows // 8 % 2)[:, None])])
-    model = sh.ConstrainedClassifier([{**PARITY, "level": 0.2}], groups=-1).fit(x, words < 3)
+    model = sh.ConstrainedClassifier([{**PARITY, "level": 0.2}], groups=-1)
+    model.fit(x, words < 3, independent=True)
     model.save(tmp_path / "model.safetensors")
     assert model.result_.met
     assert (sh.load_models(tmp_path / "model.safetensors").predict(x) == (words < 3)).all()

@@ -97,7 +97,7 @@ def test_a_small_group_is_undecided_and_named_with_the_rows_it_needs():
 def test_the_rows_asked_for_are_enough():
     def audited(size):
         said = np.r_[flips(0.52 * size, size), flips(0.48 * size, size)]
-        return sh.audit(said, said, np.repeat(["a", "b"], size), [PARITY])
+        return sh.audit(said, said, np.repeat(["a", "b"], size), [PARITY], independent=True)
 
     needed = audited(100)["rate of a, above"].rows_needed
     assert audited(needed).met

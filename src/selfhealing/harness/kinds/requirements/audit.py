@@ -13,16 +13,22 @@ from selfhealing._registry.lookup import describe
 from selfhealing._tables.encoding import both_classes, usual_positive
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import measured
+from selfhealing.api.measurement import chunks_of, measured
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Constraint, Part, Task, squared_error
 from selfhealing.harness.kinds.requirements.audit_result import Audit
+from selfhealing.harness.kinds.requirements.baselines import constancy_notes
 from selfhealing.harness.kinds.requirements.group_metrics import (
     group_metrics,
     slices,
     undefined_notes,
 )
-from selfhealing.harness.kinds.requirements.held_out import one_each, people_of, repeats_note
+from selfhealing.harness.kinds.requirements.held_out import (
+    one_each,
+    people_of,
+    repeats_note,
+)
+from selfhealing.harness.kinds.requirements.independence import with_audited_copies
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
     as_frame,
@@ -53,10 +59,16 @@ def audit(
     positive: Any = None,
     previous: Any = None,
     ids: Any = None,
+    features: Any = None,
+    independent: bool = False,
     regression: bool | None = None,
     confidence: float | None = 0.95,
 ) -> Audit:
     """Judge predictions on rows that the model never saw.
+
+    Classes and groups alone can't show that no row repeats another, which every bound assumes. So
+    nothing is met without one of `ids`, `features`, `scores` that tell rows apart, predicted
+    amounts, or `independent=True`.
 
     Rows are matched by position. Series whose indexes differ in order are refused.
 
@@ -82,6 +94,8 @@ def audit(
         positive: The favourable class, for the table and for requirements that name none.
         previous: The previous model's class for each row, for `churn`.
         ids: Who each row is of. One row of each id is drawn and judged.
+        features: The rows' other columns, which show whether any are copies.
+        independent: Your word that no row repeats another.
         regression: Whether the predictions are amounts. The default goes by the values.
         confidence: With which all that is called met holds in the population that the rows were
             drawn from. With None, `met` speaks only of these rows.
@@ -89,7 +103,7 @@ def audit(
     guarantee = parse(Guarantee, {"confidence": confidence})
     columns = {"y_true": y_true, "y_pred": y_pred, "groups": groups, "previous": previous}
     columns |= {"scores": scores, "sample_weight": sample_weight, "within": within, "ids": ids}
-    check_order(columns)
+    check_order(columns | {"features": features})
     said = as_column(y_pred, "y_pred")
     truth = None if y_true is None else as_column(y_true, "y_true", len(said))
     amounts = _are_amounts(truth, said) if regression is None else regression
@@ -104,7 +118,12 @@ def audit(
         raise InputError(f"there are {len(said):,} predictions but {len(numbers):,} groups")
     task = replace(task, train=replace(part, groups=numbers), groups=names)
     constraints = constraints_of(requirements)
-    task = _counted(with_strata(task, constraints, within, None), sample_weight, ids)
+    task = with_strata(task, constraints, within, None)
+    people = None if ids is None else people_of(ids, len(said))
+    if people is None and constraints and guarantee.confidence and not independent:
+        others = {"scores": scores, "sample_weight": sample_weight, "features": features}
+        task, people = with_audited_copies(task, said, others)
+    task = _counted(task, sample_weight, people)
 
     favourable = usual_positive(task.classes)
     if positive is not None:
@@ -117,6 +136,7 @@ def audit(
     found = measured(nn.Identity(), task, task.train, wanted)
     results = constraint_results(None, found, task, guarantee, ROUNDING, task.train.weights)
     notes = [*positive_notes(wanted), *_never_predicted(task), *task.notes]
+    notes += _constancy(task) if wanted else []
     if favourable is None and task.classes:
         notes.append("Name the `positive` class to see its rates.")
     elif favourable is not None and chosen != {task.classes[favourable]}:
@@ -133,17 +153,15 @@ def audit(
     return Audit(results, intervals, rows, guarantee.confidence, notes, **curves)
 
 
-def _counted(task: Task, sample_weight: Any, ids: Any) -> Task:
+def _counted(task: Task, sample_weight: Any, people: Tensor | None) -> Task:
     """`task` with the rows that count, and with their weights unless those are all the same."""
     part = replace(task.train, weights=row_weights(sample_weight, None, task.train.labels, ()))
     if part.weights is not None:
         part = replace(part, weights=part.weights / part.weights.max()).take(part.weights > 0)
-    if ids is not None:
-        counted = one_each(people_of(ids, len(task.train))[part.samples.ids])
-        part, task = (
-            part.take(counted),
-            replace(task, notes=(*repeats_note(int((~counted).sum())),)),
-        )
+    if people is not None:
+        counted = one_each(people[part.samples.ids])
+        part = part.take(counted)
+        task = replace(task, notes=(*task.notes, *repeats_note(int((~counted).sum()))))
     equal = part.weights is None or len(part.weights.unique()) == 1
     return replace(task, train=replace(part, weights=None) if equal else part)
 
@@ -182,6 +200,14 @@ def _never_predicted(task: Task) -> list[str]:
     scores, labels = task.train.samples.take()
     names = [repr(task.classes[at]) for at in labels.unique() if not scores[:, at].any()]
     return [f"Never predicted, of the classes in y_true: {', '.join(names[:5])}."] * bool(names)
+
+
+def _constancy(task: Task) -> list[str]:
+    part = task.train
+    if not task.classes or part.labelled is not None:
+        return []
+    decisions = torch.cat([part.samples.take(rows)[0].argmax(1) for rows in chunks_of(part)])
+    return constancy_notes(decisions, part.labels, task.classes)
 
 
 def _are_amounts(truth: "pd.Series[Any] | None", said: "pd.Series[Any]") -> bool:

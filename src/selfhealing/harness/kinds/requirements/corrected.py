@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfhealing.api.errors import InputError, brief
+from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores
 from selfhealing.harness.core.storage import Record, under
 from selfhealing.harness.kinds.requirements.features import with_days
-from selfhealing.harness.kinds.requirements.probes import packed, unpacked
+from selfhealing.harness.kinds.requirements.probes import Probes
 from selfhealing.harness.kinds.requirements.scorer import Scorer, check_estimator_kind
 from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork, table_notes
 
@@ -29,7 +29,7 @@ class CorrectedModel:
     """Gives the chance that a row is of each group. None where there are no groups to tell."""
     network: TableNetwork
     classes: tuple[Any, ...]
-    probes: Any
+    probes: Probes
     usual: Tensor
     """(2, groups): the chances' means and their spread, since they may vary very little."""
 
@@ -58,11 +58,11 @@ class CorrectedModel:
         """All but the estimator, which the scores of a few made-up rows stand for."""
         scorer = self.scorer
         tensors = {f"network/{k}": v for k, v in self.network.state_dict().items()}
-        tensors |= {"probes": packed(self.probes), "probe scores": scorer.scores(self.probes)}
-        tensors["usual"] = self.usual
+        probes = self.probes.record(scorer)
+        tensors |= {**probes.tensors, "usual": self.usual}
         own = {"form": scorer.form, "columns": scorer.columns, "classes": scorer.classes}
         notes = table_notes({"widths": self.network.widths}, None, self.classes)
-        notes[NOTE] = {"scorer": own, "width": self.probes.shape[1], "membership": None}
+        notes[NOTE] = {"scorer": own, **probes.notes, "membership": None}
         if self.membership is not None:
             inner = self.membership.record()
             tensors |= {f"membership/{k}": v for k, v in inner.tensors.items()}
@@ -77,14 +77,7 @@ class CorrectedModel:
         plain = TableModel.of(replace(record, tensors=under("network/", tensors)))
         check_estimator_kind(estimator, bool(plain.classes))
         scorer = Scorer(estimator, **notes["scorer"])
-        probes = unpacked(tensors["probes"], scorer.form, notes["width"])
-        other = "this isn't the estimator that the correction was fitted to"
-        try:
-            found, known = scorer.scores(probes), tensors["probe scores"]
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise InputError(f"{other}: {brief(error)}") from None
-        if (found - known).abs().max() > 1e-5 * known.abs().max():
-            raise InputError(f"{other}: its scores differ")
+        probes = Probes.checked(tensors, notes, scorer)
         inner = notes["membership"]
         membership = inner and TableModel.of(Record(under("membership/", tensors), inner))
         assert isinstance(plain.network, TableNetwork)

@@ -1,30 +1,31 @@
 """Preparing the correction of a user's estimator: honest scores, and who each row may be.
 
 - **The correction** is linear in the scores, in the chance that a row is of each group, and in
-  their products. That chance comes from a model of our own on the other columns, which is linear
-  unless you give `hidden`. With `group_is_feature=True` the group is known, and each can get its
-  own threshold. Predictions are deterministic either way.
+  their products. That chance comes from a model of our own on the columns that the estimator reads,
+  which is linear unless you give `hidden`. With `group_is_feature=True` the group is known, and
+  each can get its own threshold. Predictions are deterministic either way.
 - **The estimator** gets `X` as you gave it, less the group's columns unless they are allowed, and
   classes as numbers from 0. It is fitted four times: once on the training rows, and on three folds
   of them, so that the correction learns from scores that aren't overfitted. It never sees the
   held-out rows. Weights reach it too.
-- **A fitted estimator** stays as it is if you wrap it in `sklearn.frozen.FrozenEstimator`. You must
-  then guarantee that none of the rows given to `fit` were used to fit or tune it. Rows that it fits
-  as only its training rows would are refused. That check can miss a heavily regularised model, a
-  few hundred rows, or a mixture of old and new ones.
+- **A fitted estimator** stays as it is if you wrap it in `sklearn.frozen.FrozenEstimator`. Nothing
+  is then met until you say, with `fit(..., independent=True)`, that none of the rows were used to
+  fit or tune it. Rows that it fits as only its training rows would are refused all the same. That
+  check can miss a heavily regularised model, a few hundred rows, or a mixture of old and new ones.
 - **`save`** writes the correction alone. Keep `estimator_` in your usual way. `load_models` knows
-  it again by its scores on 64 made-up rows, whose cells are drawn from your columns one by one. If
-  `X` is a list of texts, those are 64 of the texts.
+  it again by its scores on 64 made-up rows. If it can't score any that we can make up, a hash of
+  its fitted numbers takes their place, which a new version of its library may change.
 
 Requirements must be ones that an audit can judge. If the estimator's input is raw text, there is no
 column to guess the group from, and the correction can only move one threshold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn.frozen import FrozenEstimator
@@ -32,6 +33,7 @@ from torch import Tensor, nn
 
 from selfhealing._registry.lookup import describe
 from selfhealing._tables.encoders import NoColumns
+from selfhealing._tables.encoding import column_key
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTask
@@ -45,14 +47,15 @@ from selfhealing.harness.kinds.requirements.features import (
 )
 from selfhealing.harness.kinds.requirements.fitting import trainer_of
 from selfhealing.harness.kinds.requirements.held_out import one_each
-from selfhealing.harness.kinds.requirements.scorer import Scorer, is_frozen, rows_at
+from selfhealing.harness.kinds.requirements.scorer import Scorer, rows_at
 from selfhealing.harness.kinds.requirements.seen_rows import looks_fitted_on
 from selfhealing.harness.kinds.requirements.table_defaults import membership_defaults
 from selfhealing.harness.kinds.requirements.table_model import TableModel, TableNetwork
 from selfhealing.harness.kinds.requirements.tasks import SparseRows
 
 _LEAST_SPREAD = 0.02
-FROZEN_NOTE = "This holds only if the frozen estimator was fitted and tuned on none of these rows."
+_MOST_SAMPLED = 5000
+"""Rows enough to show each column's range and its common values."""
 
 
 def check_correctable(constraints: Sequence[Constraint]) -> None:
@@ -84,7 +87,7 @@ def refuse_seen_rows(scores: Tensor, rows: Any, task: Task, people: Tensor) -> N
     ids = ids[one_each(people[ids])]  # copies' residuals agree, wherever they were drawn
     features: Any = None
     with suppress(NoColumns):
-        source = with_inputs(task, rows, [], False)[0].train.samples.source
+        source = with_inputs(task, rows, people, [], False)[0].train.samples.source
         features = (
             source.matrix[ids.numpy()] if isinstance(source, SparseRows) else source[ids].numpy()
         )
@@ -95,8 +98,32 @@ def refuse_seen_rows(scores: Tensor, rows: Any, task: Task, people: Tensor) -> N
         )
 
 
+def sample_of(rows: Any, task: Task, people: Tensor) -> Any:
+    """Draw training rows, one for each person, from which to make up others."""
+    ids = task.train.samples.ids
+    ids = ids[one_each(people[ids])]
+    order = np.random.default_rng(0).permutation(len(ids))
+    return rows_at(rows, ids[order[:_MOST_SAMPLED]])
+
+
+def columns_read(
+    rows: Any, read: Collection[str], positions: list[int], within: str | None
+) -> tuple[Any, list[int]]:
+    """Keep the columns that are `read`, the groups' and `within`. Give the groups' new positions.
+
+    A column that the user kept from the estimator must neither sway a decision nor be saved.
+    """
+    if not isinstance(rows, pd.DataFrame):
+        return rows, positions
+    groups = list(rows.columns[positions])
+    wanted = {*read, *groups, *([] if within is None else [within])}
+    keys = set(map(column_key, wanted))
+    kept = [name for name in rows.columns if column_key(name) in keys]
+    return rows[kept], [kept.index(name) for name in groups]
+
+
 def membership_model(
-    task: Task, rows: Any, positions: list[int], seen: bool, hidden: Sequence[int]
+    task: Task, rows: Any, people: Tensor, positions: list[int], seen: bool, hidden: Sequence[int]
 ) -> TableModel | None:
     """A model of the cell that a row is in: its group, its stratum and its previous decision."""
     part = task.train
@@ -110,7 +137,7 @@ def membership_model(
     if seen and len(columns) == 1 and isinstance(rows, pd.DataFrame):  # nothing is left to guess
         rows, positions = rows.iloc[:, positions], list(range(len(positions)))
     try:
-        own, factors = with_inputs(own, rows, positions, seen)
+        own, factors = with_inputs(own, rows, people, positions, seen)
     except NoColumns:
         return None
     network = TableNetwork([len(own.columns) or rows.shape[1], *hidden, max(2, len(kinds))])
@@ -137,7 +164,4 @@ def on_scores(
         [features.shape[1], blank.widths[-1]], float(blank.mean), float(blank.scale)
     )
     nn.init.eye_(network.get_parameter("layers.0.weight"))
-    notes = (*task.notes, *[FROZEN_NOTE] * is_frozen(model.scorer.estimator))
-    return replace(model, network=network), replace(
-        with_source(task, DenseRows(features)), notes=notes
-    )
+    return replace(model, network=network), with_source(task, DenseRows(features))

@@ -19,14 +19,13 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfhealing._registry.constraints import constraints_of
 from selfhealing._registry.lookup import describe
 from selfhealing._tables.copies import as_few_columns
 from selfhealing._torch.state import seeded
 from selfhealing.api.errors import InputError
-from selfhealing.api.measurement import ConstrainedTask
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Task
 from selfhealing.harness.core.storage import Record
@@ -34,10 +33,12 @@ from selfhealing.harness.kinds.requirements import corrected
 from selfhealing.harness.kinds.requirements.corrected import CorrectedModel
 from selfhealing.harness.kinds.requirements.correcting import (
     check_correctable,
+    columns_read,
     honest_scores,
     membership_model,
     on_scores,
     refuse_seen_rows,
+    sample_of,
     usual_chances,
 )
 from selfhealing.harness.kinds.requirements.features import (
@@ -46,7 +47,12 @@ from selfhealing.harness.kinds.requirements.features import (
     with_days,
     with_inputs,
 )
-from selfhealing.harness.kinds.requirements.fitting import fitted, requirements_on, trainer_of
+from selfhealing.harness.kinds.requirements.fitting import (
+    fitted,
+    plain_trainer,
+    requirements_on,
+    trainer_of,
+)
 from selfhealing.harness.kinds.requirements.held_out import (
     by_id,
     checked_share,
@@ -56,17 +62,19 @@ from selfhealing.harness.kinds.requirements.held_out import (
     people_of,
     share_to_decide,
 )
+from selfhealing.harness.kinds.requirements.independence import FITTED, doubted, with_doubts
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     check_order,
     from_other_frame,
     group_numbers,
 )
-from selfhealing.harness.kinds.requirements.probes import probe_rows
+from selfhealing.harness.kinds.requirements.probes import Probes
 from selfhealing.harness.kinds.requirements.result import Trained, assessed
 from selfhealing.harness.kinds.requirements.scorer import (
     Form,
     Scorer,
     check_estimator_kind,
+    has_frozen_part,
     is_frozen,
     labels_for,
 )
@@ -102,7 +110,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         """An untrained network with these widths before its output, and the classes."""
         raise NotImplementedError
 
-    def _fit(self: _Self, X: Any, y: Any, **columns: Any) -> _Self:
+    def _fit(self: _Self, X: Any, y: Any, independent: bool, **columns: Any) -> _Self:
         how = parse(_Settings, {key: getattr(self, key) for key in _Settings.model_fields})
         if y is None:
             name = type(self).__name__
@@ -119,7 +127,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             chosen = trainer_of(self.trainer, self.requirements, {})[1]
             task = with_strata(task, chosen, columns["within"], partial(self._column, X))
-            task, people = self._divided(task, X, columns["ids"], chosen, how)
+            task, people = self._divided(task, X, columns["ids"], independent, chosen, how)
             if len(task.train) < 2:
                 raise InputError(f"training needs two or more rows, not {len(task.train)} sample")
             once = (
@@ -128,32 +136,35 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
                 else task
             )
             if self.estimator is None:
-                self._fit_own(once, X, positions, chosen, how)
+                self._fit_own(once, X, people, positions, chosen, how)
             else:
                 check_correctable(chosen)
                 scorer = self._scorer(X, form, [] if how.group_is_feature else positions, task)
                 scorer, scores = honest_scores(scorer, X, task, people, bool(chosen))
                 if chosen and how.confidence and is_frozen(self.estimator):
                     refuse_seen_rows(scores, X, task, people)
-                self._fit_correction(scorer, scores, once, X, positions, chosen, how)
-        if not self.result_.met:
+                fitted_before = has_frozen_part(self.estimator) and not independent
+                if chosen and how.confidence and fitted_before:
+                    once = doubted(once, FITTED)
+                self._fit_correction(scorer, scores, once, X, people, positions, chosen, how)
+        if not self.result_.met or self.result_.nearly_constant:
             warnings.warn(self.result_.verdict, stacklevel=3)
         return self
 
     def _fit_own(
-        self, task: Task, X: Any, positions: list[int], chosen: Sequence[Any], how: _Settings
+        self,
+        task: Task,
+        X: Any,
+        people: Tensor,
+        positions: list[int],
+        chosen: Sequence[Any],
+        how: _Settings,
     ) -> None:
-        task, factors = with_inputs(task, X, positions, how.group_is_feature)
+        task, factors = with_inputs(task, X, people, positions, how.group_is_feature)
         network, classes = self._network(task, [len(task.columns) or X.shape[1], *how.hidden])
-        trainer, free = self._trainer(task, bool(chosen), not how.hidden), deepcopy(network)
-
-        def unconstrained() -> nn.Module:
-            trainer.train(free, ConstrainedTask(task))
-            return free
-
-        self.result_: Trained = fitted(
-            trainer, network, task, chosen, how, None if how.hidden else unconstrained
-        )()
+        trainer = self._trainer(task, bool(chosen), not how.hidden)
+        plain = plain_trainer(trainer, network, task)
+        self.result_: Trained = fitted(trainer, network, task, chosen, how, plain)()
         self.model_: TableModel | CorrectedModel
         self.model_ = TableModel(network.taking_unscaled(factors), task.encoding, classes)
 
@@ -163,20 +174,27 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         scores: Tensor,
         task: Task,
         X: Any,
+        people: Tensor,
         positions: list[int],
         chosen: Sequence[Any],
         how: _Settings,
     ) -> None:
-        seen = how.group_is_feature
-        membership = membership_model(task, X, positions, seen, how.hidden) if chosen else None
+        sample = sample_of(X, task, people)
+        ignored, membership = scorer.ignored(sample), None
+        if chosen:
+            read, positions = columns_read(
+                X, {*scorer.columns} - {*ignored}, positions, task.within
+            )
+            membership = membership_model(
+                task, read, people, positions, how.group_is_feature, how.hidden
+            )
         if membership is None and how.hidden:
             raise InputError(
                 "beside `estimator`, `hidden` shapes the model of the groups: none is needed"
             )
         blank, classes = self._network(task, [1])
-        model = CorrectedModel(
-            scorer, membership, blank, classes, probe_rows(X), usual_chances(membership, X, task)
-        )
+        probes, usual = Probes.like(sample, scorer, ignored), usual_chances(membership, X, task)
+        model = CorrectedModel(scorer, membership, blank, classes, probes, usual)
         model, task = on_scores(model, scores, X, task)
         if chosen:
             trainer, free = self._trainer(task, True, linear=True), deepcopy(model.network)
@@ -214,21 +232,21 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         return columns_at(X, group_positions(name, self._names))
 
     def _divided(
-        self, task: Task, X: Any, ids: Any, chosen: Sequence[Any], how: _Settings
+        self, task: Task, X: Any, ids: Any, independent: bool, chosen: Sequence[Any], how: _Settings
     ) -> tuple[Task, Tensor]:
         """`task` with its held-out rows, and who each row of `X` is of."""
         rows, decides = task.train.samples.ids, bool(chosen and how.confidence)
         auto = isinstance(self.held_out, str) and self.held_out == "auto"
         share = share_to_decide(len(rows)) * decides if auto else checked_share(self.held_out or 0)
-        if not share and not (chosen and self.estimator is not None):
-            if ids is not None:
-                raise InputError("`ids` say how to divide the rows, and none are held out")
-            return task, torch.arange(X.shape[0])
+        if ids is not None and not share and not (chosen and self.estimator is not None):
+            raise InputError("`ids` say how to divide the rows, and none are held out")
+        table = (pd.DataFrame(as_few_columns(X)) if sparse.issparse(X) else X).iloc[rows.numpy()]
         if ids is not None:
             people = people_of(ids, X.shape[0])
         else:
-            table = pd.DataFrame(as_few_columns(X)) if sparse.issparse(X) else X
-            people = by_id(copies_in(task.train, inputs=table.iloc[rows.numpy()]), rows)
+            people = by_id(copies_in(task.train, inputs=table), rows)
+        if decides and share:
+            task = with_doubts(task, None if ids is None else people[rows], independent, table)
         return divided(task, share, people[rows]) if share else task, people
 
     def _trainer(self, task: Task, bound: bool, linear: bool) -> Any:
@@ -281,8 +299,8 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
     def save(self, path: str | PathLike[str]) -> None:
         """Write the weights, the encoding, the settings and the verdict as one safetensors file.
 
-        With an `estimator`, the file holds the correction alone. Keep `estimator_` as you would
-        any other.
+        The file holds none of your rows. With an `estimator`, it holds the correction alone. Keep
+        `estimator_` as you would any other.
         """
         check_is_fitted(self, "model_")
         record, settings = self.model_.record(), self.get_params(deep=False)

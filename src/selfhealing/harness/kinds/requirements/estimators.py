@@ -35,7 +35,7 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
 
     It takes strings, missing values, dates, sparse matrices and any labels. After `fit`,
     `result_.met` and `result_.verdict` say whether the requirements hold, and `fit` warns unless
-    they do.
+    they do, or if the model is nearly constant.
 
     Args:
         requirements: Constraint plugins, such as `{"name": "demographic-parity", "level": 0.05}`.
@@ -91,6 +91,7 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
         previous: Any = None,
         ids: Any = None,
         within: Any = None,
+        independent: bool = False,
     ) -> "ConstrainedClassifier":
         """Train, and decide on each requirement.
 
@@ -103,10 +104,13 @@ class ConstrainedClassifier(ClassifierMixin, ConstrainedEstimator):  # type: ign
             ids: Who each row is of. One id's rows stay on one side, and count once in the
                 verdict. By default, copies of a row do.
             within: Each row's value of a column, inside each of which groups are compared.
+            independent: Your word that no row repeats another, and that a frozen estimator saw
+                none of them. It is needed where the rows can't show that.
         """
         return self._fit(
             X,
             y,
+            independent,
             sample_weight=sample_weight,
             sensitive_features=sensitive_features,
             previous=previous,
@@ -182,11 +186,13 @@ class ConstrainedRegressor(RegressorMixin, ConstrainedEstimator):  # type: ignor
         sensitive_features: Any = None,
         ids: Any = None,
         within: Any = None,
+        independent: bool = False,
     ) -> "ConstrainedRegressor":
         """Train, and decide on each requirement. See `ConstrainedClassifier.fit`."""
         return self._fit(
             X,
             y,
+            independent,
             sample_weight=sample_weight,
             sensitive_features=sensitive_features,
             ids=ids,

@@ -26,6 +26,8 @@ _FOR_NAVIGATION = ("kind", "description", "seed", "plugins", "penalties", "confi
 class Requirements(Experiment, Guarantee):
     data: Annotated[Dataset, Built("dataset"), BeforeValidator(data_table)] | None = None
     """A data set, or a table with groups. Its test part decides what is met."""
+    independent: bool = False
+    """Your word that no row repeats another, for a table that is too coarse to show it."""
     model: Annotated[Model, Built("model"), BeforeValidator(model_table)] = cast(Any, "mlp")
     """The model to train."""
     requirements: Constraints = ()

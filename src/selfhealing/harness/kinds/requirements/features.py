@@ -2,8 +2,9 @@
 
 - `X`: A pandas or polars frame, an array, a list of rows or a sparse matrix.
 - Numbers and dates: They are standardised, and a missing one gets the median.
-- Strings and categories: Each of the 100 commonest values that occurs twice gets a feature,
-  whatever its case. A missing value is a category.
+- Strings and categories: Each of the 100 commonest values gets a feature, whatever its case, if
+  five people have it. Under 50 people, a tenth of them will do, or two. A missing value is a
+  category.
 - A sparse matrix: It stays sparse, and each column is scaled by its largest size.
 - `groups`: One column or several, by name or position. The groups are their combinations. The model
   doesn't see these columns unless `group_is_feature=True`, so `predict` needs none of them.
@@ -89,13 +90,14 @@ def _typed(cells: "pd.Series[Any]") -> "pd.Series[Any]":
 
 
 def encoded(
-    frame: pd.DataFrame, training: Tensor, weights: Tensor | None, coded: Sequence[str]
+    frame: pd.DataFrame, training: Part, people: Tensor, coded: Sequence[str]
 ) -> tuple[Rows, Encoding]:
     """The features of every row, by an encoding that is fitted on the `training` rows alone."""
-    seen = frame.iloc[training.numpy()]
+    ids = training.samples.ids
+    seen = frame.iloc[ids.numpy()]
     typed = {k: cells.astype(object) if k in coded else _typed(cells) for k, cells in seen.items()}
-    own = None if weights is None else weights.numpy()
-    encoding = fitted_encoding(pd.DataFrame(typed), MISSING, own)
+    weights = None if training.weights is None else training.weights.numpy()
+    encoding = fitted_encoding(pd.DataFrame(typed), MISSING, weights, people[ids].numpy())
     return DenseRows(encoding.encode(frame)), encoding
 
 
@@ -109,15 +111,20 @@ def scaled(matrix: Any, training: Tensor, unused: Sequence[int]) -> tuple[Rows, 
     return SparseRows(product, dense=matrix.shape[1] <= _MOST_DENSE), torch.from_numpy(factors)
 
 
-def with_inputs(task: Task, X: Any, positions: list[int], seen: bool) -> tuple[Task, Tensor | None]:
-    """`task` with `X` as its inputs and, if that is sparse, the factors that scaled it."""
+def with_inputs(
+    task: Task, X: Any, people: Tensor, positions: list[int], seen: bool
+) -> tuple[Task, Tensor | None]:
+    """Give `task` with `X` as its inputs and, if that is sparse, the factors that scaled it.
+
+    `people` says whose each row is. The groups' columns, at `positions`, are inputs if `seen`.
+    """
     training, factors = task.train.samples.ids, None
     if sparse.issparse(X):
         source, factors = scaled(X, training, [] if seen else positions)
     else:
         groups = list(X.columns[positions])
         used = with_days(X if seen else X.drop(columns=groups))
-        source, encoding = encoded(used, training, task.train.weights, groups)
+        source, encoding = encoded(used, task.train, people, groups)
         task = replace(task, columns=encoding.features, encoding=encoding)
     return with_source(task, source), factors
 

@@ -1,6 +1,7 @@
 """Training with any trainer, and then measuring the model against its requirements."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -81,15 +82,16 @@ def fitted(
     """Train `model` in place. Call what this returns to measure it.
 
     It is measured against the trainer's own requirements or, if that takes none, `constraints`.
-    Of the held-out rows, training learns only how many there are. For a linear model, give the
-    `unconstrained` one too: those rows then choose the weakest correction of it that they pass.
+    Of the held-out rows, training learns only how many there are. With the `unconstrained`
+    model too, those rows then choose the weakest correction of it that they pass.
     """
     few = task.train.samples.take(slice(4))[0].to(*placement(model))
     if not (task.classes and gives_probabilities(model, few)):
         return _fitted(trainer, model, task, constraints, guarantee, unconstrained)
     if (loss := task.loss) is not None:  # the user's own, which takes the model's own output
         task = replace(task, loss=lambda logits, labels: loss(_squashed(logits), labels))
-    measure = _fitted(trainer, AsLogits(model), task, constraints, guarantee)
+    plain = unconstrained and (lambda: AsLogits(unconstrained()))
+    measure = _fitted(trainer, AsLogits(model), task, constraints, guarantee, plain)
     return lambda: replace(measure(), model=model)
 
 
@@ -104,6 +106,24 @@ def requirements_on(
     if guarantee.exceptions != Guarantee().exceptions and not counts:
         raise InputError("`exceptions` needs a per-sample requirement, and a confidence")
     return wanted
+
+
+def on_outputs(constraints: Sequence[Constraint]) -> bool:
+    """Say whether all of `constraints` need only the model's predictions."""
+    return all(getattr(constraint, "from_predictions", False) for constraint in constraints)
+
+
+def plain_trainer(trainer: Any, model: nn.Module, task: Task) -> Callable[[], nn.Module]:
+    """Give a function that trains a copy of `model`, as it is now, without requirements."""
+    copy = deepcopy(model)
+
+    def trained() -> nn.Module:
+        few = task.train.samples.take(slice(4))[0].to(*placement(copy))
+        squashes = task.classes and gives_probabilities(copy, few)
+        trainer.train(AsLogits(copy) if squashes else copy, ConstrainedTask(task))
+        return copy
+
+    return trained
 
 
 def _squashed(logits: Tensor) -> Tensor:
@@ -124,11 +144,11 @@ def _fitted(
             margins = SamplingMargins(guarantee.confidence, len(task.held_out))
         history = trainer.train(model, ConstrainedTask(task, wanted, margins))
         judging, tolerance = guarantee, trainer.tolerance
-        on_outputs = all(getattr(each, "from_predictions", False) for each in trainer.requirements)
-        if unconstrained and margins and wanted and history.selected and on_outputs:
-            confidence = weakest_that_passes(model, unconstrained, task, wanted, margins, tolerance)
+        plain = unconstrained() if unconstrained and wanted else None
+        if plain is not None and margins and history.selected and on_outputs(trainer.requirements):
+            confidence = weakest_that_passes(model, plain, task, wanted, margins, tolerance)
             judging = guarantee.model_copy(update={"confidence": confidence})
-        judge = partial(assessed, model, task, wanted, history.checked, judging, tolerance)
+        judge = partial(assessed, model, task, wanted, history.checked, judging, tolerance, plain)
         return lambda: with_history(
             replace(judge(), confidence=guarantee.confidence), task, history
         )

@@ -35,15 +35,24 @@ def people_of(ids: Any, size: int) -> Tensor:
     return torch.from_numpy(pd.factorize(as_column(ids, "ids", size))[0])
 
 
-def copies_in(*parts: Part, inputs: pd.DataFrame | None = None) -> Tensor:
-    """A number for each row of `parts`, which its copies share. `inputs` stands for theirs."""
-    if inputs is None:
-        batches = (part.samples.take(rows)[0] for part in parts for rows in chunks_of(part))
-        inputs = pd.DataFrame(np.concatenate([_narrow(each) for each in batches]))
+def inputs_of(*parts: Part) -> pd.DataFrame:
+    """Give the inputs of `parts` as a table, with wide ones mixed into a few columns."""
+    batches = (part.samples.take(rows)[0] for part in parts for rows in chunks_of(part))
+    return pd.DataFrame(np.concatenate([_narrow(each) for each in batches]))
+
+
+def whole_rows(inputs: pd.DataFrame, *parts: Part) -> pd.DataFrame:
+    """Put the labels and the groups of `parts` beside their `inputs`."""
     columns = [np.concatenate([_narrow(part.labels) for part in parts])]
     columns += [np.concatenate([p.groups for p in parts])] if parts[0].groups is not None else []
     table = [inputs.reset_index(drop=True), *map(pd.DataFrame, columns)]
-    return torch.from_numpy(originals(pd.concat(table, axis=1, ignore_index=True)))
+    return pd.concat(table, axis=1, ignore_index=True)
+
+
+def copies_in(*parts: Part, inputs: pd.DataFrame | None = None) -> Tensor:
+    """A number for each row of `parts`, which its copies share. `inputs` stands for theirs."""
+    table = whole_rows(inputs_of(*parts) if inputs is None else inputs, *parts)
+    return torch.from_numpy(originals(table))
 
 
 def _narrow(values: Tensor) -> Any:

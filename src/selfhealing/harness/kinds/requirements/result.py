@@ -5,15 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import nn
 
-from selfhealing._torch.state import in_eval_mode
-from selfhealing.api.measurement import Measurement, TrainingHistory, chunks_of
-from selfhealing.api.requirements import Batch, Part, Requirement, Task
-from selfhealing.api.scores import class_scores
+from selfhealing.api.measurement import Measurement, TrainingHistory
+from selfhealing.api.requirements import Part, Requirement, Task
 from selfhealing.harness.core.stats import Interval, Share
 from selfhealing.harness.kinds.requirements.adversary import judged
+from selfhealing.harness.kinds.requirements.baselines import Cost, answers, cost_of
 from selfhealing.harness.report.page import table_html
 from selfhealing.harness.report.parts import Table
 from selfhealing.harness.verdicts.decisions import Guarantee
@@ -45,9 +43,14 @@ class Trained(Verdicts):
     confidence: float | None = None
     """Of `met`. None if that speaks only of the training data."""
     notes: Sequence[str] = ()
-    """Sentences that end the verdict: the positive class, and an early epoch that was kept."""
+    """Sentences that end the verdict, such as the positive class and the cost in accuracy."""
     epoch: int | None = None
     """The epoch whose weights the model has."""
+    baselines: dict[str, Interval] = field(default_factory=dict)
+    """The accuracy, or the squared error, of a `constant` and of the `plain` model, if one was
+    trained without the requirements. They are on the held-out rows, if there are any."""
+    nearly_constant: bool = False
+    """Whether it gives nearly every row one answer, which meets most requirements."""
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     """A row for each epoch and constraint: `loss`, `slack` (value − level) and `multiplier`."""
     samples: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -61,17 +64,24 @@ class Trained(Verdicts):
             "accuracy": {part: asdict(each) for part, each in self.accuracy.items()},
             **{key: getattr(self, key) for key in ("met", "verdict", "confidence", "notes")},
             "epoch": self.epoch,
+            "baselines": {name: asdict(each) for name, each in self.baselines.items()},
+            "nearly_constant": self.nearly_constant,
         }
 
     @classmethod
     def of(cls, model: nn.Module, summary: dict[str, Any]) -> "Trained":
         """From its `summary`."""
+        figure = Share if summary["accuracy"] else Interval
         return cls(
             model,
             [RequirementResult.of(each) for each in summary["requirements"]],
             {part: Interval(**each) for part, each in summary["loss"].items()},
             {part: Share(**each) for part, each in summary["accuracy"].items()},
-            *(summary[key] for key in ("confidence", "notes", "epoch")),
+            summary["confidence"],
+            summary["notes"],
+            summary["epoch"],
+            {name: figure(**each) for name, each in summary.get("baselines", {}).items()},
+            summary.get("nearly_constant", False),
         )
 
     def _figures(self) -> list[str]:
@@ -105,27 +115,30 @@ def assessed(
     checked: Part,
     guarantee: Guarantee,
     tolerance: float = ROUNDING,
+    plain: nn.Module | None = None,
 ) -> Trained:
-    """How any trained model stands, with `checked` as its training data."""
+    """Measure any trained model, with `checked` as its training data, beside the `plain` one."""
     parts = {"train": checked, "held_out": task.held_out}
     found = {k: judged(model, task, v, requirements) for k, v in parts.items() if v is not None}
     train, held_out = found["train"], found.get("held_out")
+    cost = cost_of(model, plain, task) if requirements else Cost()
+    churn = _churn(model, task, held_out or train)
     return Trained(
         model,
         constraint_results(train, held_out, task, guarantee, tolerance),
         {part: mean_interval(each.losses) for part, each in found.items() if len(each.losses)},
         {k: Share.of(v.right) for k, v in found.items() if v.right is not None and len(v.right)},
         guarantee.confidence,
-        [*positive_notes(requirements), *task.notes, *_churn(model, task, held_out or train)],
+        [*positive_notes(requirements), *task.notes, *cost.notes, *churn],
+        baselines=cost.baselines,
+        nearly_constant=cost.nearly_constant,
     )
 
 
 def _churn(model: nn.Module, task: Task, found: Measurement) -> list[str]:
     if (previous := found.part.previous) is None:
         return []
-    with torch.no_grad(), in_eval_mode(model):
-        batches = (Batch(model, task, found.part, rows) for rows in chunks_of(found.part))
-        said = torch.cat([class_scores(each.scores).argmax(1).cpu() for each in batches])
+    said = answers(model, task, found.part)
     return [f"{Share.of(said != previous)} of the decisions differ from the previous model's."]
 
 

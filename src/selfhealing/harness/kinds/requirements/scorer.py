@@ -1,5 +1,6 @@
 """A user's scikit-learn estimator, as a source of scores."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -24,11 +25,20 @@ Form = Literal["frame", "array", "sparse", "texts"]
 _FOLDS = 3
 _LEAST_CHANCE = 1e-6
 """Trees give probabilities of exactly 0, whose logarithm must be finite."""
+_ROWS_TRIED, _MOST_NUMBERS_TRIED = 256, 200
+"""To see which columns are ignored. Each costs a prediction, so in a wider table numbers are taken
+to be read."""
 
 
 def is_frozen(estimator: Any) -> bool:
     last = estimator[-1] if isinstance(estimator, Pipeline) else estimator
     return isinstance(last, FrozenEstimator)
+
+
+def has_frozen_part(estimator: Any) -> bool:
+    """Say whether it, or a step or an estimator inside it, was fitted before."""
+    parts = [estimator, *estimator.get_params().values()]
+    return any(isinstance(part, FrozenEstimator) for part in parts)
 
 
 def check_estimator_kind(estimator: Any, classifies: bool) -> None:
@@ -85,6 +95,32 @@ class Scorer:
         if not np.isfinite(found).all():
             raise InputError("the estimator's scores hold NaN or infinity")
         return torch.tensor(found)
+
+    def tried(self, rows: Any) -> Tensor | None:
+        """Score rows that aren't the user's, or give None if the estimator refuses them."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self.scores(rows)
+        except Exception:  # the user's own code may raise anything
+            return None
+
+    def ignored(self, rows: Any) -> list[str]:
+        """Name the columns that it is given and doesn't read, such as those that a pipeline drops.
+
+        Such a column can be overwritten with a word, and no score changes.
+        """
+        if self.form in ("sparse", "texts"):
+            return []
+        few = rows[self.columns].iloc[:_ROWS_TRIED]
+        wide, scores = len(self.columns) > _MOST_NUMBERS_TRIED, self.scores(few)
+        names = few.select_dtypes(exclude="number").columns if wide else few.columns
+        changed = {name: self.tried(few.assign(**{name: "unread"})) for name in names}
+        return [
+            name
+            for name, new in changed.items()
+            if new is not None and new.allclose(scores, rtol=1e-9, atol=1e-12)
+        ]
 
     def as_given(self, width: int, names: tuple[str, ...]) -> "Scorer":
         """For a frozen estimator: with its own labels for the classes, if it fits these rows."""

@@ -126,7 +126,7 @@ def table_notes(
     network: Mapping[str, Any], encoding: Encoding | None, classes: Sequence[Any]
 ) -> dict[str, Any]:
     """What a file needs besides the weights. `network` is a model plugin's table, or `widths`."""
-    columns = encoding and encoding.model_dump(mode="json")
+    columns = encoding and encoding.stored()
     return {NOTE: {"format": FORMAT, "network": network, "encoding": columns, "classes": classes}}
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from selfhealing._registry.lookup import Spec
 from selfhealing._tables.encoding import find_column
@@ -24,7 +24,12 @@ from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.scorer import run_checked
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.kinds.requirements.fine_tuning import fine_tuned
-from selfhealing.harness.kinds.requirements.fitting import fitted, trainer_of
+from selfhealing.harness.kinds.requirements.fitting import (
+    fitted,
+    on_outputs,
+    plain_trainer,
+    trainer_of,
+)
 from selfhealing.harness.kinds.requirements.held_out import (
     USUAL_SHARE,
     by_id,
@@ -35,6 +40,12 @@ from selfhealing.harness.kinds.requirements.held_out import (
     people_of,
     share_to_decide,
     without_copies,
+)
+from selfhealing.harness.kinds.requirements.independence import (
+    FITTED,
+    doubted,
+    is_trained,
+    with_doubts,
 )
 from selfhealing.harness.kinds.requirements.labels_and_groups import (
     as_column,
@@ -68,6 +79,7 @@ def train(
     previous: Any = None,
     ids: Any = None,
     within: Any = None,
+    independent: bool = False,
     unlabelled: Any = None,
     loss: Loss | None = None,
     bounds: Bounds | Literal["auto"] = "auto",
@@ -97,13 +109,17 @@ def train(
         exceptions: The share of new rows that may break a per-sample requirement.
         held_out: Data to decide on, or the share to set aside when `data` has no test part.
             `"auto"` is half, less of a large set, or a fifth if nothing is to be decided. With
-            None, all of `data` is trained on.
+            None, all of `data` is trained on. If a share of a table is set aside, and the
+            requirements are on predictions, a plain copy of the model is trained too, and those
+            rows choose how far to move from it. Data that you give here only decides.
         sample_weight: Each sample's weight in the loss. Requirements count every sample once.
         class_weight: `"balanced"`, or a mapping from class to its weight in the loss.
         previous: The previous model's class for each sample, for `churn`.
         ids: Who each sample is of. One id's samples stay on one side, and count once in the
             verdict. By default, copies of a sample do.
         within: Each sample's value of a column, inside each of which groups are compared.
+        independent: Your word that no sample repeats another, and that the model was trained on
+            none of them before. It is needed where the samples can't show that.
         unlabelled: More inputs, which requirements bind and the loss ignores.
         loss: From outputs and targets to a loss for each sample, in place of cross-entropy or,
             for amounts, the squared error.
@@ -125,6 +141,7 @@ def train(
         unused |= {
             "unlabelled": unlabelled,
             "loss": loss,
+            "independent": independent or None,
             "bounds": None if bounds == "auto" else 1,
         }
         unused["confidence and exceptions"] = None if guarantee == Guarantee() else 1
@@ -143,12 +160,17 @@ def train(
             task = with_strata(task, constraints, within, _columns_of(x))
             decides = bool(guarantee.confidence and constraints)
             merge = decides and isinstance(chosen, ConstrainedTrainer) and unlabelled is None
+            undivided = task.held_out is None
+            if decides and held_out is not None:
+                task = _with_doubts(task, model, ids, independent)
             task = _held_out(task, held_out, ids, decides, merge)
             task = task if unlabelled is None else with_unlabelled(task, unlabelled, model)
             if len(task.train) < 2:
                 raise InputError("training needs two or more samples")
             task = _bounded(task, bounds, [chosen, *constraints])
-            return fitted(chosen, model, task, constraints, guarantee)()
+            chooses = decides and undivided and _can_choose(chosen, task)
+            plain = plain_trainer(chosen, model, task) if chooses else None
+            return fitted(chosen, model, task, constraints, guarantee, plain)()
     finally:
         for module, mode in modes:
             module.train(mode)
@@ -158,6 +180,31 @@ def _columns_of(inputs: Any) -> Callable[[str], Any] | None:
     if not isinstance(frame := from_other_frame(inputs), pd.DataFrame):
         return None
     return lambda name: frame[find_column(name, frame.columns)]
+
+
+def _with_doubts(task: Task, model: nn.Module, ids: Any, independent: bool) -> Task:
+    """Data that is given to be held out is taken to be new to the model."""
+    undivided = task.held_out is None
+    people = people_of(ids, len(task.train)) if ids is not None and undivided else None
+    task = with_doubts(task, people, independent)
+    seen = undivided and not independent and is_trained(model, task)
+    return doubted(task, FITTED) if seen else task
+
+
+def _can_choose(trainer: Any, task: Task) -> bool:
+    """Say whether held-out rows can choose between this model and a plain one, at a small cost.
+
+    Pictures take too long to train on twice, and an optimiser's instance can train only one model.
+    """
+    if (
+        not isinstance(trainer, ConstrainedTrainer)
+        or task.held_out is None
+        or task.loss not in (None, squared_error)
+    ):
+        return False
+    table = task.train.samples.take(slice(1))[0].ndim == 2
+    bound = isinstance(getattr(trainer, "optimiser", None), optim.Optimizer)
+    return table and not bound and on_outputs(trainer.requirements)
 
 
 def _held_out(task: Task, given: Any, ids: Any, decides: bool, merge: bool) -> Task:

@@ -12,6 +12,7 @@ from selfhealing.api.requirements import Part, Task, numbered
 from selfhealing.api.threat import Bounds, Corruption
 from selfhealing.harness.kinds.requirements.experiment import Requirements
 from selfhealing.harness.kinds.requirements.held_out import without_copies
+from selfhealing.harness.kinds.requirements.independence import with_doubts
 from selfhealing.harness.kinds.requirements.tasks import loaded, named_within
 
 
@@ -28,7 +29,8 @@ def variants(experiment: Requirements) -> dict[str, Task]:
         if experiment.labelled is not None and experiment.labelled < len(task.train):
             known = torch.randperm(len(task.train)) < experiment.labelled
             task = replace(task, train=replace(task.train, labelled=known))
-        task = without_copies(task) if experiment.confidence and experiment.requirements else task
+        if experiment.confidence and experiment.requirements:
+            task = without_copies(with_doubts(task, None, experiment.independent))
         found = {}
         for each in experiment.planted:
             options = describe("corruption", each)

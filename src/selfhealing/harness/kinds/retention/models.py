@@ -47,7 +47,7 @@ class ModelSequence:
         notes = {
             "format": FORMAT,
             "widths": self.classifier.widths,
-            "encoding": self.encoding.model_dump(mode="json"),
+            "encoding": self.encoding.stored(),
             "classes": self.classes,
         }
         Record({"sequence": self.weights}, notes).save(path, "widths")

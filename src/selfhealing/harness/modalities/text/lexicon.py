@@ -16,6 +16,8 @@ import numpy as np
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
+from selfhealing._tables.disclosure import FEWEST_HOLDERS
+
 _UNSEEN = 0.2
 """The count of a word that the tokenizer has and the training texts don't."""
 _FIRST_LETTER = 0.01
@@ -100,15 +102,24 @@ class Lexicon:
 def word_weights(
     texts: Iterable[Iterable[str]], labels: Sequence[int], vocabulary: Iterable[str]
 ) -> dict[str, float]:
-    """Each word's count, raised by how much it says about the class."""
+    """Weigh each word by its count, raised by how much it says about the class.
+
+    The lexicon is saved, and a rare word may be a name or an id. So a word outside the tokenizer's
+    `vocabulary` is kept only if it is in several different texts.
+    """
     classes = max(labels) + 1
     counts = defaultdict[str, Counter[int]](Counter)
-    for words, label in zip(texts, labels, strict=True):
-        for word in set(words):
+    distinct = set[frozenset[str]]()
+    for words, label in zip(map(frozenset, texts), labels, strict=True):
+        distinct.add(words)
+        for word in words:
             counts[word][label] += 1
+    holders = Counter(word for words in distinct for word in words)
     prior = np.bincount(labels, minlength=classes) / len(labels)
     weights = dict.fromkeys(vocabulary, _UNSEEN)
     for word, own in counts.items():
+        if word not in weights and holders[word] < FEWEST_HOLDERS:
+            continue
         shares = _PRIOR_TEXTS * prior
         shares[list(own)] += list(own.values())
         telling = float(np.abs(shares / shares.sum() - prior).sum()) ** 2
