@@ -10,7 +10,8 @@ get Welch's test, unpaired.
 
 Whatever the approved run covers and this one doesn't fails the gate: a row, a figure, a sample, an
 attack, or a lower `effort`. So keep `seed` fixed if you use `samples`, and give a changed defence
-the approved one's `label`. Likewise `class=*` fails if the model has a class with no test sample.
+the approved one's `name` or `label`. Likewise `class=*` fails if one of the model's classes has no
+test sample.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,10 +1,13 @@
 """What a verdict says of its cost, and how often it is met where there is room."""
 
+from threading import Lock
+
 import numpy as np
 import pytest
 from sklearn.dummy import DummyClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 import selfhealing as sh
 from benchmarks import requirements_power
@@ -35,6 +38,13 @@ def test_a_model_that_meets_its_level_by_giving_one_answer_is_named():
         model = sh.ConstrainedClassifier([{"name": "recall", "level": 0.95}]).fit(x[:, 3:], y)
     assert (model.result_.met, model.result_.nearly_constant) == (True, True)
     assert "nearly constant" in sh.audit(y, model.predict(x[:, 3:]), y, parity(0.1)).verdict
+
+
+def test_train_has_a_plain_model_unless_the_model_cannot_be_copied():
+    model = nn.Linear(5, 2)
+    assert "plain" in sh.train(model, TWO.draw(400, 0), parity(0.2), epochs=2).baselines
+    model.lock = Lock()
+    assert [*sh.train(model, TWO.draw(400, 0), parity(0.2), epochs=2).baselines] == ["constant"]
 
 
 def test_a_regressor_that_is_flattened_is_named():

@@ -94,6 +94,13 @@ def test_interpolated_rows_are_noticed_however_they_come(way, tmp_path, command)
     assert "made from others" in verdict
 
 
+def test_interpolated_rows_are_noticed_when_rounded_shuffled_and_split():
+    x, y = weak_signal(2000, 0)
+    x, y = shuffled(*smote((x[:, :4] * [12, 30, 200, 8]).round(), y))
+    model = sh.ConstrainedClassifier(RECALL, epochs=2).fit(x[:3000].astype(int), y[:3000])
+    assert "made from others" in model.result_.verdict
+
+
 def test_oversampling_the_training_rows_alone_is_no_doubt():
     training, new = smote(*weak_signal(400, 0)), weak_signal(2000, 1)
     wanted = [{"name": "recall", "level": 0.2}]

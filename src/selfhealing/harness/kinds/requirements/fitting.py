@@ -113,9 +113,12 @@ def on_outputs(constraints: Sequence[Constraint]) -> bool:
     return all(getattr(constraint, "from_predictions", False) for constraint in constraints)
 
 
-def plain_trainer(trainer: Any, model: nn.Module, task: Task) -> Callable[[], nn.Module]:
+def plain_trainer(trainer: Any, model: nn.Module, task: Task) -> Callable[[], nn.Module] | None:
     """Give a function that trains a copy of `model`, as it is now, without requirements."""
-    copy = deepcopy(model)
+    try:
+        copy = deepcopy(model)
+    except (TypeError, RuntimeError):  # it holds a lock, say, so there is no plain model
+        return None
 
     def trained() -> nn.Module:
         few = task.train.samples.take(slice(4))[0].to(*placement(copy))

@@ -17,7 +17,7 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from selfhealing._tables.copies import as_few_columns, originals, shows_copies
-from selfhealing._tables.synthetic import has_synthetic_rows
+from selfhealing._tables.synthetic import has_rounded_synthetic_rows, has_synthetic_rows
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import measured
 from selfhealing.api.requirements import Task, squared_error
@@ -35,6 +35,7 @@ APPENDED = (
     "Oversampled rows can't show that anything is met: give the original rows or, if these are all "
     "real, set `independent`.",
 )
+ROUNDED = ("one class's rows look made from others, as by SMOTE, and then rounded", APPENDED[1])
 COARSE = (
     "many rows are equal, and may be copies",
     "Nothing is met until the rows are known to be of different people: give ids or, if no row "
@@ -72,10 +73,13 @@ def with_doubts(
     classes = labels.numpy() if by_class else np.zeros(len(table))
     owners = originals(table) if people is None else people.numpy()
     tested = np.arange(len(table)) >= len(table) - len(parts[-1])
-    if has_synthetic_rows(_numbers(inputs), classes, owners, tested):
+    numbers = _numbers(inputs)
+    if has_synthetic_rows(numbers, classes, owners, tested):
         return doubted(task, SYNTHETIC)
     if independent:
         return task
+    if has_rounded_synthetic_rows(numbers, classes, owners, tested):
+        return doubted(task, ROUNDED)
     if task.held_out is None or task.encoding is not None:  # the rows are of one table
         order = torch.cat([part.samples.ids for part in parts]).argsort().numpy()
         if _balanced_by_a_block(classes[order], owners[order]):
