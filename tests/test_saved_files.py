@@ -192,6 +192,7 @@ def table_network():
 
 
 CONTROLLERS = {
+    "default": {},
     "subspace": {"embedding": {"name": "pca", "rank": 2}},
     "threat": {"threat": {"eps": 1}, "bounds": None, "trainer": {"epochs": 1}},
 }
@@ -204,6 +205,17 @@ def test_a_saved_controller_holds_no_sample(name, tmp_path):
     one_by_one = DataLoader(TensorDataset(X, model(X).argmax(1)), batch_size=1)
     sh.save(sh.heal(model, one_by_one, **CONTROLLERS[name]), tmp_path / "saved")
     assert leaks(tmp_path / "saved") == []
+
+
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_an_export_holds_neither_its_example_nor_a_path(suffix, tmp_path):
+    if suffix == "onnx":
+        pytest.importorskip("onnxscript")
+    healed = sh.heal(table_network(), (X, LABELS), **CONTROLLERS["subspace"])
+    sh.export(healed, path := tmp_path / f"healed.{suffix}", X[:4])
+    assert leaks(path) == []
+    folders = [str(Path(module.__file__).parent).encode() for module in (sh, torch)]
+    assert not any(folder in part for part in contents(path.read_bytes()) for folder in folders)
 
 
 def test_a_checkpoint_holds_no_sample(tmp_path):

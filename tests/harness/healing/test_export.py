@@ -22,6 +22,7 @@ LAWS = {
             "sites": ["blocks.0", "blocks.1"],
         },
     ),
+    "idle pid": ("cnn", {"embedding": {"name": "tucker", "rank": 3}, "controller": "pid"}),
     "network": ("cnn", FITTED),
     "affine": ("deep", FITTED),
 }
@@ -61,7 +62,7 @@ def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["riccati", "affine"])
+@pytest.mark.parametrize("name", ["riccati", "affine", "idle pid"])
 def test_onnx_runtime_agrees(name, request, tmp_path):
     pytest.importorskip("onnxscript")
     healed, x = healed_by(name, request)

@@ -13,7 +13,7 @@ import torch
 from scipy import stats
 
 from selfhealing.harness.core.paths import short_paths
-from selfhealing.harness.core.stats import Comparison, Interval, holm, partly_paired, unpaired
+from selfhealing.harness.core.stats import Interval, holm, unpaired
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.gate import Gate
 
@@ -95,6 +95,16 @@ def test_taking_anything_out_of_a_run_never_turns_a_failure_into_a_pass(project,
     for number, kept in enumerate(cuts):
         np.savez(project / "set.npz", x=x[kept], y=y[kept])
         assert not gated(f"cut-{number}", *against, "--samples", 400)[1]["passed"]
+
+
+def test_a_bound_on_every_class_fails_if_one_has_no_sample(project, gated):
+    arguments = "--set", "threats=[{eps=0}]", "--samples", 400, "--require", "clean[class=*]>=0.3"
+    assert gated("whole", *arguments)[0] == 0
+    with np.load(project / "set.npz") as stored:
+        x, y = stored["x"], stored["y"]
+    np.savez(project / "set.npz", x=x[y != 9], y=y[y != 9])
+    status, _, said = gated("cut", *arguments)
+    assert (status, "no test sample is of the class 9" in said) == (1, True)
 
 
 def without_a_row(run):
@@ -219,12 +229,6 @@ def test_other_kinds_fail_only_on_a_change_for_the_worse(kind, figure):
 
 
 def test_the_tests_equal_scipys():
-    before, after = torch.arange(40) < 30, torch.arange(40) < 19
-    fisher = stats.fisher_exact([[30, 10], [19, 21]]).pvalue
-    assert partly_paired(Comparison(0, 0, 1), before, after) == (-1, pytest.approx(fisher))
-    sure = torch.ones(5)  # samples that say nothing either way
-    mcnemar = stats.binomtest(9, 11).pvalue
-    assert partly_paired(Comparison(9, 2, 0), sure, sure) == (1, pytest.approx(mcnemar))
     one, other = torch.randn(5), 2 * torch.randn(8) + 1
     welch = stats.ttest_ind(one, other, equal_var=False).pvalue
     assert unpaired(*map(Interval.of_mean, (one, other))) == pytest.approx(welch, rel=1e-4)

@@ -73,5 +73,6 @@ class PredictionFile(Options):
             found["within"] = pd.DataFrame({n: spelt_alike(frame[n], missing) for n in within})
         if self.ids is not None:
             found["ids"] = frame[find_column(self.ids, frame.columns)].astype(str).str.strip()
+        found["features"] = frame.astype(str)
         found = {key: each.reset_index(drop=True) for key, each in found.items()}
         return {"y_true": None, **found, "groups": by_group if groups else None}

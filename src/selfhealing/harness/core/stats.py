@@ -96,23 +96,6 @@ def _outcomes(rates: Tensor) -> Tensor:
     return rates > torch.rand(len(rates), generator=torch.Generator().manual_seed(0))
 
 
-def partly_paired(shared: Comparison, before: Tensor, after: Tensor) -> tuple[int, float]:
-    """The direction and the exact p-value of a change, where each side also has its own samples.
-
-    It adds McNemar's count on the `shared` samples to Fisher's on those of `before` and `after`.
-    """
-    if not (len(before) and len(after)):
-        return int(np.sign(shared.gained - shared.lost)), shared.p_value
-    changed, own = shared.gained + shared.lost, int(_outcomes(after).sum())
-    right, total = own + int(_outcomes(before).sum()), len(before) + len(after)
-    chances = np.convolve(
-        stats.binom.pmf(np.arange(changed + 1), changed, 0.5),
-        stats.hypergeom.pmf(np.arange(len(after) + 1), total, right, len(after)),
-    )
-    fewer, more = chances[: shared.gained + own + 1].sum(), chances[shared.gained + own :].sum()
-    return int(np.sign(fewer - more)), min(1.0, 2 * float(min(fewer, more)))
-
-
 def unpaired(before: Interval, after: Interval) -> float:
     """The p-value of Welch's test, from two estimates and the widths of their intervals."""
     if min(before.n, after.n) < 2:

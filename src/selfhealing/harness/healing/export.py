@@ -175,6 +175,9 @@ def _as_pt2(
 ) -> tuple[bytes, _Runner]:
     module = program.module()
     program.example_inputs = None  # which are the user's samples, and would be saved
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # which has the user's paths and lines of code
     torch.export.save(program, content := io.BytesIO())
 
     def run(inputs: _Inputs) -> list[Tensor]:
@@ -193,6 +196,8 @@ def _as_onnx(
         program, (), dynamo=True, input_names=inputs, output_names=outputs, verbose=False
     )
     assert converted is not None
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # which have the user's paths and lines of code
     content = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 

@@ -1,7 +1,7 @@
 """`save` and `load`: a fitted controller as one safetensors file, without the model's weights."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -90,6 +90,8 @@ def to_record(healed: Healed) -> Record:
 
 def from_record(record: Record, model: nn.Module) -> Healed:
     recipe = Recipe(**record.notes["recipe"])
+    if recipe.smoothing is None:  # 0.2.0 stored each column's extremes, which are users' cells
+        recipe = replace(recipe, bounds=None)
     sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)

@@ -135,6 +135,8 @@ class _Step(nn.Module):
             past = (None, total, previous)[which] if self.exact else None
             return values if past is None else values.add(past, alpha=1 if which == 1 else -1)
 
+        if not (self.shares or self.down.numel()):  # ONNX can't reshape the empty products
+            return state
         g = state + self.pull if self.shares else state
         for which, share in self.shares:
             g = g.add(signal(state, which), alpha=-share)

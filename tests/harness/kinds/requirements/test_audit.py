@@ -121,6 +121,17 @@ def test_the_command_exits_by_the_verdict_and_keeps_names_as_text(command, tmp_p
     assert audit("--require", "demographic-party=0.1")[0] == 2
 
 
+def test_the_command_tells_rows_apart_by_the_files_other_columns(command, tmp_path):
+    table, file = (
+        TABLE.assign(income=np.random.default_rng(0).normal(size=4000)),
+        tmp_path / "a.csv",
+    )
+    for rows, status in ((table, 0), (pd.concat([table] * 5), 1)):
+        rows.assign(number=range(len(rows))).to_csv(file, index=False)
+        options = "--group", "sex", "--require", "demographic-parity=0.15"
+        assert command("audit", file, *options)[0] == status
+
+
 def test_na_is_a_region_beside_eu_and_is_missing_beside_words(command, tmp_path):
     TABLE.to_csv(file := tmp_path / "said.csv", index=False)
     _, out, _ = command("audit", file, "--group", "region", "--json")

@@ -103,6 +103,8 @@ class _Study:
         for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
             number, overhead = len(out.rows), self.overheads[place]
             row = out.add(self.setting, candidate.name, overhead, result, ids, column, place, marks)
+            if "by_class" in row and (absent := subject.absent_classes(result.samples["label"])):
+                row["absent_classes"] = absent
             if self.setting.experiment.save_adversarial:
                 stem, size = (
                     f"{ADVERSARIAL}/row-{number}",

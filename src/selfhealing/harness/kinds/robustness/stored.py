@@ -46,6 +46,7 @@ def describe(row: Mapping[str, Any]) -> RowSummary:
         (threat, row["threat"]),
         row.get("by_class", ()),
         dict.fromkeys(("robust", "clean", *EXTRAS), 1),
+        row.get("absent_classes", ()),
     )
 
 

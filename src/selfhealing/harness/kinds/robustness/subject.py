@@ -1,6 +1,6 @@
 """One setting's model, trained if the experiment asks, with its data and its defences."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -65,6 +65,14 @@ class Subject:
         """The samples to run on, and each one's place in its data set."""
         chosen = _subset(samples, self.experiment.samples, self.experiment.seed)
         return self.modality.read(chosen, self.model), chosen.ids
+
+    def absent_classes(self, labels: Iterable[int]) -> list[str]:
+        """Name the model's classes that none of `labels` is."""
+        with frozen(self.model, 0):
+            few = self.modality.prepare(self.model, self.test.take(slice(2))[0])[0]
+            count = self.modality.scorer(self.model, few)(few).shape[1]
+        names = dict(enumerate(self.classes))
+        return [names.get(label, str(label)) for label in sorted({*range(count)} - {*labels})]
 
     def fit(self, defence: Defence) -> Healed:
         if self.kept.get("fitted to") != (key := digest(self.model, self.identity, self.fitting)):
