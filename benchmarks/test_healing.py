@@ -49,7 +49,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def fit(count, embedding):
-    sh.heal(network(4), Stream(count), embedding=embedding)
+    sh.heal(network(4), Stream(count), embedding=embedding, task="classes")
 
 
 @pytest.mark.parametrize("embedding", ["pca", "tucker"])

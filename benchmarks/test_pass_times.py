@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BRIEF = {
     "fitted against a threat": {"eps": 2 / 255, "minutes": 0.05, "max_drop": 0.9},
     "feedback": {"trainer": {"samples": 64}, "max_drop": 0.9},
+    "feedback, inside its dead band": {"trainer": {"samples": 64}, "max_drop": 0.9},
 }
 
 
@@ -20,6 +21,8 @@ BRIEF = {
 def models():
     data = cifar().train.take(slice(200))
     healed = {name: sh.heal(resnet(), data, **options) for name, options in BRIEF.items()}
+    healed["feedback"].law.dead_band.edge.fill_(-torch.inf)
+    healed["feedback, inside its dead band"].law.dead_band.edge.fill_(torch.inf)
     return {"plain": resnet(), **healed}
 
 
@@ -32,4 +35,4 @@ def test_a_pass(benchmark, models, size, name):
     with torch.no_grad():
         scores = benchmark.pedantic(model, (x,), rounds=20 + 200 // size, warmup_rounds=2)
         if isinstance(model, Healed):  # a controller that does nothing would be timed as free
-            assert not torch.equal(scores, model.model(x))
+            assert torch.equal(scores, model.model(x)) == ("dead band" in name)
