@@ -81,8 +81,7 @@ class TensorHealer(Healer):
         return read
 
     def _for_feedback(self, model: nn.Module, read: FittingData) -> FittingData:
-        """Keep a sample of the data that fits in memory, and find its range."""
-        read = read.thinned(_room(read.example))
+        """Find the data's range and, where it has no labels, the model's own answers."""
         if not read.labelled:  # the model's own answers show which classes are rare
             scorer, size = self.scorer(model, read.example), len(read.example)
             answers = [scorer(x).argmax(1).cpu() for x, _ in batches(read.samples, model, size)]
@@ -111,9 +110,11 @@ class TensorHealer(Healer):
     ) -> tuple[Healer, FittingData]:
         given = [getattr(self.modality, key) for key in ("tolerance", "ignore_index")]
         options = task_options(model, data, *given)
+        unnamed = _is_feedback(settings) and settings.threat is None
+        if unnamed and not options:
+            data = data.thinned(_room(data.example))
         _check_task(model, data, options, settings)
         if not options:
-            unnamed = _is_feedback(settings) and settings.threat is None
             return self, self._for_feedback(model, data) if unnamed else data
         if _is_feedback(settings):
             raise InputError(
