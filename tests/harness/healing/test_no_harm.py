@@ -219,6 +219,14 @@ def test_a_classifier_needs_no_labels_or_else_its_task(mlp, digits):
         sh.heal(mlp, digits.train, task="masks")
 
 
+def test_a_weak_published_classifier_needs_no_labels(real_models, real_data):
+    from benchmarks.subjects import Published
+
+    real_data("cifar10-200.npz")
+    model, samples = Published("cifar-cnn-a-adv.pth", "linf", 0, 0).load()
+    assert quietly_healed(model, samples.take()[0], trainer={"samples": 64}).sites
+
+
 @pytest.mark.parametrize("left_over", [2, 3, 4])
 def test_shifted_inputs_are_fitted_whatever_the_last_batch_holds(left_over):
     model, train, (x, _) = problem(0, 600)

@@ -26,8 +26,8 @@ from selfhealing.harness.inputs.scorer import Scorer, run_checked
 _ENOUGH = 512
 """The number of samples that the outputs are judged on."""
 _STANDS_OUT = 1.4
-"""The lead of the highest output, over that in the outputs' mirror image. Small trained
-classifiers had 1.5 to 4.3 unless they were weak, and regressors and embeddings 0.7 to 1.2."""
+"""The mean lead of the highest output, over that in the outputs' mirror image. Small trained
+classifiers had 1.5 to 3.2 unless they were weak, and regressors and embeddings 0.7 to 1.25."""
 _LEAST_NEGATIVE = 0.25
 """Counts and rectified features stand out above too, but unlike logits they are never negative."""
 _STEADY_SUM, _FEW_OUTPUTS = 0.2, 10
@@ -78,13 +78,13 @@ def _are_like_logits(scores: Tensor) -> bool:
         return False
     if any(((total - 1).abs() < 1e-2).all() for total in (scores.exp().sum(1), scores.sum(1))):
         return True
-    lead, mirrored_lead = _median_lead(scores), _median_lead(2 * scores.mean(0) - scores)
+    lead, mirrored_lead = _mean_lead(scores), _mean_lead(2 * scores.mean(0) - scores)
     if lead > _STANDS_OUT * mirrored_lead and (scores < 0).double().mean() > _LEAST_NEGATIVE:
         return True
     steady_sum = scores.sum(1).var() < _STEADY_SUM * scores.var(0).sum()
     return bool(steady_sum) and scores.shape[1] <= _FEW_OUTPUTS
 
 
-def _median_lead(scores: Tensor) -> float:
+def _mean_lead(scores: Tensor) -> float:
     first, second = scores.topk(2, dim=1).values.T
-    return float((first - second).median())
+    return float((first - second).mean())
