@@ -22,7 +22,6 @@ LAWS = {
             "sites": ["blocks.0", "blocks.1"],
         },
     ),
-    "idle pid": ("cnn", {"embedding": {"name": "tucker", "rank": 3}, "controller": "pid"}),
     "network": ("cnn", FITTED),
     "affine": ("deep", FITTED),
 }
@@ -62,7 +61,7 @@ def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["riccati", "affine", "idle pid"])
+@pytest.mark.parametrize("name", ["riccati", "affine"])
 def test_onnx_runtime_agrees(name, request, tmp_path):
     pytest.importorskip("onnxscript")
     healed, x = healed_by(name, request)
@@ -70,6 +69,19 @@ def test_onnx_runtime_agrees(name, request, tmp_path):
     for size in (1, 64):
         found = onnx_scores(tmp_path / "healed.onnx", input=x[:size])
         torch.testing.assert_close(found, healed(x[:size]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_pid_step_that_keeps_every_feature_exports_to_onnx(tmp_path):
+    pytest.importorskip("onnxscript")
+    model, x = (
+        nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(72, 3)),
+        torch.rand(40, 1, 8, 8),
+    )
+    options = {"embedding": {"name": "tucker", "rank": 3}, "controller": "pid", "sites": ["input"]}
+    sh.export(healed := sh.heal(model, x, **options), tmp_path / "healed.onnx", x)
+    found = onnx_scores(tmp_path / "healed.onnx", input=x)
+    torch.testing.assert_close(found, healed(x), atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -10,11 +10,15 @@ import torch
 from scipy import optimize, special, stats
 from torch import Tensor
 
+from selfhealing._models.classes import are_rare
+
 RISK = 0.05
 """The chance that a stated bound is too low."""
 _FALSE_OBJECTION = 0.3
 """The chance of objecting to some class, if each loses exactly what it may. It is large because a
 needless objection only weakens the controller a little, and a class has few samples."""
+_FALSE_RARE_OBJECTION = 0.5
+"""The same among the rare classes, whose loss the overall bound hardly notices."""
 _NODES = (np.arange(400) + 0.5) / 400
 """The quantiles at which the rate of mended samples is integrated over."""
 
@@ -53,7 +57,7 @@ class Allowance:
             bound = upper_confidence_bound(moved, self.risk)
             demands[f"up to {bound:.1%} of the spread of the output {name!r}"] = bound
         if len((classes := cost.by_class()).names):
-            shown = classes.least_loss(_FALSE_OBJECTION / len(classes.names))
+            shown = classes.least_loss()
             worst = int(shown.argmax())
             words = f"{classes.drops[worst]:.1%} of class {classes.names[worst]}'s accuracy"
             demands[words] = float(shown[worst]) / self.class_factor
@@ -137,8 +141,12 @@ class ClassCounts:
         drops: np.ndarray = (self.spoiled - self.mended) / self.samples
         return drops
 
-    def least_loss(self, risk: float) -> np.ndarray:
+    def least_loss(self) -> np.ndarray:
         """Return Clopper and Pearson's lower bound on each class's net loss."""
+        rare = are_rare(torch.from_numpy(self.samples)).numpy()
+        risk = np.where(
+            rare, _FALSE_RARE_OBJECTION / max(1, rare.sum()), _FALSE_OBJECTION / len(rare)
+        )
         net = self.spoiled - self.mended
         bounds = stats.beta.ppf(risk, net.clip(min=1e-9), self.samples - net + 1)
         return np.where(net > 0, bounds, 0.0)
