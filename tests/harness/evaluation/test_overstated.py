@@ -250,7 +250,7 @@ def test_every_view_runs_on_activations_that_work_in_place(mlp, data, activation
 
 
 @pytest.mark.slow
-def test_an_example_that_hides_inside_the_dead_band_is_found(cnn, digits):
+def test_an_example_that_hides_inside_the_dead_band_is_found(cnn, digits, tmp_path):
     """Inside the band the model answers alone, so this attack stays there."""
     (x, y), eps = digits.test.take(slice(200)), 0.1
     healed = sh.heal(cnn, digits.train, trainer={"samples": 12_000})
@@ -263,5 +263,7 @@ def test_an_example_that_hides_inside_the_dead_band_is_found(cnn, digits):
         points = points.detach() + 0.3 * eps * (1 - step / 100) * slope.sign()
         points = points.clamp(x - eps, x + eps).clamp(0, 1)
         survives &= healed(points).argmax(1) == y
-    robust = torch.tensor(sh.evaluate(healed, (x, y), eps=eps).samples["robust"].tolist())
-    assert (robust & ~survives).sum() <= 1
+    sh.export(healed, tmp_path / "healed.pt2", x)
+    for given in (healed, tmp_path / "healed.pt2"):
+        robust = torch.tensor(sh.evaluate(given, (x, y), eps=eps).samples["robust"].tolist())
+        assert (robust & ~survives).sum() <= 1

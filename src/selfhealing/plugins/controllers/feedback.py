@@ -113,7 +113,7 @@ class _Pass:
 
     def _apply_dead_band(self, error: Tensor) -> None:
         band = self.law.dead_band
-        oddness = band(error.detach())
+        oddness = band(error)
         # An error that overflowed says nothing about which control would help.
         controlled = (oddness > band.edge) & oddness.isfinite()
         if torch.compiler.is_compiling() or not controlled.all():

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from selfhealing._torch.intercept import Intercept
 from selfhealing.api.attack import Forward
-from selfhealing.api.control import DeadBandLaw
 from selfhealing.api.scores import class_scores, main_tensor, score_tensor
 from selfhealing.api.threat import Region
 from selfhealing.harness.healing.healed import Healed
@@ -21,9 +20,6 @@ from selfhealing.harness.modalities.tensors.head import Tail
 from selfhealing.harness.modalities.tensors.surrogates import Surrogate, with_gradient_of
 
 Scores = Callable[[Tensor], Tensor]
-_CROSSING_COST, _EDGE_MARGIN = 2.0, 0.03
-"""The cost of a unit of oddness beyond a dead band's edge, in the scores' standard deviations, and
-how far before the edge it starts. Costs of 1 to 3 broke the same samples on small networks."""
 
 
 def intercepted(
@@ -184,29 +180,5 @@ def low_running_loss(model: Scorer, healed: Healed) -> Forward:
         scores = model.through(partial(healed.altered, alter=watch), inputs)
         effort = torch.stack(list(efforts.values())).sum(0)[: len(inputs)]
         return scores, 0.2 * scores.detach().flatten(1).std(1) * (effort + 1e-6).log()
-
-    return forward
-
-
-def on_one_side_of_the_dead_band(model: Scorer, healed: Healed, inside: bool) -> Forward:
-    """The exact scores, and a cost for being on the other side of the dead band's edge.
-
-    The control jumps at that edge, which no gradient shows. An example may need either side.
-    """
-    law = healed.law
-    assert isinstance(law, DeadBandLaw)
-
-    def forward(inputs: Tensor) -> tuple[Tensor, Tensor]:
-        oddness: list[Tensor] = []
-
-        def watch(index: int, state: Tensor, steered: Tensor) -> Tensor:
-            if index == 0:
-                oddness.append(law.dead_band(law.first_errors(state)))
-            return steered
-
-        scores = model.through(partial(healed.altered, alter=watch), inputs)
-        beyond = (oddness[-1][: len(inputs)] - law.dead_band.edge) * (1 if inside else -1)
-        unit = scores.detach().flatten(1).std(1)
-        return scores, _CROSSING_COST * unit * (beyond + _EDGE_MARGIN).relu()
 
     return forward

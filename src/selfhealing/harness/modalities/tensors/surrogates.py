@@ -17,7 +17,7 @@ from selfhealing._torch.intercept import Intercept
 WEIGHTED = {"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d", "convolution"}
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix"}
 _SAWTOOTH = {"frac", "remainder", "fmod", "mod"}
-_COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
+COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 _EXPORTS = {"numpy", "array", "tolist", "item"}
 _CLIPS = {"clamp", "clip", "hardtanh", "relu6", "hardsigmoid"}
 
@@ -143,8 +143,8 @@ class Repair(Surrogate):
             stood_in = with_gradient_of(result.detach(), soft)
             return args[0].copy_(stood_in) if result is copy else stood_in
         result = run(*args)
-        if name in _COMPARISONS:
-            gap = (args[0] - args[1]) * _COMPARISONS[name]
+        if name in COMPARISONS:
+            gap = (args[0] - args[1]) * COMPARISONS[name]
             self._soft[result] = torch.sigmoid(gap / (0.25 * _width(gap)))
         elif (
             isinstance(result, Tensor)

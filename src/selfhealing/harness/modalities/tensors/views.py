@@ -16,8 +16,9 @@ knowledge of your classes. TorchScript is traced first, so that its operations c
 - If the model ends in a softmax, or disguises its logits, the attacks read the logits before that
   step, with losses that ignore scale.
 - If the model came from `heal`, the attacks also try the undefended model's examples, the gradient
-  with the controls held constant, and a loss that keeps the controller quiet. If it has a dead
-  band, every survivor is attacked once from each side of its edge.
+  with the controls held constant, and a loss that keeps the controller quiet.
+- If the model compares a statistic of the whole sample with a threshold, as a dead band or a
+  detector does, every survivor is attacked once from each side of that threshold.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,6 @@ from selfhealing._models.outside import is_black_box
 from selfhealing._torch.memory import is_out_of_memory
 from selfhealing._torch.state import seeded
 from selfhealing.api.attack import Forward, Target
-from selfhealing.api.control import DeadBandLaw
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.scores import has_bfloat16
@@ -41,6 +41,7 @@ from selfhealing.api.threat import Region
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.modalities.tensors import forwards
+from selfhealing.harness.modalities.tensors.branches import sides_of_branches
 from selfhealing.harness.modalities.tensors.head import find_head
 from selfhealing.harness.modalities.tensors.probe import Health, dead_values, health
 from selfhealing.harness.modalities.tensors.quantised import Dequantised, dequantised
@@ -166,6 +167,7 @@ class _Surveyor:
         self._inside_the_bounds(exact)
         self._float_twin(watched, exact)
         self._surrogates(watched, head, softmax)
+        self._branches(watched)
         self._add(
             "jittered", forwards.jittered(cast(forwards.Scores, target.rough.forward), self.region)
         )
@@ -177,15 +179,25 @@ class _Surveyor:
                 finding
             )
 
+    def _branches(self, model: Scorer) -> None:
+        found = self.found
+        if not found.differentiable or _solves(model):  # a solver's own tests are no thresholds
+            return
+        try:
+            sides = list(sides_of_branches(model, self.region))
+        except Exception as error:  # a model can fail in any way when it is watched
+            if is_out_of_memory(error):
+                raise
+            found.failures["thresholds"] = brief(error)
+            return
+        for name, forward in sides:
+            if found.health(name, forward, self.region):
+                found.views.append(View(name, replace(found.real, forward=forward)))
+
     def _against_control(self, healed: Healed) -> None:
         model, found = self.model, self.found
         self._add("controls held", forwards.controls_held(model, healed))
         self._add("low loss", forwards.low_running_loss(model, healed))
-        if isinstance(healed.law, DeadBandLaw) and healed.law.dead_band.edge.isfinite():
-            for name, inside in (("inside the dead band", True), ("outside the dead band", False)):
-                forward = forwards.on_one_side_of_the_dead_band(model, healed, inside)
-                if found.health(name, forward, self.region):
-                    found.views.append(View(name, replace(found.real, forward=forward)))
         cheap = partial(model.through, healed.unsolved)
         if _solves(model) and found.health("", cheap, self.region):
             found.shortcut = View("without the solver", replace(found.real, forward=cheap))
