@@ -21,7 +21,7 @@ from selfhealing._registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.cost import Allowance, CleanCost
-from selfhealing.harness.modalities.text.lexicon import Lexicon
+from selfhealing.harness.modalities.text.lexicon import Lexicon, word_weights
 from selfhealing.harness.modalities.text.speller import Pieces, Speller
 from selfhealing.harness.modalities.text.votes import Ballots, best_scale
 from selfhealing.harness.modalities.text.word_control import WordControl
@@ -144,6 +144,11 @@ def test_too_few_texts_for_the_allowance_change_nothing(trained, tokenizer, revi
         healed = sh.heal(trained, reviews, tokenizer=tokenizer, threat="edits")
     texts = [*reviews[0][:20], "the plot was sueprb"]
     torch.testing.assert_close(logits(healed, tokenizer, texts), logits(trained, tokenizer, texts))
+
+
+def test_a_rare_word_is_known_only_if_a_dictionary_has_it():
+    texts = [["kowalski", "dithering"], *[["vloggy", str(number)] for number in range(5)]]
+    assert word_weights(texts, [0, 1] * 3, ["film"]).keys() == {"film", "dithering", "vloggy"}
 
 
 def test_votes_are_safe_at_twice_their_weight():

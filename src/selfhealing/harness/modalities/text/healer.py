@@ -29,6 +29,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.util import find_spec
 from os import PathLike, fspath
 from typing import Any, ClassVar
 
@@ -40,7 +41,8 @@ from selfhealing._progress.display import track
 from selfhealing._registry.lookup import build, name_of
 from selfhealing.api.control import Learnable, Site
 from selfhealing.api.data import Listed, Samples
-from selfhealing.api.errors import InputError, brief
+from selfhealing.api.errors import InputError, NotInstalledError, brief
+from selfhealing.api.hooks import extra
 from selfhealing.api.reader import Reader, Tokens, probe_ids
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.text import TextSource, TextTrainer
@@ -106,6 +108,8 @@ class TextHealer(Healer):
             raise InputError("texts take the pca or tucker embedding, or residual with a threat")
         if (trainer := settings.trainer) is None:
             return
+        if find_spec("lemminflect") is None:
+            raise NotInstalledError(f"fitting against a threat needs lemminflect: {extra('text')}")
         name, own = name_of("trainer", trainer), getattr(trainer, "attack", None)
         if not isinstance(trainer, TextTrainer) or own is None:
             raise InputError(f"the trainer {name} attacks no texts, so it would ignore the threat")

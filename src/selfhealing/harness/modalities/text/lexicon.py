@@ -105,8 +105,11 @@ def word_weights(
     """Weigh each word by its count, raised by how much it says about the class.
 
     The lexicon is saved, and a rare word may be a name or an id. So a word outside the tokenizer's
-    `vocabulary` is kept only if it is in several different texts.
+    `vocabulary` is kept only if it is in several different texts, or in an English dictionary.
+    Without those, rare but real words would be mended into others.
     """
+    from lemminflect import getAllLemmas  # it imports spaCy if it can, which takes seconds
+
     classes = max(labels) + 1
     counts = defaultdict[str, Counter[int]](Counter)
     distinct = set[frozenset[str]]()
@@ -118,7 +121,7 @@ def word_weights(
     prior = np.bincount(labels, minlength=classes) / len(labels)
     weights = dict.fromkeys(vocabulary, _UNSEEN)
     for word, own in counts.items():
-        if word not in weights and holders[word] < FEWEST_HOLDERS:
+        if word not in weights and holders[word] < FEWEST_HOLDERS and not getAllLemmas(word):
             continue
         shares = _PRIOR_TEXTS * prior
         shares[list(own)] += list(own.values())
