@@ -16,8 +16,8 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import header, parser, row, wanted
 from benchmarks.resnet_healing import cifar, resnet
-from selfhealing._registry.defences import defended
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.defences import defended
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.storage import Record, Store

@@ -16,7 +16,7 @@ from benchmarks.measure import header, percent, row
 from selfhealing.api.reader import TextTarget
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.stats import Comparison, Share
-from selfhealing.harness.kinds.robustness.subject import Subject
+from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
 

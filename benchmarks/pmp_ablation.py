@@ -12,7 +12,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import header, parser, percent, row
 from benchmarks.resnet_healing import cifar
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import Target
 from selfhealing.api.threat import Ball
 from selfhealing.harness.core.stats import Share

@@ -30,7 +30,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import selfhealing as sh
 from benchmarks.measure import header, row
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 
 CASES = [
     ("compas", "race", 0.05, True),

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import selfhealing as sh
 from benchmarks.measure import header, percent, row
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.harness.core.stats import Share
 
 REQUIREMENTS = {

@@ -11,7 +11,7 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import in_own_process
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 
 
 def fit(rows):

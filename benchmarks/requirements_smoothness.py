@@ -16,7 +16,7 @@ from torch import nn
 
 import selfhealing as sh
 from benchmarks.measure import header, row
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.harness.core.stats import Interval
 
 ROOM, GOAL, ORIGINS = torch.tensor([20.0, 10.0]), torch.tensor([19.0, 1.0]), ([1, 9], [14, 1])

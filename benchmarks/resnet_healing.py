@@ -17,8 +17,8 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, header, parser, percent, row
 from benchmarks.subjects import Published
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.data import Splits
 from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.trainers import erm

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from scipy import optimize, special
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Observation
-from selfhealing.harness.kinds.retention.population import Population
+from selfhealing.harness.retention.population import Population
 
 HORIZON, USERS, STARTS = 50, 1000, 24
 COLUMN = {

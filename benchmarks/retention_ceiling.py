@@ -8,12 +8,12 @@ fresh draws of the users, under the constants that were fitted to the paper's ER
 
 import torch
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.core.stats import Interval
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import RetentionSystem
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import RetentionSystem
 
 HORIZON, DRAWS, EPISODES = 50, 100, 2
 

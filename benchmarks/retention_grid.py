@@ -6,9 +6,9 @@ The grid was fixed before any policy ran on it, and its draw of the blobs is use
 from itertools import product
 
 from selfhealing.api.options import parse
-from selfhealing.harness.kinds.retention.experiment import Retention
-from selfhealing.harness.kinds.retention.metrics import summary
-from selfhealing.harness.kinds.retention.study import trials
+from selfhealing.harness.retention.experiment import Retention
+from selfhealing.harness.retention.metrics import summary
+from selfhealing.harness.retention.study import trials
 
 BLOBS = [((30, -30), 0), ((45, -45), 0), ((90, -90), 0), ((60, -15), 4)]
 GENTLE = {"steepness": 40, "stay_low": 0.9, "join_low": 0.045, "join_high": 0.145}

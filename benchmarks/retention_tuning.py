@@ -9,9 +9,9 @@ experiment's own, and no test row has a say.
 import sys
 from pathlib import Path
 
-from selfhealing._registry.lookup import describe
+from selfhealing._internal.registry.lookup import describe
 from selfhealing.api.retention import density_loss
-from selfhealing.harness.kinds.retention.study import trials
+from selfhealing.harness.retention.study import trials
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
 

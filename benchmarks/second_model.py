@@ -6,8 +6,8 @@ import transformers
 
 import selfhealing as sh
 from benchmarks.measure import parser, row
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.harness.training.cache import train_once
 
 THREAT = {"norm": "linf", "eps": 0.1}

@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.data import Samples, Splits
 from selfhealing.harness.core.identity import package_digest
 from selfhealing.harness.core.storage import Record

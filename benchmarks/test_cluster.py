@@ -5,7 +5,7 @@ import time
 import pytest
 
 from selfhealing.harness.runs.runner import read_experiment, run_experiment
-from selfhealing.harness.workers.cluster import connected
+from selfhealing.harness.runs.workers.cluster import connected
 
 EXPERIMENT = """
 data = "fashion-mnist"

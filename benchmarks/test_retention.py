@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.table import TableRows
-from selfhealing.harness.kinds.retention.metrics import summary
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import BudgetedSimulator, RetentionSystem
-from selfhealing.harness.kinds.retention.study import trials
+from selfhealing.harness.retention.metrics import summary
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.study import trials
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
 

@@ -8,7 +8,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import in_own_process
 from benchmarks.overhead import text_overhead
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.reader import Reader
 from selfhealing.plugins.attacks.text.recipes import DeepWordBug, load_textattack
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import selfhealing as sh
 from benchmarks.measure import header, percent, row
 from benchmarks.subjects import MODELS
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.inputs.texts import reader_of
 

@@ -12,9 +12,9 @@ import selfhealing as sh
 from benchmarks.measure import autoattack_survivors, header, parser, row, wanted
 from benchmarks.overhead import overhead
 from benchmarks.subjects import CNN, Subject
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.kinds.robustness.figures import three_numbers
+from selfhealing.harness.robustness.figures import three_numbers
 from selfhealing.harness.training.cache import prepared_model
 
 BASE = Subject("fashion-mnist", CNN, "erm", "linf", 0.1, epochs=4)

@@ -12,7 +12,7 @@ import selfhealing as sh
 from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
 from benchmarks.subjects import FAST_FGSM, FAST_PGD, REPORTED, TUNING, Published
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.modalities.tensors import views
+from selfhealing.harness.evaluation.suite import views
 
 
 def main():

@@ -10,7 +10,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import counted, header, parser, row, wanted
 from benchmarks.subjects import FAST_FGSM, REPORTED, Published
-from selfhealing.harness.modalities.tensors import views
+from selfhealing.harness.evaluation.suite import views
 
 SUBJECTS = [FAST_FGSM, *(each for each in REPORTED if isinstance(each, Published))]
 PIXELS = {"mnist": 5, "cifar": 2, "resne": 1}

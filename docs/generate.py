@@ -9,23 +9,23 @@ from typing import Literal, get_args, get_origin
 import typer
 from pydantic import BaseModel
 
-from selfhealing._registry.lookup import build, installed
+from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.claim import Misprint
 from selfhealing.cli.main import app
 from selfhealing.cli.plugins import options_of
 
-_KINDS = "selfhealing.harness.kinds"
+_HARNESS = "selfhealing.harness"
 _TABLES = {
     "Every experiment": "selfhealing.harness.runs.kinds:Experiment",
-    "Robustness": f"{_KINDS}.robustness.experiment:Robustness",
-    "A defence": f"{_KINDS}.robustness.experiment:Defence",
+    "Robustness": f"{_HARNESS}.robustness.experiment:Robustness",
+    "A defence": f"{_HARNESS}.robustness.experiment:Defence",
     "Smoothing": "selfhealing.harness.healing.smoothing:Smoothing",
     "Tuning": "selfhealing.harness.healing.settings:Tuning",
     "A norm ball": "selfhealing.api.threat:Ball",
-    "Retention": f"{_KINDS}.retention.experiment:Retention",
-    "Requirements": f"{_KINDS}.requirements.experiment:Requirements",
-    "Clients": f"{_KINDS}.requirements.clients:Clients",
-    "Navigation": f"{_KINDS}.navigation.study:Navigation",
+    "Retention": f"{_HARNESS}.retention.experiment:Retention",
+    "Requirements": f"{_HARNESS}.requirements.experiment:Requirements",
+    "Clients": f"{_HARNESS}.requirements.clients:Clients",
+    "Navigation": f"{_HARNESS}.requirements.navigation.study:Navigation",
 }
 _FILLED_IN = {"kind", "embedding", "controller"}
 """Keys that get their default before their schema checks them."""

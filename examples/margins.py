@@ -15,7 +15,7 @@ import selfhealing as sh
 from selfhealing.api.attack import Target
 from selfhealing.api.threat import Ball
 from selfhealing.datasets.cifar import CIFAR10
-from selfhealing.harness.report.plots import panels
+from selfhealing.harness.runs.pages.plots import panels
 from selfhealing.plugins.attacks.pgd import PGD
 from selfhealing.plugins.models.resnet20 import published_resnet20
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.cli.main import main
 from selfhealing.datasets.digits import Digits
 from selfhealing.plugins.models.small import CNN, MLP

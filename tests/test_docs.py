@@ -20,7 +20,7 @@ import pytest
 import selfhealing as sh
 from benchmarks import figures
 from docs import generate
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.harness.runs.runner import read_experiment
 
 ROOT = Path(__file__).parents[1]

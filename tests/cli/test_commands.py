@@ -6,7 +6,7 @@ import sys
 import pytest
 import tomli
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.harness.runs.source import locate, read_settings
 
 PLUGIN = """

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.cli.main import main
-from selfhealing.harness.modalities.tensors.modality import Tensors
+from selfhealing.harness.tensors.modality import Tensors
 
 MODEL = """
 import torch

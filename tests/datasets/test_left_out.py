@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.datasets.frames import read_frame
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.control import Law
 from selfhealing.api.retention import Plan
 from selfhealing.plugins.attacks.pgd import PGD

@@ -17,14 +17,14 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
+from selfhealing.api.cost import Allowance, CleanCost
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.cost import Allowance, CleanCost
-from selfhealing.harness.modalities.text.lexicon import Lexicon, word_weights
-from selfhealing.harness.modalities.text.speller import Pieces, Speller
-from selfhealing.harness.modalities.text.votes import Ballots, best_scale
-from selfhealing.harness.modalities.text.word_control import WordControl
+from selfhealing.harness.text.lexicon import Lexicon, word_weights
+from selfhealing.harness.text.speller import Pieces, Speller
+from selfhealing.harness.text.votes import Ballots, best_scale
+from selfhealing.harness.text.word_control import WordControl
 from selfhealing.plugins.attacks.text.edits import Edits
 
 EDITS = {"threat": "edits", "max_drop": 0.05}

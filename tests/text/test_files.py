@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.datasets.texts.own import HubTexts
 
 TEXTS = ['"Quite" good, I say; yes', "NA", "007", "", "café\nau lait"]

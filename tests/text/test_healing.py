@@ -7,8 +7,8 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 
 import selfhealing as sh
+from selfhealing.api.cost import Allowance
 from selfhealing.api.reader import Reader
-from selfhealing.harness.healing.cost import Allowance
 
 TUCKER = {"name": "tucker", "rank": 9}
 PID = {"name": "pid", "ki": 0.5, "c": 0.1}

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import selfhealing as sh
-from selfhealing._language.prompt import Prompt
-from selfhealing._registry.lookup import build
+from selfhealing._internal.language.prompt import Prompt
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.reader import Reader, TextTarget
 from selfhealing.api.words import within_share
 

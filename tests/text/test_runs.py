@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader
 from selfhealing.api.text import Texts

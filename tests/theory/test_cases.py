@@ -5,7 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.stats import beta
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.claim import Illustrated, equal
 from selfhealing.theory.control.draws import norm
 from selfhealing.theory.control.manifolds import curved

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.cli.verify import EXAMPLES
 from selfhealing.theory.runner import verify
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.plugins.controllers.gains import Greedy, Riccati
 from selfhealing.plugins.controllers.lqr import Feedback
 from selfhealing.plugins.embeddings.pca import Subspace

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from selfhealing._registry.lookup import Entry, installed
+from selfhealing._internal.registry.lookup import Entry, installed
 from selfhealing.api.claim import Check, Misprint, at_most, equal
 from selfhealing.api.hooks import Ref
 from selfhealing.theory.runner import verify

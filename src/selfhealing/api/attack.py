@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from selfhealing._torch.memory import is_out_of_memory
+from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing.api.criterion import Criterion, Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import Region

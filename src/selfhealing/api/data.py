@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.memory import release_freed_memory
+from selfhealing._internal.torch.memory import release_freed_memory
 from selfhealing.api.errors import InputError
 
 IGNORED = -100

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Constraint, Contrast, Part, Requirement, Task

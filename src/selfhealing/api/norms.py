@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from selfhealing._torch.precision import running_sum
+from selfhealing._internal.torch.precision import running_sum
 from selfhealing.api.region import Norm, Region, per_sample
 
 _INTERIOR_SHARE = 0.15

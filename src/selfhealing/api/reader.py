@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from selfhealing._language.prompt import Prompt
+from selfhealing._internal.language.prompt import Prompt
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores, has_bfloat16, placement

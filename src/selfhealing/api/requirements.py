@@ -10,8 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from selfhealing._tables.encoding import Encoding
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.tables.encoding import Encoding
+from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores, placement, task_loss

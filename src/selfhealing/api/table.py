@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from selfhealing._tables.encoding import Encoding
+from selfhealing._internal.tables.encoding import Encoding
 from selfhealing.api.data import Samples, Splits
 
 

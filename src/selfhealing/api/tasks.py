@@ -36,7 +36,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfhealing._torch.precision import lower_median
+from selfhealing._internal.torch.precision import lower_median
 from selfhealing.api.criterion import Criterion, Goal, MultiLabel, Targeted
 from selfhealing.api.data import IGNORED
 from selfhealing.api.scores import amount_scores, pixel_scores

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from selfhealing._tables.encoding import folded
+from selfhealing._internal.tables.encoding import folded
 from selfhealing.api.options import Plugin
 from selfhealing.api.reader import Reader, Text, TextTarget
 

@@ -86,7 +86,7 @@ def audit(
 
     from selfhealing.api.options import parse
     from selfhealing.datasets.tables.predictions import PredictionFile
-    from selfhealing.harness.kinds.requirements.audit import audit as audited
+    from selfhealing.harness.requirements.audit import audit as audited
 
     columns = {"prediction": prediction, "label": label or None, "previous": previous, "ids": ids}
     columns |= {"scores": scores, "sample_weight": sample_weight}

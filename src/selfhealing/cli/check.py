@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from selfhealing._progress.display import track
-from selfhealing._registry.lookup import Entry, installed
+from selfhealing._internal.progress.display import track
+from selfhealing._internal.registry.lookup import Entry, installed
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import relative_to
 from selfhealing.cli.display import print_table, progress
-from selfhealing.harness.report.parts import Table
+from selfhealing.harness.runs.pages.parts import Table
 from selfhealing.harness.runs.source import overridden
 
 

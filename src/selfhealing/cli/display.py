@@ -9,8 +9,8 @@ from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.text import Text
 
-from selfhealing._progress.display import showing
-from selfhealing.harness.report.parts import Table
+from selfhealing._internal.progress.display import showing
+from selfhealing.harness.runs.pages.parts import Table
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace what is at --out, and keep no copy of it.")

@@ -131,7 +131,7 @@ def evaluate(
 
 
 def _checked(settings: dict[str, Any]) -> Any:
-    from selfhealing.harness.kinds.robustness.experiment import on_texts
+    from selfhealing.harness.robustness.experiment import on_texts
     from selfhealing.harness.runs.runner import checked_experiment
 
     if "threats" not in settings and not on_texts(settings):

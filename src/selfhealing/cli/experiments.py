@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.cli.display import print_table
-from selfhealing.harness.report.parts import Table
+from selfhealing.harness.runs.pages.parts import Table
 from selfhealing.harness.runs.source import locate, read_text
 
 

@@ -27,7 +27,7 @@ def export(
     """Write a run's healed model as one file that runs without this package."""
     from selfhealing.harness.core.storage import write_result
     from selfhealing.harness.healing import export as exporting
-    from selfhealing.harness.kinds.robustness.shipping import healed_of_run
+    from selfhealing.harness.robustness.shipping import healed_of_run
     from selfhealing.harness.runs.ledger import Ledger
 
     exporting.check_format(file := out or folder / "healed.pt2")

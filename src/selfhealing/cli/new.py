@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from selfhealing._registry.lookup import plugin_kind
+from selfhealing._internal.registry.lookup import plugin_kind
 from selfhealing.scaffold import write_package
 
 

@@ -7,11 +7,11 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from selfhealing._registry.lookup import Entry, installed, plugin_kind
+from selfhealing._internal.registry.lookup import Entry, installed, plugin_kind
 from selfhealing.api.errors import InputError
 from selfhealing.api.hooks import HOOKS
 from selfhealing.cli.display import print_table
-from selfhealing.harness.report.parts import Table
+from selfhealing.harness.runs.pages.parts import Table
 
 
 def plugins(

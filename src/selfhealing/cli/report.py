@@ -32,9 +32,9 @@ def report(
 ) -> None:
     """Write one page or table that compares runs. Two robustness runs get a paired test."""
     from selfhealing.harness.core.storage import starts_with_mark, write_result
-    from selfhealing.harness.report.plots import save_plots
     from selfhealing.harness.runs import export
     from selfhealing.harness.runs.folder import StoredRun
+    from selfhealing.harness.runs.pages.plots import save_plots
     from selfhealing.harness.runs.paper import over_seeds, paper_table, wide
     from selfhealing.harness.runs.report import details, results_of, write_report
 

@@ -78,7 +78,7 @@ def execute(
         from selfhealing.harness.runs.gate import Gate
         from selfhealing.harness.runs.report import headline
         from selfhealing.harness.runs.runner import run_experiment
-        from selfhealing.harness.workers.cluster import connected
+        from selfhealing.harness.runs.workers.cluster import connected
 
         gate = Gate(bounds, StoredRun.open(against) if against else None)
         with redirect_stdout(sys.stderr), progress():  # users' own code may print

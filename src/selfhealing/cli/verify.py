@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from selfhealing._progress.display import track
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.progress.display import track
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.errors import InputError
 from selfhealing.cli.display import print_table, progress
 

@@ -14,7 +14,7 @@ import openpyxl
 import pandas as pd
 from pyarrow import ArrowException, parquet
 
-from selfhealing._tables.encoding import column_key, find_column
+from selfhealing._internal.tables.encoding import column_key, find_column
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.datasets.left_out import left_out
 

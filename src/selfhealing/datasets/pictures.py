@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
-from selfhealing._models.prepared import Geometry
+from selfhealing._internal.models.prepared import Geometry
 from selfhealing.api.errors import InputError, brief
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")

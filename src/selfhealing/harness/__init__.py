@@ -1,1 +1,1 @@
-"""Everything that drives plugins: the registry, healing, evaluation, runs and reports."""
+"""The code that runs plugins. Each folder is one of the product's jobs."""

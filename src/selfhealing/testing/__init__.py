@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from selfhealing._registry.lookup import build, installed, plugin_kind
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build, installed, plugin_kind
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
 from selfhealing.testing import attacks, control, defences, learning, retention, statements
 

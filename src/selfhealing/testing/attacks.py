@@ -16,7 +16,7 @@ from selfhealing.api.text import Rewriter
 from selfhealing.api.threat import Ball, Corruption, Region, Threat
 from selfhealing.harness.evaluation.evaluate import evaluate
 from selfhealing.harness.evaluation.judge import guarded
-from selfhealing.harness.modalities.tensors.proposals import validate_proposals
+from selfhealing.harness.evaluation.proposals import validate_proposals
 from selfhealing.testing import toys
 
 _BALLS = (Ball(eps=0.3), Ball(norm="l2", eps=2), Ball(norm="l1", eps=10))

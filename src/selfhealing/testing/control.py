@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.control import Controller, DeadBandLaw, Embedding
 from selfhealing.api.errors import brief
 from selfhealing.harness.healing.files import restored_law, to_record

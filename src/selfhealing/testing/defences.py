@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._registry.defences import defended
+from selfhealing._internal.registry.defences import defended
 from selfhealing.api.scores import class_scores
 from selfhealing.harness.core.guard import frozen, restored
 from selfhealing.testing import toys

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
 from selfhealing.api.requirements import Batch, Constraint, Part, Task
 from selfhealing.api.scores import class_scores, task_loss

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import Dynamics, Policy, State
 from selfhealing.api.table import TableRows
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.testing import toys
 
 _USERS, _HORIZON, _STEPS = 40, 3, 24

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader

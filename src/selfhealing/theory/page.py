@@ -5,11 +5,11 @@ from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.claim import Illustrated, Plot
-from selfhealing.harness.report.page import write_page
-from selfhealing.harness.report.parts import Picture, Section, Table
-from selfhealing.harness.report.plots import panels, picture
+from selfhealing.harness.runs.pages.page import write_page
+from selfhealing.harness.runs.pages.parts import Picture, Section, Table
+from selfhealing.harness.runs.pages.plots import panels, picture
 from selfhealing.theory.runner import Outcome, StatementResult
 from selfhealing.theory.summary import case_lines, overview, violation, worst
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from selfhealing._registry.lookup import build, installed
+from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.claim import Check, Claim, ClaimComparison, Misprint
 from selfhealing.api.errors import brief
 from selfhealing.theory.search import Counterexample, Search, search

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields, is_dataclass
 from math import isfinite
 from typing import Any
 
-from selfhealing.harness.report.parts import Table
+from selfhealing.harness.runs.pages.parts import Table
 from selfhealing.theory.runner import Outcome, StatementResult
 from selfhealing.theory.search import Counterexample
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._tables.encoding import Categorical, Encoding, Numeric
+from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric
 from selfhealing.plugins.threats.column_limits import Columns
 
 

@@ -7,7 +7,7 @@ import selfhealing as sh
 from benchmarks.zoo import ZOO, Rounding, by_hand
 from selfhealing.api.criterion import Criterion, MultiLabel
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.modalities.tensors.findings import from_counts
+from selfhealing.harness.evaluation.suite.findings import from_counts
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 
 THREAT = """
 import torch

@@ -12,7 +12,7 @@ from torch import nn
 import selfhealing as sh
 from benchmarks.subjects import FAST_FGSM
 from selfhealing.api.scores import margin
-from selfhealing.harness.modalities.tensors.surrogates import Skip
+from selfhealing.harness.evaluation.suite.surrogates import Skip
 
 
 def codes(result):

@@ -6,9 +6,9 @@ import torch
 from selfhealing.api.attack import Target
 from selfhealing.api.threat import Ball
 from selfhealing.harness.evaluation.judge import Judge
-from selfhealing.harness.modalities.tensors import trials
-from selfhealing.harness.modalities.tensors.default_suite import Suite
-from selfhealing.harness.modalities.tensors.views import Survey
+from selfhealing.harness.evaluation.suite import trials
+from selfhealing.harness.evaluation.suite.default_suite import Suite
+from selfhealing.harness.evaluation.suite.views import Survey
 
 
 @pytest.mark.parametrize(("early", "lucky_round"), [([38, 39], 2), ([38, 39], 3), ([], 1)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.plugins.trainers.erm import ERM
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from selfhealing.harness.healing.cost import Allowance, CleanCost, upper_confidence_bound
+from selfhealing.api.cost import Allowance, CleanCost, upper_confidence_bound
 
 
 def changes(spoiled, mended, unchanged):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples
 from selfhealing.harness.healing import dividing
-from selfhealing.harness.healing.cost import Allowance
 
 
 @pytest.mark.parametrize("count", [60, 900])

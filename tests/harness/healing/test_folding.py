@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import selfhealing as sh
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.harness.healing.folding import Step
 from selfhealing.harness.healing.rollout import bind
 

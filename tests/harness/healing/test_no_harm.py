@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import selfhealing as sh
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 
 FRESH = 20_000
 QUICK = {"samples": 6000}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import selfhealing as sh
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 
 BASKETS = """
 import torch

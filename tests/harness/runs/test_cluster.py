@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.modalities.tensors.modality import Tensors
-from selfhealing.harness.workers import serialization
-from selfhealing.harness.workers.cluster import connected
+from selfhealing.harness.runs.workers import serialization
+from selfhealing.harness.runs.workers.cluster import connected
+from selfhealing.harness.tensors.modality import Tensors
 from selfhealing.plugins.attacks.pgd import PGD
 
 pytest.importorskip("distributed")

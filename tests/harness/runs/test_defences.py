@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.plugins.trainers.guarded import GuardedTraining
 
 PLUGIN = """

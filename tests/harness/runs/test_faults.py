@@ -19,7 +19,7 @@ KILLER = """
 import os, random, shutil, signal, sys, time
 from pathlib import Path
 from selfhealing.harness.core import stats
-from selfhealing.harness.modalities.tensors.modality import Tensors
+from selfhealing.harness.tensors.modality import Tensors
 from selfhealing.harness.runs import runner
 
 stats._MOST_PAIRS, Tensors.shard_size, runner.write_report = 3, lambda *_: 10, lambda *_: None

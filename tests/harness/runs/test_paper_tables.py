@@ -8,13 +8,13 @@ import tomli
 from PIL import Image
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build, installed
+from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.data import IGNORED
 from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
 from selfhealing.harness.core import stats
-from selfhealing.harness.modalities.tensors import default_suite as suite
+from selfhealing.harness.evaluation.suite import default_suite as suite
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate, read_settings
 from selfhealing.harness.runs.sweep import flattened, settings

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.harness.inputs.table_threats import on_table
 from selfhealing.harness.inputs.threats import parse_threat
 

@@ -4,7 +4,7 @@ import torch
 import selfhealing as sh
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.threat import Ball
-from selfhealing.harness.modalities.tensors.forwards import reduced
+from selfhealing.harness.evaluation.suite.forwards import reduced
 from selfhealing.plugins.attacks.cascade import Cascade
 
 

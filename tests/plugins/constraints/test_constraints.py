@@ -6,7 +6,7 @@ from sklearn.datasets import make_moons
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples
 from selfhealing.api.measurement import measured
 from selfhealing.api.requirements import Part, Task

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import selfhealing as sh
+from selfhealing.harness.evaluation.suite.surrogates import Repair
 from selfhealing.harness.healing.rollout import bind
-from selfhealing.harness.modalities.tensors.surrogates import Repair
 from selfhealing.plugins.controllers.pmp import Problem
 
 SITES = ["input", "0", "1"]

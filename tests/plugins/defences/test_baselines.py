@@ -9,8 +9,8 @@ from PIL import Image
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.defences import defended
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.defences import defended
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples, Splits
 from selfhealing.testing import problems, toys
 

@@ -18,9 +18,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer, MaxAbsScaler, OneHotEncoder, StandardScaler
 
 import selfhealing as sh
-from selfhealing._models.categories import known_categories
-from selfhealing.harness.modalities.tensors import exact, programs
-from selfhealing.harness.modalities.tensors.modality import Tensors
+from selfhealing._internal.models.categories import known_categories
+from selfhealing.harness.evaluation.trees import exact, programs
+from selfhealing.harness.tensors.modality import Tensors
 
 BOOSTED = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1}
 LIGHT = {**BOOSTED, "verbose": -1, "min_child_samples": 3, "min_data_per_group": 2}

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from selfhealing import InputError
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples, Splits
 from selfhealing.plugins.models.weights import load_weights
 

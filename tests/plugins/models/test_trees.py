@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import selfhealing as sh
-from selfhealing.harness.modalities.tensors import exact
+from selfhealing.harness.evaluation.trees import exact
 
 SMALL = {"n_estimators": 6, "max_depth": 3, "random_state": 0}
 ALONE = {**SMALL, "n_jobs": 1}

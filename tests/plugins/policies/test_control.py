@@ -7,9 +7,9 @@ from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
 from selfhealing.api.table import TableRows
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import BudgetedSimulator, RetentionSystem
-from selfhealing.harness.kinds.retention.yardstick import best_fixed
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.plugins.dynamics.churn import Bernoulli
 from selfhealing.plugins.dynamics.word_of_mouth import WordOfMouth
 from selfhealing.plugins.policies.control import OptimalControl

@@ -6,8 +6,8 @@ import torch
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
 from selfhealing.plugins.dynamics.churn import Bernoulli
 from selfhealing.plugins.policies import reinforcement
 from selfhealing.plugins.policies.advantages import discounted

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._progress import display as progress
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.progress import display as progress
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.harness.training.cache import train_once
 from selfhealing.harness.training.checkpoints import checkpointing
 from selfhealing.plugins.trainers import loop

@@ -3,7 +3,7 @@ import torch
 from scipy import special, stats
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.plugins.models.small import MLP
 from selfhealing.plugins.trainers.risks import cvar, log_sum_exp, lp_norm
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.harness.training.cache import prepared_model
 from selfhealing.plugins.trainers.erm import ERM, _shifted_and_mirrored
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from selfhealing._tables.encoding import categories_of, missing_in
+from selfhealing._internal.tables.encoding import categories_of, missing_in
 from selfhealing.api.errors import InputError
 from selfhealing.datasets.left_out import left_out
 

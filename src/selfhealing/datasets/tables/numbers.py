@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from selfhealing._tables.encoding import folded
+from selfhealing._internal.tables.encoding import folded
 from selfhealing.api.errors import InputError
 
 _UNITS = re.compile(r"[$€£¥%]")

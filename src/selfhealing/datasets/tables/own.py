@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pandas as pd
 
-from selfhealing._tables.encoding import Encoding
+from selfhealing._internal.tables.encoding import Encoding
 from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.api.options import UserPath
 from selfhealing.api.table import GroupedTable

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from selfhealing._tables.encoding import MISSING, find_column, folded
+from selfhealing._internal.tables.encoding import MISSING, find_column, folded
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, UserPath
 from selfhealing.datasets.frames import read_frame

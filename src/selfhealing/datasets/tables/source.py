@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from selfhealing._tables.copies import originals
-from selfhealing._tables.encoders import fitted_encoding
-from selfhealing._tables.encoding import (
+from selfhealing._internal.tables.copies import originals
+from selfhealing._internal.tables.encoders import fitted_encoding
+from selfhealing._internal.tables.encoding import (
     JOINER,
     MISSING,
     Categorical,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from selfhealing._tables.encoding import find_column
+from selfhealing._internal.tables.encoding import find_column
 from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.datasets.frames import read_frame, within_limits
 from selfhealing.datasets.texts.labelled import LABELS

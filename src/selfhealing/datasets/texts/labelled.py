@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from selfhealing._tables.encoding import MISSING, column_key, find_column
+from selfhealing._internal.tables.encoding import MISSING, column_key, find_column
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Text
 from selfhealing.api.text import Texts, TextSplits, label_name

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import backend_settings, in_eval_mode, seeded
+from selfhealing._internal.torch.state import backend_settings, in_eval_mode, seeded
 from selfhealing.api.errors import InputError
 
 _MOST_COPIED = 2**26
@@ -63,23 +63,6 @@ def _same(now: Tensor | None, old: Tensor) -> bool:
         return False
     found, old = now.detach().cpu().to_dense(), old.to_dense()
     return found.equal(old) or bool(((found == old) | (found.isnan() & old.isnan())).all())
-
-
-@contextmanager
-def own_random_stream(device: torch.device) -> Iterator[None]:
-    """Keep a model that seeds torch's generators from deciding what is drawn after the block."""
-    apart = None if device.type == "cpu" else torch.get_device_module(device)
-    own, other = torch.get_rng_state(), apart and apart.get_rng_state(device)
-    try:
-        yield
-    finally:
-        if not torch.get_rng_state().equal(own) or (
-            apart and not apart.get_rng_state(device).equal(other)
-        ):
-            torch.set_rng_state(own)
-            torch.default_generator.manual_seed(following := int(torch.randint(2**62, ())))
-            if apart:
-                getattr(apart, "manual_seed_all", apart.manual_seed)(following)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from selfhealing._progress.display import track
+from selfhealing._internal.progress.display import track
 from selfhealing.api.errors import InputError, brief
 from selfhealing.harness.core.identity import digest
 

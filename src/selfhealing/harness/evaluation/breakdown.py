@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from selfhealing.harness.core.stats import CONFIDENCE, Share, holm
-from selfhealing.harness.report.parts import listed
+from selfhealing.harness.runs.pages.parts import listed
 
 PARTS = ("class", "group")
 Part = Mapping[str, Any]

@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from selfhealing.harness.evaluation.breakdown import Part, lowest_first
-from selfhealing.harness.report.plots import as_plain_text, elided, panels, wrapped
+from selfhealing.harness.runs.pages.plots import as_plain_text, elided, panels, wrapped
 
 MOST_SHOWN = 20
 _LONGEST_NAME = 24

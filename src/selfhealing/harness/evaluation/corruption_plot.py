@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from selfhealing.harness.report.plots import legend_below
+from selfhealing.harness.runs.pages.plots import legend_below
 
 
 def corruption_plot(models: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import preparation_of, runnable
-from selfhealing._registry.lookup import Spec
+from selfhealing._internal.models.prepared import preparation_of, runnable
+from selfhealing._internal.registry.lookup import Spec
+from selfhealing._internal.registry.threats import threat_settings, without_target
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
@@ -30,13 +31,7 @@ from selfhealing.harness.inputs.outside import Given, as_tensors
 from selfhealing.harness.inputs.published import pretrained, read_for
 from selfhealing.harness.inputs.table_threats import UNIT
 from selfhealing.harness.inputs.texts import reads_text
-from selfhealing.harness.inputs.threats import (
-    aimed,
-    named_threat,
-    parse_threat,
-    threat_settings,
-    without_target,
-)
+from selfhealing.harness.inputs.threats import aimed, named_threat, parse_threat
 
 
 def evaluate(

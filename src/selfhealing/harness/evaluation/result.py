@@ -17,8 +17,8 @@ from selfhealing.api.tasks import Amounts, Masks
 from selfhealing.harness.core.stats import Comparison, Interval, Share, p_text
 from selfhealing.harness.evaluation.breakdown import adjusted, as_frame, weak_spots
 from selfhealing.harness.inputs.threats import threat_name
-from selfhealing.harness.report.page import table_html
-from selfhealing.harness.report.parts import Table
+from selfhealing.harness.runs.pages.page import table_html
+from selfhealing.harness.runs.pages.parts import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,19 +8,14 @@ import torch
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 
-from selfhealing._registry.fields import Built
+from selfhealing._internal.registry.fields import Built
+from selfhealing._internal.registry.threats import WithTarget, members, without_target
 from selfhealing.api.attack import Attack
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Options
 from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
 from selfhealing.harness.inputs.batches import batches
-from selfhealing.harness.inputs.threats import (
-    BoundsField,
-    WithTarget,
-    members,
-    within,
-    without_target,
-)
+from selfhealing.harness.inputs.threats import BoundsField, within
 
 Effort = Literal["quick", "standard", "thorough"]
 

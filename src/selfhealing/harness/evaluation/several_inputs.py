@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.modality import Modality
 from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds, edges
 from selfhealing.harness.evaluation.settings import test_set
-from selfhealing.harness.inputs.threats import each_threat, threat_settings
+from selfhealing.harness.inputs.threats import each_threat
 
 _MOST_ROWS = 2**24
 """Larger row numbers don't fit in float32."""

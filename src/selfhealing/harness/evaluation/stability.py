@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import Target
 from selfhealing.api.modality import Finding
 from selfhealing.api.scores import placement

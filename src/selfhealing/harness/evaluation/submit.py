@@ -10,8 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import preparation_of
-from selfhealing._progress.display import track
+from selfhealing._internal.models.prepared import preparation_of
+from selfhealing._internal.progress.display import track
+from selfhealing._internal.registry.threats import (
+    WithTarget,
+    members,
+    threat_settings,
+    without_target,
+)
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding, Modality
@@ -29,13 +35,7 @@ from selfhealing.harness.evaluation.worst import Scattered, worst_case
 from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import columns_by_name
 from selfhealing.harness.inputs.task_labels import check_task
-from selfhealing.harness.inputs.threats import (
-    WithTarget,
-    members,
-    threat_name,
-    threat_settings,
-    without_target,
-)
+from selfhealing.harness.inputs.threats import threat_name
 
 _FIRST_COLUMNS = ("target", "prediction", "clean", "oblivious", "robust", "adversarial_prediction")
 _NAMED_COLUMNS = {

@@ -39,8 +39,8 @@ from math import ceil, isfinite
 import torch
 from torch import Tensor
 
+from selfhealing.api.cost import NO_COST, Allowance, CleanCost
 from selfhealing.api.errors import InputError
-from selfhealing.harness.healing.cost import NO_COST, Allowance, CleanCost
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.held_out import HeldOut
 

@@ -24,21 +24,21 @@ from itertools import chain, islice
 
 from torch import nn
 
-from selfhealing._progress.display import track
+from selfhealing._internal.progress.display import track
+from selfhealing._internal.torch.batches import AnyBatch
 from selfhealing.api.control import Controller, Law, Learnable, SignalController, Site, System
+from selfhealing.api.cost import NO_COST, Allowance, CleanCost
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.healing.allowance import check_fixed_size, warn_of_nothing, warn_of_too_few
-from selfhealing.harness.healing.cost import NO_COST, Allowance, CleanCost
 from selfhealing.harness.healing.dividing import STREAM_SHARE, StreamSample
 from selfhealing.harness.healing.embedding_fits import EmbeddingFits
 from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.healer import BATCH_SIZE, FittingData, Healer
 from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.settings import SUBSPACE_ALLOWANCE, HealSettings
-from selfhealing.harness.inputs.batches import AnyBatch
 
 _SHARES = [0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.985]
 _SHARES += [0.99, 0.993, 0.995, 0.997, 0.998, 0.999, 0.9995, 0.9999, 0.99999, 1.0]

@@ -11,11 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from selfhealing._models.classes import are_rare, rare_class_members
-from selfhealing._tables.copies import as_few_columns, originals
+from selfhealing._internal.models.classes import are_rare, rare_class_members
+from selfhealing._internal.tables.copies import as_few_columns, originals
+from selfhealing._internal.torch.batches import AnyBatch, batch_size_for, joined
+from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples
-from selfhealing.harness.healing.cost import Allowance
-from selfhealing.harness.inputs.batches import AnyBatch, batch_size_for, joined
 
 STREAM_SHARE = 0.2
 _MOST_HELD = 2000

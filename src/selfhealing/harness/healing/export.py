@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from selfhealing._models.outputs import other_outputs, output_tensors, scores_in
-from selfhealing._torch.precision import without_autocast
+from selfhealing._internal.models.outputs import other_outputs, output_tensors, scores_in
+from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
 from selfhealing.api.scores import placement

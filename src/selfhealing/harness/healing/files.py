@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import runnable
-from selfhealing._registry.lookup import build, installed
+from selfhealing._internal.models.prepared import runnable
+from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.control import Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement

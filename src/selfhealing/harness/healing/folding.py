@@ -22,7 +22,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from selfhealing._torch.precision import without_autocast
+from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.control import Affine, Law, Site
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen

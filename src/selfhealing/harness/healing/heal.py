@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from selfhealing._models.outside import described, outside_of
-from selfhealing._models.prepared import runnable
-from selfhealing._registry.lookup import Spec, describe
-from selfhealing._torch.precision import without_autocast
-from selfhealing._torch.state import seeded
+from selfhealing._internal.models.outside import described, outside_of
+from selfhealing._internal.models.prepared import runnable
+from selfhealing._internal.registry.lookup import Spec, describe
+from selfhealing._internal.registry.threats import threat_settings
+from selfhealing._internal.torch.precision import without_autocast
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
@@ -23,7 +24,7 @@ from selfhealing.harness.healing.healed import Healed, Recipe
 from selfhealing.harness.healing.healer import Healer, healer_for
 from selfhealing.harness.healing.settings import HealSettings, with_preset
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
-from selfhealing.harness.inputs.threats import named_threat, threat_settings
+from selfhealing.harness.inputs.threats import named_threat
 from selfhealing.harness.training.checkpoints import checkpointing
 
 

@@ -15,7 +15,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.healing.folding import Folds
 from selfhealing.harness.healing.hooks import in_eval_mode_for_a_pass
-from selfhealing.harness.healing.methods import under_control
+from selfhealing.harness.healing.model_methods import under_control
 from selfhealing.harness.healing.rollout import bind, has_gaps
 from selfhealing.harness.healing.traced import TraceableCache
 from selfhealing.harness.inputs.batches import batches

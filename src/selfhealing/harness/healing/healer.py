@@ -13,25 +13,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from selfhealing._models.outputs import other_outputs, scores_in
-from selfhealing._registry.lookup import installed, name_of
+from selfhealing._internal.models.outputs import other_outputs, scores_in
+from selfhealing._internal.registry.lookup import installed, name_of
+from selfhealing._internal.torch.batches import AnyBatch, joined
+from selfhealing._internal.torch.state import own_random_stream
 from selfhealing.api.control import Rollout, Site
+from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples, Splits, class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
-from selfhealing.harness.core.guard import own_random_stream
 from selfhealing.harness.healing.allowance import shrink_to_allowance
-from selfhealing.harness.healing.cost import Allowance
 from selfhealing.harness.healing.dividing import divide
 from selfhealing.harness.healing.healed import Healed, OuterControl
 from selfhealing.harness.healing.held_out import HeldOut
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.settings import THREAT_ALLOWANCE, HealSettings
 from selfhealing.harness.healing.sites import find_sites
-from selfhealing.harness.inputs.batches import AnyBatch, joined
 from selfhealing.harness.inputs.task_labels import fitting_labels
 
 if TYPE_CHECKING:

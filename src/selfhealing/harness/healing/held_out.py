@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.outputs import other_outputs, spread
+from selfhealing._internal.models.outputs import other_outputs, spread
+from selfhealing._internal.torch.batches import AnyBatch
+from selfhealing.api.cost import CleanCost
 from selfhealing.api.data import Samples
 from selfhealing.api.tasks import Masks, criterion_for
-from selfhealing.harness.healing.cost import CleanCost
-from selfhealing.harness.inputs.batches import AnyBatch
 from selfhealing.harness.inputs.task_labels import fitting_labels
 
 _SPREAD_SAMPLES = 256

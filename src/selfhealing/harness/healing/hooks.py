@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.torch.state import in_eval_mode
 
 Hook = Callable[[Any, Any], Any]
 """Maps a module's arguments and output to the output that replaces it."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._models.prepared import Normalise, Prepared
+from selfhealing._internal.models.prepared import Normalise, Prepared
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.healed import Recipe

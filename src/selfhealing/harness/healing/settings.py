@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, PositiveInt
 
-from selfhealing._registry.fields import Built
+from selfhealing._internal.registry.fields import Built
+from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.control import Controller, Embedding
+from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import unknown
 from selfhealing.api.options import Number, Options
 from selfhealing.api.text import Rewriter
-from selfhealing.harness.healing.cost import Allowance
 from selfhealing.harness.healing.smoothing import Smoothing
-from selfhealing.harness.inputs.threats import threat_settings
 
 SUBSPACE_ALLOWANCE = Allowance(0.02, risk=0.01)
 """The risk is small because many ranks and sets of sites are tried on the same samples."""

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
+from selfhealing._internal.models.scorer import run_checked
+from selfhealing._internal.torch.batches import joined
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
 from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.rollout import INPUT
-from selfhealing.harness.inputs.batches import joined
-from selfhealing.harness.inputs.scorer import run_checked
 
 PENULTIMATE = "penultimate"
 _Shapes = dict[str, list[torch.Size | None]]

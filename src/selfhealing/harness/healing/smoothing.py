@@ -21,13 +21,13 @@ from scipy import stats
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfhealing._internal.models.scorer import Scorer
+from selfhealing._internal.torch.batches import batch_size_for
+from selfhealing._internal.torch.state import own_random_stream
 from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import edges
-from selfhealing.harness.core.guard import own_random_stream
 from selfhealing.harness.healing.healed import Healed, OuterControl
-from selfhealing.harness.inputs.batches import batch_size_for
-from selfhealing.harness.inputs.scorer import Scorer
 
 ABSTAIN = -1
 _FIRST_VOTES, _CLEAR_LEAD = 32, 3.3

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfhealing._torch.state import set_mode
+from selfhealing._internal.torch.state import set_mode
 from selfhealing.harness.healing.hooks import Hook
 
 

@@ -1,7 +1,6 @@
 """Users' data, in any of its accepted forms, as checked batches for a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
 
 Batch = tuple[Tensor, Tensor | None]
-AnyBatch = tuple[Any, Tensor | None]
-"""Inputs of any modality, which are a tensor or a list, and their labels."""
 _FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoader"
 
 
@@ -39,17 +36,6 @@ def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) ->
         yield inputs.to(device), None if labels is None else labels.to(device)
     if not seen:
         raise InputError("the data is empty")
-
-
-def joined(parts: Sequence[Any]) -> Any:
-    """Several batches as one."""
-    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [*chain(*parts)]
-
-
-def batch_size_for(inputs: Tensor) -> int:
-    """A batch size that keeps the device busy, and is smaller for large inputs."""
-    most, values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
-    return max(4, min(most, values // inputs[0].numel()))
 
 
 def check_labels(labels: Tensor, classes: int, what: str = "labels") -> None:

@@ -29,7 +29,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import config_of
+from selfhealing._internal.models.prepared import config_of
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.harness.core.stats import Comparison

@@ -33,11 +33,11 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from selfhealing._models.categories import known_categories, with_categories
-from selfhealing._models.estimators import Estimator
-from selfhealing._models.outside import Function, as_array, outside_of
-from selfhealing._models.prepared import preparation_of
-from selfhealing._tables.raw import RawTable
+from selfhealing._internal.models.categories import known_categories, with_categories
+from selfhealing._internal.models.estimators import Estimator
+from selfhealing._internal.models.outside import Function, as_array, outside_of
+from selfhealing._internal.models.prepared import preparation_of
+from selfhealing._internal.tables.raw import RawTable
 from selfhealing.api.errors import InputError
 from selfhealing.api.threat import Ball, over_sample
 from selfhealing.harness.inputs.table_threats import by_column, for_frame

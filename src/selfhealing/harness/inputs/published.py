@@ -29,16 +29,16 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import Dataset as TorchDataset
 
-from selfhealing._models.prepared import Conventions, Geometry, preparation_of
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded, set_mode
+from selfhealing._internal.models.prepared import Conventions, Geometry, preparation_of
+from selfhealing._internal.models.scorer import Scorer
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded, set_mode
 from selfhealing.api.data import Dataset, MaybeUnlabelled, PictureRows, Rows, Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen, restored
 from selfhealing.harness.inputs.labels import output_columns
-from selfhealing.harness.inputs.scorer import Scorer
 from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import within

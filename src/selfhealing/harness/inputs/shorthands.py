@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from selfhealing._models.prepared import Conventions
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.models.prepared import Conventions
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import user_path
 

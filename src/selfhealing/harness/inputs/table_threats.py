@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from selfhealing._tables.encoding import Categorical, Encoding, Numeric
+from selfhealing._internal.registry.threats import members, without_target
+from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.threat import Ball
-from selfhealing.harness.inputs.threats import each_threat, members, parse_threat, without_target
+from selfhealing.harness.inputs.threats import each_threat, parse_threat
 
 UNIT = (0, 1)
 """The default bounds. A table whose limits go by name has none unless they are given."""

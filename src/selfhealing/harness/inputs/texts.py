@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from selfhealing._language.text_function import FunctionReader, TextFunction
+from selfhealing._internal.language.text_function import FunctionReader, TextFunction
 from selfhealing.api.data import Listed, Samples, class_labels
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra

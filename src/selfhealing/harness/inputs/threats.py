@@ -23,7 +23,6 @@ threats gets a `union` row for each model, beside the row of each threat.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -31,8 +30,9 @@ import torch
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
-from selfhealing._registry.corruptions import as_corruption
-from selfhealing._registry.lookup import build, describe, installed
+from selfhealing._internal.registry.corruptions import as_corruption
+from selfhealing._internal.registry.lookup import build, installed
+from selfhealing._internal.registry.threats import Union, WithTarget, members
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import parse
 from selfhealing.api.region import clipped
@@ -43,37 +43,6 @@ _KINDS = ("threat", "corruption")
 _UNNAMED = ("target", "bounds", "channels")
 _RESIZING_ERROR = 1e-5
 """How far outside the bounds, as a share of their range, a value is put down to rounding."""
-
-
-@dataclass(frozen=True)
-class Union:
-    """Threats that a sample must all survive."""
-
-    members: tuple[Any, ...]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"union": [threat_settings(each) for each in self.members]}
-
-
-@dataclass(frozen=True)
-class WithTarget:
-    """A threat whose attacker must reach a given class, or a given class for each sample."""
-
-    threat: Any
-    target: int | str | tuple[int, ...]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {**threat_settings(self.threat), "target": self.target}
-
-
-def members(threat: Any) -> tuple[Any, ...]:
-    return threat.members if isinstance(threat, Union) else (threat,)
-
-
-def without_target(threat: Any) -> Any:
-    return threat.threat if isinstance(threat, WithTarget) else threat
 
 
 def aimed(threat: Any, target: Any) -> Any:
@@ -131,14 +100,6 @@ def parse_threat(spec: Any) -> Any:
         if installed().has(kind, str(table["name"])):
             return aimed(build(kind, table), target)
     raise unknown("threat", table["name"], [n for k in _KINDS for n in installed().entries[k]])
-
-
-def threat_settings(threat: Any) -> dict[str, Any]:
-    """The threat as an experiment file has it."""
-    if type(threat) is Ball:
-        return threat.model_dump(mode="json")
-    own: dict[str, Any] | None = getattr(threat, "settings", None)
-    return own or describe("corruption" if hasattr(threat, "apply") else "threat", threat)
 
 
 def threat_name(settings: Mapping[str, Any]) -> str:

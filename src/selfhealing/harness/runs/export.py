@@ -6,8 +6,8 @@ from unicodedata import name
 
 import pandas as pd
 
-from selfhealing.harness.report.parts import Table
 from selfhealing.harness.runs.folder import StoredRun
+from selfhealing.harness.runs.pages.parts import Table
 
 MARK = "Written by selfhealing"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.options import Options, UserPath
-from selfhealing.harness.report.parts import Section, Table
 from selfhealing.harness.runs.folder import Run, StoredRun
+from selfhealing.harness.runs.pages.parts import Section, Table
 
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from selfhealing.api.errors import InputError
-from selfhealing.harness.report.parts import Table
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import kind_named
+from selfhealing.harness.runs.pages.parts import Table
 
 
 def over_seeds(runs: Sequence[StoredRun], figure: str | None) -> pd.DataFrame:

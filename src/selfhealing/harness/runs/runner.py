@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from selfhealing._registry.lookup import installed
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import installed
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Options, UserPath, parse, relative_to
 from selfhealing.harness.core.storage import Workers

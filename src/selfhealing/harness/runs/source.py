@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli
 
-from selfhealing._registry.lookup import installed
+from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.errors import InputError
 
 MOST_BYTES = 2**20

@@ -12,7 +12,7 @@ import torch
 from platformdirs import user_cache_path
 from torch import nn
 
-from selfhealing._torch.state import seeded, set_mode
+from selfhealing._internal.torch.state import seeded, set_mode
 from selfhealing.api.data import Model, Splits, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
+from selfhealing._internal.progress.checkpoints import Checkpoint, active_checkpoints
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.identity import digest, package_digest

@@ -6,7 +6,7 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from selfhealing._tables.encoding import folded, usual_positive
+from selfhealing._internal.tables.encoding import folded, usual_positive
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.requirements import Batch, Task

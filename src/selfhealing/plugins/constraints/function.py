@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ImportString
 from torch import Tensor
 
-from selfhealing._models.probabilities import AsLogits
+from selfhealing._internal.models.probabilities import AsLogits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task

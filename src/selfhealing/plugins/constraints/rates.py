@@ -7,8 +7,8 @@ import torch
 from pydantic import Field, ImportString
 from torch import Tensor, nn
 
-from selfhealing._models.probabilities import gives_probabilities
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.models.probabilities import gives_probabilities
+from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task

@@ -22,7 +22,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._torch.precision import without_autocast
+from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.control import DeadBandLaw, Law, Rollout, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing._torch.precision import exact, rounded
+from selfhealing._internal.torch.precision import exact, rounded
 from selfhealing.api.control import Law, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.controllers.gains import Regularised

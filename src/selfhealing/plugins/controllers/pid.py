@@ -21,7 +21,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from selfhealing._torch.precision import exact, rounded, without_autocast
+from selfhealing._internal.torch.precision import exact, rounded, without_autocast
 from selfhealing.api.control import Law, Rollout, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number

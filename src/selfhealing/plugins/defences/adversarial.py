@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, model_validator
 from torch import nn
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin

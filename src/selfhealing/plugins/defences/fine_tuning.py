@@ -6,8 +6,8 @@ from typing import Annotated, Any, cast
 from pydantic import BeforeValidator
 from torch import nn
 
-from selfhealing._registry.fields import Built
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.registry.fields import Built
+from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Splits, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from selfhealing._torch.precision import lower_median
+from selfhealing._internal.torch.precision import lower_median
 from selfhealing.plugins.disturbances.grids import uniform
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from selfhealing._tables.encoding import categories_of, find_column
+from selfhealing._internal.tables.encoding import categories_of, find_column
 from selfhealing.api.errors import InputError
 
 ROLES = ("user", "period", "group", "right", "stayed")

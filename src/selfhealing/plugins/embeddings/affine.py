@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._torch.precision import without_autocast
+from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.control import Affine, Site
 from selfhealing.plugins.embeddings.networks import floored_std
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.precision import at_least_single, exact, rounded
+from selfhealing._internal.torch.precision import at_least_single, exact, rounded
 from selfhealing.api.control import Fit, Site
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.embeddings.spectrum import check_positions

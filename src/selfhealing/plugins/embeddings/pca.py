@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing._torch.precision import rounded
+from selfhealing._internal.torch.precision import rounded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.embeddings.spectrum import (

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._torch.precision import rounded
+from selfhealing._internal.torch.precision import rounded
 from selfhealing.api.control import Fit, ModelSummary, Site
 from selfhealing.api.options import Number
 from selfhealing.plugins.embeddings.affine import AffineFeedback, rank_within

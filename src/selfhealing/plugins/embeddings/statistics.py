@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._torch.precision import at_least_single, exact, rounded
+from selfhealing._internal.torch.precision import at_least_single, exact, rounded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin

@@ -11,7 +11,7 @@ import tensorly
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing._torch.precision import rounded
+from selfhealing._internal.torch.precision import rounded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.embeddings.pca import Subspace

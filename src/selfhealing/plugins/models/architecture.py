@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import Normalisation, Normalise, along_channels
+from selfhealing._internal.models.prepared import Normalisation, Normalise, along_channels
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from selfhealing._language.prompt import Prompt
+from selfhealing._internal.language.prompt import Prompt
 from selfhealing.api.errors import InputError
 
 

@@ -13,7 +13,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from selfhealing._language.prompt import Prompt
+from selfhealing._internal.language.prompt import Prompt
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
 from selfhealing.api.reader import Reader

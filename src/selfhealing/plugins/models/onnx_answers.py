@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pandas as pd
 
-from selfhealing._models.outside import with_lead
+from selfhealing._internal.models.outside import with_lead
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.models.onnx_graph import ancestors
 

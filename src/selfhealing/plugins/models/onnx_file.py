@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.outside import Outside, as_array, as_tensor, in_batches_of
+from selfhealing._internal.models.outside import Outside, as_array, as_tensor, in_batches_of
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import is_map, main_tensor, named_output, score_tensor
 from selfhealing.plugins.models.onnx_answers import Answers, answers_of, class_names

@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.memory import is_out_of_memory
+from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing.api.errors import InputError, brief
 from selfhealing.plugins.models.onnx_operators import OPERATORS, tensor_of
 from selfhealing.plugins.models.onnx_windows import Unsupported

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._models.outside import Outside, in_batches_of
+from selfhealing._internal.models.outside import Outside, in_batches_of
 from selfhealing.api.errors import InputError, brief
 from selfhealing.plugins.models.pt2_operators import operator_of, strided
 from selfhealing.plugins.models.published import JOINED_P_VALUE, ModelFile, with_p_value_apart

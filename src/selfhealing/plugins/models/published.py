@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from torch import Tensor, nn
 
-from selfhealing._models.prepared import Conventions
-from selfhealing._registry.fields import Built
+from selfhealing._internal.models.prepared import Conventions
+from selfhealing._internal.registry.fields import Built
 from selfhealing.api.data import Model, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath

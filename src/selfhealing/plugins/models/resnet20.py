@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._models.prepared import Normalise
+from selfhealing._internal.models.prepared import Normalise
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from selfhealing._tables.encoding import Categorical, Encoding, Numeric, find_column
+from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric, find_column
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.region import Region, WeightedRegion

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from selfhealing._torch.state import seeded
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.layout import OnImages

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores

@@ -16,11 +16,11 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.flop_counter import FlopCounterMode
 
-from selfhealing._models.classes import rare_class_members
-from selfhealing._models.outputs import other_outputs, spread
-from selfhealing._progress.display import track
-from selfhealing._registry.corruptions import Corruptions, FunctionCorruption
-from selfhealing._torch.state import in_eval_mode
+from selfhealing._internal.models.classes import rare_class_members
+from selfhealing._internal.models.outputs import other_outputs, spread
+from selfhealing._internal.progress.display import track
+from selfhealing._internal.registry.corruptions import Corruptions, FunctionCorruption
+from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError

@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import OneCycleLR
 
-from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import in_eval_mode, seeded
+from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.tasks import criterion_for, output_loss
 from selfhealing.api.threat import Bounds
 from selfhealing.plugins.trainers.inner import InnerAttack

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.reader import Reader, TextTarget, Tokens

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils._pytree import tree_map_only
 
-from selfhealing._progress.checkpoints import Checkpoint, active_checkpoints
-from selfhealing._progress.display import progress_bar
-from selfhealing._torch.state import in_eval_mode, random_state, seeded, set_random_state
+from selfhealing._internal.progress.checkpoints import Checkpoint, active_checkpoints
+from selfhealing._internal.progress.display import progress_bar
+from selfhealing._internal.torch.state import in_eval_mode, random_state, seeded, set_random_state
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.options import Number
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._progress.display import showing
-from selfhealing._registry.lookup import Spec, build
+from selfhealing._internal.progress.display import showing
+from selfhealing._internal.registry.lookup import Spec, build
 from selfhealing.api.control import Controller, Law, Rollout, Site, Steer, System
 from selfhealing.api.data import Samples, Splits
 from selfhealing.harness.healing.heal import heal

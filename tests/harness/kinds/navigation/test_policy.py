@@ -4,7 +4,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import selfhealing as sh
-from selfhealing.harness.kinds.navigation.experience import Experience
+from selfhealing.harness.requirements.navigation.experience import Experience
 
 SMALL = {"map": [".....", ".....", "S.A.G"], "slip": 0.2, "stop": 0.1}
 

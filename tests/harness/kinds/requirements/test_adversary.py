@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples
 from selfhealing.api.measurement import measured
 from selfhealing.api.requirements import Part, Task
-from selfhealing.harness.kinds.requirements.adversary import judged
+from selfhealing.harness.requirements.adversary import judged
 
 
 class Rounded(nn.Module):

@@ -3,8 +3,8 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from selfhealing._registry.lookup import build
-from selfhealing.harness.kinds.requirements import study
+from selfhealing._internal.registry.lookup import build
+from selfhealing.harness.requirements import study
 from selfhealing.plugins.models.small import MLP
 
 BLOBS = """

@@ -10,10 +10,10 @@ from torch import nn
 
 import selfhealing as sh
 from benchmarks.requirements_guarantee import TWO, trial
-from selfhealing.harness.verdicts.decisions import HeldOutEvidence, decided
-from selfhealing.harness.verdicts.intervals import SumOfMeans
-from selfhealing.harness.verdicts.means import Mean
-from selfhealing.harness.verdicts.results import RequirementResult
+from selfhealing.harness.requirements.verdicts.decisions import HeldOutEvidence, decided
+from selfhealing.harness.requirements.verdicts.intervals import SumOfMeans
+from selfhealing.harness.requirements.verdicts.means import Mean
+from selfhealing.harness.requirements.verdicts.results import RequirementResult
 
 pytestmark = pytest.mark.filterwarnings("ignore:Undecided", "ignore:Not met")
 PARITY = {"name": "demographic-parity", "level": 0.05}

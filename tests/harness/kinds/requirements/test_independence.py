@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:Undecided", "ignore:Not met", "ignore:Every")
 RECALL = [{"name": "recall", "level": 0.8}]

@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
+from selfhealing._internal.registry.lookup import build
 from selfhealing.api.requirements import Task
-from selfhealing.harness.kinds.requirements.clients import Clients
-from selfhealing.harness.verdicts.intervals import SumOfMeans
-from selfhealing.harness.verdicts.means import Mean
+from selfhealing.harness.requirements.clients import Clients
+from selfhealing.harness.requirements.verdicts.intervals import SumOfMeans
+from selfhealing.harness.requirements.verdicts.means import Mean
 from selfhealing.plugins.trainers.loop import TrainingLoop
 
 RANDOM = np.random.default_rng(0)

@@ -10,9 +10,9 @@ from scipy import stats
 from torch import nn
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
-from selfhealing._tables.copies import originals
-from selfhealing.harness.verdicts.means import Mean
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.tables.copies import originals
+from selfhealing.harness.requirements.verdicts.means import Mean
 
 pytestmark = pytest.mark.filterwarnings("ignore:Undecided", "ignore:Not met")
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=5)

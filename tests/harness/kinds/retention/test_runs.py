@@ -14,10 +14,10 @@ import selfhealing as sh
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.kinds.retention.advice import recommended
-from selfhealing.harness.kinds.retention.metrics import estimate, verdict
-from selfhealing.harness.kinds.retention.study import trials
-from selfhealing.harness.kinds.retention.trial import Trial
+from selfhealing.harness.retention.advice import recommended
+from selfhealing.harness.retention.metrics import estimate, verdict
+from selfhealing.harness.retention.study import trials
+from selfhealing.harness.retention.trial import Trial
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
 

@@ -8,15 +8,15 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 import selfhealing as sh
-from selfhealing._registry.lookup import build
-from selfhealing._torch.state import seeded
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.retention import density_loss
 from selfhealing.datasets.tables.blobs import TwoBlobs
-from selfhealing.harness.kinds.retention.experiment import POLICIES
-from selfhealing.harness.kinds.retention.population import Population
-from selfhealing.harness.kinds.retention.simulator import BudgetedSimulator, RetentionSystem
-from selfhealing.harness.kinds.retention.yardstick import best_fixed
+from selfhealing.harness.retention.experiment import POLICIES
+from selfhealing.harness.retention.population import Population
+from selfhealing.harness.retention.simulator import BudgetedSimulator, RetentionSystem
+from selfhealing.harness.retention.yardstick import best_fixed
 from selfhealing.plugins.dynamics.churn import Bernoulli, ThreeStrikes
 
 LINEAR = Classifier((2, 2))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._torch.state import seed_all, seeded
+from selfhealing._internal.torch.state import seed_all, seeded
 from selfhealing.api.measurement import Margins, TrainingHistory, measured
 from selfhealing.api.requirements import Requirement, Task
 from selfhealing.plugins.trainers.lagrangian.multipliers import PROXY_MARGIN, Multipliers

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from selfhealing._registry.constraints import Constraints
+from selfhealing._internal.registry.constraints import Constraints
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTask, TrainingHistory

@@ -1,0 +1,1 @@
+"""What the plugins and the harness share and is no contract, by subject."""

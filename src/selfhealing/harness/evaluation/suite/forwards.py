@@ -1,0 +1,184 @@
+"""Other ways to run a model, each a function from inputs to scores that an attack can climb."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing._internal.models.scorer import Scorer
+from selfhealing._internal.torch.intercept import Intercept
+from selfhealing.api.attack import Forward
+from selfhealing.api.scores import class_scores, main_tensor, score_tensor
+from selfhealing.api.threat import Region
+from selfhealing.harness.evaluation.suite.head import Tail
+from selfhealing.harness.evaluation.suite.surrogates import Surrogate, with_gradient_of
+from selfhealing.harness.healing.healed import Healed
+from selfhealing.harness.healing.sites import hookable
+
+Scores = Callable[[Tensor], Tensor]
+
+
+def intercepted(
+    model: Scorer, mode: type[Surrogate], head: int | None, causes: list[str] | None = None
+) -> Scores:
+    """The model under a surrogate backward pass, read at `head` if there is one.
+
+    What the surrogate works around is added to `causes`, with the submodule that does it.
+    """
+
+    dense = model.form == "pixels"
+
+    def forward(inputs: Tensor) -> Tensor:
+        if len(inputs) == 1:
+            return forward(torch.cat([inputs, inputs]))[:1]
+        surrogate = mode(inputs.to(model.dtype, copy=True))
+        tail, start = Tail(len(inputs), model.classes), surrogate.start()
+        with ExitStack() as stack:
+            if causes is not None:
+                surrogate.note = _locator(model, stack, causes)
+            stack.enter_context(surrogate)
+            if head is not None:
+                stack.enter_context(tail)
+            output = model.model(start)
+        if head is not None and head < len(tail.seen):
+            return class_scores(surrogate.live(tail.seen[head]))
+        return model.read(surrogate.live(main_tensor(output) if dense else score_tensor(output)))
+
+    return forward
+
+
+def _locator(model: Scorer, stack: ExitStack, causes: list[str]) -> Callable[[str], None]:
+    running = ["its forward method"]
+
+    def enter(name: str, *_: Any) -> None:
+        running.append(f"the submodule {name!r}")
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    for name, module in hookable(model.model):
+        stack.callback(module.register_forward_pre_hook(partial(enter, name)).remove)
+        stack.callback(module.register_forward_hook(leave).remove)
+    return lambda cause: causes.append(f"{running[-1]} {cause}")
+
+
+def logged(forward: Scores) -> Scores:
+    """Probabilities as their logarithms, which don't flatten out."""
+    return lambda inputs: forward(inputs).clamp(min=1e-37).log()
+
+
+def detached(forward: Scores) -> Scores:
+    """For a model that fails when it is asked for a gradient: scores alone."""
+    return lambda inputs: forward(inputs.detach()).detach()
+
+
+def borrowing(forward: Scores, lender: Scores) -> Scores:
+    """The scores of `forward`, with the gradient of `lender`."""
+
+    def joined(inputs: Tensor) -> Tensor:
+        if not inputs.requires_grad:
+            return forward(inputs)
+        lent = lender(inputs)
+        # Out of sight of a surrogate backward pass, which would carry a gradient across this too.
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            gap = forward(inputs.detach()) - lent
+        return lent + gap
+
+    return joined
+
+
+def jittered(forward: Scores, region: Region) -> Scores:
+    """The same scores, with the gradient averaged over nearby points to iron out ripples."""
+
+    def averaged(inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            scores = forward(inputs)
+        if not inputs.requires_grad:
+            return scores
+        around = region[torch.randint(len(region), (len(inputs),))]
+        nearby = [forward(inputs + (around.random() - around.centre) / 2) for _ in range(4)]
+        return with_gradient_of(scores, torch.stack(nearby).mean(0))
+
+    return averaged
+
+
+def inward(forward: Scores, low: Any, high: Any) -> Scores:
+    """The model just inside the bounds, where a clip to them no longer stops the gradient."""
+    gap = 1e-5 * (high - low)
+    gap = gap.nan_to_num(0, 1e-5) if isinstance(gap, Tensor) else gap  # a bound may be infinite
+    return lambda inputs: forward(
+        with_gradient_of(inputs.detach().clamp(low + gap, high - gap), inputs)
+    )
+
+
+def reduced(forward: Scores, autocast: bool) -> Scores:
+    """Channels-last for images, a faster backward pass for grey ones, and perhaps bfloat16."""
+
+    def cheap(inputs: Tensor) -> Tensor:
+        with ExitStack() as stack:
+            if inputs.ndim == 4 and inputs.shape[1] == 1 and inputs.is_cpu and inputs.requires_grad:
+                stack.enter_context(_GreyConvolution())
+            if autocast:
+                stack.enter_context(torch.autocast(inputs.device.type, torch.bfloat16))
+            if inputs.ndim == 4:
+                inputs = inputs.clone(memory_format=torch.channels_last)
+            return forward(inputs)
+
+    return cheap
+
+
+class _GreyConvolution(Intercept):
+    """The CPU's kernel for a convolution's input gradient works on 16 channels at a time. With
+    one channel, a matrix product and a fold give the same several times faster."""
+
+    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if name == "conv2d" and len(args) == 7 and not isinstance(args[4], str):
+            images, weight = args[:2]
+            if images.ndim == 4 and images.shape[1] == 1 and not weight.requires_grad:
+                return _Folded.apply(images, run, args[1:])  # type: ignore[no-untyped-call]
+        return run(*args)
+
+
+class _Folded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, run: Callable[..., Tensor], rest: Any) -> Tensor:
+        context.size, context.rest = images.shape[2:], rest
+        return run(images, *rest)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight, _, stride, padding, dilation, _ = context.rest
+        columns = weight.flatten(1).T.to(gradient) @ gradient.flatten(2)
+        shape = context.size, weight.shape[2:], dilation, padding, stride
+        return functional.fold(columns.float(), *shape), None, None
+
+
+def controls_held(model: Scorer, healed: Healed) -> Scores:
+    """Each control counts as a constant, so gradients pass through the network alone."""
+
+    def hold(_index: int, state: Tensor, steered: Tensor) -> Tensor:
+        return with_gradient_of(steered.detach(), state)
+
+    return partial(model.through, partial(healed.altered, alter=hold))
+
+
+def low_running_loss(model: Scorer, healed: Healed) -> Forward:
+    """The exact scores, and a cost for provoking the controller."""
+
+    def forward(inputs: Tensor) -> tuple[Tensor, Tensor]:
+        efforts: dict[int, Tensor] = {}
+
+        def watch(index: int, state: Tensor, steered: Tensor) -> Tensor:
+            size = state.detach().square().mean((1, 2)).clamp(min=1e-20)
+            efforts[index] = (steered - state).square().mean((1, 2)) / size
+            return steered
+
+        scores = model.through(partial(healed.altered, alter=watch), inputs)
+        effort = torch.stack(list(efforts.values())).sum(0)[: len(inputs)]
+        return scores, 0.2 * scores.detach().flatten(1).std(1) * (effort + 1e-6).log()
+
+    return forward

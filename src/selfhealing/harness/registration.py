@@ -1,0 +1,25 @@
+"""The plugins that live in the harness, since they drive healed models and other plugins."""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, extra, hookimpl
+
+_HARNESS = "selfhealing.harness"
+
+
+@hookimpl
+def register_modalities() -> Iterator[Ref]:
+    yield Ref("tensors", f"{_HARNESS}.tensors.modality:Tensors", "Images, signals and table rows")
+    summary = "Texts and pairs of texts"
+    target = f"{_HARNESS}.text.modality:TextModality"
+    yield Ref("texts", target, summary, ("transformers",), extra("text"))
+
+
+@hookimpl
+def register_kinds() -> Iterator[Ref]:
+    for name, summary in (
+        ("robustness", "Heals a model, attacks it, and says whether that helped"),
+        ("retention", "Compares policies by the users that they keep over time"),
+        ("requirements", "Trains a model to meet stated requirements"),
+    ):
+        yield Ref(name, f"{_HARNESS}.{name}.kind:KIND", summary)

@@ -1,0 +1,169 @@
+"""Users' data, in any of its accepted forms, as a `Task`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.torch.state import seeded
+from selfhealing.api import data as protocols
+from selfhealing.api.data import Rows, Samples, Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.requirements import Part, Task
+from selfhealing.api.table import GroupedTable, TableSource
+from selfhealing.harness.inputs.batches import batches
+from selfhealing.harness.requirements.labels_and_groups import (
+    as_column,
+    check_order,
+    class_numbers,
+    from_other_frame,
+    group_numbers,
+)
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A SciPy matrix, of which only the rows in use are ever dense."""
+
+    matrix: Any
+    dense: bool = True
+    """With false they stay sparse, which a linear layer can take."""
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        chosen = self.matrix[rows.numpy()].astype(np.float32)
+        if self.dense:
+            return torch.from_numpy(chosen.toarray())
+        cells = chosen.tocoo()
+        places = torch.from_numpy(np.stack([cells.row, cells.col]))
+        return torch.sparse_coo_tensor(places, cells.data, cells.shape, check_invariants=False)
+
+
+def loaded(source: protocols.Dataset) -> Task:
+    return Task.of(source.table() if isinstance(source, TableSource) else source.load())
+
+
+def task_of(data: Any, held_out: Any, model: nn.Module) -> Task:
+    """`data` with its own test part, if it has one, or with `held_out` if that is data too."""
+    if isinstance(data, str | Mapping | protocols.Dataset):
+        task = loaded(build("dataset", data, protocols.Dataset))
+    elif isinstance(data, Splits | GroupedTable):
+        task = Task.of(data)
+    else:
+        task = _gathered(data, model, None)
+    if held_out is None or isinstance(held_out, str | int | float):
+        return task
+    other = _gathered(held_out, model, task).train
+    shapes = [(*each.samples.take(slice(1))[0].shape[1:],) for each in (other, task.train)]
+    if shapes[0] != shapes[1]:
+        raise InputError(f"held-out inputs have shape {shapes[0]}, and training ones {shapes[1]}")
+    return replace(task, held_out=other)
+
+
+def with_unlabelled(task: Task, inputs: Any, model: nn.Module) -> Task:
+    """`task` with more training samples, which count in requirements and not in the loss."""
+    if task.groups or task.train.weights is not None or task.train.previous is not None:
+        raise InputError("unlabelled samples have no group or weight: give data that has none")
+    known, labels = task.train.samples.take()
+    more = torch.cat([x.cpu() for x, _ in batches(inputs, model)]).to(known.dtype)
+    if more.shape[1:] != known.shape[1:]:
+        raise InputError(f"unlabelled inputs must have shape {(*known.shape[1:],)}")
+    rows = torch.arange(len(known) + len(more))
+    padded = torch.cat([labels, labels.new_zeros(len(more), *labels.shape[1:])])
+    samples = Samples(torch.cat([known, more]), padded, rows)
+    return replace(task, train=Part(samples, labelled=rows < len(known)))
+
+
+def named_within(constraints: Sequence[Any]) -> str | None:
+    named = {getattr(each, "within", None) for each in constraints} - {None}
+    if len(named) > 1:
+        raise InputError("requirements name several columns as `within`: use one, or combine them")
+    return named.pop() if named else None
+
+
+def with_strata(
+    task: Task, constraints: Sequence[Any], values: Any, column: Callable[[str], Any] | None
+) -> Task:
+    """`task` with the strata of `values`, or of the `column` that its constraints name.
+
+    Either has a value for each of the samples' ids.
+    """
+    name = named_within(constraints)
+    if values is None and name is not None and column is not None:
+        values = column(name)
+    if values is None:
+        return task
+    strata, names = group_numbers(values, what="within")
+    if len(strata) != len(task.train.samples.labels):
+        raise InputError(f"within has {len(strata):,} rows, not {len(task.train.samples.labels):,}")
+    part = replace(task.train, strata=strata[task.train.samples.ids])
+    return replace(task, train=part, strata=names, within=name)
+
+
+def _gathered(data: Any, model: nn.Module, known: Task | None) -> Task:
+    """Arrays or a loader as a task's training part, with the names of `known` if it is given."""
+    if isinstance(data, Dataset | DataLoader):
+        with seeded(0):  # a loader draws a seed, which must not change the training that follows
+            data = _joined(data if isinstance(data, DataLoader) else DataLoader(data, 256), model)
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        raise InputError("data must be (x, y), (x, y, groups), a Dataset, a DataLoader or a name")
+    check_order(dict(zip(("x", "y", "groups"), data, strict=False)))
+    data = [from_other_frame(data[0]), *data[1:]]
+    inputs = _inputs(data[0], model)
+    size = data[0].shape[0]
+    labels, classes = _targets(data[1], known.classes if known else ())
+    if known is not None and bool(known.groups) != (len(data) == 3):
+        raise InputError("give groups with both the training and the held-out data, or neither")
+    names = known.groups if known else ()
+    groups, names = group_numbers(data[2], names) if len(data) == 3 else (None, ())
+    for name, each in (("targets", labels), ("groups", groups)):
+        if each is not None and len(each) != size:
+            raise InputError(f"there are {size} inputs but {len(each)} {name}")
+    columns = tuple(map(str, getattr(data[0], "columns", ())))
+    part = Part(Samples(inputs, labels, torch.arange(size)), groups)
+    return Task(part, None, classes, names, columns)
+
+
+def _inputs(given: Any, model: nn.Module) -> Rows:
+    if sparse.issparse(given):
+        if not np.isfinite((matrix := sparse.csr_array(cast(Any, given))).data).all():
+            raise InputError("the inputs hold NaN or infinity")
+        return SparseRows(matrix)
+    if isinstance(given, pd.DataFrame):
+        if len(text := given.select_dtypes(exclude=["number", "bool"]).columns):
+            raise InputError(
+                f"the column {text[0]!r} doesn't hold numbers, which a torch model needs: "
+                "sh.ConstrainedClassifier and sh.ConstrainedRegressor take raw columns"
+            )
+        given = given.to_numpy(np.float64, na_value=np.nan)
+    return torch.cat([x.cpu() for x, _ in batches([given], model, 4096)])
+
+
+def _targets(given: Any, classes: tuple[str, ...]) -> tuple[Tensor, tuple[str, ...]]:
+    """Numbers stay as they are, and names become positions among the classes."""
+    if isinstance(given, Tensor):
+        return given.detach().cpu().clone(), classes
+    if (values := np.asarray(given)).dtype.kind in "biuf" and values.ndim:
+        return torch.tensor(values), classes
+    cells = as_column(given, "the label")
+    if cells.dtype.kind in "biuf":
+        return torch.tensor(cells.to_numpy()), classes
+    classes = classes or tuple(sorted(set(map(str, cells.unique()))))
+    return class_numbers(cells, classes, "the labels"), classes
+
+
+def _joined(loader: DataLoader[Any], model: nn.Module) -> list[Any]:
+    """In one pass, since a loader may shuffle."""
+    found = list(loader)
+    if not found or not isinstance(found[0], tuple | list):
+        found = [pair for pair in batches(loader, model) if pair[1] is not None]
+    return [
+        torch.cat(each) if isinstance(each[0], Tensor) else np.concatenate(each)
+        for each in zip(*found, strict=True)
+    ]

@@ -1,0 +1,192 @@
+"""The keys of a robustness experiment."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, cast
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError
+
+from selfhealing._internal.registry.fields import Built
+from selfhealing._internal.registry.lookup import describe, installed
+from selfhealing._internal.registry.threats import threat_settings
+from selfhealing.api.data import Trainer
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import parse
+from selfhealing.api.text import TextModel, TextSource
+from selfhealing.harness.evaluation.settings import Evaluation
+from selfhealing.harness.evaluation.setup import Setup
+from selfhealing.harness.healing.settings import HealSettings, with_preset
+from selfhealing.harness.inputs.shorthands import data_table, model_table
+from selfhealing.harness.robustness.baselines import Baseline
+from selfhealing.harness.runs.kinds import Experiment
+from selfhealing.harness.runs.sweep import flattened, settings
+from selfhealing.harness.tensors.experiments import TensorSetup
+from selfhealing.harness.text.experiments import TextSetup
+
+UNDEFENDED = "none"
+
+
+class Defence(HealSettings):
+    name: str = ""
+    """Its name in tables. The default is its embedding's and its controller's."""
+
+    @property
+    def title(self) -> str:
+        parts = describe("embedding", self.embedding), describe("controller", self.controller)
+        return self.name or "+".join(part["name"] for part in parts)
+
+    @property
+    def file(self) -> str:
+        return _file(self.title)
+
+
+def _file(title: str) -> str:
+    return "controllers/" + re.sub(r"[^\w+-]+", "-", title.lower())[:80] + ".safetensors"
+
+
+def setup_of(data: object) -> type[Setup]:
+    return TextSetup if isinstance(data, TextSource) else TensorSetup
+
+
+def on_texts(settings: Mapping[str, Any]) -> bool:
+    """Whether an experiment's data set holds texts."""
+    try:
+        name = str(data_table(_with_reader(settings).get("data")).get("name"))
+        return hasattr(installed().find("dataset", name).load(), "texts")
+    except ValueError:  # which the schema reports, with its key
+        return False
+
+
+def _with_reader(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Name the reader of a file of rows: it holds a table, unless the model is a language model."""
+    model = settings.get("model")
+    model = model[0] if isinstance(model, list) and model else model
+    with suppress(ValueError):  # which the schema reports, with its key
+        data, name = (
+            data_table(settings.get("data"), rows="table"),
+            str(model_table(model).get("name")),
+        )
+        if name != "huggingface" and installed().has("model", name):
+            textual = issubclass(installed().find("model", name).load(), TextModel)
+            return settings if textual else {**settings, "data": data}
+    return settings
+
+
+def _data(spec: Any) -> dict[str, Any]:
+    """A table needs no groups here."""
+    table = data_table(spec)
+    return {"group": (), **table} if table.get("name") == "table" else table
+
+
+def _model(spec: Any, info: ValidationInfo) -> Any:
+    return setup_of(info.data.get("data")).built_model(spec)
+
+
+def _threat(spec: Any, info: ValidationInfo) -> Any:
+    return setup_of(info.data.get("data")).threat(spec)
+
+
+def _defence(given: Any, info: ValidationInfo) -> Defence | Baseline:
+    setup = setup_of(info.data.get("data"))
+    if isinstance(given, Defence):
+        return given
+    if (baseline := Baseline.read(given)) is None:
+        return Defence.model_validate(setup.healer().completed(with_preset(given)))
+    if setup is TextSetup:
+        raise InputError(f"the defence {baseline.title!r} is for tensors, and the data has texts")
+    return baseline
+
+
+def _defence_table(defence: Defence | Baseline) -> dict[str, Any]:
+    return defence.table if isinstance(defence, Baseline) else defence.model_dump(mode="json")
+
+
+class Robustness(Evaluation, Experiment):
+    """The data set decides the modality, and that reads the keys after it."""
+
+    data: Annotated[Any, Built("dataset"), BeforeValidator(_data)]
+    """A data set's name or table, or the path of a file or folder."""
+    model: Annotated[Any, Built("model"), BeforeValidator(_model)]
+    """A model's name or table, or a list of models to compare."""
+    trainer: Annotated[
+        Annotated[Trainer, Built("trainer")] | None,
+        BeforeValidator(lambda given: None if given == "default" else given),
+    ] = None
+    """The "default" is `erm` for a model of tensors without weights, and none otherwise."""
+    defences: tuple[
+        Annotated[Defence | Baseline, PlainValidator(_defence), PlainSerializer(_defence_table)],
+        ...,
+    ] = cast(Any, ({},))
+    """Each is a table of `heal`'s settings, or a defence plugin's name or table."""
+    threats: tuple[
+        Annotated[Any, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
+    ] = Field(default=cast(Any, None), min_length=1)
+    """The threats to test under. With several, a further row counts what survives them all."""
+    target: int | str | tuple[int, ...] | None = None
+    """The class that attackers must reach, by number or name, or one for each test sample."""
+    fit_samples: PositiveInt | None = None
+    """Fit the defences on a seeded random subset of this many training samples."""
+    traced_samples: PositiveInt | None = None
+    """The test samples on which the error by layer is measured, whose states are all held in
+    memory. The default is one batch."""
+    save_adversarial: bool = False
+    """Write every row's adversarial inputs to the run folder."""
+    sweep: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(flattened)
+    ] = Field(default_factory=dict)
+    """Dotted keys with the values to try. Every combination runs."""
+    published: dict[str, list[Annotated[str, Field(pattern="^[^/]+(/[^/]+)+$")]]] = Field(
+        default_factory=dict
+    )
+    """Figures to show beside ours, by the sweep's setting: "undefended / each defence" on clean
+    data, then under each threat."""
+    _variants: list[tuple[str, dict[str, Any], Any]] = PrivateAttr(default_factory=list)
+
+    @property
+    def variants(self) -> list[tuple[str, dict[str, Any], Any]]:
+        """The label, swept values and experiment of each setting."""
+        return self._variants or [("", {}, self)]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _swept(cls, given: Any, validate: Callable[[Any], "Robustness"]) -> "Robustness":
+        """From the keys as written, so that defaults follow the swept values."""
+        given = _with_reader(given) if isinstance(given, Mapping) else given
+        if isinstance(given, Mapping) and isinstance(models := given.get("model"), list) and models:
+            sweep = given.get("sweep", {})  # a list of models is a sweep over them
+            sweep = {"model": models, **sweep} if isinstance(sweep, Mapping) else sweep
+            given = {**given, "model": models[0], "sweep": sweep}
+        experiment = validate(given)
+        if experiment.sweep:
+            for label, swept, changed in settings({**given, "sweep": {}}, experiment.sweep):
+                experiment._variants.append((label, swept, parse(cls, changed, f"sweep {label}")))
+        return experiment
+
+    @field_validator("threats", mode="before")
+    @classmethod
+    def _default_threats(cls, given: Any, info: ValidationInfo) -> Any:
+        if given is None and not (given := setup_of(info.data.get("data")).default_threats):
+            raise PydanticKnownError("missing")
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Robustness":
+        setup_of(self.data).check_keys(self)
+        files = [_file(defence.title) for defence in self.defences]
+        for defence in self.defences:
+            if files.count(_file(title := defence.title)) > 1 or title == UNDEFENDED:
+                key = "label" if isinstance(defence, Baseline) else "name"
+                raise InputError(f"the defence name {title!r} is taken: give each a `{key}`")
+        return self

@@ -1,0 +1,1 @@
+"""The modality of images, signals and rows of tables."""

@@ -1,0 +1,328 @@
+"""Texts and pairs of texts, as a language model reads them.
+
+An attack has `queries`, its passes for each text, and `words`, the share of words that it may
+replace, add or remove. One word may always change, and the judge enforces the rest. In a script
+without spaces, each character counts as a word. `edits` begins with every single slip if all of
+them fit in `queries`. `effort="quick"` and `"thorough"` set 30 and 500 queries for each attack that
+names no number of its own.
+
+`edits`, `synonyms` and `single-slip` know the tokenizer and the controller. They read every edit in
+its context and through the lexicon first, and spend queries only on those that the model would read
+differently. They also know each edit's effect on the votes. TextAttack's attacks query the healed
+model, but choose their slips blindly.
+
+A gradient can mislead, as that of a bag of tokens does, which is the same for every word. So the
+survivors of those three attacks meet the same search again by scores alone, with a fresh budget of
+queries. It takes an eighth of them or at least eight, and goes on for as long as it breaks any.
+
+A defence is first tried on the undefended model's examples, and then attacked directly on the texts
+that are left. No row's figures depend on the other defences in a run. For the verdict alone, the
+undefended model also meets that defence's examples, so that both have faced the same search.
+
+A text for which no attack had an edit, such as a bare number, counts as robust. A diagnostic counts
+and quotes such texts, and the result is untrusted if they are over 5% of all. For a fixed set,
+`oblivious` and `robust` are both the accuracy on it, and `clean` is that on the test texts.
+
+An attack can't see inside a function, so it ranks words by queries. It tries every single deletion
+of a character if those fit in the budget, unless they would take over a third of it and the scores
+respond to most words. In a longer text it finds the deciding words by bisection, with about ten
+queries for one word in a thousand. If its first slips leave the scores unchanged, it turns to the
+slips that are most like real words, and `tokenizer=` lends it a vocabulary for that. If most
+queries still only repeat a score, the result is marked as untrusted.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, cast
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor, nn
+
+from selfhealing._internal.language.text_function import FunctionReader, TextFunction
+from selfhealing._internal.registry.fields import Built
+from selfhealing._internal.registry.lookup import describe
+from selfhealing.api.data import Listed, Samples
+from selfhealing.api.errors import AttackError, InputError, NotInstalledError
+from selfhealing.api.modality import Evidence, Finding, Judging, Modality
+from selfhealing.api.options import Options, parse
+from selfhealing.api.reader import Reader, Text, TextTarget
+from selfhealing.api.text import GuidedRewriter, Rewriter, TextSource
+from selfhealing.api.words import within_share
+from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.evaluation.judge import Judge, guarded
+from selfhealing.harness.evaluation.settings import Effort, with_effort
+from selfhealing.harness.inputs.labels import as_trained, check_order
+from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
+from selfhealing.harness.text.healer import TextHealer
+from selfhealing.harness.text.reading import as_samples, matched_texts
+
+_QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
+_ORDER_CHECKED, _PROBED = 200, 16
+_UNTOUCHED, _MOST_NAMED = "untouched: ", 3
+_MOST_UNTOUCHED = 0.05
+"""If more than this share of the texts survive unattacked, `robust` isn't trusted."""
+_FEWEST_AGAIN, _SHARE_AGAIN = 8, 8
+"""A round of the search by scores alone takes an eighth of the survivors, or at least eight."""
+_SLACK = 8
+"""Scores within this many times bfloat16's error of each other are computed again in full."""
+_RANDOM = Finding(
+    "random-texts",
+    "The model's answers change between calls, which attacks on texts don't allow for.",
+    trusted=False,
+)
+
+
+class TextThreat(Options):
+    """Attacks, all of which a text must survive, or a fixed set of adversarial texts."""
+
+    attacks: tuple[Annotated[Rewriter, Built("attack")], ...] = ()
+    data: Annotated[TextSource, Built("dataset")] | None = None
+    label: str = ""
+    """Its name in tables."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and given.keys() & {"norm", "eps"}:
+            raise ValueError("a threat to texts is an attack, such as 'edits', not a norm")
+        if isinstance(given, cls) or (isinstance(given, Mapping) and "name" not in given):
+            return given
+        return {"attacks": given if isinstance(given, list | tuple) else [given]}
+
+    @model_validator(mode="after")
+    def _usable(self) -> "TextThreat":
+        if bool(self.attacks) == (self.data is not None):
+            raise ValueError("give either attacks or data")
+        for attack in self.attacks:
+            try:
+                attack.check()
+            except InputError as error:
+                raise NotInstalledError(f"{_name(attack)}: {error}") from None
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The threat as results.json has it."""
+        if self.data is not None:
+            data = describe("dataset", self.data)
+            parts = (str(data[key]) for key in ("name", "round", "split") if data.get(key))
+            return {"label": self.label or " ".join(parts), "data": data}
+        attacks = [describe("attack", each) for each in self.attacks]
+        names = (each.get("recipe", each["name"]) for each in attacks)
+        return {"label": self.label or "+".join(names), "attacks": attacks}
+
+
+class TextModality(Modality):
+    """Each attack is a `Rewriter`, with its own limit on the words that it may change."""
+
+    tokenizer: Any = None
+    """The default is the one that was published with the model."""
+    attacks: Any = None
+    """The threat, if none is given."""
+    effort: Effort = "standard"
+    """Other than standard, it sets the queries of attacks whose own table gives none."""
+    batch_size: PositiveInt | None = None
+    """Texts per pass."""
+
+    @classmethod
+    def accepts(cls, model: nn.Module) -> bool:
+        return reads_text(model)
+
+    def bound(self, model: nn.Module) -> "TextModality":
+        reader = reader_of(model, self.tokenizer)
+        if not any(self.tokenizer is each for each in (None, reader.tokenizer)) and (
+            self.tokenizer.get_vocab() != reader.tokenizer.get_vocab()
+        ):
+            raise InputError("this model carries its template and tokenizer: leave out tokenizer")
+        return self.model_copy(update={"tokenizer": reader.tokenizer})
+
+    def _reader(self, model: nn.Module) -> Reader:
+        return replace(reader_of(model, self.tokenizer), batch_size=self.batch_size)
+
+    def healer(self) -> TextHealer:
+        return TextHealer(self, self.tokenizer)
+
+    def read(self, data: Any, model: nn.Module) -> Samples:
+        reader = reader_of(model, self.tokenizer)
+        texts, labels = labelled_texts(data, reader.names)
+        if labels is None:
+            raise InputError("evaluate needs labels: give (texts, labels)")
+        return as_trained(Samples.of(Listed(texts), labels), model)
+
+    def threat(self, spec: Any) -> TextThreat:
+        if spec is not None and self.attacks is not None:
+            raise InputError("on texts the threat is its attacks: give one of the two")
+        given: Any = next(each for each in (spec, self.attacks, "edits") if each is not None)
+        table = isinstance(given, Mapping) and "name" not in given
+        listed = given if isinstance(given, list | tuple) else [given]
+        threat = parse(TextThreat, given if table else {"attacks": listed})
+        if self.effort == "standard":
+            return threat
+        attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
+        return threat.model_copy(update={"attacks": attacks})
+
+    def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
+        if (source := getattr(threat, "data", None)) is None:
+            return None
+        texts = matched_texts(source.texts(), classes or reader_of(model, self.tokenizer).names)
+        return as_samples(texts.undivided or texts.test)
+
+    def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
+        """Refuse labels in the wrong order.
+
+        A fixed adversarial set is made to put the model under chance, so that says nothing of an
+        order that its labels' names give.
+        """
+        fixed = getattr(threat, "data", None)
+        if fixed is not None and not all(map(str.isdecimal, fixed.texts().classes)):
+            return
+        texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
+        if labels.ndim != 1:
+            return
+        with frozen(model, 0):
+            predictions = self.scorer(model, texts)(texts).argmax(1)
+        check_order(predictions, labels, reader_of(model, self.tokenizer).names)
+
+    def scorer(self, model: nn.Module, inputs: Any) -> Callable[[Sequence[Text]], Tensor]:
+        reader = self._reader(model)
+        return lambda texts: reader.scores(reader.encode(texts))
+
+    def validate_proposals(
+        self, threat: TextThreat, source: str, originals: Any, proposals: Any
+    ) -> Any:
+        forms = list(map(_form, proposals)) if isinstance(proposals, list) else None
+        if forms != list(map(_form, originals)):
+            raise AttackError(f"the attack {source} must return one tuple of strings for each text")
+        own = [each for each in threat.attacks if _name(each) == source] or threat.attacks
+        share = max((each.words for each in own), default=0)
+        if not all(within_share(*pair, share) for pair in zip(originals, proposals, strict=True)):
+            raise AttackError(f"the attack {source} changed over {share:.0%} of a text's words")
+        return proposals
+
+    def search(self, model: nn.Module, threat: TextThreat, judge: Judging, seed: int) -> Evidence:
+        target = TextTarget(self._reader(model), criterion=judge.criterion)
+        if threat.attacks and not judge.random:
+            target.slack = _slack(target.reader, judge.inputs[:_PROBED])
+        searched_again: set[int] = set()
+        for attack in threat.attacks:
+            gradients = target.backward
+            if len(rows := judge.alive):
+                _attack(attack, target, judge, rows)
+            guided = isinstance(attack, GuidedRewriter) and target.backward > gradients
+            if guided and cast(GuidedRewriter, attack).works_by_scores:
+                searched_again |= _by_scores_alone(attack, target, cast(Judge, judge))
+        judge.counter.forward += target.forward
+        judge.counter.backward += target.backward
+        alive = judge.alive.tolist() if threat.attacks else []
+        untouched = [row for row in alive if judge.inputs[row] not in target.reached]
+        counts = Counter(_UNTOUCHED + judge.inputs[row][-1][:30] for row in untouched)
+        counts.update(survivors=len(alive), queries=target.forward, repeats=target.repeats)
+        counts["searched again"] = len(searched_again.intersection(alive))
+        flags = torch.isin(torch.arange(len(judge.inputs)), torch.tensor(untouched).long())
+        return Evidence([_RANDOM] if judge.random else [], counts, {"untouched": flags})
+
+    def restore(self, stored: list[Any]) -> list[Text]:
+        return [tuple(text) for text in stored]
+
+    def present(self, inputs: Sequence[Text]) -> list[Any]:
+        return [text if len(text) > 1 else text[0] for text in inputs]
+
+    def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
+        return {
+            "text": self.present(samples.take()[0]),
+            "adversarial": self.present(worst.take()[0]),
+        }
+
+    def conclude(
+        self, threat: TextThreat, counts: Counter[str], samples: int
+    ) -> tuple[str, list[Finding]]:
+        limits = [
+            f"{_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
+            + (f"{each.words:.0%} of the words)" if each.words else "one word)")
+            for each in threat.attacks
+        ]
+        texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
+        sentence = f"The {texts} that survived met {' and '.join(limits)}."
+        if again := counts["searched again"]:
+            sentence += f" The search was repeated by scores alone on {again} of them."
+        if not (limits and counts["survivors"]):
+            return "", []
+        return sentence, [*_untouched(counts, samples), *_unseen(counts)]
+
+
+def _attack(attack: Rewriter, target: TextTarget, judge: Judging, rows: Tensor) -> int:
+    """Run `attack` on `rows`, and return how many of them fell."""
+    texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
+    proposals = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
+    fell = judge.submit(name, rows, proposals)
+    target.reached |= {old for old, new in zip(texts, proposals, strict=True) if old != new}
+    return fell
+
+
+def _by_scores_alone(attack: Rewriter, target: TextTarget, judge: Judge) -> set[int]:
+    """Attack survivors as if the model were a function, while that breaks any. Returns those rows.
+
+    Half of each round are the nearest misses. The others are drawn, since a search that was misled
+    may have come nowhere near.
+    """
+    tried: set[int] = set()
+    if not len(judge.alive):
+        return tried
+
+    def scores(texts: Sequence[Any]) -> Tensor:
+        return target.scores([(each,) if isinstance(each, str) else each for each in texts])
+
+    reader = FunctionReader(TextFunction(scores, judge.inputs[0]), None)
+    blind = TextTarget(reader, criterion=target.criterion)
+    half = max(_FEWEST_AGAIN, len(judge.alive) // _SHARE_AGAIN) // 2
+    while left := [r for r in judge.nearest_misses(len(judge.inputs)).tolist() if r not in tried]:
+        rows = left[:half] + random.sample(left[half:], min(half, len(left[half:])))
+        tried.update(rows)
+        if not _attack(attack, blind, judge, torch.tensor(rows)):
+            break
+    return tried
+
+
+def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
+    texts = {k.removeprefix(_UNTOUCHED): n for k, n in counts.items() if k.startswith(_UNTOUCHED)}
+    if count := sum(texts.values()):
+        named = ", ".join(map(repr, sorted(texts)[:_MOST_NAMED]))
+        yield Finding(
+            "untouched-texts",
+            f"No attack had an edit for {count} of the {samples} texts, such as {named}. They "
+            "count as robust untested, and the column `untouched` marks them.",
+            trusted=count <= _MOST_UNTOUCHED * samples,
+        )
+
+
+def _unseen(counts: Counter[str]) -> Iterator[Finding]:
+    if (share := counts["repeats"] / max(1, counts["queries"])) > 0.5:
+        yield Finding(
+            "wasted-queries",
+            f"{share:.0%} of the queries only repeated an earlier score, as behind a spell checker "
+            "that the attack can't see. Check with more queries, or with single-slip.",
+            trusted=False,
+        )
+
+
+def _slack(reader: Reader, texts: Sequence[Text]) -> float | None:
+    """How close two scores may be for bfloat16 to order them, or None if it isn't to be used."""
+    if not reader.gains_by_bfloat16:
+        return None
+    scores = reader.scores(rows := reader.encode(texts))
+    with TextTarget(reader, slack=0).precision():
+        error = _SLACK * float((reader.scores(rows) - scores).abs().max())
+    spread = float((scores.amax(1) - scores.amin(1)).mean())
+    return max(error, spread / 25) if error < spread / 3 else None
+
+
+def _name(attack: Rewriter) -> str:
+    return str(describe("attack", attack)["name"])
+
+
+def _form(text: object) -> list[bool] | None:
+    return [isinstance(part, str) for part in text] if isinstance(text, tuple) else None

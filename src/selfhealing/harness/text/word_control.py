@@ -1,0 +1,109 @@
+"""Control on a text's words before the model reads them, and their votes on its scores."""
+
+from collections.abc import Mapping, Sequence
+from inspect import signature
+from itertools import accumulate, chain, compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing.api.errors import InputError
+from selfhealing.api.reader import Reader, padded_batch
+from selfhealing.api.scores import main_tensor
+from selfhealing.harness.healing.healed import OuterControl
+from selfhealing.harness.healing.rollout import with_main_tensor
+from selfhealing.harness.text.speller import Speller
+
+_SPELLER, _VOTES = "speller", "votes"
+_PER_TOKEN = ("attention_mask", "token_type_ids")
+
+
+class WordControl(OuterControl):
+    """Projects each text's words on a lexicon before the pass, and adds the words' votes after it.
+
+    It takes the tokenizer's ordinary output. Outputs per token are those of the mended text.
+    """
+
+    why_no_graph = "this controller mends words, which no graph can do: use save and load"
+    votes: Tensor | None
+
+    def __init__(self, speller: Speller, votes: Tensor | None = None) -> None:
+        super().__init__()
+        self.speller = speller
+        self.register_buffer("votes", votes)
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Tensor]) -> "WordControl | None":
+        if _SPELLER not in stored:
+            return None
+        return cls(Speller.unpacked(stored[_SPELLER]), stored.get(_VOTES))
+
+    def stored(self) -> dict[str, Tensor]:
+        return {_SPELLER: self.speller.packed()} | (
+            {} if self.votes is None else {_VOTES: self.votes}
+        )
+
+    def tally(self, rows: Sequence[Sequence[int]]) -> Tensor | None:
+        """The votes of each row of mended ids, as (rows, classes), if words vote at all."""
+        if self.votes is None:
+            return None
+        lexicon, pieces = self.speller.lexicon, self.speller.pieces
+        words = [[0, *lexicon.numbered(pieces.words(ids))] for ids in rows]
+        flat = torch.tensor([*chain.from_iterable(words)], device=self.votes.device)
+        starts = flat.new_tensor([0, *accumulate(map(len, words[:-1]))])
+        return functional.embedding_bag(flat, self.votes, starts, mode="sum")
+
+    def respelled(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """The ids that the model gets for `ids`, and each one's position in those."""
+        new, places = self.speller(ids)
+        if not new:  # a decoder's text has no special token to be left with
+            return ids, range(len(ids))
+        room = getattr(getattr(self.healed.model, "config", None), "max_position_embeddings", 0)
+        if room > 2 and len(new) > (most := max(len(ids), room - 2)):
+            # The end token, or the end of a prompt, must stay: the middle gives way.
+            head, tail = most - most // 2, len(new) - most // 2
+            return new[:head] + new[tail:], places[:head] + places[tail:]
+        return new, places
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(signature(self.healed.model.forward).parameters, args, strict=False))
+        mend, vote = self.model_inputs, self._voted
+        if torch.compiler.is_dynamo_compiling():
+            mend, vote = torch.compiler.disable(mend), torch.compiler.disable(vote)
+        inputs = mend({**named, **kwargs})
+        return vote(inputs, self.healed.controlled(**inputs))
+
+    def _voted(self, inputs: Mapping[str, Any], output: Any) -> Any:
+        rows = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].tolist(), strict=True)
+        if (tally := self.tally([list(compress(*row)) for row in rows])) is None:
+            return output
+        scores = main_tensor(output)
+        assert scores is not None
+        tally = tally.diff() if scores.shape[-1] == 1 else tally
+        return with_main_tensor(output, scores + tally.to(scores.device))
+
+    def description(self) -> list[str]:
+        lexicon = self.speller.lexicon
+        does = ["mend slips"] * lexicon.mend + ["vote"] * (self.votes is not None)
+        return [f"words: {len(lexicon.weights):,}, which {' and '.join(does) or 'do nothing'}"]
+
+    def model_inputs(self, inputs: Any) -> dict[str, Any]:
+        inputs = {"input_ids": inputs} if isinstance(inputs, Tensor) else inputs
+        ids = inputs.get("input_ids")
+        if ids is None or inputs.get("position_ids") is not None:
+            raise InputError("this model mends words, so give it input_ids, and no position_ids")
+        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        given |= {key: inputs[key] for key in _PER_TOKEN if inputs.get(key) is not None}
+        columns = {key: each.tolist() for key, each in given.items()}
+        reader, rows = Reader(self.healed.model, None), []
+        for row, mask in enumerate(columns["attention_mask"]):
+            real = [at for at, on in enumerate(mask) if on] or [0]
+            new, places = self.respelled([columns["input_ids"][row][at] for at in real])
+            own = {key: [each[row][real[at]] for at in places] for key, each in columns.items()}
+            rows.append({**own, "input_ids": new})
+        # Texts of equal length may differ now, and only a model that reads its last position
+        # needs their padding on the left.
+        pad = getattr(reader.config, "pad_token_id", None) or 0
+        return {**inputs, **padded_batch(rows, pad, reader.pads_left, ids.device)}
