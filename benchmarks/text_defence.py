@@ -55,9 +55,9 @@ def fine_tuned():
     return own.model
 
 
-def clean(model):
-    own, test = reader_of(model, None), sst2().test
-    return Share.of(own.scores(own.encode(test.texts)).argmax(1) == test.labels)
+def clean(model, texts):
+    own = reader_of(model, None)
+    return Share.of(own.scores(own.encode(texts.texts)).argmax(1) == texts.labels)
 
 
 def main():
@@ -69,7 +69,10 @@ def main():
     for name in given.names:
         model = fine_tuned() if name == "lora-at" else healed(given.models / "sst2.safetensors")
         if name == "none":
-            row(name, len(sst2().test), percent(clean(model.model)), percent(clean(model)), "")
+            test = build("dataset", {"name": "sst2", "split": "test"}).texts().test
+            for title, texts in {"none": sst2().test, "none, on the test split": test}.items():
+                plain, controlled = clean(model.model, texts), clean(model, texts)
+                row(title, len(texts), percent(plain), percent(controlled), "")
             continue
         count, attack = ATTACKS["edits" if name == "lora-at" else name]
         found = sh.evaluate(model, sst2().test.split(count, 0)[0], attacks=[attack])
