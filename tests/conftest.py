@@ -12,6 +12,8 @@ from selfhealing.datasets.digits import Digits
 from selfhealing.plugins.models.small import CNN, MLP
 from selfhealing.plugins.trainers.erm import ERM
 
+pytest_plugins = ["tests.language_models"]
+
 torch.set_num_threads(1)
 
 

@@ -235,7 +235,7 @@ def test_saving_replaces_only_a_saved_estimator(fair, tmp_path):
 
 
 def test_format_1_estimators_predict_what_they_did():
-    folder = Path(__file__).parents[3] / "stored/format-1/estimator"
+    folder = Path(__file__).parents[2] / "stored/format-1/estimator"
     known = pd.read_csv(folder / "predictions.csv")
     classifier = sh.ConstrainedClassifier.load(folder / "classifier.safetensors")
     regressor = sh.load_models(folder / "regressor.safetensors")

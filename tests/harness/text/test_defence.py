@@ -204,7 +204,7 @@ def test_a_defences_figures_do_not_depend_on_the_others_in_the_run(
 
 @pytest.mark.parametrize("name", ["edits", "pid"])
 def test_a_format_1_controller_gives_the_scores_that_it_did(name, tiny):
-    folder, model = Path(__file__).parents[1] / "stored/format-1/text", tiny("distilbert")
+    folder, model = Path(__file__).parents[2] / "stored/format-1/text", tiny("distilbert")
     model.load_state_dict(load_file(folder / "weights.safetensors"))
     known, healed = (
         load_file(folder / "scores.safetensors"),
