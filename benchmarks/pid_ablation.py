@@ -16,6 +16,7 @@ from benchmarks.measure import header, percent, row
 from selfhealing.api.reader import TextTarget
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.stats import Comparison, Share
+from selfhealing.harness.inputs.texts import reader_of
 from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate
@@ -43,7 +44,8 @@ class Bench:
 
     def __init__(self, *settings):
         self.subject = subject = Subject(experiment(*settings), torch.device("cpu"), {})
-        self.reader, (clean, self.labels) = subject.setup.reader, subject.test.take()
+        self.reader = reader_of(subject.model, subject.modality.tokenizer)
+        clean, self.labels = subject.test.take()
         self.paired = replace(self.reader, tokenizer=self.reader.plain_tokenizer)
         (attack,) = subject.experiment.threats[0].attacks
         with frozen(subject.model, 0), torch.enable_grad():

@@ -1,18 +1,24 @@
 """A modality says what an input is: how it is read, scored, attacked, checked and healed."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.tables.encoding import Encoding
 from selfhealing.api.attack import PassCounter
+from selfhealing.api.control import Law, Site
 from selfhealing.api.criterion import Criterion
-from selfhealing.api.data import Listed, Samples, class_labels
+from selfhealing.api.data import Listed, Samples, Splits, class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
+from selfhealing.api.threat import Bounds
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,41 @@ class Judging(Protocol):
         """The rows that no attack has broken yet."""
 
     def submit(self, source: str, rows: Tensor, proposals: Any) -> int:
-        """Check and score a proposal for each of `rows`. Returns how many samples fell."""
+        """Check and score a proposal for each of `rows`. Return how many samples fell."""
+
+
+@dataclass(frozen=True)
+class ModelAndData:
+    """The model and the data of one setting of an experiment, as a modality loaded them."""
+
+    model: nn.Module
+    """In eval mode, on the run's device."""
+    data: Splits
+    """With the model's own class numbers."""
+    modality: "Modality"
+    """The modality of the model's inputs, with the experiment's options."""
+    identity: Sequence[Any]
+    """What the model's answers depend on, beside the module itself."""
+    attacks: str
+    """The attacks that will run, in words."""
+    train: Callable[[], None] | None = None
+    """Trains the model through the cache, if it is to be trained."""
+    groups: Sequence[str] = ()
+    """The group of each row of the test data, if it has groups."""
+    encoding: Encoding | None = None
+    """For a table: how its columns became the model's inputs."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that the run folder keeps with the trained weights."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The undefended model's states at a controller's first site, as (samples, values)."""
+
+    law: Law
+    site: Site
+    clean: Tensor
+    attacked: Tensor
 
 
 class Modality(Plugin):
@@ -63,27 +103,39 @@ class Modality(Plugin):
 
     Its options are those arguments of `evaluate` that it takes. Inputs that aren't tensors must
     be JSON values, since that is how they are stored.
+
+    An experiment file is read by the modality that accepts its data set, or else as one for tensors
+    is. The model then decides which modality attacks and heals it, so `accepts_dataset` and the
+    class methods after it are needed only for a new kind of data set.
     """
 
     transfer_first: ClassVar[bool] = True
     """Whether a defence meets the undefended model's examples before its own search. Then the
     undefended model meets the defence's too, so that the verdict compares equal searches."""
+    default_threats: ClassVar[Sequence[Any]] = ()
+    """The threats of an experiment that names none. Without any, it must name its own."""
+    takes_defence_plugins: ClassVar[bool] = True
+    """Whether an experiment's `defences` may list defence plugins beside those that heal."""
+    traced_samples: ClassVar[int] = 128
+    """The test samples on which an experiment measures the error by layer."""
+    timed_seconds: ClassVar[float] = 1.5
+    """How long an experiment spends on timing each defence."""
 
     @classmethod
     def accepts(cls, model: nn.Module) -> bool:
-        """Whether `model` takes this kind of input. Tensors are used if no other modality does."""
+        """Say whether `model` takes this kind of input. If none does, it takes tensors."""
         raise NotImplementedError
 
     def bound(self, model: nn.Module) -> "Modality":
-        """This modality with whatever it must look up for `model`, such as a tokenizer."""
+        """Return this modality with what it must look up for `model`, such as a tokenizer."""
         return self
 
     def healer(self) -> Any:
-        """A `selfhealing.healers.Healer`, or None for the general one."""
+        """Return a `selfhealing.healers.Healer`, or None for the general one."""
         return None
 
     def read(self, data: Any, model: nn.Module) -> Samples:
-        """The user's data, checked. By default it is a pair of a list and its labels."""
+        """Read and check the user's data. By default it is a pair of a list and its labels."""
         if isinstance(data, Samples):
             return data
         inputs, labels = data
@@ -92,11 +144,11 @@ class Modality(Plugin):
         return Samples.of(Listed(list(inputs)), class_labels(torch.as_tensor(labels)))
 
     def threat(self, spec: Any) -> Any:
-        """What the user gave as `threat`, in the form of a threat plugin's name or table."""
+        """Turn what the user gave as `threat` into a threat plugin's name or table."""
         return spec
 
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
-        """The samples, if `threat` is a set of adversarial inputs of its own.
+        """Return the samples, if `threat` is a set of adversarial inputs of its own.
 
         `classes` names the model's outputs, where the caller knows their names.
         """
@@ -106,19 +158,19 @@ class Modality(Plugin):
         """Raise `InputError`, before any work, if these don't go together."""
 
     def shard_size(self, samples: Samples) -> int:
-        """The number of samples that are attacked and stored together."""
+        """Return the number of samples that are attacked and stored together."""
         return 100
 
     def prepare(self, model: nn.Module, inputs: Any) -> tuple[Any, PassCounter]:
-        """A shard's inputs as the model takes them, and a counter with their batch size."""
+        """Return a shard's inputs as the model takes them, and a counter with their batch size."""
         return inputs, PassCounter()
 
     def scorer(self, model: nn.Module, inputs: Any) -> Callable[[Any], Tensor]:
-        """The function from a batch like `inputs` to (batch, classes) scores."""
+        """Return the function from a batch like `inputs` to (batch, classes) scores."""
         raise NotImplementedError
 
     def validate_proposals(self, threat: Any, source: str, originals: Any, proposals: Any) -> Any:
-        """`proposals`, if `threat` allows every one. Otherwise it raises `AttackError`."""
+        """Return `proposals` if `threat` allows every one, or else raise `AttackError`."""
         raise NotImplementedError
 
     def search(self, model: nn.Module, threat: Any, judge: Judging, seed: int) -> Evidence:
@@ -129,19 +181,75 @@ class Modality(Plugin):
         """Add to `evidence` once the judge has seen every proposal, transferred ones included."""
 
     def restore(self, stored: list[Any]) -> list[Any]:
-        """Inputs that aren't tensors, from their JSON form."""
+        """Rebuild inputs that aren't tensors from their JSON form."""
         return stored
 
     def present(self, inputs: Any) -> Any:
-        """A batch in the form in which the user gave it."""
+        """Return a batch in the form in which the user gave it."""
         return inputs
 
     def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
-        """Further columns for the table of samples."""
+        """Return further columns for the table of samples."""
         return {}
 
     def conclude(
         self, threat: Any, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
-        """From all shards' counts: a sentence on how survivors were checked, and any findings."""
+        """Say how survivors were checked, and return any findings, from all shards' counts."""
         return "", []
+
+    def timed_batch(self, model: nn.Module, test: Samples) -> Any:
+        """Return the batch on which a pass is timed, or None for the healer's first."""
+        return None
+
+    def row_details(
+        self, trace: Trace, samples: "pd.DataFrame", classes: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return further keys for a healed model's row in an experiment's results.
+
+        By default that is the reconstruction loss of Figure 3.6: the mean distance from an attacked
+        input's first state, once it is projected on its embedding, to the clean input's own.
+        """
+        attacked = trace.attacked.reshape(len(trace.clean), -1, trace.site.features)
+        projected = trace.law.projections[0](attacked).flatten(1)
+        return {"reconstruction": float((projected - trace.clean).norm(dim=1).nanmean())}
+
+    @classmethod
+    def accepts_dataset(cls, dataset: type) -> bool:
+        """Say whether this modality reads the experiments whose data set plugin has this class."""
+        return False
+
+    @classmethod
+    def experiment_model(cls, spec: Any) -> Any:
+        """Build the model plugin that an experiment's `model` names."""
+        raise NotImplementedError
+
+    @classmethod
+    def experiment_threat(cls, spec: Any) -> Any:
+        """Build one of an experiment's `threats`."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_experiment(cls, experiment: Any) -> None:
+        """Raise `InputError` for keys of an experiment that don't go with this modality."""
+
+    @classmethod
+    def load_experiment(
+        cls, experiment: Any, device: torch.device, cache: dict[str, Any]
+    ) -> ModelAndData:
+        """Load one setting's model and data. A sweep's next setting gets the same `cache`."""
+        raise NotImplementedError
+
+
+@runtime_checkable
+class Bounded(Protocol):
+    """A modality whose inputs have a range of valid values."""
+
+    @property
+    def bounds(self) -> Bounds:
+        """The least and the most that a value may be, or None for no limit."""
+
+
+def bounds_of(modality: Modality) -> Bounds:
+    """Return the range of the modality's valid values, or None if it has none."""
+    return modality.bounds if isinstance(modality, Bounded) else None

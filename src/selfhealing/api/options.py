@@ -74,6 +74,15 @@ class Options(BaseModel):
                 raise unknown("key", key, cls.model_fields)
         return given
 
+    @classmethod
+    def has_option(cls, name: str) -> bool:
+        """Say whether `name` is one of the options."""
+        return name in cls.model_fields
+
+    def left_at_default(self, name: str) -> bool:
+        """Say whether `name` is an option for which the user gave no value."""
+        return self.has_option(name) and name not in self.model_fields_set
+
 
 class Plugin(Options):
     """A plugin's fields are its options; its methods follow its kind's protocol."""

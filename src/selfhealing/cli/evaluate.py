@@ -131,10 +131,10 @@ def evaluate(
 
 
 def _checked(settings: dict[str, Any]) -> Any:
-    from selfhealing.harness.robustness.experiment import on_texts
+    from selfhealing.harness.robustness.experiment import has_default_threats
     from selfhealing.harness.runs.runner import checked_experiment
 
-    if "threats" not in settings and not on_texts(settings):
+    if "threats" not in settings and not has_default_threats(settings):
         raise InputError("give a budget, such as --eps 8/255, or a --threat")
     experiment: Any = checked_experiment(settings, Path(), "")
     for _, _, setting in experiment.variants:

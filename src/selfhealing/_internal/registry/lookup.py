@@ -36,15 +36,24 @@ class Entry:
         return any(find_spec(module) is None for module in self.ref.needs)
 
     def load(self) -> Any:
-        """Import the plugin's class."""
-        what = f"the {self.kind} {self.ref.name!r}"
+        """Import the plugin's class, or refuse if a package that it needs is missing."""
         if self.missing:
-            raise NotInstalledError(f"{what} needs {', '.join(self.ref.needs)}: {self.ref.install}")
+            needs = ", ".join(self.ref.needs)
+            raise NotInstalledError(f"{self._title} needs {needs}: {self.ref.install}")
+        return self.imported()
+
+    def imported(self) -> Any:
+        """Import the plugin's class, whether or not the packages that it needs are installed."""
         target = self.ref.target
         try:
             return resolve_name(target) if isinstance(target, str) else target
         except Exception as error:
-            raise InputError(f"{what} from {self.origin} is broken: {brief(error)}") from error
+            cause = brief(error)
+            raise InputError(f"{self._title} from {self.origin} is broken: {cause}") from error
+
+    @property
+    def _title(self) -> str:
+        return f"the {self.kind} {self.ref.name!r}"
 
 
 def _plain(name: str) -> str:

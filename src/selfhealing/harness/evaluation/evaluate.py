@@ -6,26 +6,26 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from selfhealing._internal.models.prepared import preparation_of, runnable
 from selfhealing._internal.registry.lookup import Spec
 from selfhealing._internal.registry.threats import threat_settings, without_target
 from selfhealing.api.errors import InputError
-from selfhealing.api.modality import Modality
-from selfhealing.api.options import parse
 from selfhealing.api.threat import Bounds, Precomputed
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.settings import Effort, Evaluation, check_all_apply
+from selfhealing.harness.evaluation.settings import (
+    Effort,
+    check_all_apply,
+    modality_for,
+)
 from selfhealing.harness.evaluation.several_inputs import SeveralInputs
 from selfhealing.harness.evaluation.submit import Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.healer import modality_kind
 from selfhealing.harness.inputs.groups import read_groups
 from selfhealing.harness.inputs.outside import Given, as_tensors
 from selfhealing.harness.inputs.published import pretrained, read_for
@@ -184,21 +184,6 @@ class _Entry:
         kept = usual.samples.drop(columns=usual.samples.filter(like="oblivious").columns)
         usual = replace(usual, samples=kept.join(table.filter(like="oblivious")), baseline=None)
         return worst_case([result, usual], result.threat)
-
-
-def modality_for(model: nn.Module, options: Mapping[str, Any]) -> Modality:
-    """The modality of the model's inputs, with those of `options` that it takes."""
-    name, kind = modality_kind(model, options.get("tokenizer") is not None)
-    defaults = Evaluation().model_dump()
-    for key, value in options.items():
-        if key not in kind.model_fields and not _same(value, defaults.get(key)):
-            raise InputError(f"{key} doesn't apply to {name}")
-    taken = {key: value for key, value in options.items() if key in kind.model_fields}
-    return parse(kind, taken).bound(model)
-
-
-def _same(value: Any, default: Any) -> bool:
-    return bool(np.array_equal(value, default)) if default else value is None or value is False
 
 
 def _presented(result: Result, present: Callable[[Any], Any] | None, groups: Any) -> Result:

@@ -12,8 +12,10 @@ from selfhealing._internal.registry.fields import Built
 from selfhealing._internal.registry.threats import WithTarget, members, without_target
 from selfhealing.api.attack import Attack
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, Options
+from selfhealing.api.modality import Modality
+from selfhealing.api.options import Number, Options, parse
 from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
+from selfhealing.harness.healing.healer import modality_kind
 from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.inputs.threats import BoundsField, within
 
@@ -44,6 +46,23 @@ class Evaluation(Options):
         if isinstance(attacks, list | tuple) and not attacks:
             raise ValueError("with no attack, robust would merely repeat clean: name one or more")
         return attacks if attacks is None or isinstance(attacks, list | tuple) else [attacks]
+
+
+def modality_for(model: nn.Module, options: Mapping[str, Any]) -> Modality:
+    """Make the modality of the model's inputs. An option that it lacks must be at its default."""
+    name, kind = modality_kind(model, options.get("tokenizer") is not None)
+    defaults = Evaluation().model_dump()
+    for key, value in options.items():
+        if not kind.has_option(key) and not _is_default(value, defaults.get(key)):
+            raise InputError(f"{key} doesn't apply to {name}")
+    taken = {key: value for key, value in options.items() if kind.has_option(key)}
+    return parse(kind, taken).bound(model)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if default:
+        return bool(np.array_equal(value, default))
+    return value is None or value is False
 
 
 def check_all_apply(options: Mapping[str, Any], threat: Any, target: Any) -> None:

@@ -19,21 +19,20 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from selfhealing._internal.registry.fields import Built
-from selfhealing._internal.registry.lookup import describe, installed
+from selfhealing._internal.registry.lookup import describe, installed, name_of
 from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
+from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
-from selfhealing.api.text import TextModel, TextSource
+from selfhealing.api.text import TextModel
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.evaluation.setup import Setup
+from selfhealing.harness.healing.healer import healer_of
 from selfhealing.harness.healing.settings import HealSettings, with_preset
 from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.robustness.baselines import Baseline
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.sweep import flattened, settings
-from selfhealing.harness.tensors.experiments import TensorSetup
-from selfhealing.harness.text.experiments import TextSetup
 
 UNDEFENDED = "none"
 
@@ -56,17 +55,30 @@ def _file(title: str) -> str:
     return "controllers/" + re.sub(r"[^\w+-]+", "-", title.lower())[:80] + ".safetensors"
 
 
-def setup_of(data: object) -> type[Setup]:
-    return TextSetup if isinstance(data, TextSource) else TensorSetup
+def modality_of(data: object) -> type[Modality]:
+    """Return the modality that reads an experiment on the data set plugin `data`."""
+    return _modality_of_class(type(data))
 
 
-def on_texts(settings: Mapping[str, Any]) -> bool:
-    """Whether an experiment's data set holds texts."""
+def _modality_of_class(dataset: type) -> type[Modality]:
+    """Ask each modality. One whose extra is missing is asked too, so that errors name the extra."""
+    entries = installed().entries["modality"]
+    chosen = entries["tensors"]
+    for entry in entries.values():
+        with suppress(InputError):  # one that is broken stops no other
+            if entry.imported().accepts_dataset(dataset):
+                chosen = entry
+    return cast(type[Modality], chosen.imported())
+
+
+def has_default_threats(settings: Mapping[str, Any]) -> bool:
+    """Say whether an experiment with these unchecked keys may leave out its threats."""
     try:
         name = str(data_table(_with_reader(settings).get("data")).get("name"))
-        return hasattr(installed().find("dataset", name).load(), "texts")
+        dataset = installed().find("dataset", name).load()
     except ValueError:  # which the schema reports, with its key
         return False
+    return isinstance(dataset, type) and bool(_modality_of_class(dataset).default_threats)
 
 
 def _with_reader(settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -91,21 +103,24 @@ def _data(spec: Any) -> dict[str, Any]:
 
 
 def _model(spec: Any, info: ValidationInfo) -> Any:
-    return setup_of(info.data.get("data")).built_model(spec)
+    return modality_of(info.data.get("data")).experiment_model(spec)
 
 
 def _threat(spec: Any, info: ValidationInfo) -> Any:
-    return setup_of(info.data.get("data")).threat(spec)
+    return modality_of(info.data.get("data")).experiment_threat(spec)
 
 
-def _defence(given: Any, info: ValidationInfo) -> Defence | Baseline:
-    setup = setup_of(info.data.get("data"))
-    if isinstance(given, Defence):
-        return given
-    if (baseline := Baseline.read(given)) is None:
-        return Defence.model_validate(setup.healer().completed(with_preset(given)))
-    if setup is TextSetup:
-        raise InputError(f"the defence {baseline.title!r} is for tensors, and the data has texts")
+def _defence(spec: Any, info: ValidationInfo) -> Defence | Baseline:
+    if isinstance(spec, Defence):
+        return spec
+    modality = modality_of(info.data.get("data"))()
+    if (baseline := Baseline.read(spec)) is None:
+        return Defence.model_validate(healer_of(modality).completed(with_preset(spec)))
+    if not modality.takes_defence_plugins:
+        inputs = name_of("modality", modality)
+        raise InputError(
+            f"the defence {baseline.title!r} is for tensors, and the data has {inputs}"
+        )
     return baseline
 
 
@@ -177,13 +192,13 @@ class Robustness(Evaluation, Experiment):
     @field_validator("threats", mode="before")
     @classmethod
     def _default_threats(cls, given: Any, info: ValidationInfo) -> Any:
-        if given is None and not (given := setup_of(info.data.get("data")).default_threats):
+        if given is None and not (given := modality_of(info.data.get("data")).default_threats):
             raise PydanticKnownError("missing")
         return given
 
     @model_validator(mode="after")
     def _consistent(self) -> "Robustness":
-        setup_of(self.data).check_keys(self)
+        modality_of(self.data).check_experiment(self)
         files = [_file(defence.title) for defence in self.defences]
         for defence in self.defences:
             if files.count(_file(title := defence.title)) > 1 or title == UNDEFENDED:

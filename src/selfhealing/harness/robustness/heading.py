@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from selfhealing._internal.registry.lookup import describe
 from selfhealing.harness.core.paths import short_paths
 from selfhealing.harness.robustness.subject import Subject
@@ -12,13 +14,13 @@ from selfhealing.harness.robustness.subject import Subject
 def heading(experiment: Any, subject: Subject) -> dict[str, str]:
     """The model, the data and the attacks of one setting."""
     model = _named(describe("model", experiment.model))
-    if subject.setup.train:
+    if subject.loaded.train:
         trainer = describe("trainer", experiment.trainer)["name"] if experiment.trainer else "erm"
         model += f", trained here by {trainer}"
     first = subject.test.take(slice(1))[0]
-    size = f" of shape {'×'.join(map(str, first.shape[1:]))}" if hasattr(first, "shape") else ""
+    size = f" of shape {'×'.join(map(str, first.shape[1:]))}" if isinstance(first, Tensor) else ""
     data = f"{_named(describe('dataset', experiment.data))}, {len(subject.test):,} samples{size}"
-    return {"Model": model, "Data": data, "Attacks": subject.setup.attacks()}
+    return {"Model": model, "Data": data, "Attacks": subject.loaded.attacks}
 
 
 def applicable(about: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._internal.registry.threats import Union, members
+from selfhealing.api.modality import bounds_of
 from selfhealing.harness.core.storage import Record, Store
 from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
@@ -20,6 +21,7 @@ from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.threats import aimed
 from selfhealing.harness.robustness.adversarial import save_adversarial
 from selfhealing.harness.robustness.baselines import Baseline
+from selfhealing.harness.robustness.examples import examples
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.robustness.heading import heading
 from selfhealing.harness.robustness.outputs import ADVERSARIAL, Outputs, Setting, fingerprints
@@ -52,7 +54,7 @@ class _Study:
         out.headings.append(heading(experiment, subject))
         self.marks = fingerprints(subject.test, subject.modality.shard_size(subject.test))
         self.threats = [
-            aimed(subject.setup.bound(each), experiment.target) for each in experiment.threats
+            aimed(subject.bound(threat), experiment.target) for threat in experiment.threats
         ]
         modality, classes = subject.modality, subject.classes
         fixed = (modality.fixed_set(subject.model, each, classes) for each in experiment.threats)
@@ -65,8 +67,8 @@ class _Study:
         ]
         for assessment in self.assessments:
             assessment.check(subject.model)
-        if subject.setup.train:
-            out.keep(setting, "model.safetensors", subject.setup.weights())
+        if subject.loaded.train:
+            out.keep(setting, "model.safetensors", subject.weights())
         store = run.store.within(subject.model, subject.identity)
         self.candidates, self.overheads = [Candidate(UNDEFENDED, subject.model, store)], [1.0]
         for defence in subject.defences:
@@ -98,8 +100,8 @@ class _Study:
     def _add(self, threat: Any, results: list[Result], ids: Tensor, column: int | None) -> None:
         out, subject = self.out, self.subject
         marks = self.marks if ids is subject.ids else None
-        if marks and subject.setup.groups:
-            groups = [subject.setup.groups[row] for row in ids.tolist()]
+        if marks and subject.loaded.groups:
+            groups = [subject.loaded.groups[row] for row in ids.tolist()]
             results = [replace(each, samples=each.samples.assign(group=groups)) for each in results]
         for place, (candidate, result) in enumerate(zip(self.candidates, results, strict=True)):
             number, overhead = len(out.rows), self.overheads[place]
@@ -120,9 +122,9 @@ class _Study:
             if isinstance(candidate.model, Healed):
                 row["fit"] = candidate.model.summary()
                 row |= {} if self.fixed[column] else subject.details(candidate.model, result)
-            if pictures := subject.setup.examples(candidate.model, subject.test, result):
+            if pictures := examples(candidate.model, subject.test, result):
                 out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
-                bounds = getattr(subject.modality, "bounds", None)
+                bounds = bounds_of(subject.modality)
                 plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
                 out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
 

@@ -10,7 +10,7 @@ from selfhealing.api.table import RawTableSource
 from selfhealing.harness.healing.files import load
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
-from selfhealing.harness.robustness.experiment import Defence, Robustness, setup_of
+from selfhealing.harness.robustness.experiment import Defence, Robustness, modality_of
 from selfhealing.harness.robustness.outputs import Setting, hurt
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.runner import checked_experiment
@@ -36,9 +36,9 @@ def healed_of_run(
     if isinstance(unattacked.data, RawTableSource) and "encode" not in stored["data"]:
         encoded = cast(Any, unattacked.data).model_copy(update={"encode": True})
         unattacked = unattacked.model_copy(update={"data": encoded})
-    setup = setup_of(unattacked.data)(unattacked, torch.device("cpu"), {})
-    model, healer = setup.model, healer_of(setup.modality)
-    args, example = healer.arguments(model, setup.data.test.take(slice(_EXAMPLES))[0])
+    loaded = modality_of(unattacked.data).load_experiment(unattacked, torch.device("cpu"), {})
+    model, healer = loaded.model, healer_of(loaded.modality)
+    args, example = healer.arguments(model, loaded.data.test.take(slice(_EXAMPLES))[0])
     if (folder / (weights := chosen.folder + "model.safetensors")).exists():
         model.load_state_dict(run.record(weights).tensors)
     return named.title, load(folder / chosen.folder / named.file, model), example or args[0]

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from selfhealing._internal.registry.defences import defended
 from selfhealing._internal.registry.threats import members, without_target
 from selfhealing.api.data import Samples
+from selfhealing.api.defence import ThreatAwareDefence
 from selfhealing.api.errors import InputError
+from selfhealing.api.modality import Trace
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.stats import time_ratio
@@ -24,17 +26,22 @@ from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.heal import fit_controller
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
+from selfhealing.harness.inputs.table_threats import on_table
 from selfhealing.harness.robustness.baselines import Baseline
-from selfhealing.harness.robustness.experiment import Defence, Robustness, setup_of
+from selfhealing.harness.robustness.experiment import Defence, Robustness, modality_of
+
+_TIMED_SAMPLES = 128
 
 
 class Subject:
     def __init__(self, experiment: Robustness, device: torch.device, kept: dict[str, Any]) -> None:
         self.experiment, self.kept = experiment, kept
-        self.setup = setup = setup_of(experiment.data)(experiment, device, kept)
-        self.model, self.modality, data = setup.model, setup.modality, setup.data
+        self.loaded = loaded = modality_of(experiment.data).load_experiment(
+            experiment, device, kept
+        )
+        self.model, self.modality, data = loaded.model, loaded.modality, loaded.data
         self.healer, self.classes = healer_of(self.modality), data.classes
-        if setup.train is None and not experiment.defences:
+        if loaded.train is None and not experiment.defences:
             data = replace(data, test=data.undivided or data.test)
         elif not len(data.train):
             raise InputError(
@@ -43,23 +50,34 @@ class Subject:
         self.test, self.ids = self.drawn(data.test)
         self.fitting = _subset(data.train, experiment.fit_samples, experiment.seed)
         self.defences = [
-            self._bound(each) if isinstance(each, Defence) else each for each in experiment.defences
+            self._bound_defence(each) if isinstance(each, Defence) else each
+            for each in experiment.defences
         ]
         for defence in self.defences:
             if isinstance(defence, Defence):
                 self.healer.check(defence)
         example = self.test.take(slice(1))[0]
-        if setup.train is not None:
+        if loaded.train is not None:
             # Refusals come before training, but an untrained model's answers on texts mean nothing.
-            for threat in map(
-                setup.bound, experiment.threats if isinstance(example, Tensor) else ()
-            ):
-                Assessment(self.modality, self.test, threat, experiment.seed, self.classes).check(
-                    self.model
-                )
-            setup.train()
+            if isinstance(example, Tensor):
+                self._check_threats()
+            loaded.train()
         shape = example.shape[1:] if isinstance(example, Tensor) else None
-        self.identity = [*setup.identity, behaviour(self.healer, self.model, shape)[0].half()]
+        self.identity = [*loaded.identity, behaviour(self.healer, self.model, shape)[0].half()]
+
+    def _check_threats(self) -> None:
+        seed = self.experiment.seed
+        for threat in map(self.bound, self.experiment.threats):
+            Assessment(self.modality, self.test, threat, seed, self.classes).check(self.model)
+
+    def bound(self, threat: Any) -> Any:
+        """Return `threat` with what it must know of the data: a table's columns."""
+        encoding = self.loaded.encoding
+        return on_table(threat, encoding) if encoding else threat
+
+    def weights(self) -> Record:
+        """Return the trained weights, as the run folder keeps them."""
+        return Record(self.model.state_dict(), dict(self.loaded.notes))
 
     def drawn(self, samples: Samples) -> tuple[Samples, Tensor]:
         """The samples to run on, and each one's place in its data set."""
@@ -84,12 +102,11 @@ class Subject:
         """A module that is the model with other weights is kept in `store`. Any other can't be
         rebuilt from a file, so it is made again in each run."""
         defence, seed = baseline.defence, self.experiment.seed
-        if hasattr(defence, "against"):
-            threats = (
-                each for t in self.experiment.threats for each in members(self.setup.bound(t))
-            )
-            defence = defence.against([without_target(each) for each in threats])
-        data = replace(self.setup.data, train=self.fitting)
+        if isinstance(defence, ThreatAwareDefence):
+            threats = map(self.bound, self.experiment.threats)
+            plain = [without_target(member) for threat in threats for member in members(threat)]
+            defence = defence.against(plain)
+        data = replace(self.loaded.data, train=self.fitting)
         made = cache(partial(defended, defence, self.model, data, seed))
 
         def reweighted(weights: Mapping[str, Tensor]) -> nn.Module:
@@ -120,7 +137,11 @@ class Subject:
 
     def overhead(self, model: nn.Module) -> float:
         """The defended forward pass's time over the plain one's."""
-        batch, seconds = self.setup.timed(self.test)
+        batch = self.modality.timed_batch(self.model, self.test)
+        if batch is None:
+            samples = self.test.part(slice(_TIMED_SAMPLES))
+            batch = self.healer.batches(self.model, samples, _TIMED_SAMPLES)[0][0]
+        seconds = self.modality.timed_seconds
         with frozen(model, 0), frozen(self.model, 0):
             ours, plain = (self.healer.scorer(each, batch) for each in (model, self.model))
             # Copying to the CPU waits for the device.
@@ -135,7 +156,7 @@ class Subject:
         assert result.baseline is not None
 
         def states(samples: Samples, controlled: bool) -> list[Tensor]:
-            size = (given := self.experiment.traced_samples) or self.setup.traced
+            size = (given := self.experiment.traced_samples) or self.modality.traced_samples
             batches = self.healer.batches(healed, samples.part(slice(size)), size)
             traced = batches if given else batches[:1]
             parts = (self.healer.states(healed, batch, controlled) for batch, _ in traced)
@@ -144,26 +165,25 @@ class Subject:
         with frozen(healed, 0):
             plain, clean = states(self.test, False), states(self.test, True)
             attacked = states(result.baseline.worst, False)
-            own = self.setup.details(healed, result, {"clean": plain, "attacked": attacked})
+            trace = Trace(healed.law, healed.sites[0], plain[0], attacked[0])
+            details = self.modality.row_details(trace, result.samples, self.classes)
             layers = {
                 "sites": [site.name for site in healed.sites],
                 "uncontrolled": _errors(plain, attacked),
                 "oblivious": _errors(clean, states(result.baseline.worst, True)),
                 "adaptive": _errors(clean, states(result.worst, True)),
             }
-        return {**own, "layers": layers | own.get("layers", {})}
+        return {**details, "layers": layers | details.get("layers", {})}
 
-    def _bound(self, defence: Defence) -> Defence:
+    def _bound_defence(self, defence: Defence) -> Defence:
         """`defence` with its threat, and the trainer's copy of that, bound to the data."""
         if defence.threat is None:
             return defence
         trainer: Any = defence.trainer
         if getattr(trainer, "threats", None):
-            threats = tuple(map(self.setup.bound, trainer.threats))
+            threats = tuple(map(self.bound, trainer.threats))
             trainer = trainer.model_copy(update={"threats": threats})
-        return defence.model_copy(
-            update={"threat": self.setup.bound(defence.threat), "trainer": trainer}
-        )
+        return defence.model_copy(update={"threat": self.bound(defence.threat), "trainer": trainer})
 
 
 def _errors(clean: list[Tensor], moved: list[Tensor]) -> list[float]:

@@ -16,9 +16,9 @@ from selfhealing._internal.torch.batches import batch_size_for
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import MinimumNorm, PassCounter
 from selfhealing.api.criterion import Criterion
-from selfhealing.api.data import Samples
+from selfhealing.api.data import Model, Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.modality import Evidence, Finding, Judging, Modality
+from selfhealing.api.modality import Evidence, Finding, Judging, Modality, ModelAndData
 from selfhealing.api.options import Number
 from selfhealing.api.region import Region, clipped
 from selfhealing.api.scores import placement
@@ -41,8 +41,10 @@ from selfhealing.harness.healing.smoothing import ABSTAIN, Vote, vote_of
 from selfhealing.harness.healing.tensor_healer import TensorHealer
 from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.inputs.labels import as_trained
+from selfhealing.harness.inputs.shorthands import model_table
 from selfhealing.harness.inputs.task_labels import task_labels
-from selfhealing.harness.inputs.threats import within
+from selfhealing.harness.inputs.threats import parse_threat, within
+from selfhealing.harness.tensors import experiments
 
 
 class Tensors(Modality, Evaluation):
@@ -167,6 +169,24 @@ class Tensors(Modality, Evaluation):
             return findings.solved(samples, counts["undecided"]), []
         found = list(findings.from_counts(counts, samples, default))
         return findings.checked(counts, default), found
+
+    @classmethod
+    def experiment_model(cls, spec: Any) -> Any:
+        return build("model", model_table(spec), Model)
+
+    @classmethod
+    def experiment_threat(cls, spec: Any) -> Any:
+        return parse_threat(spec)
+
+    @classmethod
+    def check_experiment(cls, experiment: Any) -> None:
+        experiments.check_experiment(experiment)
+
+    @classmethod
+    def load_experiment(
+        cls, experiment: Any, device: torch.device, cache: dict[str, Any]
+    ) -> ModelAndData:
+        return experiments.load_experiment(experiment, device, cache)
 
     def _searched(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
         suite, evidence = self._suite(model, region, judge), Evidence()

@@ -1,129 +1,134 @@
-"""An experiment's language model and texts."""
+"""An experiment's language model and texts, and what its results say about them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from selfhealing._internal.registry.lookup import build, describe, installed
+from selfhealing._internal.registry.lookup import build, installed
 from selfhealing._internal.torch.state import seeded
-from selfhealing.api.data import Samples, Splits
+from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import parse
-from selfhealing.api.text import TextModel, Texts, TextTrainer
-from selfhealing.harness.evaluation.result import Result
+from selfhealing.api.modality import Modality, ModelAndData, Trace
+from selfhealing.api.text import TextModel, TextTrainer
 from selfhealing.harness.evaluation.settings import Evaluation
-from selfhealing.harness.evaluation.setup import Setup
-from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.healer import Healer, healer_of
 from selfhealing.harness.inputs.shorthands import as_table
-from selfhealing.harness.text.modality import TextModality, TextThreat
 from selfhealing.harness.text.reading import as_samples, matched_texts
+from selfhealing.harness.text.threat import attack_name
 from selfhealing.harness.training.cache import train_once
 
-_TIMED, _EXAMPLES = 16, 5
+_QUOTED_TEXTS = 5
+_IDENTIFYING_TEXTS = 64
+"""The tokens of this many texts stand for the tokenizer's settings and any template."""
 
 
-class TextSetup(Setup):
-    default_threats, traced = ("edits",), 48
+@runtime_checkable
+class LinearProjection(Protocol):
+    """A projection on a linear subspace of each token's features."""
 
-    def __init__(self, experiment: Any, device: torch.device, kept: dict[str, Any]) -> None:
-        self.experiment, texts, trainer = experiment, experiment.data.texts(), experiment.trainer
-        with seeded(experiment.seed):
-            self.reader = reader = experiment.model.reader(texts.classes, trainer is not None)
-        self.model, texts = reader.model.to(device).eval(), matched_texts(texts, reader.names)
-        self.modality = TextModality(tokenizer=reader.tokenizer)
-        train, test, whole = texts.train, texts.test, texts.undivided
-        undivided = as_samples(whole) if whole else None
-        self.data = Splits(as_samples(train), as_samples(test), texts.classes, None, undivided)
-        self.identity = [
-            reader.tokenizer.get_vocab(),
-            reader.encode(test.texts[:64]),
-            reader.longest,
-        ]
-        self.train = trainer and partial(self._train, train)
-        if trainer is None:
-            self._check_order()
+    def feature_basis(self) -> Tensor:
+        """Return an orthonormal basis of the subspace, as (features, rank)."""
 
-    def _train(self, texts: Texts) -> None:
-        trainer, seed = self.experiment.trainer, self.experiment.seed
-        train = partial(trainer.train, self.reader, texts)
-        train_once(self.model, train, seed, trainer, texts, self.identity)
-        self._check_order()
 
-    def _check_order(self) -> None:
-        """On all test texts, since a small subset can't show that labels are in another order."""
-        self.modality.check(self.model, self.data.test, None)
+@runtime_checkable
+class ScalarGains(Protocol):
+    """A law that removes, at each site, a fixed share of what lies off the subspace."""
 
-    @classmethod
-    def healer(cls) -> Healer:
-        return healer_of(TextModality())
+    def site_gains(self) -> Sequence[float]:
+        """Return that share for each site."""
 
-    @classmethod
-    def built_model(cls, spec: Any) -> Any:
-        """Any name that isn't a plugin's is a Hugging Face model's."""
-        table = as_table(spec)
-        if not installed().has("model", str(table.get("name"))):
-            table |= {"name": "huggingface-text", "id": table.get("name")}
-        return build("model", table, TextModel)
 
-    @classmethod
-    def threat(cls, spec: Any) -> Any:
-        table = isinstance(spec, Mapping) and "name" not in spec
-        return parse(
-            TextThreat, spec if table else {"attacks": spec if isinstance(spec, list) else [spec]}
-        )
+def language_model(spec: Any) -> Any:
+    """Build the model plugin. Any name that isn't a plugin's is a Hugging Face model's."""
+    table = as_table(spec)
+    if not installed().has("model", str(table.get("name"))):
+        table |= {"name": "huggingface-text", "id": table.get("name")}
+    return build("model", table, TextModel)
 
-    @classmethod
-    def check_keys(cls, experiment: Any) -> None:
-        for key, default in Evaluation():
-            if getattr(experiment, key) != default:
-                raise InputError(f"{key} doesn't apply to texts, whose attacks are their threats")
-        if not isinstance(experiment.trainer, TextTrainer | None):
-            raise InputError("trainer: a language model needs 'lora', 'lora-at' or 'freelb'")
-        labels = [threat.settings["label"] for threat in experiment.threats]
-        if repeated := next((each for each in labels if labels.count(each) > 1), None):
+
+def check_experiment(experiment: Any) -> None:
+    """Refuse the keys and trainers that are for tensors, and two threats with the same label."""
+    settings = dict(experiment)
+    for key, default in Evaluation():
+        if settings[key] != default:
+            raise InputError(f"{key} doesn't apply to texts, whose attacks are their threats")
+    if not isinstance(experiment.trainer, TextTrainer | None):
+        raise InputError("trainer: a language model needs 'lora', 'lora-at' or 'freelb'")
+    labels = [threat.settings["label"] for threat in experiment.threats]
+    for label in labels:
+        if labels.count(label) > 1:
             raise InputError(
-                f"two threats are called {repeated!r}: write {{label = ..., attacks = [...]}}"
+                f"two threats are called {label!r}: write {{label = ..., attacks = [...]}}"
             )
 
-    def attacks(self) -> str:
-        used = [each for threat in self.experiment.threats for each in threat.attacks]
-        names = dict.fromkeys(describe("attack", each)["name"] for each in used)
-        return ", ".join(names) or "a fixed set of adversarial texts"
 
-    def timed(self, test: Samples) -> tuple[Any, float]:
-        return self.reader.encode(test.take(slice(_TIMED))[0]), 8
+def load_experiment(
+    make_modality: Callable[..., Modality], experiment: Any, device: torch.device
+) -> ModelAndData:
+    """Read the texts, and load the language model with its tokenizer."""
+    texts, trainer, seed = experiment.data.texts(), experiment.trainer, experiment.seed
+    with seeded(seed):
+        reader = experiment.model.reader(texts.classes, trainer is not None)
+    model = reader.model.to(device).eval()
+    modality = make_modality(tokenizer=reader.tokenizer)
+    texts = matched_texts(texts, reader.names)
+    undivided = as_samples(texts.undivided) if texts.undivided else None
+    data = Splits(as_samples(texts.train), as_samples(texts.test), texts.classes, None, undivided)
+    identity = [
+        reader.tokenizer.get_vocab(),
+        reader.encode(texts.test.texts[:_IDENTIFYING_TEXTS]),
+        reader.longest,
+    ]
+    # This takes all test texts, since a small subset can't show that labels are in another order.
+    check_label_order = partial(modality.check, model, data.test, None)
 
-    def details(
-        self, healed: Healed, result: Result, states: Mapping[str, list[Tensor]]
-    ) -> dict[str, Any]:
-        """The first few texts that an attack broke, and the errors that Theorem 4.2.1 predicts."""
-        names, broken = self.data.classes, result.samples[result.samples["broken_by"] != ""]
-        texts = [
-            {key: row[key] for key in ("text", "adversarial")}
-            | {"label": names[row["label"]], "answer": names[row["adversarial_prediction"]]}
-            for row in broken.head(_EXAMPLES).to_dict("records")
-        ]
-        errors = predicted_errors(healed.law, states["clean"][0], states["attacked"][0])
-        return {"texts": texts, "layers": {"predicted": errors} if errors else {}}
+    def train() -> None:
+        fine_tune = partial(trainer.train, reader, texts.train)
+        train_once(model, fine_tune, seed, trainer, texts.train, identity)
+        check_label_order()
+
+    if trainer is None:
+        check_label_order()
+    attacks = _attack_names(experiment)
+    return ModelAndData(model, data, modality, identity, attacks, trainer and train)
 
 
-def predicted_errors(law: Any, clean: Tensor, attacked: Tensor) -> list[float]:
-    """Theorem 4.2.1's relative error at each site, from the states at the first.
+def _attack_names(experiment: Any) -> str:
+    names = (attack_name(attack) for threat in experiment.threats for attack in threat.attacks)
+    return ", ".join(dict.fromkeys(names)) or "a fixed set of adversarial texts"
+
+
+def broken_texts(samples: pd.DataFrame, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the first few texts that an attack broke, each with its label and the answer."""
+    broken = samples[samples["broken_by"] != ""]
+    return [
+        {
+            "text": row["text"],
+            "adversarial": row["adversarial"],
+            "label": classes[row["label"]],
+            "answer": classes[row["adversarial_prediction"]],
+        }
+        for row in broken.head(_QUOTED_TEXTS).to_dict("records")
+    ]
+
+
+def predicted_errors(trace: Trace) -> list[float]:
+    """Return Theorem 4.2.1's relative error at each site, from the states at the first.
 
     The part of the first error that lies off the subspace shrinks by αₜ at each site. A law
     without subspaces or gains has no prediction.
     """
-    basis = getattr(law.projections[0], "basis", None)
-    if basis is None or (gains := getattr(law, "gains", None)) is None:
+    law, projection = trace.law, trace.law.projections[0]
+    if not (isinstance(projection, LinearProjection) and isinstance(law, ScalarGains)):
         return []
-    error = attacked - clean
-    inside, size = (error @ basis).square().sum(1), clean.norm(dim=1).clamp(min=1e-12)
+    error = trace.attacked - trace.clean
+    size = trace.clean.norm(dim=1).clamp(min=1e-12)
+    inside = (error @ projection.feature_basis()).square().sum(1)
     outside = (error.square().sum(1) - inside).clamp(min=0)
-    left = accumulate((1 - float(gain) for gain in gains), mul)
-    return [float(((inside + each**2 * outside).sqrt() / size).nanmean()) for each in left]
+    shares_left = accumulate((1 - gain for gain in law.site_gains()), mul)
+    return [float(((inside + share**2 * outside).sqrt() / size).nanmean()) for share in shares_left]

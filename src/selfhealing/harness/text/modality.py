@@ -33,23 +33,21 @@ queries still only repeat a score, the result is marked as untrusted.
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, cast
+from typing import Any, ClassVar, cast
 
+import pandas as pd
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from selfhealing._internal.language.text_function import FunctionReader, TextFunction
-from selfhealing._internal.registry.fields import Built
-from selfhealing._internal.registry.lookup import describe
 from selfhealing.api.data import Listed, Samples
-from selfhealing.api.errors import AttackError, InputError, NotInstalledError
-from selfhealing.api.modality import Evidence, Finding, Judging, Modality
-from selfhealing.api.options import Options, parse
-from selfhealing.api.reader import Reader, Text, TextTarget
+from selfhealing.api.errors import AttackError, InputError
+from selfhealing.api.modality import Evidence, Finding, Judging, Modality, ModelAndData, Trace
+from selfhealing.api.reader import Reader, Text, TextTarget, Tokens
 from selfhealing.api.text import GuidedRewriter, Rewriter, TextSource
 from selfhealing.api.words import within_share
 from selfhealing.harness.core.guard import frozen
@@ -57,11 +55,14 @@ from selfhealing.harness.evaluation.judge import Judge, guarded
 from selfhealing.harness.evaluation.settings import Effort, with_effort
 from selfhealing.harness.inputs.labels import as_trained, check_order
 from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_text
+from selfhealing.harness.text import experiments
 from selfhealing.harness.text.healer import TextHealer
 from selfhealing.harness.text.reading import as_samples, matched_texts
+from selfhealing.harness.text.threat import TextThreat, attack_name
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
 _ORDER_CHECKED, _PROBED = 200, 16
+_TIMED_TEXTS = 16
 _UNTOUCHED, _MOST_NAMED = "untouched: ", 3
 _MOST_UNTOUCHED = 0.05
 """If more than this share of the texts survive unattacked, `robust` isn't trusted."""
@@ -76,46 +77,6 @@ _RANDOM = Finding(
 )
 
 
-class TextThreat(Options):
-    """Attacks, all of which a text must survive, or a fixed set of adversarial texts."""
-
-    attacks: tuple[Annotated[Rewriter, Built("attack")], ...] = ()
-    data: Annotated[TextSource, Built("dataset")] | None = None
-    label: str = ""
-    """Its name in tables."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _shorthand(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and given.keys() & {"norm", "eps"}:
-            raise ValueError("a threat to texts is an attack, such as 'edits', not a norm")
-        if isinstance(given, cls) or (isinstance(given, Mapping) and "name" not in given):
-            return given
-        return {"attacks": given if isinstance(given, list | tuple) else [given]}
-
-    @model_validator(mode="after")
-    def _usable(self) -> "TextThreat":
-        if bool(self.attacks) == (self.data is not None):
-            raise ValueError("give either attacks or data")
-        for attack in self.attacks:
-            try:
-                attack.check()
-            except InputError as error:
-                raise NotInstalledError(f"{_name(attack)}: {error}") from None
-        return self
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The threat as results.json has it."""
-        if self.data is not None:
-            data = describe("dataset", self.data)
-            parts = (str(data[key]) for key in ("name", "round", "split") if data.get(key))
-            return {"label": self.label or " ".join(parts), "data": data}
-        attacks = [describe("attack", each) for each in self.attacks]
-        names = (each.get("recipe", each["name"]) for each in attacks)
-        return {"label": self.label or "+".join(names), "attacks": attacks}
-
-
 class TextModality(Modality):
     """Each attack is a `Rewriter`, with its own limit on the words that it may change."""
 
@@ -127,6 +88,10 @@ class TextModality(Modality):
     """Other than standard, it sets the queries of attacks whose own table gives none."""
     batch_size: PositiveInt | None = None
     """Texts per pass."""
+    default_threats: ClassVar[Sequence[Any]] = ("edits",)
+    takes_defence_plugins: ClassVar[bool] = False
+    traced_samples: ClassVar[int] = 48
+    timed_seconds: ClassVar[float] = 8
 
     @classmethod
     def accepts(cls, model: nn.Module) -> bool:
@@ -156,10 +121,9 @@ class TextModality(Modality):
     def threat(self, spec: Any) -> TextThreat:
         if spec is not None and self.attacks is not None:
             raise InputError("on texts the threat is its attacks: give one of the two")
-        given: Any = next(each for each in (spec, self.attacks, "edits") if each is not None)
-        table = isinstance(given, Mapping) and "name" not in given
-        listed = given if isinstance(given, list | tuple) else [given]
-        threat = parse(TextThreat, given if table else {"attacks": listed})
+        if spec is None:
+            spec = "edits" if self.attacks is None else self.attacks
+        threat = TextThreat.of(spec)
         if self.effort == "standard":
             return threat
         attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
@@ -197,7 +161,7 @@ class TextModality(Modality):
         forms = list(map(_form, proposals)) if isinstance(proposals, list) else None
         if forms != list(map(_form, originals)):
             raise AttackError(f"the attack {source} must return one tuple of strings for each text")
-        own = [each for each in threat.attacks if _name(each) == source] or threat.attacks
+        own = [each for each in threat.attacks if attack_name(each) == source] or threat.attacks
         share = max((each.words for each in own), default=0)
         if not all(within_share(*pair, share) for pair in zip(originals, proposals, strict=True)):
             raise AttackError(f"the attack {source} changed over {share:.0%} of a text's words")
@@ -241,7 +205,7 @@ class TextModality(Modality):
         self, threat: TextThreat, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
         limits = [
-            f"{_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
+            f"{attack_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
             + (f"{each.words:.0%} of the words)" if each.words else "one word)")
             for each in threat.attacks
         ]
@@ -253,10 +217,45 @@ class TextModality(Modality):
             return "", []
         return sentence, [*_untouched(counts, samples), *_unseen(counts)]
 
+    def timed_batch(self, model: nn.Module, test: Samples) -> list[Tokens]:
+        return self._reader(model).encode(test.take(slice(_TIMED_TEXTS))[0])
+
+    def row_details(
+        self, trace: Trace, samples: pd.DataFrame, classes: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return some texts that an attack broke, and the errors that Theorem 4.2.1 predicts."""
+        errors = experiments.predicted_errors(trace)
+        return {
+            "texts": experiments.broken_texts(samples, classes),
+            "layers": {"predicted": errors} if errors else {},
+        }
+
+    @classmethod
+    def accepts_dataset(cls, dataset: type) -> bool:
+        return issubclass(dataset, TextSource)
+
+    @classmethod
+    def experiment_model(cls, spec: Any) -> Any:
+        return experiments.language_model(spec)
+
+    @classmethod
+    def experiment_threat(cls, spec: Any) -> TextThreat:
+        return TextThreat.of(spec)
+
+    @classmethod
+    def check_experiment(cls, experiment: Any) -> None:
+        experiments.check_experiment(experiment)
+
+    @classmethod
+    def load_experiment(
+        cls, experiment: Any, device: torch.device, cache: dict[str, Any]
+    ) -> ModelAndData:
+        return experiments.load_experiment(cls, experiment, device)
+
 
 def _attack(attack: Rewriter, target: TextTarget, judge: Judging, rows: Tensor) -> int:
     """Run `attack` on `rows`, and return how many of them fell."""
-    texts, name = [judge.inputs[row] for row in rows.tolist()], _name(attack)
+    texts, name = [judge.inputs[row] for row in rows.tolist()], attack_name(attack)
     proposals = guarded(name, partial(attack.rewrite, target, texts, judge.labels[rows]))
     fell = judge.submit(name, rows, proposals)
     target.reached |= {old for old, new in zip(texts, proposals, strict=True) if old != new}
@@ -318,10 +317,6 @@ def _slack(reader: Reader, texts: Sequence[Text]) -> float | None:
         error = _SLACK * float((reader.scores(rows) - scores).abs().max())
     spread = float((scores.amax(1) - scores.amin(1)).mean())
     return max(error, spread / 25) if error < spread / 3 else None
-
-
-def _name(attack: Rewriter) -> str:
-    return str(describe("attack", attack)["name"])
 
 
 def _form(text: object) -> list[bool] | None:

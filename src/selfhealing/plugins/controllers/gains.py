@@ -18,6 +18,10 @@ class Gains(Law):
         super().__init__(projections)
         self.gains = tuple(gains)
 
+    def site_gains(self) -> list[float]:
+        """Return the share of what lies off the subspace that each site removes."""
+        return list(self.gains)
+
     def steer(self, index: int, state: Tensor) -> Tensor:
         nearest: Tensor = self.projections[index](state)
         return state.to(nearest.dtype).lerp(nearest, self.gains[index])
@@ -73,6 +77,10 @@ class _LearnedGains(Law):
     def __init__(self, projections: Sequence[nn.Module], gains: Tensor) -> None:
         super().__init__(projections)
         self.gains = nn.Parameter(gains)
+
+    def site_gains(self) -> list[float]:
+        """Return the share of what lies off the subspace that each site removes."""
+        return self.gains.tolist()
 
     def steer(self, index: int, state: Tensor) -> Tensor:
         nearest: Tensor = self.projections[index](state)

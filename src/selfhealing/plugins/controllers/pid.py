@@ -160,6 +160,10 @@ class _PIDLaw(Law):
         self.gains = tuple(step.gain for step in steps)
         self._sums = any(which == 1 for step in steps for which, _ in step.widths)
 
+    def site_gains(self) -> list[float]:
+        """Return the share of what lies off the subspace that each site removes."""
+        return list(self.gains)
+
     def forward(self, rollout: Rollout) -> Any:
         past: list[Tensor | None] = [None, None]
 

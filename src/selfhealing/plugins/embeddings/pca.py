@@ -63,6 +63,10 @@ class Subspace(nn.Module):
         self.register_buffer("mean", mean)
         self.register_buffer("basis", basis)
 
+    def feature_basis(self) -> Tensor:
+        """Return an orthonormal basis of the subspace that the features are projected on."""
+        return self.basis
+
     def forward(self, state: Tensor) -> Tensor:
         rows = _rows(state, self.site, whole=len(self.mean) != self.site.features)
         offset = self.mean - self.basis @ (self.mean @ self.basis)

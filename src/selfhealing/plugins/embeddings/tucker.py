@@ -84,6 +84,10 @@ class ModeSubspaces(nn.Module):
         """That of the features."""
         return self.bases[-1]
 
+    def feature_basis(self) -> Tensor:
+        """Return an orthonormal basis of the subspace that the features are projected on."""
+        return self.basis
+
     @property
     def idle(self) -> bool:
         """Whether it keeps every direction of every mode, and so changes no state."""

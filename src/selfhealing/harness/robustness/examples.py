@@ -14,24 +14,37 @@ from selfhealing.harness.healing.rollout import INPUT
 _EXAMPLES = 8
 
 
-def examples(model: nn.Module, inputs: Samples, result: Result) -> dict[str, Tensor]:
-    """A few failures across the classes: clean, attacked and, if it is healed, after control."""
-    shape, rows = inputs.take(slice(1))[0].shape[1:], _failures(result.samples)
-    if not len(rows) or not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
+def examples(model: nn.Module, test: Samples, result: Result) -> dict[str, Tensor]:
+    """Pick a few failures across the classes: clean, attacked and, if healed, after control."""
+    if not (result.criterion.decisive and _holds_pictures(test)):
         return {}
-    found = dict(zip(("clean", "labels"), inputs.take(rows), strict=True))
-    found["attacked"] = result.worst.take(rows)[0]
+    if not len(rows := _failures(result.samples)):
+        return {}
+    clean, labels = test.take(rows)
+    attacked = result.worst.take(rows)[0]
     answers = torch.tensor(result.samples["adversarial_prediction"].to_numpy())
-    found["attacked prediction"] = answers[rows]
+    pictures = {
+        "clean": clean,
+        "labels": labels,
+        "attacked": attacked,
+        "attacked prediction": answers[rows],
+    }
     if isinstance(model, Healed) and model.sites[0].name == INPUT:
         with frozen(model, 0):
-            attacked = found["attacked"].to(placement(model)[0])
-            found["attacked healed"] = model.sites[0].tensor(model.states(attacked)[0], attacked)
-    return found
+            attacked = attacked.to(placement(model)[0])
+            pictures["attacked healed"] = model.sites[0].tensor(model.states(attacked)[0], attacked)
+    return pictures
+
+
+def _holds_pictures(samples: Samples) -> bool:
+    first = samples.take(slice(1))[0]
+    if not isinstance(first, Tensor):
+        return False
+    return first.ndim == 3 or (first.ndim == 4 and first.shape[1] in (1, 3))
 
 
 def _failures(table: pd.DataFrame) -> Tensor:
-    """Rows that were right and became wrong, one of each class before a second of any."""
+    """Return rows that were right and became wrong, one of each class before a second of any."""
     broken = (table["prediction"] == table["label"]) & (table["robust"] < 1)
     broken &= table["adversarial_prediction"] != table["label"]
     mixed = table.loc[broken, ["label"]].sample(frac=1, random_state=0)
