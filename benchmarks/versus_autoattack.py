@@ -11,8 +11,8 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import Cost, autoattack_survivors, counted, header, parser, row, wanted
 from benchmarks.subjects import FAST_FGSM, FAST_PGD, REPORTED, TUNING, Published
+from selfhealing._internal.torch import fast
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.evaluation.suite import views
 
 
 def main():
@@ -35,7 +35,7 @@ def compare(subject, arguments):
     model, data = subject.load(arguments.models)
     model.to(arguments.device).requires_grad_(False)
     x, y = (each.to(arguments.device) for each in subject.test(data, arguments.samples))
-    with mock.patch.object(views, "has_bfloat16", return_value=False), counted(model) as cost:
+    with mock.patch.object(fast, "has_bfloat16", return_value=False), counted(model) as cost:
         result = sh.evaluate(model, (x, y), norm=subject.norm, eps=subject.eps)
     ours = torch.tensor(result.samples["robust"].to_numpy())
     theirs, cells = None, ["", "", "", f"{cost.cpu:.1f}", "", ""]

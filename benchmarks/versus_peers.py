@@ -10,7 +10,7 @@ import torch
 import selfhealing as sh
 from benchmarks.measure import counted, header, parser, row, wanted
 from benchmarks.subjects import FAST_FGSM, REPORTED, Published
-from selfhealing.harness.evaluation.suite import views
+from selfhealing._internal.torch import fast
 
 SUBJECTS = [FAST_FGSM, *(each for each in REPORTED if isinstance(each, Published))]
 PIXELS = {"mnist": 5, "cifar": 2, "resne": 1}
@@ -54,7 +54,7 @@ def main():
         model, data = subject.load()
         x, y = subject.test(data, arguments.samples or (25 if "resnet" in subject.name else 100))
         model.requires_grad_(False)
-        with mock.patch.object(views, "has_bfloat16", return_value=False):
+        with mock.patch.object(fast, "has_bfloat16", return_value=False):
             sparse(subject.file.partition(".")[0], model, x, y)
             targeted(subject.file.partition(".")[0], model, x, y, 2 * subject.eps)
 

@@ -12,7 +12,16 @@ from selfhealing.api.criterion import Criterion, Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import Region
 
-__all__ = ["Attack", "Forward", "Goal", "MinimumNorm", "PassCounter", "Refiner", "Target"]
+__all__ = [
+    "Attack",
+    "Forward",
+    "Goal",
+    "MinimumNorm",
+    "PassCounter",
+    "Refiner",
+    "ScoreBased",
+    "Target",
+]
 
 Forward = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
 """Inputs to class scores, and perhaps also a cost per sample that the attacker keeps low."""
@@ -120,6 +129,15 @@ class Attack(Protocol):
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         """One point of `region` per sample. The caller seeds torch's global generator."""
+
+
+@runtime_checkable
+class ScoreBased(Protocol):
+    """An attack that may go by scores alone. Any other counts as using gradients."""
+
+    @property
+    def uses_gradients(self) -> bool:
+        """False if it never asks for a gradient."""
 
 
 class Refiner(Protocol):

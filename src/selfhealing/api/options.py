@@ -91,6 +91,16 @@ class Plugin(Options):
     """Raise this when the same options give other results, so stored work is recomputed."""
 
 
+def can_default(plugin: object, option: str) -> bool:
+    """Say whether `plugin` has this option, and the user gave no value for it."""
+    return isinstance(plugin, Options) and plugin.left_at_default(option)
+
+
+def with_default(plugin: Any, option: str, value: Any) -> Any:
+    """Return `plugin` with `option` set to `value`, unless it lacks that or the user set it."""
+    return plugin.model_copy(update={option: value}) if can_default(plugin, option) else plugin
+
+
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 

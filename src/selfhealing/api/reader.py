@@ -1,18 +1,20 @@
 """A transformers classifier with its tokenizer, as a function of texts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.language.prompt import Prompt
+from selfhealing._internal.torch.fast import can_lower_precision, in_bfloat16
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import class_scores, has_bfloat16, placement
+from selfhealing.api.scores import class_scores, placement
 
 Text = tuple[str, ...]
 """One text, or a pair such as a premise and a hypothesis."""
@@ -24,8 +26,25 @@ _SMALLEST_ROUGH = 10**6
 """A model with fewer weights than this gains nothing from bfloat16."""
 
 
+@runtime_checkable
+class WordDefence(Protocol):
+    """A part of a healed model that mends words before the model reads them, and lets them vote."""
+
+    @property
+    def speller(self) -> Callable[[Sequence[int]], tuple[Sequence[int], Sequence[int]]]:
+        """`respelled` for a part of a text, which needn't fit the model as a whole text must."""
+
+    def respelled(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the ids that the model gets for `ids`, and each one's position in `ids`."""
+
+    def tally(self, rows: Sequence[Sequence[int]]) -> Tensor | None:
+        """Return the votes of each row of mended ids, as (rows, classes), if words vote at all."""
+
+
 @dataclass(frozen=True)
 class Reader:
+    """Encodes, batches and scores texts for one model."""
+
     model: nn.Module
     tokenizer: Any
     """A tokenizer, or a `Prompt` around one."""
@@ -38,16 +57,20 @@ class Reader:
     def plain_tokenizer(self) -> Any:
         return self.tokenizer.tokenizer if isinstance(self.tokenizer, Prompt) else self.tokenizer
 
+    @cached_property
+    def _defence(self) -> WordDefence | None:
+        parts = self.model.modules()
+        return next((part for part in parts if isinstance(part, WordDefence)), None)
+
     @property
     def respells(self) -> bool:
         """Whether a defence changes the tokens before the model reads them."""
-        return hasattr(self.model, "respelled")
+        return self._defence is not None
 
     @property
     def gains_by_bfloat16(self) -> bool:
-        device, dtype = placement(self.model)
         large = sum(weight.numel() for weight in self.model.parameters()) > _SMALLEST_ROUGH
-        return large and dtype == torch.float32 and has_bfloat16(device)
+        return large and can_lower_precision(*placement(self.model))
 
     @property
     def config(self) -> Any:
@@ -97,20 +120,22 @@ class Reader:
 
     def seen(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
         """The ids that reach the model after any defence, and each one's position in `ids`."""
-        respelled = getattr(self.model, "respelled", None)
-        return respelled(ids) if respelled else (ids, range(len(ids)))
+        if self._defence is None:
+            return ids, range(len(ids))
+        return self._defence.respelled(ids)
 
     def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
         """The ids that reach the model for each of these parts of a text."""
         options = {"return_attention_mask": False, "return_token_type_ids": False}
-        found = self.plain_tokenizer(passages, add_special_tokens=False, **options)["input_ids"]
-        speller = getattr(self.model, "speller", None)
-        return [tuple(speller(ids)[0] if speller else ids) for ids in found]
+        rows = self.plain_tokenizer(passages, add_special_tokens=False, **options)["input_ids"]
+        if self._defence is None:
+            return [tuple(ids) for ids in rows]
+        return [tuple(self._defence.speller(ids)[0]) for ids in rows]
 
     def votes(self, readings: Sequence[Sequence[int]]) -> Tensor | None:
         """What a defence adds to the class scores for each of `readings`, past any gradient."""
-        tally = getattr(self.model, "tally", None)
-        return None if tally is None or (found := tally(readings)) is None else found.cpu()
+        tally = None if self._defence is None else self._defence.tally(readings)
+        return None if tally is None else tally.cpu()
 
     @property
     def pads_left(self) -> bool:
@@ -271,8 +296,7 @@ class TextTarget:
                 yield row, slope.new_zeros(len(ids), slope.shape[1]).index_add(0, places, own)
 
     def precision(self) -> torch.autocast:
-        device = placement(self.reader.model)[0].type
-        return torch.autocast(device, torch.bfloat16, enabled=self.slack is not None)
+        return in_bfloat16(placement(self.reader.model)[0], enabled=self.slack is not None)
 
     def _computed(self, rows: Sequence[Tokens]) -> Tensor:
         with self.precision():

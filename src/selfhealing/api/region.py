@@ -107,6 +107,11 @@ class Region:
         """The gradient attack that the default suite uses. It must take the option `effort`."""
         return self.norm.attack
 
+    @property
+    def category_groups(self) -> tuple[slice, ...]:
+        """In a table's row: the features of each categorical column that may change."""
+        return ()
+
     def __len__(self) -> int:
         return len(self.centre)
 

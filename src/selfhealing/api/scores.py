@@ -168,12 +168,3 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
     tensors = list(chain(model.parameters(), model.buffers()))
     dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
     return (tensors[0].device if tensors else torch.device("cpu")), dtype
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes in bfloat16 natively, and so gains by it."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    # Older releases of torch have no public way to ask, and so search in float32.
-    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return device.type == "cpu" and bool(features.get("avx512_bf16"))

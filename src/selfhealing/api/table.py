@@ -1,7 +1,8 @@
 """Tables of people: features, a label and a group for each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -73,3 +74,14 @@ class RawTableSource(TableSource, Protocol):
 
         With `whole`, data that has no test part of its own is all for testing.
         """
+
+
+@runtime_checkable
+class ColumnThreat(Protocol):
+    """A threat whose limits go by the names of a table's columns."""
+
+    def for_table(self, encoding: Encoding, bounds: Mapping[str, Any]) -> "ColumnThreat":
+        """Return this threat for a table with these columns, and with `bounds` beside its own."""
+
+    def changes(self, before: Tensor, after: Tensor) -> dict[str, list[Any]]:
+        """Say how each column that it names changed in each row: by an amount, or to a category."""

@@ -1,8 +1,8 @@
 """Labelled texts, and the protocols of plugins that work on text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -103,9 +103,42 @@ class GuidedRewriter(Rewriter, Protocol):
         """Whether survivors are worth a second search by scores alone, in case the guide misled."""
 
 
+@runtime_checkable
+class QueryLimited(Protocol):
+    """An attack on texts with a budget of passes through the model."""
+
+    @property
+    def queries(self) -> int | None:
+        """The passes for each text, or None for no limit."""
+
+
+@runtime_checkable
+class WordChanger(Protocol):
+    """An attack that can list all its edits of a word, so that a defence can be fitted to them."""
+
+    @property
+    def words(self) -> float:
+        """The share of a text's words that it may change."""
+
+    def spellings(self, reader: Reader, texts: Sequence[Text]) -> Callable[[str], list[str]]:
+        """Return the function from a word to all its edits."""
+
+
 class TextTrainer(Plugin):
     """A `Trainer` of language models."""
 
     def train(self, model: Reader, data: Texts) -> None:
         """Fit `model.model` in place."""
         raise NotImplementedError
+
+
+@runtime_checkable
+class AttackingTextTrainer(Protocol):
+    """A `TextTrainer` that attacks the texts which it trains on."""
+
+    @property
+    def attack(self) -> Any:
+        """The attack's name, table or instance, or a list of those."""
+
+    def train(self, model: Reader, data: Texts) -> None:
+        """Fit `model.model` in place."""

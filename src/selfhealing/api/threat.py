@@ -22,9 +22,11 @@ __all__ = [
     "CorruptedSet",
     "Corruption",
     "Limits",
+    "MadeFromTest",
     "Norm",
     "Precomputed",
     "Region",
+    "SelfDescribing",
     "Threat",
     "per_sample",
 ]
@@ -102,13 +104,28 @@ class CorruptedSet:
 
 @runtime_checkable
 class Precomputed(Protocol):
-    """A threat whose inputs are fixed copies of a test set, so that nothing is searched.
-
-    One that makes them from the test samples themselves says so with `from_test = True`.
-    """
+    """A threat whose inputs are fixed copies of a test set, so that nothing is searched."""
 
     def sets(self, test: Samples, seed: int) -> Sequence[CorruptedSet]:
         """Copies of the same samples, in the same order. They may be made from `test`."""
+
+
+@runtime_checkable
+class MadeFromTest(Protocol):
+    """A `Precomputed` threat that says whether its copies are of the test samples themselves."""
+
+    @property
+    def from_test(self) -> bool:
+        """Whether each copy's rows are those of the test set."""
+
+
+@runtime_checkable
+class SelfDescribing(Protocol):
+    """A threat or a corruption that says how results show it, in place of its name and options."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """JSON values that tell it from other threats. A `label` among them is its title."""
 
 
 def _norm(name: Any) -> Norm:

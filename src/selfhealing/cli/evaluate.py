@@ -131,6 +131,7 @@ def evaluate(
 
 
 def _checked(settings: dict[str, Any]) -> Any:
+    from selfhealing.api.data import Model
     from selfhealing.harness.robustness.experiment import has_default_threats
     from selfhealing.harness.runs.runner import checked_experiment
 
@@ -138,7 +139,8 @@ def _checked(settings: dict[str, Any]) -> Any:
         raise InputError("give a budget, such as --eps 8/255, or a --threat")
     experiment: Any = checked_experiment(settings, Path(), "")
     for _, _, setting in experiment.variants:
-        if setting.trainer is None and not getattr(setting.model, "trained", True):
+        untrained = isinstance(setting.model, Model) and not setting.model.trained
+        if untrained and setting.trainer is None:
             raise InputError(
                 "this model has no weights, and evaluate trains nothing: add --weights"
             )

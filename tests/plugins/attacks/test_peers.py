@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import selfhealing as sh
+from selfhealing._internal.torch.fast import fast_forward
 from selfhealing.api.attack import Goal, Target
 from selfhealing.api.threat import Ball
-from selfhealing.harness.evaluation.suite.forwards import reduced
 from selfhealing.plugins.attacks.cascade import Cascade
 
 
@@ -34,7 +34,7 @@ def test_the_untargeted_gradient_points_as_cross_entropys_does(mlp, digits):
 def test_a_search_in_bfloat16_ends_where_one_in_float32_does(mlp, digits):
     x, y = digits.test.take(slice(60))
     region, cascade = Ball(eps=0.1).around(x, (0, 1)), Cascade()
-    cheap = reduced(lambda inputs: mlp(inputs).float(), autocast=True)
+    cheap = fast_forward(lambda inputs: mlp(inputs).float(), bfloat16=True)
     assert not cheap(x).equal(mlp(x))
     plain, mixed = (
         mlp(cascade.propose(Target(mlp, cheap=c), region, y)).argmax(1) == y for c in (None, cheap)

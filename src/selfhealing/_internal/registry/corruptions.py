@@ -12,7 +12,7 @@ from torch import Tensor
 from selfhealing._internal.registry.constraints import listed
 from selfhealing._internal.registry.fields import Built
 from selfhealing.api.errors import InputError, brief
-from selfhealing.api.threat import Bounds, Corruption
+from selfhealing.api.threat import Bounds, Corruption, Precomputed, Threat
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,27 @@ class FunctionCorruption:
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
         name = self.settings["name"]
         try:
-            found = self.function(inputs.clone())
-            found = found if isinstance(found, Tensor) else torch.tensor(np.array(found))
+            corrupted = self.function(inputs.clone())
+            corrupted = (
+                corrupted if isinstance(corrupted, Tensor) else torch.tensor(np.array(corrupted))
+            )
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
             raise InputError(f"the corruption {name} fails on a batch: {brief(error)}") from error
-        if found.shape != inputs.shape or not found.isfinite().all():
+        if corrupted.shape != inputs.shape or not corrupted.isfinite().all():
             raise InputError(
                 f"the corruption {name} must return finite values of its input's shape"
             )
-        return found.detach().to(inputs)
+        return corrupted.detach().to(inputs)
 
 
-def as_corruption(given: Any) -> Any:
-    """A plain function as a corruption. Anything else is returned as it is."""
-    plugin = isinstance(given, str | Mapping | type) or any(
-        hasattr(given, method) for method in ("around", "sets")
-    )
-    own = isinstance(given, Corruption) and not isinstance(given, torch.nn.Module)
-    return FunctionCorruption(given) if callable(given) and not (plugin or own) else given
+def as_corruption(spec: Any) -> Any:
+    """Wrap a plain function or a module as a corruption. Return anything else as it is."""
+    if not callable(spec) or isinstance(spec, str | Mapping | type | Threat | Precomputed):
+        return spec
+    # Every module has an `apply`, which is not that of a corruption.
+    if isinstance(spec, Corruption) and not isinstance(spec, torch.nn.Module):
+        return spec
+    return FunctionCorruption(spec)
 
 
 Corruptions = Annotated[

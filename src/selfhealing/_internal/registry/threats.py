@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from selfhealing._internal.registry.lookup import describe
-from selfhealing.api.threat import Ball
+from selfhealing.api.threat import Ball, Corruption, MadeFromTest, SelfDescribing
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,14 @@ def without_target(threat: Any) -> Any:
 
 
 def threat_settings(threat: Any) -> dict[str, Any]:
-    """The threat as an experiment file has it."""
+    """Return the threat as an experiment file has it."""
     if type(threat) is Ball:
         return threat.model_dump(mode="json")
-    own: dict[str, Any] | None = getattr(threat, "settings", None)
-    return own or describe("corruption" if hasattr(threat, "apply") else "threat", threat)
+    if isinstance(threat, SelfDescribing) and (settings := threat.settings):
+        return settings
+    return describe("corruption" if isinstance(threat, Corruption) else "threat", threat)
+
+
+def from_test(threat: Any) -> bool:
+    """Say whether the threat's fixed copies are made from the test samples themselves."""
+    return isinstance(threat, MadeFromTest) and bool(threat.from_test)

@@ -1,22 +1,32 @@
-"""Batches of any modality: joining them, and choosing their size."""
+"""Batches of any modality: joining them, choosing their size, and trying one on a model."""
 
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from selfhealing._internal.torch.state import in_eval_mode
+from selfhealing.api.data import Samples
+from selfhealing.api.scores import main_tensor, placement
 
 AnyBatch = tuple[Any, Tensor | None]
 """Inputs of any modality, which are a tensor or a list, and their labels."""
 
 
 def joined(parts: Sequence[Any]) -> Any:
-    """Several batches as one."""
+    """Join several batches into one."""
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [*chain(*parts)]
 
 
 def batch_size_for(inputs: Tensor) -> int:
-    """A batch size that keeps the device busy, and is smaller for large inputs."""
+    """Return a batch size that keeps the device busy, and is smaller for large inputs."""
     most, values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
     return max(4, min(most, values // inputs[0].numel()))
+
+
+def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
+    """Return the output on two samples. It depends on all that the model calls, trained or not."""
+    with torch.no_grad(), in_eval_mode(model):
+        return main_tensor(model(samples.take(slice(2))[0].to(*placement(model))))

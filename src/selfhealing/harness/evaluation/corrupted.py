@@ -21,10 +21,6 @@ from selfhealing.harness.inputs.labels import output_columns
 from selfhealing.harness.inputs.published import with_geometry
 
 
-def from_test(threat: Any) -> bool:
-    return bool(getattr(threat, "from_test", False))
-
-
 def sets_for(
     model: nn.Module, threat: Any, test: Samples, seed: int, names: Sequence[str], outputs: int
 ) -> list[CorruptedSet]:

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from selfhealing._internal.models.prepared import preparation_of, runnable
 from selfhealing._internal.registry.lookup import Spec
-from selfhealing._internal.registry.threats import threat_settings, without_target
+from selfhealing._internal.registry.threats import from_test, threat_settings, without_target
 from selfhealing.api.errors import InputError
 from selfhealing.api.threat import Bounds, Precomputed
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
-from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import (
     Effort,

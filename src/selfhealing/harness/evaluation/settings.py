@@ -13,7 +13,7 @@ from selfhealing._internal.registry.threats import WithTarget, members, without_
 from selfhealing.api.attack import Attack
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
-from selfhealing.api.options import Number, Options, parse
+from selfhealing.api.options import Number, Options, can_default, parse, with_default
 from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
 from selfhealing.harness.healing.healer import modality_kind
 from selfhealing.harness.inputs.batches import batches
@@ -84,16 +84,10 @@ def check_all_apply(options: Mapping[str, Any], threat: Any, target: Any) -> Non
 
 
 def with_effort(attacks: Sequence[Any], option: str, value: Any) -> tuple[Any, ...]:
-    """`attacks`, with `option` set in those that have it and weren't given it."""
-
-    def is_open(attack: Any) -> bool:
-        return option in getattr(type(attack), "model_fields", ()) and (
-            option not in attack.model_fields_set
-        )
-
-    if not any(map(is_open, attacks)):
+    """Set `option` in those of `attacks` that have it and weren't given it."""
+    if not any(can_default(attack, option) for attack in attacks):
         raise InputError("effort changes none of these attacks: set their own options instead")
-    return tuple(a.model_copy(update={option: value}) if is_open(a) else a for a in attacks)
+    return tuple(with_default(attack, option, value) for attack in attacks)
 
 
 def test_set(data: Any, model: nn.Module, bounds: Bounds) -> tuple[Tensor, Tensor]:

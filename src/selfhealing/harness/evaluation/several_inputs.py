@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.errors import InputError, unknown
-from selfhealing.api.modality import Modality
+from selfhealing.api.modality import Modality, bounds_of
 from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
 from selfhealing.api.scores import placement
-from selfhealing.api.threat import Bounds, edges
+from selfhealing.api.threat import Bounds, Corruption, edges
 from selfhealing.harness.evaluation.settings import test_set
 from selfhealing.harness.inputs.threats import each_threat
 
@@ -61,7 +61,7 @@ class SeveralInputs:
         self, modality: Modality, model: nn.Module, threat: Any
     ) -> tuple[Modality, Any, Any]:
         """The modality, data and threat for inputs that carry their row numbers."""
-        bounds = getattr(modality, "bounds", None)
+        bounds = bounds_of(modality)
         inputs, labels = test_set((self.inputs[self.attacked], self.labels), model, bounds)
         numbers = per_sample(torch.arange(len(inputs)), inputs).expand_as(inputs[:, :1])
         data = torch.cat([inputs, numbers.to(inputs)], 1), labels
@@ -98,7 +98,8 @@ class _Adapter(nn.Module):
 
 
 def _wrapped(bounds: Bounds, threat: Any) -> Any:
-    return (_CorruptionOfOne if hasattr(threat, "apply") else _ThreatToOne)(threat, bounds)
+    wrapper = _CorruptionOfOne if isinstance(threat, Corruption) else _ThreatToOne
+    return wrapper(threat, bounds)
 
 
 @dataclass(frozen=True)
@@ -128,5 +129,5 @@ class _ThreatToOne(_OfOne):
 
         low, high = inner.bounds or (None, None)
         bounds = inner.bounds and (extended(low, 0), extended(high, _MOST_ROWS))
-        weights = extended(getattr(inner, "weights", 1.0), 0)
+        weights = extended(inner.weights if isinstance(inner, WeightedRegion) else 1.0, 0)
         return WeightedRegion(packed, inner.norm, inner.radius, bounds, weights)

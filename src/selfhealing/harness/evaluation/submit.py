@@ -14,6 +14,7 @@ from selfhealing._internal.models.prepared import preparation_of
 from selfhealing._internal.progress.display import track
 from selfhealing._internal.registry.threats import (
     WithTarget,
+    from_test,
     members,
     threat_settings,
     without_target,
@@ -26,7 +27,7 @@ from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Finished, Record, Store
 from selfhealing.harness.evaluation.chance import AT_CHANCE, near_chance, undecided
-from selfhealing.harness.evaluation.corrupted import from_test, mean_over_sets, sets_for
+from selfhealing.harness.evaluation.corrupted import mean_over_sets, sets_for
 from selfhealing.harness.evaluation.order import shuffled_by_content
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST, Shard

@@ -39,6 +39,7 @@ from selfhealing._internal.models.outside import Function, as_array, outside_of
 from selfhealing._internal.models.prepared import preparation_of
 from selfhealing._internal.tables.raw import RawTable
 from selfhealing.api.errors import InputError
+from selfhealing.api.table import ColumnThreat
 from selfhealing.api.threat import Ball, over_sample
 from selfhealing.harness.inputs.table_threats import by_column, for_frame
 from selfhealing.harness.inputs.texts import as_module
@@ -215,7 +216,7 @@ def _on_table(given: Given, table: RawTable) -> Given:
 def _sparing_gaps(padded: Callable[[Any, float], list[float]], threat: Any) -> Any:
     if type(threat) is Ball and threat.norm.order:
         return Ball(norm=threat.norm, eps=padded(threat.eps, 0))
-    if not hasattr(threat, "encoding"):
+    if not isinstance(threat, ColumnThreat):
         raise InputError(
             "with missing values, give a budget in linf, l2 or l1, or limits by column"
         )

@@ -22,7 +22,7 @@ number, or one for each channel or feature. Fractions such as `"125.3/255"` are 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
-from typing import Any, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 from PIL import Image
@@ -42,6 +42,14 @@ from selfhealing.harness.inputs.labels import output_columns
 from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import within
+
+
+@runtime_checkable
+class Loadable(Protocol):
+    """A model plugin that needs no data to make its model."""
+
+    def load(self) -> nn.Module:
+        """Return the trained model."""
 
 
 def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Module:
@@ -67,10 +75,10 @@ def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Mod
     textual = options.keys() & {"template", "chat", "adapter"}
     on_text = {"name": "huggingface-text", "id": fspath(model)} if textual else {}
     plugin = build("model", model_table({"name": fspath(model), **on_text, **options}))
-    if not hasattr(plugin, "load"):
+    if not isinstance(plugin, Loadable):
         raise InputError(f"{model} takes its shape from the data: name it in an experiment file")
     with seeded(0):
-        loaded: nn.Module = plugin.load()
+        loaded = plugin.load()
     set_mode(loaded, False)
     return loaded
 

@@ -8,7 +8,7 @@ from typing import Any
 from selfhealing._internal.models.prepared import Conventions
 from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import user_path
+from selfhealing.api.options import Options, user_path
 
 _READERS = {".npz": "arrays", ".safetensors": "arrays", ".jsonl": "texts", ".ndjson": "texts"}
 _OF_ROWS = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
@@ -25,11 +25,7 @@ def model_table(spec: Any) -> dict[str, Any]:
     table = as_table(spec)
     name = str(table.get("name"))
     if installed().has("model", name):
-        fields = getattr(installed().find("model", name).load(), "model_fields", {})
-        outer = {
-            k: table.pop(k) for k in Conventions.model_fields if k in table and k not in fields
-        }
-        return {"name": "with-conventions", "model": table, **outer} if outer else table
+        return _with_conventions(table, installed().find("model", name).load())
     if (suffix := PurePath(name).suffix.lower()) in (".onnx", ".pt2"):
         return {**table, "name": suffix[1:], "path": name}
     if re.fullmatch(r".+:[\w.]+", name):
@@ -44,6 +40,21 @@ def model_table(spec: Any) -> dict[str, Any]:
         return {"pretrained": True, **table, "name": "timm", "id": name.removeprefix("timm/")}
     on_hub = "/" in name or "\\" in name or path.is_dir()
     return {**table, "name": "huggingface", "id": name} if on_hub else table
+
+
+def _with_conventions(table: dict[str, Any], plugin: object) -> dict[str, Any]:
+    """Wrap the model if its table has keys, such as `mean`, that its plugin doesn't take itself."""
+
+    def takes(key: str) -> bool:
+        return isinstance(plugin, type) and issubclass(plugin, Options) and plugin.has_option(key)
+
+    conventions = {
+        key: table[key] for key in table if Conventions.has_option(key) and not takes(key)
+    }
+    if not conventions:
+        return table
+    inner = {key: value for key, value in table.items() if key not in conventions}
+    return {"name": "with-conventions", "model": inner, **conventions}
 
 
 def data_table(spec: Any, rows: str = "texts") -> dict[str, Any]:

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfhealing._internal.registry.threats import Union, members
+from selfhealing._internal.registry.threats import Union, from_test, members
 from selfhealing.api.modality import bounds_of
 from selfhealing.harness.core.storage import Record, Store
-from selfhealing.harness.evaluation.corrupted import from_test
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.submit import AllStarted, Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case

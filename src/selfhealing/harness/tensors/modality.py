@@ -22,6 +22,7 @@ from selfhealing.api.modality import Evidence, Finding, Judging, Modality, Model
 from selfhealing.api.options import Number
 from selfhealing.api.region import Region, clipped
 from selfhealing.api.scores import placement
+from selfhealing.api.table import ColumnThreat
 from selfhealing.api.tasks import Amounts, criterion_for
 from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.evaluation.judge import Judge
@@ -156,7 +157,7 @@ class Tensors(Modality, Evaluation):
             _certify(vote, region, judge, evidence)
 
     def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
-        if not hasattr(threat, "changes"):
+        if not isinstance(threat, ColumnThreat):
             return {}
         changes = threat.changes(samples.take()[0], worst.take()[0])
         return {CHANGE + name: values for name, values in changes.items()}

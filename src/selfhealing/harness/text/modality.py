@@ -48,7 +48,7 @@ from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import AttackError, InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality, ModelAndData, Trace
 from selfhealing.api.reader import Reader, Text, TextTarget, Tokens
-from selfhealing.api.text import GuidedRewriter, Rewriter, TextSource
+from selfhealing.api.text import GuidedRewriter, QueryLimited, Rewriter, TextSource
 from selfhealing.api.words import within_share
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.evaluation.judge import Judge, guarded
@@ -130,7 +130,7 @@ class TextModality(Modality):
         return threat.model_copy(update={"attacks": attacks})
 
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
-        if (source := getattr(threat, "data", None)) is None:
+        if (source := _fixed_source(threat)) is None:
             return None
         texts = matched_texts(source.texts(), classes or reader_of(model, self.tokenizer).names)
         return as_samples(texts.undivided or texts.test)
@@ -141,7 +141,7 @@ class TextModality(Modality):
         A fixed adversarial set is made to put the model under chance, so that says nothing of an
         order that its labels' names give.
         """
-        fixed = getattr(threat, "data", None)
+        fixed = _fixed_source(threat)
         if fixed is not None and not all(map(str.isdecimal, fixed.texts().classes)):
             return
         texts, labels = samples.split(_ORDER_CHECKED, seed=0)[0].take()
@@ -204,11 +204,7 @@ class TextModality(Modality):
     def conclude(
         self, threat: TextThreat, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
-        limits = [
-            f"{attack_name(each)} ({getattr(each, 'queries', None) or 'unlimited'} queries, "
-            + (f"{each.words:.0%} of the words)" if each.words else "one word)")
-            for each in threat.attacks
-        ]
+        limits = [_with_limits(attack) for attack in threat.attacks]
         texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
         sentence = f"The {texts} that survived met {' and '.join(limits)}."
         if again := counts["searched again"]:
@@ -251,6 +247,18 @@ class TextModality(Modality):
         cls, experiment: Any, device: torch.device, cache: dict[str, Any]
     ) -> ModelAndData:
         return experiments.load_experiment(cls, experiment, device)
+
+
+def _fixed_source(threat: Any) -> TextSource | None:
+    """Return the threat's own set of adversarial texts, if it has one."""
+    return threat.data if isinstance(threat, TextThreat) else None
+
+
+def _with_limits(attack: Rewriter) -> str:
+    """Name the attack with its limits, as in "edits (100 queries, 20% of the words)"."""
+    queries = attack.queries if isinstance(attack, QueryLimited) else None
+    words = f"{attack.words:.0%} of the words" if attack.words else "one word"
+    return f"{attack_name(attack)} ({queries or 'unlimited'} queries, {words})"
 
 
 def _attack(attack: Rewriter, target: TextTarget, judge: Judging, rows: Tensor) -> int:

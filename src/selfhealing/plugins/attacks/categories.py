@@ -30,7 +30,7 @@ class Categories(Cascade):
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         best = Best(points := super().propose(target, region, labels))
         best.offer(points, target.margins(points, labels))
-        groups, most = list(getattr(region, "groups", ())), _PLANS[self.effort][0]
+        groups, most = list(region.category_groups), _PLANS[self.effort][0]
         for _ in range(1 if len(_blocks(groups, most)) < 2 else _MOST_PASSES):
             shuffle(groups)
             for block in _blocks(groups, most):

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric, find_column
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number, Plugin
+from selfhealing.api.options import Number, Plugin, parse
 from selfhealing.api.region import Region, WeightedRegion
 from selfhealing.api.threat import Ball, Bounds, edges
 
@@ -40,6 +40,12 @@ class Columns(Plugin):
     def settings(self) -> dict[str, Any]:
         given = self.model_dump(mode="json")
         return given if self.bounds else {"norm": self.norm, "eps": given["eps"]}
+
+    def for_table(self, encoding: Encoding, bounds: Mapping[str, Any]) -> "Columns":
+        if twice := self.bounds.keys() & bounds:
+            raise InputError(f"the bounds of {min(twice)!r} are given twice: keep one")
+        table = {"encoding": encoding, "bounds": {**bounds, **self.bounds}}
+        return parse(type(self), {**dict(self), **table})
 
     def around(self, inputs: Tensor, bounds: Bounds) -> Region:
         weights, groups = torch.zeros(inputs.shape[1], dtype=inputs.dtype), []
@@ -93,6 +99,10 @@ class Row(WeightedRegion):
     """Numbers within their budgets and, in each of `groups`, exactly one category."""
 
     groups: tuple[slice, ...]
+
+    @property
+    def category_groups(self) -> tuple[slice, ...]:
+        return self.groups
 
     @property
     def attack(self) -> str:

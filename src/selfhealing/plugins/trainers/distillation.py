@@ -20,6 +20,8 @@ from selfhealing._internal.models.classes import rare_class_members
 from selfhealing._internal.models.outputs import other_outputs, spread
 from selfhealing._internal.progress.display import track
 from selfhealing._internal.registry.corruptions import Corruptions, FunctionCorruption
+from selfhealing._internal.torch.batches import first_outputs
+from selfhealing._internal.torch.fast import channels_last
 from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Samples, Splits
@@ -30,7 +32,6 @@ from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.threat import Bounds, edges
 from selfhealing.plugins.disturbances.mimicry import Mimicry
 from selfhealing.plugins.trainers.erm import ERM, OneCycleLoop
-from selfhealing.plugins.trainers.loop import channels_last, first_outputs
 
 _OPERATIONS = 3e12
 """By default, forward passes take this many in all: about four CPU minutes of training."""

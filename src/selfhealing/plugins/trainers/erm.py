@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import OneCycleLR
 
+from selfhealing._internal.torch.batches import first_outputs
+from selfhealing._internal.torch.fast import channels_last
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.scores import placement
 from selfhealing.api.tasks import output_loss
-from selfhealing.plugins.trainers.loop import TrainingLoop, channels_last, first_outputs
+from selfhealing.plugins.trainers.loop import TrainingLoop
 
 _RATES = {"adamw": 0.003, "sgd": 0.1}
 """The usual peak rates of a one-cycle schedule."""

@@ -17,6 +17,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import OneCycleLR
 
+from selfhealing._internal.torch.batches import first_outputs
+from selfhealing._internal.torch.fast import channels_last
 from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Splits
@@ -26,7 +28,6 @@ from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.adversarial import PGDTraining
 from selfhealing.plugins.trainers.erm import OneCycleLoop
 from selfhealing.plugins.trainers.held_out import EXTRA_STEPS, Check, checked
-from selfhealing.plugins.trainers.loop import channels_last, first_outputs
 from selfhealing.plugins.trainers.tempered import Tempered
 
 _SHALLOW = {"steps": 2, "learning_rate": 0.003, "bfloat16": False}

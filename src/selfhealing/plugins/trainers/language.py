@@ -16,6 +16,7 @@ from selfhealing.api.options import Number
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss
 from selfhealing.api.text import Rewriter, Texts, TextTrainer
+from selfhealing.plugins.models.label_words import LabelWords
 from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
 
@@ -33,7 +34,7 @@ class LoRA(TextTrainer):
 
     def train(self, model: Reader, data: Texts) -> None:
         reader = model
-        if hasattr(reader.model, "label_ids"):
+        if any(isinstance(module, LabelWords) for module in reader.model.modules()):
             raise InputError("a model that answers in label words has no head to fine-tune")
         names = [name for name, _ in reader.model.named_children()]
         heads = [n for n in names if n != getattr(reader.model, "base_model_prefix", "")]

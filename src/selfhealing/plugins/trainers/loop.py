@@ -12,10 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from selfhealing._internal.progress.checkpoints import Checkpoint, active_checkpoints
 from selfhealing._internal.progress.display import progress_bar
-from selfhealing._internal.torch.state import in_eval_mode, random_state, seeded, set_random_state
-from selfhealing.api.data import Samples
+from selfhealing._internal.torch.state import random_state, seeded, set_random_state
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import main_tensor, placement
 
 SAVE_SECONDS = 240.0
 """The most time between checkpoints in a long epoch, so that a kill loses under five minutes."""
@@ -177,29 +175,3 @@ class TrainingLoop:
 
 def _cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
-    """The output on two samples. It depends on all that the model calls, trained or not."""
-    with torch.no_grad(), in_eval_mode(model):
-        return main_tensor(model(samples.take(slice(2))[0].to(*placement(model))))
-
-
-@contextmanager
-def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
-    """Hand `model` its images in the faster layout, unless it can't take that."""
-
-    def convert(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if not args or args[0].ndim != 4:
-            return args
-        return args[0].clone(memory_format=torch.channels_last), *args[1:]
-
-    if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-        yield
-        return
-    with model.register_forward_pre_hook(convert) as hook:
-        try:
-            first_outputs(model, samples)
-        except RuntimeError:  # a `view` that needs the plain layout
-            hook.remove()
-        yield

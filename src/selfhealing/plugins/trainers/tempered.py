@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.torch.fast import has_bfloat16, in_bfloat16
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import has_bfloat16, score_tensor
+from selfhealing.api.scores import score_tensor
 from selfhealing.api.tasks import Amounts, criterion_for
 
 _SPREAD = 1.25
@@ -54,7 +55,6 @@ class Tempered(nn.Module):
         self.mixed = bool(rounding < _MOST_ROUNDING * (moved - clean).norm())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        with torch.autocast(kind, torch.bfloat16) if self.mixed else nullcontext():
+        with in_bfloat16(inputs.device) if self.mixed else nullcontext():
             scores = self.read(self.model(inputs))
         return scores / self.temperature

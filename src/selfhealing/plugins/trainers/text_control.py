@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build
-from selfhealing.api.options import Number
+from selfhealing.api.options import Number, with_default
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss
 from selfhealing.api.text import Rewriter, Texts, TextTrainer
@@ -55,10 +55,8 @@ class AttackRounds(TextTrainer):
         return loss.detach()
 
     def _cheap(self, attack: Any) -> Any:
-        own = getattr(type(attack), "model_fields", {})
-        unset = "queries" in own and "queries" not in attack.model_fields_set
         queries = self.queries or (2 if isinstance(attack, Edits) else 50)
-        return attack.model_copy(update={"queries": queries}) if unset else attack
+        return with_default(attack, "queries", queries)
 
 
 class _RoundsLoop(FineTuningLoop):

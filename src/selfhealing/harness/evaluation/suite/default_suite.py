@@ -57,7 +57,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build, describe
-from selfhealing.api.attack import Attack
+from selfhealing.api.attack import Attack, ScoreBased
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.modality import Finding
 from selfhealing.api.threat import Region
@@ -175,7 +175,8 @@ class Suite:
                 given = view.target, self.region[rows], self.judge.labels[rows]
                 points = guarded(source, partial(attack.propose, *given))
                 self._broken[view.name] += self.judge.submit(source, rows, points)
-                if kind and getattr(attack, "uses_gradients", True):
+                by_scores = isinstance(attack, ScoreBased) and not attack.uses_gradients
+                if kind and not by_scores:
                     self._met[kind][rows] = True
 
     def _contenders(self) -> Iterator[Contender]:

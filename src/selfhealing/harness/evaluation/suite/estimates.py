@@ -33,7 +33,7 @@ class Estimated(Target):
         few = region[torch.arange(8, device=region.centre.device) % len(region)]
         change = (few.furthest(torch.randn_like(few.centre)) - few.centre).abs()
         room = torch.maximum(-few.box[0], few.box[1]).amax(0)
-        for categories in getattr(region, "groups", ()):  # which are tried outright
+        for categories in region.category_groups:  # which are tried outright
             room[categories], change[:, categories] = 0, 0
         typical = change.sum() / (room * (change > 0)).sum().clamp(min=1e-30)
         own = {"stride": room * typical, "bounds": region.bounds, "groups": groups, "blind": blind}

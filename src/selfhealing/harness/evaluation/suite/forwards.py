@@ -1,16 +1,14 @@
 """Other ways to run a model, each a function from inputs to scores that an attack can climb."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from selfhealing._internal.models.scorer import Scorer
-from selfhealing._internal.torch.intercept import Intercept
 from selfhealing.api.attack import Forward
 from selfhealing.api.scores import class_scores, main_tensor, score_tensor
 from selfhealing.api.threat import Region
@@ -113,48 +111,6 @@ def inward(forward: Scores, low: Any, high: Any) -> Scores:
     return lambda inputs: forward(
         with_gradient_of(inputs.detach().clamp(low + gap, high - gap), inputs)
     )
-
-
-def reduced(forward: Scores, autocast: bool) -> Scores:
-    """Channels-last for images, a faster backward pass for grey ones, and perhaps bfloat16."""
-
-    def cheap(inputs: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            if inputs.ndim == 4 and inputs.shape[1] == 1 and inputs.is_cpu and inputs.requires_grad:
-                stack.enter_context(_GreyConvolution())
-            if autocast:
-                stack.enter_context(torch.autocast(inputs.device.type, torch.bfloat16))
-            if inputs.ndim == 4:
-                inputs = inputs.clone(memory_format=torch.channels_last)
-            return forward(inputs)
-
-    return cheap
-
-
-class _GreyConvolution(Intercept):
-    """The CPU's kernel for a convolution's input gradient works on 16 channels at a time. With
-    one channel, a matrix product and a fold give the same several times faster."""
-
-    def handle(self, name: str, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if name == "conv2d" and len(args) == 7 and not isinstance(args[4], str):
-            images, weight = args[:2]
-            if images.ndim == 4 and images.shape[1] == 1 and not weight.requires_grad:
-                return _Folded.apply(images, run, args[1:])  # type: ignore[no-untyped-call]
-        return run(*args)
-
-
-class _Folded(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, images: Tensor, run: Callable[..., Tensor], rest: Any) -> Tensor:
-        context.size, context.rest = images.shape[2:], rest
-        return run(images, *rest)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, _, stride, padding, dilation, _ = context.rest
-        columns = weight.flatten(1).T.to(gradient) @ gradient.flatten(2)
-        shape = context.size, weight.shape[2:], dilation, padding, stride
-        return functional.fold(columns.float(), *shape), None, None
 
 
 def controls_held(model: Scorer, healed: Healed) -> Scores:

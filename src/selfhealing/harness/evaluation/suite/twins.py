@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.models.outside import outside_of, twin_of
+from selfhealing._internal.models.scorer import Scorer
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.region import Region
@@ -18,13 +19,14 @@ _SAME, _ALIKE = 1e-3, 0.2
 class _Guided(nn.Module):
     """The file's own scores, with the gradient of its conversion."""
 
-    def __init__(self, model: Scores, twin: Scores, form: str) -> None:
+    def __init__(self, model: Scores, twin: Scores) -> None:
         super().__init__()
-        self._scores, self._form = borrowing(model, twin), form
+        self._scores = borrowing(model, twin)
+        self._gives_amounts = isinstance(model, Scorer) and model.form == "amounts"
 
     def forward(self, inputs: Tensor) -> Tensor:
         scores = self._scores(inputs)
-        return scores.chunk(2, 1)[0] if self._form == "amounts" else scores
+        return scores.chunk(2, 1)[0] if self._gives_amounts else scores
 
 
 def stand_in(
@@ -45,7 +47,7 @@ def stand_in(
         if gap <= _SAME and not (outside and outside.own_answers):
             return twin, []
         if gap <= _ALIKE:
-            return _Guided(real, converted, getattr(real, "form", "")), []
+            return _Guided(real, converted), []
         cause = "it gives other scores than the file"
     message = f"The attacks used scores alone, as the conversion to torch failed: {cause}."
     return model, [Finding("no-conversion", message)]

@@ -32,12 +32,12 @@ from torch import Tensor
 
 from selfhealing._internal.models.outside import is_black_box
 from selfhealing._internal.models.scorer import Scorer
+from selfhealing._internal.torch.fast import can_lower_precision, fast_forward
 from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import Forward, Target
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
-from selfhealing.api.scores import has_bfloat16
 from selfhealing.api.threat import Region
 from selfhealing.harness.evaluation.suite import forwards
 from selfhealing.harness.evaluation.suite.branches import sides_of_branches
@@ -275,12 +275,12 @@ class _Surveyor:
         target, inputs = replace(self.found.real, forward=exact), self.region.centre
         if not state.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
             return target
-        faster = forwards.reduced(exact, autocast=False)
+        faster = fast_forward(exact)
         found = self.found.health("", faster, self.region)
         if found and found.resembles(state, 0.99) and self._agree(faster, exact):
             target = replace(target, forward=faster)
-        if self.model.dtype == torch.float32 and has_bfloat16(inputs.device):
-            found = self.found.health("", cheap := forwards.reduced(exact, True), self.region)
+        if can_lower_precision(inputs.device, self.model.dtype):
+            found = self.found.health("", cheap := fast_forward(exact, bfloat16=True), self.region)
             if found and found.resembles(state, 0.9):
                 return replace(target, cheap=cheap)
         return target

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from selfhealing._internal.models.estimators import Estimator, transformers
 from selfhealing._internal.models.trees import Array, Forest
+from selfhealing._internal.tables.raw import RawTable
 from selfhealing.api.region import Region
 
 _MONOTONE = (
@@ -39,14 +40,17 @@ class Cuts:
     def __init__(self, model: Estimator, forest: Forest, region: Region) -> None:
         _check_steps(model)
         self.forest, self.model, table = forest, model, model.form
-        self.groups: list[slice] = list(getattr(region, "groups", ()))
+        self.groups: list[slice] = list(region.category_groups)
         low, high = (each.cpu().numpy() for each in region.corners)
         free: Array = np.asarray((low < high).any(0))
         for group in self.groups:
             free[group] = False
-        if any(free[table.places[name]].any() for name in getattr(table, "categories", ())):  # type: ignore[attr-defined]
-            raise Inexact("its categories are moved as numbers")
-        self.marks = {table.places[n].start: at for n, at in getattr(table, "gaps", {}).items()}  # type: ignore[attr-defined]
+        self.marks: dict[int, int] = {}
+        """For each number that may be missing, the feature that says whether it is."""
+        if isinstance(table, RawTable):
+            if any(free[table.places[name]].any() for name in table.categories):
+                raise Inexact("its categories are moved as numbers")
+            self.marks = {table.places[name].start: mark for name, mark in table.gaps.items()}
         self.template = region.centre[0].cpu().numpy().copy()
         self.template[list(self.marks.values())] = 0
         self.number = np.full(len(forest.feature), -1)
@@ -196,7 +200,7 @@ def _check_steps(model: Estimator) -> None:
         fills = kind is impute.SimpleImputer and step.missing_values != step.missing_values
         passes = kind is preprocessing.FunctionTransformer and step.func is None
         encodes = kind in (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder)
-        if encodes and hasattr(model.form, "categories"):
+        if encodes and isinstance(model.form, RawTable):
             names = getattr(step, "feature_names_in_", None)
             named = names is not None and {*names} <= model.form.categories.keys()
             encodes = named or all(each.dtype == object for each in step.categories_)

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.torch.batches import first_outputs
+from selfhealing._internal.torch.fast import channels_last
 from selfhealing._internal.torch.state import seed_all, seeded
 from selfhealing.api.measurement import Margins, TrainingHistory, measured
 from selfhealing.api.requirements import Requirement, Task
 from selfhealing.plugins.trainers.lagrangian.multipliers import PROXY_MARGIN, Multipliers
 from selfhealing.plugins.trainers.lagrangian.options import LagrangianOptions
 from selfhealing.plugins.trainers.lagrangian.steps import LagrangianStep
-from selfhealing.plugins.trainers.loop import TrainingLoop, channels_last, first_outputs
+from selfhealing.plugins.trainers.loop import TrainingLoop
 
 _ADAPTATIONS = 20
 """How often the multipliers' rates adapt in all: seldom enough for each change to show."""
