@@ -1,69 +1,122 @@
-"""A result's figures for each class or group, and what a verdict says of them."""
+"""A result's figures for each class, group or column, and what a verdict says of them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
+from selfhealing.api.criterion import Criterion
 from selfhealing.harness.core.stats import CONFIDENCE, Share, holm
+from selfhealing.harness.evaluation.figures import Figures
 from selfhealing.harness.runs.pages.parts import listed
 
 PARTS = ("class", "group")
 Part = Mapping[str, Any]
 """One class or group, as results.json has it: its name, its intervals and its paired test."""
+CHANGE = "change in "
+"""The start of the columns of `samples` that hold how a table's columns changed."""
+_MOST_CATEGORIES = 3
+"""The new values that are listed for a categorical column, the commonest first."""
 
 
-def adjusted(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`parts`, with each paired test adjusted for their number."""
-    tested = [part for part in parts if "p_value" in part]
-    for part, p_value in zip(tested, holm([each["p_value"] for each in tested]), strict=True):
-        worse = p_value < 1 - CONFIDENCE and part["lost"] > part["gained"]
-        part |= {"p_adjusted": p_value, "worse": worse}
+def parts_of(figures: Figures, with_clean: bool) -> dict[str, list[dict[str, Any]]]:
+    """Return the figures of each class and of each group, where the samples have those."""
+    table, parts = figures.counted, {}
+
+    def figures_of(rows: pd.DataFrame) -> dict[str, Any]:
+        return _as_part(figures.on_rows(rows.index), with_clean)
+
+    if "adversarial_prediction" in table and type(figures.criterion) is Criterion:
+        parts["class"] = [
+            {"class": rows["class"].iloc[0] if "class" in rows else label, "label": label}
+            | figures_of(rows)
+            for label, rows in table.groupby("label")
+        ]
+    if "group" in table:
+        groups = table.groupby("group", observed=True)
+        parts["group"] = [{"group": name} | figures_of(rows) for name, rows in groups]
+    for family in parts.values():
+        _adjust_p_values(family)
     return parts
 
 
+def _as_part(figures: Figures, with_clean: bool) -> dict[str, Any]:
+    shares = {
+        "clean": figures.clean if with_clean else None,
+        "oblivious": figures.oblivious,
+        "robust": figures.robust,
+        "baseline": figures.baseline and figures.baseline.robust,
+    }
+    test = asdict(comparison) if (comparison := figures.comparison) else {}
+    return {name: asdict(share) for name, share in shares.items() if share} | test
+
+
+def _adjust_p_values(parts: list[dict[str, Any]]) -> None:
+    """Adjust each paired test for their number, by Holm's method, and mark significant losses."""
+    tested = [part for part in parts if "p_value" in part]
+    for part, p_value in zip(tested, holm([part["p_value"] for part in tested]), strict=True):
+        worse = p_value < 1 - CONFIDENCE and part["lost"] > part["gained"]
+        part |= {"p_adjusted": p_value, "worse": worse}
+
+
 def as_frame(parts: Sequence[Part], kind: str) -> pd.DataFrame:
-    """A row for each part. An interval becomes columns such as `robust` and `robust_low`."""
+    """Return a row for each part. An interval becomes columns such as `robust` and `robust_low`."""
 
-    def cells(part: Part) -> dict[str, Any]:
-        found = {kind: part[kind], "n": part["robust"]["n"]}
-        for key, each in part.items():
-            if isinstance(each, Mapping):
-                found |= {
-                    key: each["value"],
-                    f"{key}_low": each["low"],
-                    f"{key}_high": each["high"],
-                }
+    def row_of(part: Part) -> dict[str, Any]:
+        row = {kind: part[kind], "n": part["robust"]["n"]}
+        for key, value in part.items():
+            if isinstance(value, Mapping):
+                row[key] = value["value"]
+                row[f"{key}_low"], row[f"{key}_high"] = value["low"], value["high"]
             else:
-                found[key] = each
-        return found
+                row[key] = value
+        return row
 
-    return pd.DataFrame(map(cells, parts)).set_index(kind)
+    return pd.DataFrame(map(row_of, parts)).set_index(kind)
 
 
 def lowest_first(parts: Sequence[Part]) -> list[Part]:
-    """By `robust`. Of equals, the surer comes first, and then the less accurate."""
-    return sorted(
-        parts,
-        key=lambda p: (
-            p["robust"]["value"],
-            p["robust"]["high"],
-            p.get("clean", p["robust"])["value"],
-        ),
-    )
+    """Sort by `robust`. Of equals, the surer comes first, and then the less accurate."""
+
+    def rank(part: Part) -> tuple[float, float, float]:
+        robust = part["robust"]
+        return robust["value"], robust["high"], part.get("clean", robust)["value"]
+
+    return sorted(parts, key=rank)
 
 
 def weak_spots(parts: Sequence[Part], kind: str) -> list[str]:
-    """Sentences that name the worst part, and those that became significantly worse."""
-    found, ranked = [], lowest_first(parts)
-    if len(parts) > 1 and (low := ranked[0]["robust"])["value"] < ranked[-1]["robust"]["value"]:
-        equals = sum(part["robust"]["value"] == low["value"] for part in parts) - 1
+    """Return sentences that name the worst part, and those that became significantly worse."""
+    sentences, ranked = [], lowest_first(parts)
+    values = [part["robust"]["value"] for part in ranked]
+    if values and values[0] < values[-1]:
+        name, share = ranked[0][kind], Share(**ranked[0]["robust"])
+        equals = values.count(values[0]) - 1
         tied = f", tied with {equals} more" if equals else ""
-        found.append(
-            f"The worst {kind} is {ranked[0][kind]}: {Share(**low)} of {low['n']:,}{tied}."
-        )
+        sentences.append(f"The worst {kind} is {name}: {share} of {share.n:,}{tied}.")
     if worse := [part[kind] for part in ranked if part.get("worse")]:
-        found.append(
+        sentences.append(
             f"Significantly worse, allowing for {len(parts)} comparisons: {kind} {listed(worse)}."
         )
-    return found
+    return sentences
+
+
+def column_changes(samples: pd.DataFrame) -> list[dict[str, Any]]:
+    """Summarise how each of a table's free columns changed in the samples that were broken."""
+    names = [name for name in map(str, samples) if name.startswith(CHANGE)]
+    if not names:
+        return []
+    broken = samples[samples["broken_by"] != ""]
+    return [_column_change(name.removeprefix(CHANGE), broken[name]) for name in names]
+
+
+def _column_change(column: str, changes: "pd.Series[Any]") -> dict[str, Any]:
+    numeric = pd.api.types.is_numeric_dtype(changes)
+    moved = changes[changes != (0 if numeric else "")]
+    summary: dict[str, Any] = {"column": column, "changed": len(moved), "of": len(changes)}
+    if not numeric:
+        summary["to"] = moved.value_counts().head(_MOST_CATEGORIES).to_dict()
+    elif len(moved):
+        summary |= {key: float(moved.agg(key)) for key in ("min", "median", "max")}
+    return summary

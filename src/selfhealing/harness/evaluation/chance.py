@@ -8,7 +8,9 @@ from selfhealing.api.modality import Finding
 from selfhealing.harness.inputs.labels import NEAR_CHANCE
 
 AT_CHANCE = "near-chance"
-_FEWEST, _MOST_NAMED = 10, 20
+_FEWEST = 10
+"""With fewer samples than this, an accuracy near chance says little."""
+_MOST_NAMED = 20
 _CAUSES = (
     "The usual causes are a missing or wrong `mean` and `std`, inputs in another range or channel "
     "order, classes that are numbered in another order (see `labels`), weights that weren't "
@@ -17,6 +19,7 @@ _CAUSES = (
 
 
 def near_chance(table: pd.DataFrame) -> Iterator[Finding]:
+    """Yield a finding if the model does no better than guessing on clean inputs."""
     if len(table) < _FEWEST:
         return
     accuracy, classes = table["clean"].mean(), table["label"].nunique()
@@ -27,14 +30,18 @@ def near_chance(table: pd.DataFrame) -> Iterator[Finding]:
 
 
 def undecided(table: pd.DataFrame) -> Iterator[Finding]:
+    """Yield a finding if a solver left samples open. It is untrusted if over 1% lack a proof."""
     if "undecided" not in table or not (rows := table.index[table["undecided"]].tolist()):
         return
-    named = ", ".join(map(str, rows[:_MOST_NAMED])) + " and others" * bool(rows[_MOST_NAMED:])
+    named = ", ".join(map(str, rows[:_MOST_NAMED]))
+    if len(rows) > _MOST_NAMED:
+        named += " and others"
     unproven = int((table["robust"] & ~table["certified"]).sum())
     consequence = "which count as robust but not as certified"
     if "robust_error" in table:
         consequence = "whose worst error is that of a search, and may be larger"
-        consequence += f", so that {unproven} count as robust but not as certified" * bool(unproven)
+        if unproven:
+            consequence += f", so that {unproven} count as robust but not as certified"
     yield Finding(
         "undecided-samples",
         f"The solver left {len(rows)} samples undecided, {consequence}: rows {named}. The column "

@@ -30,55 +30,69 @@ def sets_for(
     """
     if not isinstance(threat, Precomputed):
         raise InputError("corrupted sets are scored alone: they take no target, and join no union")
-    wanted, sets = test.take(slice(1))[0], list(threat.sets(test, seed))
-    if wanted.max() > 1 or wanted.min() < 0:
+    example, sets = test.take(slice(1))[0], list(threat.sets(test, seed))
+    if example.max() > 1 or example.min() < 0:
         raise InputError("corrupted pictures run from 0 to 1, and so must the test data")
-    numbers = {
+    class_numbers = {
         classes: torch.tensor(output_columns(classes, names or None, outputs, False)[0])
-        for classes in {each.classes for each in sets if each.classes}
+        for classes in {copy.classes for copy in sets if copy.classes}
     }
-    shapes: dict[str, torch.Size] = {}
-    for place, each in enumerate(sets):
-        samples, is_first = each.samples, each.corruption not in shapes
-        if is_first:
-            shapes[each.corruption] = samples.take(slice(1))[0].shape[1:]
-        if (shape := shapes[each.corruption]) != wanted.shape[1:]:
+    # Reading a picture may mean corrupting it, so only each corruption's first set is looked at.
+    needs_resizing: dict[str, bool] = {}
+    checked = []
+    for copy in sets:
+        if copy.corruption not in needs_resizing:
+            needs_resizing[copy.corruption] = _needs_resizing(copy, model, example.shape[1:])
+        samples = copy.samples
+        if needs_resizing[copy.corruption]:
             samples = with_geometry(samples, model)
-            if is_first and samples.take(slice(1))[0].shape[1:] != wanted.shape[1:]:
-                raise InputError(
-                    f"{each.corruption} holds images of shape {tuple(shape)}, and the test data "
-                    f"{tuple(wanted.shape[1:])}"
-                )
-        if each.classes:
-            samples = replace(samples, labels=numbers[each.classes][samples.labels])
-        check_labels(samples.labels, outputs, f"the labels of {each.corruption}")
-        sets[place] = replace(each, samples=samples)
-    return sets
+        if copy.classes:
+            samples = replace(samples, labels=class_numbers[copy.classes][samples.labels])
+        check_labels(samples.labels, outputs, f"the labels of {copy.corruption}")
+        checked.append(replace(copy, samples=samples))
+    return checked
+
+
+def _needs_resizing(copy: CorruptedSet, model: nn.Module, wanted: torch.Size) -> bool:
+    """Say whether the pictures need the model's resizing. Refuse them if that doesn't suffice."""
+    shape = copy.samples.take(slice(1))[0].shape[1:]
+    if shape == wanted:
+        return False
+    if with_geometry(copy.samples, model).take(slice(1))[0].shape[1:] != wanted:
+        raise InputError(
+            f"{copy.corruption} holds images of shape {tuple(shape)}, and the test data "
+            f"{tuple(wanted)}"
+        )
+    return True
 
 
 def mean_over_sets(
-    sets: Sequence[CorruptedSet], ids: Tensor, own: bool, ordinary: Result, *results: Result
+    sets: Sequence[CorruptedSet],
+    ids: Tensor,
+    made_from_test: bool,
+    ordinary: Result,
+    results: Sequence[Result],
 ) -> Result:
-    """An image's `robust` is its share of right answers, so the interval allows for copies of one
-    image going together. Its worst input is the copy on which the model does worst.
+    """Join the `results` on each of `sets` and the `ordinary` one on the test samples.
 
-    `own` says that the copies are made from the `ordinary` samples themselves.
+    An image's `robust` is its share of right answers, so the interval allows for copies of one
+    image going together. Its worst input is the copy on which the model does worst.
     """
-    counted = [result for each, result in zip(sets, results, strict=True) if each.counted]
+    counted = [result for copy, result in zip(sets, results, strict=True) if copy.counted]
     worst = worst_case(counted, ordinary.threat)
-    rates = np.mean([each.samples["clean"].to_numpy(float) for each in counted], axis=0)
+    rates = np.mean([result.samples["clean"].to_numpy(float) for result in counted], axis=0)
     table = worst.samples[["label", "adversarial_prediction", "margin"]].assign(
         robust=rates, oblivious=rates, worst_case=rates == 1
     )
-    if own:
+    if made_from_test:
         table = table.join(ordinary.samples.filter(["prediction", "clean", "class"]))
     else:
         table = table.join(worst.samples.filter(["class"]))
     table.insert(0, "id", ids.numpy())
     cells = [
-        {"corruption": each.corruption, "severity": each.severity, "counted": each.counted}
+        {"corruption": copy.corruption, "severity": copy.severity, "counted": copy.counted}
         | asdict(result.clean)
-        for each, result in zip(sets, results, strict=True)
+        for copy, result in zip(sets, results, strict=True)
     ]
     return replace(
         worst, samples=table, diagnostics=ordinary.diagnostics, ordinary=ordinary.clean, sets=cells

@@ -1,36 +1,22 @@
 """`evaluate`: clean, oblivious and robust accuracy, with a verdict."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from os import PathLike
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
-
-from selfhealing._internal.models.prepared import preparation_of, runnable
 from selfhealing._internal.registry.lookup import Spec
-from selfhealing._internal.registry.threats import from_test, threat_settings, without_target
 from selfhealing.api.errors import InputError
-from selfhealing.api.threat import Bounds, Precomputed
-from selfhealing.harness.core.guard import frozen
-from selfhealing.harness.core.identity import digest
+from selfhealing.api.threat import Bounds
+from selfhealing.harness.evaluation.entrant import Entrant
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import (
     Effort,
-    check_all_apply,
-    modality_for,
 )
-from selfhealing.harness.evaluation.several_inputs import SeveralInputs
-from selfhealing.harness.evaluation.submit import Assessment, Candidate
-from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.groups import read_groups
-from selfhealing.harness.inputs.outside import Given, as_tensors
-from selfhealing.harness.inputs.published import pretrained, read_for
+from selfhealing.harness.inputs.outside import Arguments
 from selfhealing.harness.inputs.table_threats import UNIT
-from selfhealing.harness.inputs.texts import reads_text
-from selfhealing.harness.inputs.threats import aimed, named_threat, parse_threat
+from selfhealing.harness.inputs.threats import named_threat
 
 
 def evaluate(
@@ -95,97 +81,34 @@ def evaluate(
         seed: The same seed gives the same result on the same hardware and number of threads.
     """
     threat = named_threat(norm, eps, threat)
-    options = {"bounds": bounds, "attacks": attacks, "effort": effort, "curve": curve, "rho": rho}
-    options |= {"planted": planted, "batch_size": batch_size, "tokenizer": tokenizer}
-    options |= {"tolerance": tolerance, "ignore_index": ignore_index}
-    given = Given(model, data, threat, bounds, target)
-    own = _Entry.of(given, options, input, seed)
+    options = {
+        "bounds": bounds,
+        "attacks": attacks,
+        "effort": effort,
+        "curve": curve,
+        "rho": rho,
+        "planted": planted,
+        "batch_size": batch_size,
+        "tokenizer": tokenizer,
+        "tolerance": tolerance,
+        "ignore_index": ignore_index,
+    }
+    arguments = Arguments(model, data, threat, bounds, target)
+    entrant = Entrant.of(arguments, options, input, seed)
     if groups is not None:
-        sets = isinstance(own.assessment.threat, Precomputed)
-        if own.assessment.ordinary or (sets and not from_test(own.assessment.threat)):
+        if entrant.assessment.has_own_samples:
             raise InputError("this threat brings samples of its own, which groups doesn't describe")
-        groups = read_groups(groups, data, len(own.assessment.samples))
+        groups = read_groups(groups, data, len(entrant.assessment.samples))
     if baseline is None or (isinstance(model, Healed) and baseline is model.model):
-        result = own.run()
+        result = entrant.run()
     else:
-        result = own.against(_Entry.of(replace(given, model=baseline), options, input, seed))
-    return _presented(result, own.present, groups)
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """One of the caller's models, with the data and the threat as it reads them."""
-
-    assessment: Assessment
-    models: list[nn.Module]
-    """The model comes last, after its undefended one if it is healed."""
-    present: Callable[[Any], Any] | None
-
-    @classmethod
-    def of(
-        cls, given: Given, options: Mapping[str, Any], input: int | str | None, seed: int
-    ) -> "_Entry":
-        if isinstance(given.model, str | PathLike):
-            given = replace(given, model=pretrained(given.model))
-        given = as_tensors(given, options["tolerance"] is not None)
-        model, data, target = runnable(given.model), given.data, given.target
-        options = {**options, "bounds": given.bounds}
-        plain = model.model if isinstance(model, Healed) else model
-        config = getattr(model, "config", None)
-        with frozen(model, seed):
-            classes: Sequence[str] = given.classes or preparation_of(plain).labels or ()
-            classes = classes or list(getattr(config, "id2label", {}).values())
-            if isinstance(data, str | PathLike) and not reads_text(model):
-                splits = read_for(plain, data)
-                data, classes = (plain is model and splits.undivided) or splits.test, splits.classes
-            modality = modality_for(model, options)
-            parsed = parse_threat(modality.threat(given.threat))
-            check_all_apply(options, parsed, target)
-            parsed = aimed(parsed, target)
-            models = [model.model, model] if isinstance(model, Healed) else [model]
-            if several := SeveralInputs.of(data, input):
-                modality, data, parsed = several.packed(modality, model, parsed)
-                models = [several.adapter(each) for each in models]
-            samples, ordinary = modality.read(data, model), None
-            if fixed := modality.fixed_set(model, without_target(parsed), given.classes):
-                samples, ordinary = modality.read(fixed, model), samples
-        assessment = Assessment(modality, samples, parsed, seed, classes, ordinary)
-        assessment.check(models[0])
-        present = several.unpacked if several else given.present
-        if not present and isinstance(data, tuple | list) and isinstance(data[0], Tensor):
-            present = partial(Tensor.to, device=data[0].device)
-        return cls(assessment, models, present)
-
-    def run(self) -> Result:
-        names = ("the model", "the healed model")
-        return self.assessment.run(list(map(Candidate, names, self.models)))[-1]
-
-    def against(self, other: "_Entry") -> Result:
-        ours, theirs = self.assessment, other.assessment
-        if digest(ours.samples, threat_settings(ours.threat)) != digest(
-            theirs.samples, threat_settings(theirs.threat)
-        ):
-            raise InputError(
-                "the baseline reads other inputs or labels from this data than the model does, so "
-                "they can't be paired: give both the same (inputs, labels)"
-            )
-        old = Candidate("the baseline", other.models[-1], modality=theirs.modality)
-        result = ours.run([old, Candidate("the model", self.models[-1])])[-1]
-        assert result.baseline is not None
-        result = replace(result, baseline=other._no_higher(result.baseline), named_baseline=True)
-        return self._no_higher(result)
-
-    def _no_higher(self, result: Result) -> Result:
-        """A healed model must also survive the examples of its own undefended model."""
-        if len(self.models) == 1 or result.corrupted:
-            return result
-        usual, table = self.run(), result.samples
-        kept = usual.samples.drop(columns=usual.samples.filter(like="oblivious").columns)
-        usual = replace(usual, samples=kept.join(table.filter(like="oblivious")), baseline=None)
-        return worst_case([result, usual], result.threat)
+        other = Entrant.of(replace(arguments, model=baseline), options, input, seed)
+        result = entrant.run_against(other)
+    return _presented(result, entrant.present, groups)
 
 
 def _presented(result: Result, present: Callable[[Any], Any] | None, groups: Any) -> Result:
+    """Give the result and its baseline the samples' groups, and the data's own form of inputs."""
     samples = result.samples if groups is None else result.samples.assign(group=groups)
     baseline = result.baseline and _presented(result.baseline, present, groups)
     return replace(result, samples=samples, present=present or result.present, baseline=baseline)

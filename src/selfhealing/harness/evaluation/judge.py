@@ -19,15 +19,20 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import AttackError, InputError, brief
 from selfhealing.harness.core.guard import without_tf32
 
-_Found = TypeVar("_Found")
+_Value = TypeVar("_Value")
 RANDOM_DRAWS = 32
 """Calls of a random model per judgement."""
+_FALL = 0.5
+"""A sample falls when its rate of right answers drops this far, more than a few unlucky draws."""
 
 
 class Judgement(NamedTuple):
+    """How the model did on one input for each sample."""
+
     right: Tensor
     """Whether the model withstood the input; for a random model, how often."""
     margins: Tensor
+    """Positive where the model is wrong."""
     answers: Tensor
 
 
@@ -53,28 +58,30 @@ class Judge:
         self.sources = [""] * len(labels)
         """The attack that found each of `points`."""
 
-    def outcome(self, points: Any, labels: Tensor, by: Criterion | None = None) -> Judgement:
-        criterion = by or self.criterion
+    def outcome(self, points: Any, labels: Tensor, criterion: Criterion | None = None) -> Judgement:
+        """Run the real model on `points` and judge it. Nothing is checked or kept."""
+        criterion = criterion or self.criterion
 
-        def judged(rows: slice) -> list[Tensor]:
-            scores, own = self.model(points[rows]), labels[rows]
+        def judge_batch(rows: slice) -> list[Tensor]:
+            scores, truth = self.model(points[rows]), labels[rows]
             valid = ~scores.isnan().flatten(1).any(1)  # NaN is never a right answer
-            margins, answers = criterion.margin(scores, own), criterion.answers(scores, own)
-            return [criterion.correct(scores, own) & valid, margins, answers]
+            margins, answers = criterion.margin(scores, truth), criterion.answers(scores, truth)
+            return [criterion.correct(scores, truth) & valid, margins, answers]
 
         with torch.no_grad(), without_tf32():
             count = RANDOM_DRAWS if self.random else 1
-            drawn = [self.counter.batched(len(labels), judged) for _ in range(count)]
-        right, margins, answers = (torch.stack(each) for each in zip(*drawn, strict=True))
+            draws = [self.counter.batched(len(labels), judge_batch) for _ in range(count)]
+        right, margins, answers = map(torch.stack, zip(*draws, strict=True))
         return Judgement(right.float().mean(0), margins.mean(0), answers[0])
 
     def apart(self, rows: Tensor, labels: Tensor) -> "Judge":
-        """A judge for a side search on `rows`. It checks no limits, so it gives no result."""
+        """Return a judge for a side search on `rows`. It checks no limits, so it gives no result."""
         inputs = rows_of(self.inputs, rows)
-        return Judge(self.model, lambda _source, _own, points: points, inputs, labels, self.random)
+        return Judge(self.model, _unchecked, inputs, labels, self.random)
 
     @property
     def everyone(self) -> Tensor:
+        """All rows."""
         return torch.arange(len(self.labels), device=self.labels.device)
 
     @property
@@ -83,58 +90,67 @@ class Judge:
         return (self.right > 0).nonzero()[:, 0]
 
     def nearest_misses(self, count: int) -> Tensor:
+        """Return the `count` unbroken rows that came closest to breaking, the closest first."""
         alive = self.alive
         return alive[self.margins[alive].argsort(descending=True, stable=True)[:count]]
 
     def examine(self, source: str, rows: Tensor, proposals: Any) -> tuple[Any, Judgement, int]:
-        """The checked proposals, their outcome, and how many samples they would break."""
+        """Return the checked proposals, their outcome, and how many samples they would break."""
         points = self.validate(source, rows_of(self.inputs, rows), proposals)
-        found = self.outcome(points, self.labels[rows])
-        fell = self.right[rows] - found.right >= 0.5
-        fell |= self.criterion.worsened(self.margins[rows], found.margins)
-        return points, found, int(fell.sum())
+        outcome = self.outcome(points, self.labels[rows])
+        fell = self.right[rows] - outcome.right >= _FALL
+        fell |= self.criterion.worsened(self.margins[rows], outcome.margins)
+        return points, outcome, int(fell.sum())
 
     def submit(self, source: str, rows: Tensor, proposals: Any) -> int:
-        """Keep the proposals that are worse for the model. Returns how many samples fell."""
-        points, found, fell = self.examine(source, rows, proposals)
-        self.keep(source, rows, points, found)
+        """Keep the proposals that are worse for the model, and return how many samples fell."""
+        points, outcome, fell = self.examine(source, rows, proposals)
+        self.keep(source, rows, points, outcome)
         return fell
 
-    def keep(self, source: str, rows: Tensor, points: Any, found: Judgement) -> None:
+    def keep(self, source: str, rows: Tensor, points: Any, outcome: Judgement) -> None:
         """Of the `points` that were examined, take those that are worse than the present ones."""
-        before, (right, margins, _) = self.right[rows], found
-        worse = (right < before) | ((right == before) & (margins > self.margins[rows]))
-        self.right[rows[worse]], self.margins[rows[worse]] = right[worse], margins[worse]
-        for at, row in zip(worse.nonzero()[:, 0].tolist(), rows[worse].tolist(), strict=True):
-            self.points[row], self.sources[row] = points[at], source
+        less_right = outcome.right < self.right[rows]
+        as_right = outcome.right == self.right[rows]
+        worse = less_right | (as_right & (outcome.margins > self.margins[rows]))
+        self.right[rows[worse]] = outcome.right[worse]
+        self.margins[rows[worse]] = outcome.margins[worse]
+        for place, row in zip(worse.nonzero()[:, 0].tolist(), rows[worse].tolist(), strict=True):
+            self.points[row], self.sources[row] = points[place], source
 
     def impose(self, source: str, proposals: Any) -> None:
         """Take `proposals` whether they are worse or not, as a corruption's are."""
-        self.points, found, _ = self.examine(source, self.everyone, proposals)
-        self.right, self.margins = found.right.minimum(self.clean.right), found.margins
+        self.points, outcome, _ = self.examine(source, self.everyone, proposals)
+        self.right, self.margins = outcome.right.minimum(self.clean.right), outcome.margins
         self.sources = [source] * len(self.labels)
 
     def final(self) -> Judgement:
-        """The outcome of a fresh pass over the worst inputs.
+        """Return the outcome of a fresh pass over the worst inputs.
 
         A random model gets new draws, since the ones that chose a point flatter it. A
         deterministic one must also have been right before, in case batch mates sway it.
         """
-        touched = any(self.sources)
-        found = self.outcome(self.points, self.labels) if touched else self.clean
+        outcome = self.outcome(self.points, self.labels) if any(self.sources) else self.clean
         if not self.random:
-            return found._replace(right=found.right.minimum(self.right))
+            return outcome._replace(right=outcome.right.minimum(self.right))
         untouched = self.right.new_tensor([not source for source in self.sources]).bool()
-        return found._replace(right=self.clean.right.where(untouched, found.right))
+        return outcome._replace(right=self.clean.right.where(untouched, outcome.right))
+
+
+def _unchecked(_source: str, _originals: Any, proposals: Any) -> Any:
+    return proposals
 
 
 def rows_of(batch: Any, rows: Tensor) -> Any:
-    """A copy of some of a batch, so that work in place on it changes nothing else."""
+    """Copy some of a batch, so that work in place on it changes nothing else."""
     return batch[rows] if isinstance(batch, Tensor) else [batch[row] for row in rows.tolist()]
 
 
-def guarded(source: str, work: Callable[[], _Found]) -> _Found:
-    """An attack that crashes fails the evaluation: its samples never count as survivors."""
+def guarded(source: str, work: Callable[[], _Value]) -> _Value:
+    """Run an attack's `work` with gradients on.
+
+    An attack that crashes fails the evaluation: its samples never count as survivors.
+    """
     try:
         with torch.enable_grad():
             return work()

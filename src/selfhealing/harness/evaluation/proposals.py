@@ -6,34 +6,35 @@ from torch import Tensor
 from selfhealing.api.errors import AttackError
 from selfhealing.api.region import Edges, Region, clipped, per_sample
 
+_BOUNDS_SLACK, _BUDGET_SLACK = 1e-5, 1e-4
+"""An overshoot by these shares of the range and the budget counts as rounding, and is undone."""
+
 
 def validate_form(source: str, centre: Tensor, bounds: Edges | None, proposals: object) -> Tensor:
-    """`proposals` as finite points within `bounds`, without their rounding errors."""
+    """Return `proposals` as finite points within `bounds`, without their rounding errors."""
     if not isinstance(proposals, Tensor) or proposals.shape != centre.shape:
-        found = (
-            tuple(proposals.shape) if isinstance(proposals, Tensor) else type(proposals).__name__
-        )
-        raise AttackError(f"the attack {source} returned {found}, not {tuple(centre.shape)}")
+        form = tuple(proposals.shape) if isinstance(proposals, Tensor) else type(proposals).__name__
+        raise AttackError(f"the attack {source} returned {form}, not {tuple(centre.shape)}")
     proposals = proposals.detach().to(centre)
     if not proposals.isfinite().all():
         raise AttackError(f"the attack {source} returned NaN or infinity")
     points = clipped(proposals, bounds)
-    if bounds and ((points - proposals).abs() > 1e-5 * (bounds[1] - bounds[0])).any():
+    if bounds and ((points - proposals).abs() > _BOUNDS_SLACK * (bounds[1] - bounds[0])).any():
         raise AttackError(f"the attack {source} left the bounds: clip its result")
     return points
 
 
 def validate_proposals(source: str, region: Region, proposals: object) -> Tensor:
-    """`proposals` with rounding errors removed. Any real breach of the threat is an error."""
+    """Return `proposals` without their rounding errors. Any real breach of the threat is an error."""
     centre = region.centre
     points = validate_form(source, centre, region.bounds, proposals)
     if ((points != centre) & (region.box[0] == region.box[1])).any():
         raise AttackError(f"the attack {source} changed a value that has no budget")
     # In float64, which not every device has.
-    start, end, radius = (each.cpu().double() for each in (centre, points, region.radius))
+    start, end, radius = (values.cpu().double() for values in (centre, points, region.radius))
     distance = region.size(end - start)
     rounding = torch.finfo(centre.dtype).eps * region.size(start.abs().maximum(end.abs()))
-    if (over := distance > radius * (1 + 1e-4) + 4 * rounding).any():
+    if (over := distance > radius * (1 + _BUDGET_SLACK) + 4 * rounding).any():
         raise AttackError(
             f"the attack {source} moved an input by {distance[over].max():.4g} in {region.norm}, "
             f"past the budget {radius[over].max():.4g}: use region.project"

@@ -67,14 +67,14 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def check_all_apply(options: Mapping[str, Any], threat: Any, target: Any) -> None:
     """Refuse the arguments of `evaluate` that `threat` would leave without effect."""
-    if target is not None and any(isinstance(each, WithTarget) for each in members(threat)):
+    if target is not None and any(isinstance(member, WithTarget) for member in members(threat)):
         raise InputError("give the target once: as target, or in the threat's table")
-    plain = [without_target(each) for each in members(threat)]
-    if options["curve"] and len(plain) > 1:
+    threats = [without_target(member) for member in members(threat)]
+    if options["curve"] and len(threats) > 1:
         raise InputError("a union has no one budget for a curve: evaluate each threat alone")
-    if all(isinstance(each, Corruption | Precomputed) for each in plain):
+    if all(isinstance(member, Corruption | Precomputed) for member in threats):
         unused, why = ["attacks", "effort", "curve", "rho", "planted"], "a corruption"
-    elif all(isinstance(each, Ball) and not np.any(each.eps) for each in plain):
+    elif all(isinstance(member, Ball) and not np.any(member.eps) for member in threats):
         unused, why = ["curve", "planted"], "a budget of 0"
     else:
         return
@@ -91,7 +91,7 @@ def with_effort(attacks: Sequence[Any], option: str, value: Any) -> tuple[Any, .
 
 
 def test_set(data: Any, model: nn.Module, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """All inputs and labels, on the CPU. Inputs outside `bounds` are refused, never clipped."""
+    """Read all inputs and labels to the CPU. Inputs outside `bounds` are refused, never clipped."""
     inputs: list[Tensor] = []
     labels: list[Tensor] = []
     for batch, classes in batches(data, model):

@@ -28,6 +28,8 @@ _MOST_ROWS = 2**24
 
 @dataclass(frozen=True)
 class SeveralInputs:
+    """All inputs of such a model, and which of them is attacked."""
+
     inputs: dict[Any, Tensor]
     """By position or by keyword."""
     attacked: int | str
@@ -35,11 +37,8 @@ class SeveralInputs:
 
     @classmethod
     def of(cls, data: Any, attacked: int | str | None) -> "SeveralInputs | None":
-        """None unless `data` is a pair whose first part is a tuple or mapping of arrays."""
-        given = data[0] if isinstance(data, tuple | list) and len(data) == 2 else None
-        parts = dict(enumerate(given)) if isinstance(given, tuple) else given
-        arrays = isinstance(parts, Mapping) and all(getattr(p, "ndim", 0) for p in parts.values())
-        if not arrays or not parts:
+        """Return None unless `data` is a pair whose first part is a tuple or mapping of arrays."""
+        if not (parts := _arrays_by_key(data)):
             if attacked is not None:
                 raise InputError("input needs data as ((first, second), labels), or with a mapping")
             return None
@@ -60,7 +59,7 @@ class SeveralInputs:
     def packed(
         self, modality: Modality, model: nn.Module, threat: Any
     ) -> tuple[Modality, Any, Any]:
-        """The modality, data and threat for inputs that carry their row numbers."""
+        """Return the modality, data and threat for inputs that carry their row numbers."""
         bounds = bounds_of(modality)
         inputs, labels = test_set((self.inputs[self.attacked], self.labels), model, bounds)
         numbers = per_sample(torch.arange(len(inputs)), inputs).expand_as(inputs[:, :1])
@@ -72,17 +71,28 @@ class SeveralInputs:
         )
 
     def adapter(self, model: nn.Module) -> nn.Module:
+        """Return `model` as a module of one packed input."""
         return _Adapter(model, self)
 
     def unpacked(self, packed: Tensor) -> Tensor:
+        """Return the attacked input without its row numbers."""
         return packed[:, :-1].to(self.inputs[self.attacked].device)
 
 
+def _arrays_by_key(data: Any) -> Mapping[Any, Any]:
+    """Return the inputs of a pair by position or by keyword, or none unless all are arrays."""
+    inputs = data[0] if isinstance(data, tuple | list) and len(data) == 2 else None
+    parts = dict(enumerate(inputs)) if isinstance(inputs, tuple) else inputs
+    if isinstance(parts, Mapping) and all(getattr(part, "ndim", 0) for part in parts.values()):
+        return parts
+    return {}
+
+
 class _Adapter(nn.Module):
-    def __init__(self, model: nn.Module, given: SeveralInputs) -> None:
+    def __init__(self, model: nn.Module, several: SeveralInputs) -> None:
         super().__init__()
         device, dtype = placement(model)
-        self.model, self.given, self.dtype = model, given, dtype
+        self.model, self.several, self.dtype = model, several, dtype
         # The first weight decides the type of the inputs, and 16 bits can't hold a row number.
         wide = torch.promote_types(dtype or torch.float32, torch.float32)
         self.anchor = nn.Parameter(torch.zeros(0, device=device, dtype=wide), requires_grad=False)
@@ -90,20 +100,22 @@ class _Adapter(nn.Module):
     def forward(self, packed: Tensor) -> Any:
         rows = packed.detach()[:, -1].reshape(len(packed), -1)[:, 0].round().long()
         parts = {}
-        for key, part in self.given.inputs.items():
-            part = packed[:, :-1] if key == self.given.attacked else part[rows.to(part.device)]
+        for key, part in self.several.inputs.items():
+            part = packed[:, :-1] if key == self.several.attacked else part[rows.to(part.device)]
             parts[key] = part.to(packed.device, self.dtype if part.is_floating_point() else None)
-        by_name = isinstance(self.given.attacked, str)
+        by_name = isinstance(self.several.attacked, str)
         return self.model(**parts) if by_name else self.model(*parts.values())
 
 
 def _wrapped(bounds: Bounds, threat: Any) -> Any:
-    wrapper = _CorruptionOfOne if isinstance(threat, Corruption) else _ThreatToOne
+    wrapper = _PackedCorruption if isinstance(threat, Corruption) else _PackedThreat
     return wrapper(threat, bounds)
 
 
 @dataclass(frozen=True)
-class _OfOne:
+class _Packed:
+    """A threat or a corruption that acts on packed inputs, and spares their row numbers."""
+
     threat: Any
     bounds: Bounds
 
@@ -112,20 +124,20 @@ class _OfOne:
         return threat_settings(self.threat)
 
 
-class _CorruptionOfOne(_OfOne):
+class _PackedCorruption(_Packed):
     def apply(self, packed: Tensor, _: Bounds) -> Tensor:
         limits = edges(self.bounds, packed[:, :-1])
         changed = clipped(self.threat.apply(packed[:, :-1], limits), limits)
         return torch.cat([changed, packed[:, -1:]], 1)
 
 
-class _ThreatToOne(_OfOne):
+class _PackedThreat(_Packed):
     def around(self, packed: Tensor, _: Bounds) -> Region:
         inner = self.threat.around(packed[:, :-1], self.bounds)
 
         def extended(values: Any, last: float) -> Tensor:
-            own = torch.as_tensor(values).to(packed).expand_as(inner.centre[0])
-            return torch.cat([own, torch.full_like(own[:1], last)])
+            full = torch.as_tensor(values).to(packed).expand_as(inner.centre[0])
+            return torch.cat([full, torch.full_like(full[:1], last)])
 
         low, high = inner.bounds or (None, None)
         bounds = inner.bounds and (extended(low, 0), extended(high, _MOST_ROWS))

@@ -1,15 +1,25 @@
-"""The work on one shard of samples. It depends on its arguments alone, so it can be stored."""
+"""Which samples share a shard, and the work on one.
 
+That work depends on its arguments alone, so it can be stored.
+"""
+
+import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from hashlib import blake2b
+from math import ceil
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from selfhealing.api.attack import Target
+from selfhealing.api.attack import PassCounter, Target
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
-from selfhealing.api.modality import Evidence, Modality
+from selfhealing.api.layout import apparent_channels
+from selfhealing.api.modality import Evidence, Finding, Modality
 from selfhealing.api.tasks import criterion_for
 from selfhealing.harness.core.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.core.storage import Record
@@ -36,47 +46,57 @@ class Shard:
     seed: int
 
     def attack(self, model: nn.Module) -> Record:
-        with frozen(model, self.seed), repeatable_kernels(), restored(model) as changed:
+        """Attack the samples, and return their outcomes, their worst inputs and the findings."""
+        with frozen(model, self.seed), repeatable_kernels(), restored(model) as changed_state:
             inputs, labels = self.samples.take()
             inputs, counter = self.modality.prepare(model, inputs)
             labels = labels.to(inputs.device if isinstance(inputs, Tensor) else "cpu")
             aims = labels if self.targets is None else self.targets.to(labels)
             criterion = criterion_for(labels, self.targets is not None)
-            # A smoothed model's vote counts as deterministic. Its voter is random by design.
-            voter = vote.voter if (vote := vote_of(model)) else model
-            probed = Target(self.modality.scorer(voter, inputs), counter)
-            findings = list(instability(model, probed, inputs, changed))
-            findings = [each for each in findings if each != RANDOM or voter is model]
-            real = Target(self.modality.scorer(model, inputs), counter, criterion=criterion)
+            findings = self._instability(model, inputs, counter, changed_state)
+            target = Target(self.modality.scorer(model, inputs), counter, criterion=criterion)
             validate = partial(self.modality.validate_proposals, self.threat)
-            judge = Judge(real, validate, inputs, aims, RANDOM in findings)
+            judge = Judge(target, validate, inputs, aims, random=RANDOM in findings)
             clean = judge.clean
             if self.targets is not None:  # only samples that are right are worth driving to theirs
                 clean = judge.outcome(inputs, labels, Criterion())
                 judge.right = judge.right.minimum(clean.right)
-            evidence, oblivious = self._attacked(model, judge)
-            attacked = self.search or self.transferred is not None
-            outcomes = {"oblivious": oblivious, "robust": judge.final()}
-            findings += [stateful(names)] if (names := changed()) else []
-        columns = {
-            **evidence.columns,
-            **_figures(criterion, clean, outcomes),
-            "margin": judge.margins,
-        }
+            evidence, oblivious = self._transfer_and_search(model, judge)
+            stages = {"clean": clean, "oblivious": oblivious, "robust": judge.final()}
+            if names := changed_state():
+                findings.append(stateful(names))
+        columns = {**evidence.columns, **_outcomes(criterion, stages), "margin": judge.margins}
         if self.targets is not None:
             columns["target"] = aims
-            for name in outcomes.keys() & columns.keys():
-                columns[name] = columns[name].where(aims != labels, clean.right)
+            # A sample whose label is the target already keeps its clean outcome.
+            for stage in {"oblivious", "robust"} & columns.keys():
+                columns[stage] = columns[stage].where(aims != labels, clean.right)
         notes = {
             "sources": judge.sources,
             "counts": {**evidence.counts, "forward": counter.forward, "backward": counter.backward},
-            "findings": [asdict(each) for each in (*findings, *evidence.findings)],
+            "findings": [asdict(finding) for finding in (*findings, *evidence.findings)],
         }
-        if attacked:
-            (columns if isinstance(inputs, Tensor) else notes)[WORST] = judge.points
-        return Record({name: each.cpu() for name, each in columns.items()}, notes)
+        if self.search or self.transferred is not None:
+            if isinstance(inputs, Tensor):
+                columns[WORST] = judge.points
+            else:
+                notes[WORST] = judge.points
+        return Record({name: values.cpu() for name, values in columns.items()}, notes)
 
-    def _attacked(self, model: nn.Module, judge: Judge) -> tuple[Evidence, Judgement | None]:
+    def _instability(
+        self, model: nn.Module, inputs: Any, counter: PassCounter, changed: Callable[[], list[str]]
+    ) -> list[Finding]:
+        """Test whether the model's scores depend on anything but the input."""
+        # A smoothed model's vote counts as deterministic. Its voter is random by design.
+        vote = vote_of(model)
+        probed = Target(self.modality.scorer(vote.voter if vote else model, inputs), counter)
+        findings = instability(model, probed, inputs, changed)
+        return [finding for finding in findings if not (vote and finding == RANDOM)]
+
+    def _transfer_and_search(
+        self, model: nn.Module, judge: Judge
+    ) -> tuple[Evidence, Judgement | None]:
+        """Submit all proposals. Return the evidence, and the outcome on any transferred inputs."""
         modality, oblivious, evidence = self.modality, None, Evidence()
         if self.transferred is not None:
             points = modality.prepare(model, self.transferred.take()[0])[0]
@@ -93,15 +113,38 @@ class Shard:
         return evidence, oblivious
 
 
-def _figures(
-    criterion: Criterion, clean: Judgement, attacked: dict[str, Judgement | None]
-) -> dict[str, Tensor]:
-    """A sample counts under attack only as far as it counted at every earlier stage."""
-    stages = {"clean": clean} | {name: each for name, each in attacked.items() if each}
-    columns = criterion.columns({name: each.answers for name, each in stages.items()})
-    if not criterion.decisive:
-        return columns
-    right = clean.right
-    for name, each in stages.items():
-        columns[name] = right = right.minimum(each.right)
+def _outcomes(criterion: Criterion, stages: dict[str, Judgement | None]) -> dict[str, Tensor]:
+    """Return each stage's columns. A sample counts only as far as it did at every earlier stage."""
+    judged = {stage: judgement for stage, judgement in stages.items() if judgement}
+    columns = criterion.columns({stage: judgement.answers for stage, judgement in judged.items()})
+    if criterion.decisive:
+        right = judged["clean"].right
+        for stage, judgement in judged.items():
+            right = right.minimum(judgement.right)
+            columns[stage] = right
     return columns
+
+
+def shuffled_by_content(samples: Samples, size: int, seed: int) -> list[Tensor]:
+    """Return the rows of each shard, in a random order that the rows' own order has no part in.
+
+    A corruption is applied to a whole shard, and may take a spread, a range or another row's cell
+    from it. An attack goes by what a trial on some of a shard brought. So each shard must be a
+    fair sample of the data, and none may be a small remainder.
+    """
+    keys = [
+        blake2b(content + label.tobytes(), digest_size=8).digest()
+        for inputs, labels in samples.batches(size)
+        for content, label in zip(_contents(inputs), labels.numpy(), strict=True)
+    ]
+    ranked = torch.from_numpy(np.frombuffer(b"".join(keys), "<u8").argsort(kind="stable"))
+    shuffle = torch.randperm(len(ranked), generator=torch.Generator().manual_seed(seed))
+    return list(ranked[shuffle].tensor_split(ceil(len(ranked) / size)))
+
+
+def _contents(inputs: Any) -> list[bytes]:
+    """Return each input's bytes, which are the same for either layout of a picture."""
+    if not isinstance(inputs, Tensor):
+        return [json.dumps(sample).encode() for sample in inputs]
+    inputs = inputs.movedim(-1, 1) if apparent_channels(inputs) == "last" else inputs
+    return [sample.tobytes() for sample in inputs.float().cpu().numpy()]

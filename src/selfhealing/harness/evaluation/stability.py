@@ -23,10 +23,13 @@ _BATCH_DEPENDENT = Finding(
     "batches, and an attacker who picks the batch can do better.",
     trusted=False,
 )
-_PROBED = 24
+_PROBED, _REPEATS = 24, 3
+_LEAST_ROUNDING, _ROUNDING_STEPS = 1e-4, 8
+"""Rounding may move scores by this share of their spread, or this many steps of their type."""
 
 
 def stateful(names: list[str]) -> Finding:
+    """Return the finding for a model whose calls change the values that have these names."""
     return Finding(
         "stateful",
         f"The model is stateful: it changes its {names[0]!r} when it is called in eval mode. The "
@@ -38,35 +41,44 @@ def stateful(names: list[str]) -> Finding:
 def instability(
     model: nn.Module, target: Target, inputs: Any, changed: Callable[[], list[str]]
 ) -> Iterator[Finding]:
-    """Findings for scores that change from call to call, or with the rest of the batch."""
-    inputs = inputs[:_PROBED]
-    first, half = target.scores(inputs), max(1, len(inputs) // 2)
-    spread = (first - first.mean(1, keepdim=True)).abs().nan_to_num(0, 0, 0).mean()
-    noise = max(1e-4, 8 * torch.finfo(placement(model)[1] or first.dtype).eps) * spread
+    """Yield findings for scores that change from call to call, or with the rest of the batch.
 
-    def change(other: Tensor, reference: Tensor = first) -> Tensor:
-        return (other - reference[: len(other)]).abs().nan_to_num(0, 0, 0).mean(1)
+    `changed` names the model's weights and buffers that differ from what they were.
+    """
+    inputs = inputs[:_PROBED]
+    first = target.scores(inputs)
+    spread = (first - first.mean(1, keepdim=True)).abs().nan_to_num(0, 0, 0).mean()
+    precision = torch.finfo(placement(model)[1] or first.dtype).eps
+    rounding = max(_LEAST_ROUNDING, _ROUNDING_STEPS * precision) * spread
 
     def from_one_seed() -> Tensor:
         with seeded(0):
             return target.scores(inputs)
 
-    repeated = torch.stack([change(target.scores(inputs)) for _ in range(3)])
-    if repeated.max() > noise:
+    repeated = torch.stack([_change(target.scores(inputs), first) for _ in range(_REPEATS)])
+    if repeated.max() > rounding:
+        # Randomness repeats itself from the same seed, and a changing state doesn't.
         before = _attributes(model)
-        drifts = change(from_one_seed(), from_one_seed()).max() > noise
+        drifts = _change(from_one_seed(), from_one_seed()).max() > rounding
         moved = [name for name, value in _attributes(model).items() if before.get(name) != value]
         if drifts and (names := changed() or moved):
             yield stateful(names)
             return
         yield RANDOM
-    mates = rows_of(inputs, torch.tensor([*range(half), *[len(inputs) - 1] * half]))
-    if change(target.scores(mates)[:half]).median() > noise + 3 * repeated.mean():
+    # The first half stays, and copies of the last sample take the place of its batch mates.
+    half, last = max(1, len(inputs) // 2), len(inputs) - 1
+    with_other_mates = target.scores(rows_of(inputs, torch.tensor([*range(half), *[last] * half])))
+    if _change(with_other_mates[:half], first).median() > rounding + 3 * repeated.mean():
         yield _BATCH_DEPENDENT
 
 
+def _change(scores: Tensor, reference: Tensor) -> Tensor:
+    """Return how far each sample's scores lie from those in `reference`, on average."""
+    return (scores - reference[: len(scores)]).abs().nan_to_num(0, 0, 0).mean(1)
+
+
 def _attributes(model: nn.Module) -> dict[str, object]:
-    """The numbers and tensors that a model holds beside its weights and buffers."""
+    """Return the numbers and tensors that a model holds beside its weights and buffers."""
     return {
         f"{path}.{name}".lstrip("."): repr(value)
         for path, module in model.named_modules()

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from selfhealing._internal.torch.batches import joined
 from selfhealing.api.data import Samples
+from selfhealing.harness.evaluation.figures import EXTRAS
 from selfhealing.harness.evaluation.judge import rows_of
-from selfhealing.harness.evaluation.result import EXTRAS, Result
+from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.inputs.threats import threat_name
 
-_OF_ONE_THREAT = ("target", "distance", "min_distance", "error_rate", "certified_radius", "planted")
+_OF_ONE_THREAT = ("distance", "min_distance", "error_rate", "certified_radius", "planted")
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,15 @@ class Scattered:
     """For each input, a number that is near those of the inputs that are stored with it."""
 
     def __getitem__(self, rows: Tensor) -> Any:
-        owners = self.reader[rows]
-        parts = [self.readers[n](self.row[rows[owners == n]]) for n in owners.unique().tolist()]
-        tensors = isinstance(parts[0], Tensor)
-        joined = torch.cat(parts) if tensors else [item for part in parts for item in part]
-        order = owners.argsort(stable=True)
-        return joined if order.equal(torch.arange(len(rows))) else rows_of(joined, order.argsort())
+        readers = self.reader[rows]
+        parts = [
+            self.readers[number](self.row[rows[readers == number]])
+            for number in readers.unique().tolist()
+        ]
+        inputs, order_read = joined(parts), readers.argsort(stable=True)
+        if order_read.equal(torch.arange(len(rows))):
+            return inputs
+        return rows_of(inputs, order_read.argsort())
 
 
 def stored_places(samples: Samples) -> Tensor:
@@ -45,50 +51,87 @@ def stored_places(samples: Samples) -> Tensor:
     return source.place[samples.ids] if isinstance(source, Scattered) else samples.ids
 
 
-def _inputs(samples: Samples, rows: Tensor) -> Any:
-    return samples.take(rows)[0]
-
-
 def worst_case(results: Sequence[Result], threat: Mapping[str, Any]) -> Result:
-    """The result for `threat`, under which a sample must survive every one of `results`."""
-    first, tables = results[0], [result.samples for result in results]
+    """Return the result for `threat`, under which a sample must survive every one of `results`."""
+    first = results[0]
     if len(results) == 1:
         return first
-    decisive, names = first.criterion.decisive, [threat_name(each.threat) for each in results]
-    keys = [np.stack([-table["margin"] for table in tables])]
-    keys += [np.stack([table["robust"] for table in tables])] if decisive else []
-    chosen, places = np.lexsort(keys, axis=0)[0], np.arange(len(first.samples))
-    stacked = pd.concat(tables, join="inner", ignore_index=True)
-    table = stacked.iloc[chosen * len(places) + places].reset_index(drop=True)
-    for name in ("oblivious", *EXTRAS) if decisive else ():
-        if name in table:
-            table[name] = np.minimum.reduce([each[name].to_numpy() for each in tables])
-    if "oblivious_error" in table:
-        table["oblivious_error"] = np.max([each["oblivious_error"] for each in tables], axis=0)
-    if "undecided" in table:
-        open_anywhere = np.any([each["undecided"] for each in tables], axis=0)
-        table["undecided"] = open_anywhere & (table["robust"] | ("robust_error" in table))
+    tables = [result.samples for result in results]
+    chosen = _worst_table_by_sample(tables, first.criterion.decisive)
+    table = _merged(tables, chosen, first.criterion.decisive)
+    checked, names = first.checked, [threat_name(result.threat) for result in results]
     if len(set(names)) > 1:
-        same = [n for n in ("target",) if n in table and all(t[n].equals(table[n]) for t in tables)]
-        table = table.drop(columns=[n for n in _OF_ONE_THREAT if n not in same], errors="ignore")
+        table = _without_columns_of_one_threat(table, tables)
         table["worst_threat"] = np.array(names)[chosen]
-    readers = [partial(_inputs, each.worst) for each in results]
-    owners, rows = torch.from_numpy(chosen), torch.from_numpy(places)
-    stored = torch.stack([stored_places(each.worst) for each in results])
-    inputs = Scattered(readers, owners, rows, owners * (1 + stored.max()) + stored[owners, rows])
-    baselines = [each.baseline for each in results if each.baseline]
+        checked = " ".join(
+            f"Under {name}: {result.checked}"
+            for name, result in zip(names, results, strict=True)
+            if result.checked
+        )
+    findings = (finding for result in results for finding in result.diagnostics)
+    baselines = [result.baseline for result in results if result.baseline]
     return replace(
         first,
         threat=threat,
-        corrupted=all(each.corrupted for each in results),
+        corrupted=all(result.corrupted for result in results),
         samples=table,
-        worst=Samples.of(inputs, first.worst.labels[first.worst.ids]),
-        diagnostics=list(dict.fromkeys(each for result in results for each in result.diagnostics)),
-        passes={key: sum(each.passes[key] for each in results) for key in first.passes},
+        worst=_chosen_inputs([result.worst for result in results], torch.from_numpy(chosen)),
+        diagnostics=list(dict.fromkeys(findings)),
+        passes={key: sum(result.passes[key] for result in results) for key in first.passes},
         baseline=worst_case(baselines, threat) if baselines else None,
-        checked=first.checked
-        if len(set(names)) == 1
-        else " ".join(
-            f"Under {n}: {r.checked}" for n, r in zip(names, results, strict=True) if r.checked
-        ),
+        checked=checked,
     )
+
+
+def _worst_table_by_sample(tables: Sequence[pd.DataFrame], decisive: bool) -> NDArray[np.intp]:
+    """Return which table has each sample's lowest `robust` or, of equals, its largest margin."""
+    keys = [np.stack([-table["margin"] for table in tables])]
+    if decisive:  # the last key counts first
+        keys.append(np.stack([table["robust"] for table in tables]))
+    chosen: NDArray[np.intp] = np.lexsort(keys, axis=0)[0]
+    return chosen
+
+
+def _merged(
+    tables: Sequence[pd.DataFrame], chosen: NDArray[np.intp], decisive: bool
+) -> pd.DataFrame:
+    """Take each sample's row from its chosen table, and its other outcomes from their own worst."""
+    count = len(chosen)
+    stacked = pd.concat(tables, join="inner", ignore_index=True)
+    merged = stacked.iloc[chosen * count + np.arange(count)].reset_index(drop=True)
+    for name in ("oblivious", *EXTRAS):
+        if decisive and name in merged:
+            merged[name] = np.minimum.reduce([table[name].to_numpy() for table in tables])
+    if "oblivious_error" in merged:
+        merged["oblivious_error"] = np.max([table["oblivious_error"] for table in tables], axis=0)
+    if "undecided" in merged:
+        open_anywhere = np.any([table["undecided"] for table in tables], axis=0)
+        # One example settles a classifier's sample. A regressor's worst error may still be larger.
+        is_regressor = "robust_error" in merged
+        merged["undecided"] = open_anywhere & (merged["robust"] | is_regressor)
+    return merged
+
+
+def _without_columns_of_one_threat(
+    merged: pd.DataFrame, tables: Sequence[pd.DataFrame]
+) -> pd.DataFrame:
+    """Drop what has no meaning for a union. The targets stay if all its threats have the same."""
+    dropped = list(_OF_ONE_THREAT)
+    if "target" in merged and not all(table["target"].equals(merged["target"]) for table in tables):
+        dropped.append("target")
+    return merged.drop(columns=dropped, errors="ignore")
+
+
+def _chosen_inputs(candidates: Sequence[Samples], chosen: Tensor) -> Samples:
+    """Return each sample's input from the one of `candidates` that `chosen` names, still unread."""
+    rows = torch.arange(len(chosen))
+    readers = [partial(_read_inputs, samples) for samples in candidates]
+    stored = torch.stack([stored_places(samples) for samples in candidates])
+    # Each candidate's places come after all those of the one before.
+    places = chosen * (1 + stored.max()) + stored[chosen, rows]
+    labels = candidates[0].labels[candidates[0].ids]
+    return Samples.of(Scattered(readers, chosen, rows, places), labels)
+
+
+def _read_inputs(samples: Samples, rows: Tensor) -> Any:
+    return samples.take(rows)[0]

@@ -50,7 +50,7 @@ _MOST_DENSE = 2**27
 
 
 @dataclass(frozen=True)
-class Given:
+class Arguments:
     """What `evaluate` was given, as far as it depends on the kind of model."""
 
     model: Any
@@ -63,14 +63,14 @@ class Given:
     """Turns a tensor of inputs back into the form of the data."""
 
 
-def as_tensors(given: Given, amounts: bool) -> Given:
-    """`given` with a module as its model. `amounts` says whether there is a tolerance."""
-    model, data = given.model, given.data
+def as_tensors(arguments: Arguments, amounts: bool) -> Arguments:
+    """`arguments` with a module as its model. `amounts` says whether there is a tolerance."""
+    model, data = arguments.model, arguments.data
     paired = isinstance(data, tuple | list) and len(data) == 2
     inputs, fitted = data[0] if paired else None, not callable(model)
     if isinstance(model, nn.Module):
-        threat, bounds = for_frame(given.threat, given.bounds, data)
-        return replace(_with_file_classes(given, paired), threat=threat, bounds=bounds)
+        threat, bounds = for_frame(arguments.threat, arguments.bounds, data)
+        return replace(_with_file_classes(arguments, paired), threat=threat, bounds=bounds)
     if fitted and not hasattr(model, "predict"):
         raise InputError(
             "the model must be a torch.nn.Module, a function, a fitted estimator or the path of "
@@ -78,7 +78,7 @@ def as_tensors(given: Given, amounts: bool) -> Given:
         )
     if fitted:
         module: nn.Module = Estimator(model, as_array)
-        given = _with_class_numbers(given, module, paired, amounts)  # type: ignore[arg-type]
+        arguments = _with_class_numbers(arguments, module, paired, amounts)  # type: ignore[arg-type]
     else:
         forms = (
             (as_array, torch.clone) if isinstance(inputs, np.ndarray) else (torch.clone, as_array)
@@ -89,13 +89,15 @@ def as_tensors(given: Given, amounts: bool) -> Given:
     maybe_texts = not (fitted and framed) and not sparse.issparse(inputs)
     reader = as_module(module.scores if fitted else model, data) if maybe_texts else None
     if isinstance(reader, nn.Module):
-        return replace(given, model=reader)
+        return replace(arguments, model=reader)
     rows = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2
     if not (framed or sparse.issparse(inputs) or (rows and fitted)):
-        return replace(given, model=module)
+        return replace(arguments, model=module)
     table = _table_of(inputs, module if isinstance(module, Estimator) else None)
     module = Estimator(model, table) if fitted else Function(model, table, as_array)
-    return _on_table(replace(given, model=module, data=(table.values, given.data[1])), table)
+    return _on_table(
+        replace(arguments, model=module, data=(table.values, arguments.data[1])), table
+    )
 
 
 def _device_of(data: Any) -> torch.device:
@@ -108,38 +110,40 @@ def _device_of(data: Any) -> torch.device:
     return data.device if isinstance(data, Tensor) else torch.device("cpu")
 
 
-def _with_class_numbers(given: Given, model: Estimator, paired: bool, amounts: bool) -> Given:
+def _with_class_numbers(
+    arguments: Arguments, model: Estimator, paired: bool, amounts: bool
+) -> Arguments:
     if (classes := model.classes) is None:
         if not amounts:
             raise InputError(
                 f"{model.described} is a regressor: give tolerance, the largest error that still "
                 "counts as right"
             )
-        return given
+        return arguments
     if amounts:
         raise InputError(f"{model.described} is a classifier, and tolerance is for regressors")
-    return _numbered(given, classes, "estimator", paired)
+    return _numbered(arguments, classes, "estimator", paired)
 
 
-def _with_file_classes(given: Given, paired: bool) -> Given:
+def _with_file_classes(arguments: Arguments, paired: bool) -> Arguments:
     """Number the labels by the classes that a file lists, unless the user has renamed those."""
-    outside = outside_of(given.model)
-    if not (classes := outside and outside.classes) or isinstance(given.data, str | PathLike):
-        return given
-    if preparation_of(given.model).labels != tuple(map(str, classes)):
-        return given
-    labels = np.asarray(_on_cpu(given.data[1]) if paired else [0])
+    outside = outside_of(arguments.model)
+    if not (classes := outside and outside.classes) or isinstance(arguments.data, str | PathLike):
+        return arguments
+    if preparation_of(arguments.model).labels != tuple(map(str, classes)):
+        return arguments
+    labels = np.asarray(_on_cpu(arguments.data[1]) if paired else [0])
     by_position = isinstance(classes[0], str) and labels.dtype.kind in "biuf"
     one_hot = labels.ndim == 2 and labels.shape[1] > 1
-    return given if by_position or one_hot else _numbered(given, classes, "file", paired)
+    return arguments if by_position or one_hot else _numbered(arguments, classes, "file", paired)
 
 
 def _on_cpu(values: Any) -> Any:
     return values.cpu() if isinstance(values, Tensor) else values
 
 
-def _numbered(given: Given, classes: list[Any], owner: str, paired: bool) -> Given:
-    """Return `given` with positions among `classes` as its labels and its target."""
+def _numbered(arguments: Arguments, classes: list[Any], owner: str, paired: bool) -> Arguments:
+    """Return `arguments` with positions among `classes` as its labels and its target."""
     if not paired and classes != list(range(len(classes))):
         raise InputError(f"give the data as (inputs, labels), with the {owner}'s own classes")
 
@@ -152,9 +156,11 @@ def _numbered(given: Given, classes: list[Any], owner: str, paired: bool) -> Giv
         return found.reshape(values.shape)
 
     return replace(
-        given,
-        data=(given.data[0], numbered(given.data[1], "label")) if paired else given.data,
-        target=None if given.target is None else numbered(given.target, "target"),
+        arguments,
+        data=(arguments.data[0], numbered(arguments.data[1], "label"))
+        if paired
+        else arguments.data,
+        target=None if arguments.target is None else numbered(arguments.target, "target"),
         classes=tuple(map(str, classes)),
     )
 
@@ -191,14 +197,14 @@ def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
     return RawTable(with_categories(inputs, known), known)
 
 
-def _on_table(given: Given, table: RawTable) -> Given:
+def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
     def present(inputs: Tensor) -> Any:
         rows = table(inputs)
         if sparse.issparse(rows):
             return rows
         return rows.set_axis(table.index) if table.named else torch.from_numpy(rows)
 
-    threat, bounds = given.threat, given.bounds
+    threat, bounds = arguments.threat, arguments.bounds
     if threat is not None and table.named:
         threat, bounds = by_column(threat, bounds, table.encoding)
     if threat is not None and table.gaps:
@@ -210,7 +216,7 @@ def _on_table(given: Given, table: RawTable) -> Given:
         threat = each_threat(partial(_sparing_gaps, padded), parse_threat(threat))
         if bounds is not None and not isinstance(bounds, Mapping):
             bounds = padded(bounds[0], 0), padded(bounds[1], 1)
-    return replace(given, threat=threat, bounds=bounds, present=present)
+    return replace(arguments, threat=threat, bounds=bounds, present=present)
 
 
 def _sparing_gaps(padded: Callable[[Any, float], list[float]], threat: Any) -> Any:

@@ -6,9 +6,8 @@ from typing import Any
 
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.evaluation.breakdown import PARTS, lowest_first
-from selfhealing.harness.evaluation.breakdown_plot import breakdown_plot
-from selfhealing.harness.evaluation.corruption_plot import corruption_plot
-from selfhealing.harness.evaluation.result import figure_name
+from selfhealing.harness.evaluation.figures import figure_name
+from selfhealing.harness.evaluation.plots import breakdown_plot, corruption_plot
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
 from selfhealing.harness.robustness.figures import Row, number_names, without_attacker

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from selfhealing.harness.evaluation.result import UNDER_CORRUPTION
+from selfhealing.harness.evaluation.figures import UNDER_CORRUPTION
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
 from selfhealing.harness.runs.pages.plots import legend_below, panels, wrapped

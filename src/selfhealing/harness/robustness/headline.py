@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.evaluation.breakdown import PARTS, weak_spots
-from selfhealing.harness.evaluation.result import EXTRAS, SETS_NOTE, figure_name
+from selfhealing.harness.evaluation.figures import EXTRAS, figure_name
+from selfhealing.harness.evaluation.result import SETS_NOTE
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
 from selfhealing.harness.robustness.figures import Row, number_names, without_attacker

@@ -12,8 +12,8 @@ from torch import Tensor
 from selfhealing._internal.registry.threats import Union, from_test, members
 from selfhealing.api.modality import bounds_of
 from selfhealing.harness.core.storage import Record, Store
+from selfhealing.harness.evaluation.assessment import AllStarted, Assessment, Candidate
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.submit import AllStarted, Assessment, Candidate
 from selfhealing.harness.evaluation.worst import worst_case
 from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.healing.healed import Healed

@@ -8,7 +8,7 @@ import pandas as pd
 
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.harness.core.paths import short_paths
-from selfhealing.harness.evaluation.result import EXTRAS, UNDER_CORRUPTION
+from selfhealing.harness.evaluation.figures import EXTRAS, UNDER_CORRUPTION
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
 from selfhealing.harness.robustness.outputs import hurt

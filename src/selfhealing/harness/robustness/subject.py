@@ -20,8 +20,8 @@ from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.stats import time_ratio
 from selfhealing.harness.core.storage import Record, Store
+from selfhealing.harness.evaluation.assessment import Assessment
 from selfhealing.harness.evaluation.result import Result
-from selfhealing.harness.evaluation.submit import Assessment
 from selfhealing.harness.healing.files import behaviour
 from selfhealing.harness.healing.heal import fit_controller
 from selfhealing.harness.healing.healed import Healed

@@ -25,9 +25,9 @@ from selfhealing.api.scores import placement
 from selfhealing.api.table import ColumnThreat
 from selfhealing.api.tasks import Amounts, criterion_for
 from selfhealing.api.threat import Corruption, Threat, edges
+from selfhealing.harness.evaluation.breakdown import CHANGE
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.proposals import validate_form, validate_proposals
-from selfhealing.harness.evaluation.result import CHANGE
 from selfhealing.harness.evaluation.settings import Evaluation, test_set, with_effort
 from selfhealing.harness.evaluation.suite import findings
 from selfhealing.harness.evaluation.suite.default_suite import Suite
@@ -47,6 +47,16 @@ from selfhealing.harness.inputs.task_labels import task_labels
 from selfhealing.harness.inputs.threats import parse_threat, within
 from selfhealing.harness.tensors import experiments
 
+_SMALLEST_SHARD, _LARGEST_SHARD = 16, 512
+_SHARD_VALUES = 2**23
+"""A shard's inputs take about 32 MiB at most, which bounds the attacks' own memory."""
+_SMALL_MODEL = 2**15
+"""With fewer weights than this, a pass over a table's rows costs little more than its overhead."""
+_SMALL_MODEL_ROWS, _SMALL_MODEL_VALUES = 2048, 2**15
+"""So such a model gets batches of up to this many samples and values."""
+_FEWEST_DRAWS, _EXPECTED_ERRORS = 100, 10
+"""With `rho`, a sample gets enough random draws to show this many errors at that very rate."""
+
 
 class Tensors(Modality, Evaluation):
     """Threats are regions to search, or corruptions to apply."""
@@ -59,7 +69,7 @@ class Tensors(Modality, Evaluation):
 
     @classmethod
     def accepts(cls, model: nn.Module) -> bool:
-        """It is the fallback, so it claims no model."""
+        """Claim no model, since this is the fallback."""
         return False
 
     def bound(self, model: nn.Module) -> "Tensors":
@@ -77,11 +87,7 @@ class Tensors(Modality, Evaluation):
             return as_trained(Samples(inputs, labels, torch.arange(len(labels))), model)
         if self.tolerance is not None or self.ignore_index is not None:
             raise InputError("this data set has classes: give amounts or masks as (inputs, labels)")
-        extremes = None
-        for inputs, _ in batches(data, nn.Identity(), self.shard_size(data)):
-            seen = inputs if extremes is None else torch.cat([extremes, inputs])
-            extremes = torch.stack(seen.aminmax(dim=0))
-        within(cast(Tensor, extremes), self.bounds)
+        within(_extremes(data, self.shard_size(data)), self.bounds)
         return as_trained(data, model)
 
     def threat(self, spec: Any) -> Any:
@@ -98,16 +104,13 @@ class Tensors(Modality, Evaluation):
             raise InputError(f"{repr(threat)[:60]} is neither a threat to tensors nor a corruption")
 
     def shard_size(self, samples: Samples) -> int:
-        """Up to 512 samples and about 32 MiB, which bounds the attacks' own memory."""
-        return max(16, min(512, 2**23 // samples.take(slice(1))[0].numel()))
+        fitting = _SHARD_VALUES // samples.take(slice(1))[0].numel()
+        return max(_SMALLEST_SHARD, min(_LARGEST_SHARD, fitting))
 
     def prepare(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, PassCounter]:
         device, dtype = placement(model)
         inputs = inputs.to(device, torch.promote_types(dtype or inputs.dtype, torch.float32))
-        # A small model's pass over a table's rows costs little more than its overhead.
-        small = sum(each.numel() for each in model.parameters()) < 2**15
-        rows = min(2048, 2**15 // inputs[0].numel()) * small
-        size = self.batch_size or max(batch_size_for(inputs), rows)
+        size = self.batch_size or _default_batch_size(model, inputs)
         return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
 
     def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
@@ -125,17 +128,14 @@ class Tensors(Modality, Evaluation):
         if not isinstance(threat, Threat):
             limits = edges(self.bounds, judge.inputs)
             with seeded(seed):  # the same noise for every model
-                judge.impose(
-                    "corruption", clipped(threat.apply(judge.inputs.clone(), limits), limits)
-                )
+                corrupted = threat.apply(judge.inputs.clone(), limits)
+                judge.impose("corruption", clipped(corrupted, limits))
             return Evidence()
-        region, evidence = threat.around(judge.inputs, self.bounds), Evidence()
-        if (region.box[0] < region.box[1]).any():
-            evidence = self._searched(model, region, judge)
+        region = threat.around(judge.inputs, self.bounds)
+        can_move = (region.box[0] < region.box[1]).any()
+        evidence = self._search_region(model, region, judge) if can_move else Evidence()
         if self.rho is not None:
-            draws = max(100, ceil(10 / self.rho))
-            right = (judge.outcome(region.uniform(), judge.labels).right for _ in range(draws))
-            rate = 1 - torch.stack(list(right)).cpu().double().mean(0)
+            rate = _random_error_rate(judge, region, self.rho)
             evidence.columns |= {"error_rate": rate, "probabilistic": rate <= self.rho}
         return evidence
 
@@ -147,8 +147,9 @@ class Tensors(Modality, Evaluation):
         region = threat.around(judge.inputs, self.bounds)
         columns["distance"] = region.distance(judge.points)
         if "min_distance" in columns:
-            known = columns["distance"].where(judge.right < 0.5, torch.inf)
-            nearest = columns["min_distance"].minimum(known)
+            # A transferred input may be nearer than any that the search found.
+            fooled_at = columns["distance"].where(judge.right < 0.5, torch.inf)
+            nearest = columns["min_distance"].minimum(fooled_at)
             columns["min_distance"] = nearest.where(judge.clean.right >= 0.5, 0)
         if "certified" in columns and (columns["certified"] & (judge.right == 0)).any():
             del columns["certified"], columns["undecided"], evidence.counts["solved"]
@@ -165,11 +166,11 @@ class Tensors(Modality, Evaluation):
     def conclude(
         self, threat: Any, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
-        default = self.attacks is None
         if counts["solved"] == samples:
             return findings.solved(samples, counts["undecided"]), []
-        found = list(findings.from_counts(counts, samples, default))
-        return findings.checked(counts, default), found
+        default_suite = self.attacks is None
+        sentence = findings.checked(counts, default_suite)
+        return sentence, list(findings.from_counts(counts, samples, default_suite))
 
     @classmethod
     def experiment_model(cls, spec: Any) -> Any:
@@ -189,15 +190,16 @@ class Tensors(Modality, Evaluation):
     ) -> ModelAndData:
         return experiments.load_experiment(experiment, device, cache)
 
-    def _searched(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
+    def _search_region(self, model: nn.Module, region: Region, judge: Judge) -> Evidence:
+        """Solve the model if it is a tree ensemble, and attack whatever that leaves open."""
         suite, evidence = self._suite(model, region, judge), Evidence()
-        solver, solved = self._solved(model, region, judge, evidence)
+        solver, solved = self._solve_trees(model, region, judge, evidence)
         if solved is None or (judge.right > solved.proven.float()).any():
             suite.run()
             evidence.findings += suite.findings()
-        if minimal := self._minimum_norm():
+        if minimum_norm_attack := self._minimum_norm_attack():
             nearest = Nearest(suite)
-            nearest.minimise(minimal)
+            nearest.minimise(minimum_norm_attack)
             if self.attacks is None:
                 nearest.confirm(solver)
             evidence.columns["min_distance"] = nearest.distances
@@ -205,17 +207,18 @@ class Tensors(Modality, Evaluation):
         if amounts:
             raise_errors(suite, judge.everyone[~solved.finished] if solved else judge.everyone)
         if solved:
+            # One example settles a classifier's sample. A regressor's worst error may be larger.
             undecided = ~solved.finished & ((judge.right > 0) | amounts)
             evidence.columns |= {"certified": solved.proven, "undecided": undecided}
             evidence.counts.update(solved=len(undecided), undecided=int(undecided.sum()))
             return evidence
-        suite.unbounded()
+        suite.test_unbounded()
         evidence.counts.update(suite.counts)
         if self.planted:
             planted_test(suite, self._suite, evidence)
         return evidence
 
-    def _solved(
+    def _solve_trees(
         self, model: nn.Module, region: Region, judge: Judge, evidence: Evidence
     ) -> tuple[TreeSolver, Solved] | tuple[None, None]:
         """Solve a tree ensemble. Where it can't be solved, `evidence` is told why."""
@@ -232,21 +235,49 @@ class Tensors(Modality, Evaluation):
             return None, None
 
     def _suite(self, model: nn.Module, region: Region, judge: Judge) -> Suite:
-        """A smoothed model is attacked through its noisy voter, and a file through its twin."""
-        attacked = vote.voter if (vote := vote_of(model)) else model
-        attacked, notes = stand_in(self.scorer, attacked, region)
-        real = replace(judge.model, forward=self.scorer(attacked, region.centre))
-        found = survey(real, region, judge.random or vote is not None)
-        found.findings += notes
-        return Suite(judge, region, found, self.attacks, self.effort)
+        """Probe the model, and return the suite that will attack it.
 
-    def _minimum_norm(self) -> MinimumNorm | None:
-        chosen = [each for each in self.attacks or () if isinstance(each, MinimumNorm)]
-        return chosen[0] if chosen else build("attack", "fmn") if self.curve else None
+        A smoothed model is attacked through its noisy voter, and a file through its twin.
+        """
+        vote = vote_of(model)
+        attacked, notes = stand_in(self.scorer, vote.voter if vote else model, region)
+        target = replace(judge.model, forward=self.scorer(attacked, region.centre))
+        probed = survey(target, region, random=judge.random or vote is not None)
+        probed.findings += notes
+        return Suite(judge, region, probed, self.attacks, self.effort)
+
+    def _minimum_norm_attack(self) -> MinimumNorm | None:
+        """Return the first such attack that the user chose or, for a curve, the default one."""
+        for attack in self.attacks or ():
+            if isinstance(attack, MinimumNorm):
+                return attack
+        return build("attack", "fmn") if self.curve else None
+
+
+def _extremes(samples: Samples, batch_size: int) -> Tensor:
+    """Return the least and the most of each input value, as a batch of two."""
+    extremes: list[Tensor] = []
+    for inputs, _ in batches(samples, nn.Identity(), batch_size):
+        extremes = [torch.stack(torch.cat([*extremes, inputs]).aminmax(dim=0))]
+    return extremes[0]
+
+
+def _default_batch_size(model: nn.Module, inputs: Tensor) -> int:
+    size = batch_size_for(inputs)
+    if sum(weight.numel() for weight in model.parameters()) >= _SMALL_MODEL:
+        return size
+    return max(size, min(_SMALL_MODEL_ROWS, _SMALL_MODEL_VALUES // inputs[0].numel()))
+
+
+def _random_error_rate(judge: Judge, region: Region, rho: float) -> Tensor:
+    """Return each sample's rate of errors on uniformly random points of its region."""
+    draws = max(_FEWEST_DRAWS, ceil(_EXPECTED_ERRORS / rho))
+    right = [judge.outcome(region.uniform(), judge.labels).right for _ in range(draws)]
+    return 1 - torch.stack(right).cpu().double().mean(0)
 
 
 def _certify(vote: Vote, region: Region, judge: Judge, evidence: Evidence) -> None:
-    """The proven L2 radius of each right answer, and whether it covers the threat's region."""
+    """Add the proven L2 radius of each right answer, and whether it covers the threat's region."""
     classes, radii = vote.certify(judge.inputs)
     radii = radii * (classes == judge.labels)
     certified = radii > region.longest()

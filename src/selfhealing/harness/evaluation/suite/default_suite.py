@@ -132,8 +132,8 @@ class Suite:
         for kind, met in self._met.items():
             self.counts[f"met {kind}"] = int(met[alive].sum())
 
-    def unbounded(self) -> None:
-        """With a budget that covers every input, a working attack leaves no survivor."""
+    def test_unbounded(self) -> None:
+        """Attack a few survivors with a budget that covers every input, as none should last."""
         judge, region = self.judge, self.region[rows := self.judge.alive[:_UNBOUNDED]]
         # With some values fixed, or one class to reach, no such input need exist.
         usual = type(region) is Region and type(judge.criterion) is Criterion and region.norm.order

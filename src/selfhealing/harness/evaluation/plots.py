@@ -1,37 +1,46 @@
-"""Accuracy by class or by group."""
+"""Plots of a result: accuracy by class, by group or by corruption."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from selfhealing.harness.evaluation.breakdown import Part, lowest_first
-from selfhealing.harness.runs.pages.plots import as_plain_text, elided, panels, wrapped
+from selfhealing.harness.runs.pages.plots import (
+    as_plain_text,
+    elided,
+    legend_below,
+    panels,
+    wrapped,
+)
 
 MOST_SHOWN = 20
 _LONGEST_NAME = 24
+_BLUE, _RED = "#56a5d8", "#c0182b"
 
 
 def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: str) -> Figure:
-    """A plot for each title, of the parts with the lowest `robust`. Worsened ones always show.
+    """Plot, for each title, the parts with the lowest `robust`. Worsened ones always show.
 
     `figure_name` is what the legend calls `robust`.
     """
-    figure, every = panels(len(plots))
+    figure, all_axes = panels(len(plots))
     most = min(MOST_SHOWN, max(map(len, plots.values())))
     figure.set_figheight(figure.get_figheight() * max(0.7, 0.35 + most / 16))
     marks: dict[str, Artist] = {}
-    for axes, (title, parts) in zip(every, plots.items(), strict=True):
+    for axes, (title, parts) in zip(all_axes, plots.items(), strict=True):
         chosen = sorted(lowest_first(parts), key=lambda part: not part.get("worse"))[:MOST_SHOWN]
         shown = lowest_first(chosen)
         places = np.arange(len(shown))
         value, low, high = (
-            np.array([p["robust"][k] for p in shown]) for k in ("value", "low", "high")
+            np.array([part["robust"][key] for part in shown]) for key in ("value", "low", "high")
         )
-        colours = ["#c0182b" if part.get("worse") else "#56a5d8" for part in shown]
+        colours = [_RED if part.get("worse") else _BLUE for part in shown]
         axes.barh(
             places,
             value,
@@ -40,9 +49,9 @@ def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: 
             color=colours,
             error_kw={"elinewidth": 0.8},
         )
-        marks[figure_name] = Patch(color="#56a5d8")
-        if "#c0182b" in colours:
-            marks["significantly worse"] = Patch(color="#c0182b")
+        marks[figure_name] = Patch(color=_BLUE)
+        if _RED in colours:
+            marks["significantly worse"] = Patch(color=_RED)
         for key, name, style in (
             ("clean", "clean", "ko"),
             ("baseline", f"baseline, {figure_name}", "C1D"),
@@ -59,3 +68,23 @@ def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: 
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(marks.values(), marks, loc="outside upper center", ncols=2 * min(2, len(plots)))
     return as_plain_text(figure)
+
+
+def corruption_plot(models: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
+    """Plot accuracy by corruption and by severity, from each named model's `Result.sets`."""
+    figure = Figure(figsize=(9.8, 4.2), layout="constrained")
+    kinds, severities = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
+    width = 0.8 / len(models)
+    for place, sets in enumerate(models.values()):
+        cells = pd.DataFrame(sets)
+        means = cells.groupby("corruption", sort=False)["value"].mean()
+        kinds.bar(np.arange(len(means)) + width * (place + 0.5) - 0.4, means, width)
+        by_level = cells[cells["counted"]].groupby("severity")["value"].mean()
+        severities.plot(by_level.index, by_level, "o-")
+    names = [str(name).replace("_", " ") for name in means.index]
+    kinds.set_xticks(range(len(names)), names, rotation=40, ha="right")
+    kinds.set(ylim=(0, 1), ylabel="accuracy")
+    kinds.yaxis.set_major_formatter(PercentFormatter(1))
+    severities.set(xlabel="severity", xticks=by_level.index)
+    legend_below(figure, dict(zip(models, kinds.containers, strict=True)))
+    return figure
