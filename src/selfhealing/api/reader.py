@@ -85,11 +85,11 @@ class Reader:
     @property
     def longest(self) -> int:
         """Texts are cut at this many tokens."""
-        own: int = self.plain_tokenizer.model_max_length
+        stated: int = self.plain_tokenizer.model_max_length
         inner = getattr(self.config, "text_config", None) or self.config
         room = getattr(inner, "max_position_embeddings", 0)
         room = room if room > 2 else 514
-        return own if own <= room else room - 2  # RoBERTa's positions start at 2
+        return stated if stated <= room else room - 2  # RoBERTa's positions start at 2
 
     def tokenized(self, texts: Sequence[Text], **options: Any) -> Any:
         columns = map(list, zip(*texts, strict=True))
@@ -100,32 +100,34 @@ class Reader:
             return [{"input_ids": self.tokenizer.filled(text, self.longest)[0]} for text in texts]
         rows: list[Tokens] = []
         for start in range(0, len(texts), 256):
-            found = self.tokenized(texts[start : start + 256], return_attention_mask=False)
+            encoded = self.tokenized(texts[start : start + 256], return_attention_mask=False)
             rows += [
-                dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)
+                dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)
             ]
         # A decoder's tokenizer turns an empty text into no token at all.
         blank = {"input_ids": [self.tokenizer.eos_token_id or 0]}
-        return [r if r["input_ids"] else {key: blank.get(key, [0]) for key in r} for r in rows]
+        return [
+            row if row["input_ids"] else {key: blank.get(key, [0]) for key in row} for row in rows
+        ]
 
     def spans(self, text: Text) -> list[tuple[int, int]] | None:
-        """Each token's place in the last part of `text`, or (0, 0). Only a fast tokenizer knows."""
+        """Locate each token in the last part of `text`, or at (0, 0). Only a fast tokenizer can."""
         if self.opaque or not self.plain_tokenizer.is_fast:
             return None
         if isinstance(self.tokenizer, Prompt):
             return self.tokenizer.filled(text, self.longest)[1]
-        found = self.tokenized([text], return_offsets_mapping=True)
-        places = zip(found["offset_mapping"][0], found.sequence_ids(0), strict=True)
+        encoded = self.tokenized([text], return_offsets_mapping=True)
+        places = zip(encoded["offset_mapping"][0], encoded.sequence_ids(0), strict=True)
         return [span if part == len(text) - 1 else (0, 0) for span, part in places]
 
     def seen(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-        """The ids that reach the model after any defence, and each one's position in `ids`."""
+        """Return the ids that reach the model after any defence, and their positions in `ids`."""
         if self._defence is None:
             return ids, range(len(ids))
         return self._defence.respelled(ids)
 
     def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
-        """The ids that reach the model for each of these parts of a text."""
+        """Return the ids that reach the model for each of these parts of a text."""
         options = {"return_attention_mask": False, "return_token_type_ids": False}
         rows = self.plain_tokenizer(passages, add_special_tokens=False, **options)["input_ids"]
         if self._defence is None:
@@ -133,7 +135,7 @@ class Reader:
         return [tuple(self._defence.speller(ids)[0]) for ids in rows]
 
     def votes(self, readings: Sequence[Sequence[int]]) -> Tensor | None:
-        """What a defence adds to the class scores for each of `readings`, past any gradient."""
+        """Return what a defence adds to the scores for each of `readings`, past any gradient."""
         tally = None if self._defence is None else self._defence.tally(readings)
         return None if tally is None else tally.cpu()
 
@@ -144,13 +146,13 @@ class Reader:
         return getattr(self.plain_tokenizer, "padding_side", "left" if last else "") == "left"
 
     def collate(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
-        """A batch, padded to its own longest text on the tokenizer's side."""
+        """Make a batch, padded to its own longest text on the tokenizer's side."""
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
         pad = getattr(self.config, "pad_token_id", None) or 0
         return padded_batch(rows, pad, self.pads_left, placement(self.model)[0])
 
     def batches(self, rows: Sequence[Tokens], padded: bool = True) -> Iterator[list[int]]:
-        """Positions in `rows`, grouped by like length; without `padded`, by equal length."""
+        """Yield positions in `rows`, grouped by like length or, without `padded`, by equal."""
         lengths = [len(row["input_ids"]) for row in rows]
         room = 1024 if placement(self.model)[0].type == "cpu" else 8192
         if getattr(self.config, "pad_token_id", 0) is None:  # it can't find its last token
@@ -177,8 +179,8 @@ class Reader:
     def scores(self, rows: Sequence[Tokens]) -> Tensor:
         """Class scores on the CPU, in the order of `rows`."""
         groups = list(self.batches(rows))
-        found = torch.cat([self.forward([rows[row] for row in group]).cpu() for group in groups])
-        return found[torch.tensor([row for group in groups for row in group]).argsort()]
+        scores = torch.cat([self.forward([rows[row] for row in group]).cpu() for group in groups])
+        return scores[torch.tensor([row for group in groups for row in group]).argsort()]
 
     @contextmanager
     def shifted(self, shift: Tensor) -> Iterator[None]:
@@ -189,12 +191,14 @@ class Reader:
         waiting, weight = [shift], self.embeddings.weight
         tokens_first = getattr(self.config, "model_type", "") == "xlnet"
 
-        def add(_module: nn.Module, _args: Any, found: Tensor) -> Tensor:
+        def add(_module: nn.Module, _args: Any, embedded: Tensor) -> Tensor:
             if not waiting:
-                return found
-            own = waiting.pop().transpose(0, 1) if tokens_first else waiting.pop()
+                return embedded
+            offset = waiting.pop().transpose(0, 1) if tokens_first else waiting.pop()
             # Some models pad further, to a multiple of their attention window.
-            return found + nn.functional.pad(own, (0, 0, 0, found.shape[1] - own.shape[1]))
+            return embedded + nn.functional.pad(
+                offset, (0, 0, 0, embedded.shape[1] - offset.shape[1])
+            )
 
         with ExitStack() as stack:
             for module in self.model.modules():
@@ -216,7 +220,7 @@ class Reader:
 def padded_batch(
     rows: Sequence[Tokens], pad: int, left: bool, device: torch.device
 ) -> dict[str, Tensor]:
-    """`rows` as tensors. The ids are padded with `pad`, and all else with 0."""
+    """Turn `rows` into tensors. The ids are padded with `pad`, and all else with 0."""
     length = max(len(row["input_ids"]) for row in rows)
 
     def filled(key: str, values: Sequence[int]) -> list[int]:
@@ -229,7 +233,7 @@ def padded_batch(
 
 
 def probe_ids(model: nn.Module, length: int) -> Tensor:
-    """A batch of one made-up text. BART and T5 classify at an end token, so theirs has one."""
+    """Make up a batch of one text. BART and T5 classify at an end token, so theirs has one."""
     ids = 4 + torch.arange(length, device=placement(model)[0])[None] % 3
     config = getattr(model, "config", None)
     if getattr(config, "is_encoder_decoder", False):
@@ -285,15 +289,15 @@ class TextTarget:
             batch = [rows[row] for row in group]
             shift = self.reader.no_shift(batch).requires_grad_()
             with torch.enable_grad(), self.reader.shifted(shift), self.precision():
-                scores, own = self.reader.forward(batch), labels[group].to(shift.device)
-                loss = self.criterion.margin(scores, own).sum()
+                scores, truth = self.reader.forward(batch), labels[group].to(shift.device)
+                loss = self.criterion.margin(scores, truth).sum()
                 slopes = torch.autograd.grad(loss, shift)[0] if loss.requires_grad else 0 * shift
             self.forward, self.backward = self.forward + len(group), self.backward + len(group)
             for row, slope in zip(group, slopes.detach().float().nan_to_num().cpu(), strict=True):
                 ids = rows[row]["input_ids"]
                 places = torch.tensor(self.reader.seen(ids)[1])
-                own = slope[-len(places) :] if self.reader.pads_left else slope[: len(places)]
-                yield row, slope.new_zeros(len(ids), slope.shape[1]).index_add(0, places, own)
+                unpadded = slope[-len(places) :] if self.reader.pads_left else slope[: len(places)]
+                yield row, slope.new_zeros(len(ids), slope.shape[1]).index_add(0, places, unpadded)
 
     def precision(self) -> torch.autocast:
         return in_bfloat16(placement(self.reader.model)[0], enabled=self.slack is not None)

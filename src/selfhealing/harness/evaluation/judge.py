@@ -75,7 +75,7 @@ class Judge:
         return Judgement(right.float().mean(0), margins.mean(0), answers[0])
 
     def apart(self, rows: Tensor, labels: Tensor) -> "Judge":
-        """Return a judge for a side search on `rows`. It checks no limits, so it gives no result."""
+        """Return a judge for a side search on `rows`. It checks no limits, so gives no result."""
         inputs = rows_of(self.inputs, rows)
         return Judge(self.model, _unchecked, inputs, labels, self.random)
 

@@ -25,7 +25,7 @@ def validate_form(source: str, centre: Tensor, bounds: Edges | None, proposals: 
 
 
 def validate_proposals(source: str, region: Region, proposals: object) -> Tensor:
-    """Return `proposals` without their rounding errors. Any real breach of the threat is an error."""
+    """Return `proposals` without their rounding errors. A real breach of the threat is an error."""
     centre = region.centre
     points = validate_form(source, centre, region.bounds, proposals)
     if ((points != centre) & (region.box[0] == region.box[1])).any():

@@ -17,7 +17,7 @@ _FORMS = "a pair (inputs, labels) of tensors or arrays, a Dataset or a DataLoade
 
 
 def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) -> Iterator[Batch]:
-    """One pass over `data` as (inputs, labels), on the model's device.
+    """Yield one pass over `data` as (inputs, labels), on the model's device.
 
     Inputs have the model's float type, but at least 32 bits, which small perturbations need.
     NaN and infinity are refused, unless `gaps` allows them.
@@ -30,8 +30,10 @@ def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) ->
             continue
         if not inputs.is_floating_point() or dtype is not None:
             inputs = inputs.to(torch.promote_types(dtype or torch.float32, torch.float32))
-        if not gaps and not (finite := inputs.isfinite().reshape(len(inputs), -1).all(1)).all():
-            raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
+        if not gaps:
+            finite = inputs.isfinite().reshape(len(inputs), -1).all(1)
+            if not finite.all():
+                raise InputError(f"input {seen + int(finite.int().argmin())} holds NaN or infinity")
         seen += len(inputs)
         yield inputs.to(device), None if labels is None else labels.to(device)
     if not seen:
@@ -69,11 +71,13 @@ def _raw_batches(data: Any, size: int) -> Iterator[Any]:
 
 
 def _pair(batch: Any) -> Batch:
+    """Return a batch's inputs, and its labels if it has any, as tensors."""
     if isinstance(batch, Mapping):
         named = [key for key in batch if str(key).lower() in ("y", "label", "labels", "target")]
         if len(batch) - len(named) != 1 or len(named) > 1:
             raise InputError(f"a batch must hold one input and its label, not {list(batch)}")
-        batch = [batch[key] for key in sorted(batch, key=named.__contains__)]
+        inputs_first = [key for key in batch if key not in named] + named
+        batch = [batch[key] for key in inputs_first]
     parts = batch if isinstance(batch, tuple | list) else [batch]
     inputs, *rest = (_tensor(part) for part in parts[:2])
     return inputs, rest[0] if rest else None

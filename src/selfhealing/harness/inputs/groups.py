@@ -11,7 +11,7 @@ from selfhealing.api.errors import InputError, unknown
 
 
 def read_groups(groups: Any, data: Any, count: int) -> "pd.Series[Any]":
-    """A name for each of `count` samples. Several columns give a group for each combination."""
+    """Return the group of each of `count` samples. Several columns give one per combination."""
     inputs = data[0] if isinstance(data, tuple | list) else None
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         sampler = getattr(data.batch_sampler, "sampler", data.sampler)

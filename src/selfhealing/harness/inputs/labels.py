@@ -47,60 +47,66 @@ _IMAGENET_AGREEMENT = 0.9
 def output_columns(
     classes: Sequence[str], names: Sequence[str] | None, outputs: int, training: bool
 ) -> tuple[list[int], tuple[str, ...]]:
-    """The model's output for each of `classes`, and a name for every output."""
+    """Return the model's output for each of `classes`, and a name for every output."""
     if names is not None and not _nameless(names):
         return columns_by_name(classes, names, False), tuple(map(_without_id, names))
-    ids = {_key(each) for each in classes}
+    ids = {_key(name) for name in classes}
     if outputs == len(_imagenet()) and ids <= _imagenet().keys():
         return output_columns(classes, list(_imagenet().values()), outputs, training)
     if outputs == len(_imagenet()) + 1 and ids <= _imagenet().keys():
         return output_columns(classes, [_BACKGROUND, *_imagenet().values()], outputs, training)
     columns = list(range(len(classes)))
     if len(classes) < outputs and not training:
-        if not all(each.isdecimal() and int(each) < outputs for each in classes):
+        if not all(name.isdecimal() and int(name) < outputs for name in classes):
             raise InputError(
                 f"the model has {outputs} outputs without names, and the data {len(classes)} "
                 "classes: name the outputs in order with the model's `labels`, or name each "
                 "class by its number"
             )
-        columns = _distinct(classes, [int(each) for each in classes])
+        columns = _distinct(classes, [int(name) for name in classes])
     known = dict(zip(columns, classes, strict=True))
     return columns, tuple(known.get(n, str(n)) for n in range(max(outputs, len(classes))))
 
 
 def columns_by_name(classes: Sequence[str], names: Sequence[str], ordered: bool) -> list[int]:
-    """The model's output for each of `classes`, by name, synonym, WordNet id or number.
+    """Find the model's output for each of `classes`, by name, synonym, WordNet id or number.
 
     `ordered` classes may go by position, if the model's outputs have no names.
     """
     if _is_imagenet(names[1:]) and not {_BACKGROUND, "1000"} & set(map(_plain, classes)):
-        return [1 + each for each in columns_by_name(classes, names[1:], ordered)]
+        return [1 + column for column in columns_by_name(classes, names[1:], ordered)]
     index = _index(names)
-    found = [sorted(index.get(_key(each), ())) for each in classes]
-    numbers = [each.isdecimal() and int(each) < len(names) for each in classes]
-    if all(numbers) and not all(found):
-        return _distinct(classes, [int(each) for each in classes])
-    numbered = all(re.fullmatch(r"(label)?\d+", _plain(name)) for name in names)
-    if ordered and numbered and len(classes) == len(names) and not all(found):
+    matches = [sorted(index.get(_key(name), ())) for name in classes]
+    is_number = [name.isdecimal() and int(name) < len(names) for name in classes]
+    if all(is_number) and not all(matches):
+        return _distinct(classes, [int(name) for name in classes])
+    outputs_numbered = all(re.fullmatch(r"(label)?\d+", _plain(name)) for name in names)
+    if ordered and outputs_numbered and len(classes) == len(names) and not all(matches):
         return list(range(len(names)))
-    for name, columns in zip(classes, found, strict=True):
-        if len(columns) > 1:
-            ids = [f", {each}" for each in _imagenet()] if _is_imagenet(names) else None
-            listed = " or ".join(
-                f"{_without_id(names[n])!r} ({n}{ids[n] if ids else ''})" for n in columns
-            )
+    for name, candidates in zip(classes, matches, strict=True):
+        if len(candidates) > 1:
+            listed = " or ".join(_described(names, column) for column in candidates)
             raise InputError(f"the label {name!r} could be {listed}: use its number or id instead")
-    for place, name in enumerate(classes):
-        if not found[place] and not (numbers[place] and _is_imagenet(names)):
+    columns = []
+    for name, candidates, numeric in zip(classes, matches, is_number, strict=True):
+        if not candidates and not (numeric and _is_imagenet(names)):
             raise InputError(
                 f"the label {name!r} is none of the model's ({', '.join(names[:12])[:200]}): "
                 "rename it, or name the model's outputs in order, with its `labels` option or "
                 "`config.id2label`"
             )
-    return _distinct(classes, [f[0] if f else int(c) for f, c in zip(found, classes, strict=True)])
+        columns.append(candidates[0] if candidates else int(name))
+    return _distinct(classes, columns)
+
+
+def _described(names: Sequence[str], column: int) -> str:
+    """Name one output with its number and, for ImageNet, its WordNet id."""
+    wordnet_id = f", {list(_imagenet())[column]}" if _is_imagenet(names) else ""
+    return f"{_without_id(names[column])!r} ({column}{wordnet_id})"
 
 
 def _distinct(classes: Sequence[str], columns: list[int]) -> list[int]:
+    """Return `columns`, unless two classes have the same one."""
     first: dict[int, str] = {}
     for name, column in zip(classes, columns, strict=True):
         if first.setdefault(column, name) != name:
@@ -109,7 +115,7 @@ def _distinct(classes: Sequence[str], columns: list[int]) -> list[int]:
 
 
 def _index(names: Sequence[str]) -> dict[str, set[int]]:
-    """The outputs that each name can mean."""
+    """Return the outputs that each name can mean."""
     whole, synonyms = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
     for column, name in enumerate(names):
         whole[_key(_without_id(name))].add(column)
@@ -136,7 +142,7 @@ def _is_imagenet(names: Sequence[str]) -> bool:
 
 @cache
 def _imagenet() -> dict[str, str]:
-    """The WordNet ids and names of ILSVRC 2012 (Russakovsky et al., 2015), in the usual order."""
+    """Read the WordNet ids and names of ILSVRC 2012 (Russakovsky et al., 2015), in usual order."""
     lines = (
         (files("selfhealing.harness.inputs") / "imagenet_classes.txt")
         .read_text("utf-8")
@@ -154,13 +160,13 @@ def _without_id(name: str) -> str:
 
 
 def _key(name: str) -> str:
-    """A name that starts with a WordNet id, such as `n01440764-tench`, goes by that id."""
-    found = _WORDNET_ID.match(name.strip())
-    return _plain(found[0] if found else name)
+    """Return what a name is matched by: for one such as `n01440764-tench`, its WordNet id."""
+    wordnet_id = _WORDNET_ID.match(name.strip())
+    return _plain(wordnet_id[0] if wordnet_id else name)
 
 
 def as_trained(samples: Samples, model: nn.Module) -> Samples:
-    """`samples`, with a 0 or 1 for each class if the model's config says that it is multi-label."""
+    """Give `samples` a 0 or 1 for each class, if the model's config says that it is multi-label."""
     config = config_of(model)
     several = getattr(config, "problem_type", None) == "multi_label_classification"
     if not several or samples.labels.ndim != 1 or config.num_labels < 2:
@@ -175,12 +181,12 @@ def check_order(predictions: Tensor, labels: Tensor, names: Sequence[str]) -> No
     confusion = torch.bincount(labels * count + predictions, minlength=count**2).view(count, count)
     order = torch.as_tensor(linear_sum_assignment(confusion.numpy(), maximize=True)[1])
     before, after = predictions == labels, predictions == order[labels]
-    given, best = float(before.float().mean()), float(after.float().mean())
+    accuracy, best = float(before.float().mean()), float(after.float().mean())
     chance = float(confusion.sum(1).max()) / len(labels)
-    if given <= chance + NEAR_CHANCE < best and Comparison.of(before, after).p_value < 0.01:
+    if accuracy <= chance + NEAR_CHANCE < best and Comparison.of(before, after).p_value < 0.01:
         moves = ", ".join(f"{a} → {b} ({names[b]})" for a, b in enumerate(order.tolist()) if a != b)
         raise InputError(
-            f"accuracy is {given:.0%}, but {best:.0%} with the labels permuted as {moves}: "
+            f"accuracy is {accuracy:.0%}, but {best:.0%} with the labels permuted as {moves}: "
             "the data and the model number their classes differently, so give labels by name"
         )
 

@@ -64,7 +64,7 @@ class Arguments:
 
 
 def as_tensors(arguments: Arguments, amounts: bool) -> Arguments:
-    """`arguments` with a module as its model. `amounts` says whether there is a tolerance."""
+    """Make the model a module, and the data tensors. `amounts` says that there is a tolerance."""
     model, data = arguments.model, arguments.data
     paired = isinstance(data, tuple | list) and len(data) == 2
     inputs, fitted = data[0] if paired else None, not callable(model)
@@ -143,17 +143,18 @@ def _on_cpu(values: Any) -> Any:
 
 
 def _numbered(arguments: Arguments, classes: list[Any], owner: str, paired: bool) -> Arguments:
-    """Return `arguments` with positions among `classes` as its labels and its target."""
+    """Turn the labels and the target into positions among `classes`."""
     if not paired and classes != list(range(len(classes))):
         raise InputError(f"give the data as (inputs, labels), with the {owner}'s own classes")
 
     def numbered(values: Any, what: str) -> Any:
         values = np.asarray(_on_cpu(values), object)
-        found = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
-        if (found < 0).any():
-            odd, own = values.ravel()[found < 0][0], ", ".join(map(repr, classes[:12]))
-            raise InputError(f"the {what} {odd!r} is none of the {owner}'s classes ({own})")
-        return found.reshape(values.shape)
+        positions = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
+        if (positions < 0).any():
+            odd = values.ravel()[positions < 0][0]
+            listed = ", ".join(map(repr, classes[:12]))
+            raise InputError(f"the {what} {odd!r} is none of the {owner}'s classes ({listed})")
+        return positions.reshape(values.shape)
 
     return replace(
         arguments,
@@ -198,6 +199,8 @@ def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
 
 
 def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
+    """Fit the threat and the bounds to the table's columns, and to its marks of missing values."""
+
     def present(inputs: Tensor) -> Any:
         rows = table(inputs)
         if sparse.issparse(rows):
@@ -220,6 +223,7 @@ def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
 
 
 def _sparing_gaps(padded: Callable[[Any, float], list[float]], threat: Any) -> Any:
+    """Give the marks of missing values a budget of 0, so that what is missing stays missing."""
     if type(threat) is Ball and threat.norm.order:
         return Ball(norm=threat.norm, eps=padded(threat.eps, 0))
     if not isinstance(threat, ColumnThreat):

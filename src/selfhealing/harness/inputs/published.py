@@ -84,7 +84,7 @@ def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Mod
 
 
 def read_for(model: nn.Module, data: str | PathLike[str]) -> Splits:
-    """The data set of that name or at that path, in the form that `model` takes."""
+    """Read the data set of that name or at that path, in the form that `model` takes."""
     source = build("dataset", data_table(fspath(data)), Dataset)
     return matched(source.load(), model, training=False)
 
@@ -125,36 +125,39 @@ class _WithoutLabels(TorchDataset[Tensor]):
 
 def with_geometry(samples: Samples, model: nn.Module) -> Samples:
     """Return `samples`, resized and cropped as the model's publisher does, if it has one."""
-    if not (how := preparation_of(model)).geometry:
+    if not (preparation := preparation_of(model)).geometry:
         return samples
-    return replace(samples, source=_resized(samples, how.geometry, how.shape))
+    return replace(samples, source=_resized(samples, preparation.geometry, preparation.shape))
 
 
 def matched(data: Splits, model: nn.Module, training: bool) -> Splits:
-    """`data` with the model's own geometry and class numbers."""
-    how, data = preparation_of(model), data.mapped(lambda part: with_geometry(part, model))
+    """Give `data` the model's own geometry and class numbers."""
+    preparation = preparation_of(model)
+    data = data.mapped(lambda part: with_geometry(part, model))
     if not isinstance(first := data.test.take(slice(1))[0], Tensor):
         return data
     with frozen(model, 0), restored(model):
         outputs = Scorer.probe(model, first.to(placement(model)[0])).classes
-    if how.labels is not None and len(how.labels) != outputs:
-        raise InputError(f"the model has {outputs} outputs, but {len(how.labels)} labels")
-    by_name = how.labels and not training
+    if preparation.labels is not None and len(preparation.labels) != outputs:
+        raise InputError(f"the model has {outputs} outputs, but {len(preparation.labels)} labels")
+    by_name = preparation.labels and not training
     used = _classes_in_use(data) if by_name else list(range(len(data.classes)))
     classes = [data.classes[number] for number in used]
-    columns, names = output_columns(classes, how.labels, outputs, training)
-    new = torch.zeros(len(data.classes), dtype=torch.long)
-    new[used] = torch.tensor(columns)
+    columns, names = output_columns(classes, preparation.labels, outputs, training)
+    new_numbers = torch.zeros(len(data.classes), dtype=torch.long)
+    new_numbers[used] = torch.tensor(columns)
 
     def renumbered(samples: Samples) -> Samples:
         old = samples.labels
-        return replace(samples, labels=new[old] if old.ndim == 1 else old[:, new.argsort()])
+        return replace(
+            samples, labels=new_numbers[old] if old.ndim == 1 else old[:, new_numbers.argsort()]
+        )
 
     return replace(data.mapped(renumbered), classes=names)
 
 
 def _classes_in_use(data: Splits) -> list[int]:
-    """An array of labels from 1 to 3 is read as the classes 0 to 3, of which 0 needs no match."""
+    """Return the classes that need a match. Labels 1 to 3 are read as 0 to 3, with 0 unused."""
     labels = [part.labels for part in (data.train, data.test)]
     if labels[0].ndim > 1 or data.classes != tuple(map(str, range(len(data.classes)))):
         return list(range(len(data.classes)))
@@ -162,7 +165,7 @@ def _classes_in_use(data: Splits) -> list[int]:
 
 
 def _resized(samples: Samples, geometry: Geometry, shape: tuple[int, ...] | None) -> Rows:
-    """Arrays that already have the model's shape count as resized."""
+    """Return rows that are resized when read. Arrays of the model's shape count as resized."""
     if isinstance(samples.source, PictureRows):
         return samples.source.with_geometry(geometry)
     if not len(samples) or samples.take(slice(1))[0].shape[1:] == shape:
@@ -182,5 +185,7 @@ class _ResizedArrays:
             raise InputError(f"the model takes pictures, not shape {tuple(pixels.shape[1:])}")
         if pixels.dtype != torch.uint8:
             pixels = (255 * within(pixels, (0, 1))).round().to(torch.uint8)
-        pictures = (Image.fromarray(each.movedim(0, -1).squeeze(-1).numpy()) for each in pixels)
-        return torch.stack([self.geometry(each) for each in pictures])
+        pictures = (
+            Image.fromarray(picture.movedim(0, -1).squeeze(-1).numpy()) for picture in pixels
+        )
+        return torch.stack([self.geometry(picture) for picture in pictures])

@@ -15,13 +15,17 @@ _OF_ROWS = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 
 
 def as_table(spec: Any) -> dict[str, Any]:
+    """Return a plugin's name or table as a table."""
     if not isinstance(spec, str | Mapping):
         raise ValueError(f"give a name or a table, not {spec!r}")
     return {"name": spec} if isinstance(spec, str) else dict(spec)
 
 
 def model_table(spec: Any) -> dict[str, Any]:
-    """`module:function` is a factory. A folder, or a name with a slash, is Hugging Face's."""
+    """Expand a model's name or table.
+
+    `module:function` is a factory. A folder, or a name with a slash, is Hugging Face's.
+    """
     table = as_table(spec)
     name = str(table.get("name"))
     if installed().has("model", name):
@@ -58,7 +62,10 @@ def _with_conventions(table: dict[str, Any], plugin: object) -> dict[str, Any]:
 
 
 def data_table(spec: Any, rows: str = "texts") -> dict[str, Any]:
-    """A path alone stands for the reader that suits it. That of a file of rows is `rows`."""
+    """Expand a data set's name or table.
+
+    A path alone stands for the reader that suits it. That of a file of rows is `rows`.
+    """
     table = as_table(spec)
     name = table.get("name")
     if isinstance(name, str) and name.lower() not in installed().entries["dataset"]:

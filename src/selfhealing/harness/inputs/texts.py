@@ -22,11 +22,12 @@ _FORMS = "(texts, labels), where each text is a string or a pair of strings"
 
 
 def reads_text(model: object) -> bool:
+    """Say whether `model` takes texts or token ids."""
     return isinstance(model, TextFunction) or getattr(model, "main_input_name", "") == "input_ids"
 
 
 def as_module(model: Any, data: Any) -> Any:
-    """A function from strings to scores as a module. Anything else is returned as it is."""
+    """Wrap a function from strings to scores as a module. Return anything else as it is."""
     if isinstance(model, nn.Module) or not callable(model):
         return model
     try:
@@ -37,7 +38,7 @@ def as_module(model: Any, data: Any) -> Any:
 
 
 def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
-    """`model` with `tokenizer`, or else with the one that was published beside it."""
+    """Join `model` with `tokenizer`, or else with the one that was published beside it."""
     if isinstance(model, TextFunction):
         return FunctionReader(model, tokenizer or getattr(model.function, "tokenizer", None))
     plain = getattr(model, "model", model)  # under a controller
@@ -51,16 +52,16 @@ def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
     from transformers import AutoTokenizer
 
     try:
-        found = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{name} has no tokenizer ({brief(error)}): give tokenizer=") from None
-    if len(found) <= len(found.all_special_tokens):
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{name} has no tokenizer: give tokenizer=")
-    return Reader(model, found)
+    return Reader(model, tokenizer)
 
 
 def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor | None]:
-    """The texts, and their labels as numbers of the model's classes `names`."""
+    """Return the texts, and their labels as numbers of the model's classes `names`."""
     if isinstance(data, Texts):
         return list(data.texts), data.labels
     texts, labels = _split(data)
@@ -77,32 +78,33 @@ def _split(data: Any) -> tuple[list[Text], Any]:
     if isinstance(data, Dataset):
         data = tuple(zip(*iter(DataLoader(data, batch_size=None)), strict=True))
     paired = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
-    given, labels = data if paired else (data, None)
-    if isinstance(given, str | Mapping | Tensor) or not hasattr(given, "__len__"):
-        raise InputError(f"data must be {_FORMS}, not {type(given).__name__}")
-    texts = [_text(each, row) for row, each in enumerate(getattr(given, "values", given))]
+    raw, labels = data if paired else (data, None)
+    if isinstance(raw, str | Mapping | Tensor) or not hasattr(raw, "__len__"):
+        raise InputError(f"data must be {_FORMS}, not {type(raw).__name__}")
+    texts = [_text(text, row) for row, text in enumerate(getattr(raw, "values", raw))]
     if len({len(text) for text in texts}) != 1:
         raise InputError("the data mixes single texts and pairs" if texts else "the data is empty")
     return texts, labels
 
 
-def _text(given: Any, row: int) -> Text:
-    parts = tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
+def _text(raw: Any, row: int) -> Text:
+    parts = tuple(raw) if isinstance(raw, tuple | list | np.ndarray) else (raw,)
     if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
-        raise InputError(f"data must be {_FORMS}, but text {row} is {repr(given)[:40]}")
+        raise InputError(f"data must be {_FORMS}, but text {row} is {repr(raw)[:40]}")
     return tuple(map(str, parts))
 
 
-def numbered_labels(given: Any, count: int, names: Sequence[str]) -> Tensor | None:
-    if given is None:
+def numbered_labels(raw: Any, count: int, names: Sequence[str]) -> Tensor | None:
+    """Return labels, which may be names, as numbers of the model's classes `names`."""
+    if raw is None:
         return None
-    values = [each.tolist() if hasattr(each, "tolist") else each for each in given]
+    values = [label.tolist() if hasattr(label, "tolist") else label for label in raw]
     if len(values) != count:
         raise InputError(f"there are {count} texts but {len(values)} labels")
-    if any(isinstance(each, str) for each in values):
+    if any(isinstance(label, str) for label in values):
         classes = sorted(set(map(label_name, values)))
-        found = columns_by_name(classes, list(map(label_name, names)), False)
-        values = [found[classes.index(label_name(each))] for each in values]
+        columns = columns_by_name(classes, list(map(label_name, names)), False)
+        values = [columns[classes.index(label_name(label))] for label in values]
     labels = class_labels(torch.tensor(values))
     check_labels(labels, len(names))
     return labels

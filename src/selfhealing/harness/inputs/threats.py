@@ -46,32 +46,32 @@ _RESIZING_ERROR = 1e-5
 
 
 def aimed(threat: Any, target: Any) -> Any:
-    """`threat` with `target`, unless that is None or it has its own."""
+    """Give `threat` the `target`, unless that is None or the threat has its own."""
     if target is None or isinstance(threat, WithTarget):
         return threat
     if isinstance(threat, Union):
-        return Union(tuple(aimed(each, target) for each in threat.members))
-    given = target.tolist() if hasattr(target, "tolist") else target
-    several = isinstance(given, list | tuple)
-    classes = given if several else [given]
-    if isinstance(given, str):
-        return WithTarget(threat, given)
-    if not all(type(each) in (int, float) and each % 1 == 0 for each in classes):
+        return Union(tuple(aimed(member, target) for member in threat.members))
+    plain = target.tolist() if hasattr(target, "tolist") else target
+    if isinstance(plain, str):
+        return WithTarget(threat, plain)
+    several = isinstance(plain, list | tuple)
+    numbers = plain if several else [plain]
+    if not all(type(number) in (int, float) and number % 1 == 0 for number in numbers):
         raise InputError(f"target must be a class, or one for each sample, not {repr(target)[:40]}")
-    return WithTarget(threat, tuple(map(int, given)) if several else int(given))
+    return WithTarget(threat, tuple(map(int, plain)) if several else int(plain))
 
 
 def each_threat(change: Callable[[Any], Any], threat: Any) -> Any:
-    """`threat` with `change` applied to it or to each of its members. Targets stay."""
+    """Apply `change` to `threat`, or to each of its members. Targets stay."""
     if isinstance(threat, Union):
-        return Union(tuple(each_threat(change, each) for each in threat.members))
+        return Union(tuple(each_threat(change, member) for member in threat.members))
     if isinstance(threat, WithTarget):
         return WithTarget(change(threat.threat), threat.target)
     return change(threat)
 
 
 def named_threat(norm: str | None, eps: Any, threat: Any) -> Any:
-    """The threat that the arguments of `heal` and `evaluate` name, unparsed, or None."""
+    """Return the unparsed threat that the arguments of `heal` and `evaluate` name, or None."""
     if eps is not None and threat is not None:
         raise InputError("give either eps or a threat: a list as threat is a union")
     if eps is None and norm is not None:
@@ -80,12 +80,12 @@ def named_threat(norm: str | None, eps: Any, threat: Any) -> Any:
 
 
 def parse_threat(spec: Any) -> Any:
-    """A threat from a name, a table, a list of those, or an instance."""
+    """Make a threat from a name, a table, a list of those, or an instance."""
     if isinstance(spec, list | tuple):
-        listed = tuple(member for each in spec for member in members(parse_threat(each)))
+        listed = tuple(member for item in spec for member in members(parse_threat(item)))
         if not listed:
             raise InputError("a union of threats can't be empty")
-        return Union(listed) if listed[1:] else listed[0]
+        return Union(listed) if len(listed) > 1 else listed[0]
     if not isinstance(spec, str | Mapping):
         return as_corruption(spec)
     table = {"name": spec} if isinstance(spec, str) else dict(spec)
@@ -99,11 +99,12 @@ def parse_threat(spec: Any) -> Any:
     for kind in _KINDS:
         if installed().has(kind, str(table["name"])):
             return aimed(build(kind, table), target)
-    raise unknown("threat", table["name"], [n for k in _KINDS for n in installed().entries[k]])
+    known = [name for kind in _KINDS for name in installed().entries[kind]]
+    raise unknown("threat", table["name"], known)
 
 
 def threat_name(settings: Mapping[str, Any]) -> str:
-    """For example "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
+    """Name a threat in a few words, such as "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
     words = [_shown(value) for key, value in settings.items() if key not in _UNNAMED]
     if "label" in settings:
         words = [str(settings["label"])]
@@ -115,17 +116,18 @@ def threat_name(settings: Mapping[str, Any]) -> str:
 
 
 def _shown(value: Any) -> str:
-    """A number as it was most likely typed: in 255ths, if that is exact and a decimal isn't."""
+    """Write a value as it was most likely typed: in 255ths, if they are exact and no decimal is."""
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} {_shown(each)}" for key, each in value.items())
+        return ", ".join(f"{key} {_shown(part)}" for key, part in value.items())
     if isinstance(value, list | tuple):
         flat = np.ravel(value).tolist()
         return f"[{', '.join(map(_shown, flat))}]" if len(flat) < 5 else f"≤ {_shown(max(flat))}"
     if not isinstance(value, float):
         return short_paths([str(value)])[0]
     pixels = round(255 * value, 2)
-    exact = float(f"{value:.4g}") == value or abs(pixels / 255 - value) > 1e-7 * abs(value)
-    return f"{value:.4g}" if exact else f"{pixels:g}/255"
+    short_decimal = float(f"{value:.4g}") == value
+    in_255ths = abs(pixels / 255 - value) <= 1e-7 * abs(value)
+    return f"{pixels:g}/255" if in_255ths and not short_decimal else f"{value:.4g}"
 
 
 def _ordered(bounds: Bounds) -> Bounds:
@@ -139,20 +141,22 @@ def _ordered(bounds: Bounds) -> Bounds:
 
 BoundsField = Annotated[
     tuple[Limits, Limits] | None,
-    BeforeValidator(lambda given: None if given is False or str(given) == "none" else given),
+    BeforeValidator(lambda spec: None if spec is False or str(spec) == "none" else spec),
     AfterValidator(_ordered),
 ]
 """`[low, high]`. TOML has no None, so there `"none"` or `false` stands for it."""
 
 
 def within(inputs: Tensor, bounds: Bounds) -> Tensor:
-    """`inputs` without their rounding errors. Ones outside `bounds` are refused, never clipped."""
+    """Return `inputs` without their rounding errors. Those outside `bounds` are refused."""
     if (limits := edges(bounds, inputs)) is None:
         return inputs
-    low, high = (torch.as_tensor(each).to(inputs).expand(inputs.shape[1:]) for each in limits)
-    (least, most), slack = inputs.aminmax(dim=0), _RESIZING_ERROR * (high - low)
+    low, high = (torch.as_tensor(edge).to(inputs).expand(inputs.shape[1:]) for edge in limits)
+    least, most = inputs.aminmax(dim=0)
+    slack = _RESIZING_ERROR * (high - low)
     if (outside := (least < low - slack) | (most > high + slack)).any():
         at = tuple(outside.nonzero()[0].tolist())
+        # The message covers all values that have the same bounds as the first one outside.
         same = (low == low[at]) & (high == high[at])
         raise InputError(
             f"inputs{'' if same.all() else f' at {list(at)}'} run from {least[same].min():.3g} to "

@@ -61,7 +61,10 @@ from selfhealing.harness.text.reading import as_samples, matched_texts
 from selfhealing.harness.text.threat import TextThreat, attack_name
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
-_ORDER_CHECKED, _PROBED = 200, 16
+_ORDER_CHECKED = 200
+"""The texts on which the order of the labels is checked."""
+_PROBED = 16
+"""The texts on which bfloat16's error is measured."""
 _TIMED_TEXTS = 16
 _UNTOUCHED, _MOST_NAMED = "untouched: ", 3
 _MOST_UNTOUCHED = 0.05
@@ -99,9 +102,8 @@ class TextModality(Modality):
 
     def bound(self, model: nn.Module) -> "TextModality":
         reader = reader_of(model, self.tokenizer)
-        if not any(self.tokenizer is each for each in (None, reader.tokenizer)) and (
-            self.tokenizer.get_vocab() != reader.tokenizer.get_vocab()
-        ):
+        displaced = self.tokenizer is not None and self.tokenizer is not reader.tokenizer
+        if displaced and self.tokenizer.get_vocab() != reader.tokenizer.get_vocab():
             raise InputError("this model carries its template and tokenizer: leave out tokenizer")
         return self.model_copy(update={"tokenizer": reader.tokenizer})
 
@@ -161,8 +163,9 @@ class TextModality(Modality):
         forms = list(map(_form, proposals)) if isinstance(proposals, list) else None
         if forms != list(map(_form, originals)):
             raise AttackError(f"the attack {source} must return one tuple of strings for each text")
-        own = [each for each in threat.attacks if attack_name(each) == source] or threat.attacks
-        share = max((each.words for each in own), default=0)
+        # Transferred texts come from no attack of that name, and get the widest limit of all.
+        named = [attack for attack in threat.attacks if attack_name(attack) == source]
+        share = max((attack.words for attack in named or threat.attacks), default=0)
         if not all(within_share(*pair, share) for pair in zip(originals, proposals, strict=True)):
             raise AttackError(f"the attack {source} changed over {share:.0%} of a text's words")
         return proposals
@@ -173,11 +176,11 @@ class TextModality(Modality):
             target.slack = _slack(target.reader, judge.inputs[:_PROBED])
         searched_again: set[int] = set()
         for attack in threat.attacks:
-            gradients = target.backward
+            backward_before = target.backward
             if len(rows := judge.alive):
                 _attack(attack, target, judge, rows)
-            guided = isinstance(attack, GuidedRewriter) and target.backward > gradients
-            if guided and cast(GuidedRewriter, attack).works_by_scores:
+            used_gradients = target.backward > backward_before
+            if used_gradients and isinstance(attack, GuidedRewriter) and attack.works_by_scores:
                 searched_again |= _by_scores_alone(attack, target, cast(Judge, judge))
         judge.counter.forward += target.forward
         judge.counter.backward += target.backward
@@ -204,14 +207,14 @@ class TextModality(Modality):
     def conclude(
         self, threat: TextThreat, counts: Counter[str], samples: int
     ) -> tuple[str, list[Finding]]:
+        if not (threat.attacks and counts["survivors"]):
+            return "", []
         limits = [_with_limits(attack) for attack in threat.attacks]
         texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
         sentence = f"The {texts} that survived met {' and '.join(limits)}."
         if again := counts["searched again"]:
             sentence += f" The search was repeated by scores alone on {again} of them."
-        if not (limits and counts["survivors"]):
-            return "", []
-        return sentence, [*_untouched(counts, samples), *_unseen(counts)]
+        return sentence, [*_untouched(counts, samples), *_wasted_queries(counts)]
 
     def timed_batch(self, model: nn.Module, test: Samples) -> list[Tokens]:
         return self._reader(model).encode(test.take(slice(_TIMED_TEXTS))[0])
@@ -271,7 +274,7 @@ def _attack(attack: Rewriter, target: TextTarget, judge: Judging, rows: Tensor) 
 
 
 def _by_scores_alone(attack: Rewriter, target: TextTarget, judge: Judge) -> set[int]:
-    """Attack survivors as if the model were a function, while that breaks any. Returns those rows.
+    """Attack survivors as if the model were a function, while that breaks any. Return the rows.
 
     Half of each round are the nearest misses. The others are drawn, since a search that was misled
     may have come nowhere near.
@@ -281,12 +284,17 @@ def _by_scores_alone(attack: Rewriter, target: TextTarget, judge: Judge) -> set[
         return tried
 
     def scores(texts: Sequence[Any]) -> Tensor:
-        return target.scores([(each,) if isinstance(each, str) else each for each in texts])
+        return target.scores([(text,) if isinstance(text, str) else text for text in texts])
 
     reader = FunctionReader(TextFunction(scores, judge.inputs[0]), None)
     blind = TextTarget(reader, criterion=target.criterion)
     half = max(_FEWEST_AGAIN, len(judge.alive) // _SHARE_AGAIN) // 2
-    while left := [r for r in judge.nearest_misses(len(judge.inputs)).tolist() if r not in tried]:
+
+    def untried() -> list[int]:
+        nearest_first = judge.nearest_misses(len(judge.inputs)).tolist()
+        return [row for row in nearest_first if row not in tried]
+
+    while left := untried():
         rows = left[:half] + random.sample(left[half:], min(half, len(left[half:])))
         tried.update(rows)
         if not _attack(attack, blind, judge, torch.tensor(rows)):
@@ -295,7 +303,12 @@ def _by_scores_alone(attack: Rewriter, target: TextTarget, judge: Judge) -> set[
 
 
 def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
-    texts = {k.removeprefix(_UNTOUCHED): n for k, n in counts.items() if k.startswith(_UNTOUCHED)}
+    """Yield a finding if some texts survived only because no attack had an edit for them."""
+    texts = {
+        key.removeprefix(_UNTOUCHED): count
+        for key, count in counts.items()
+        if key.startswith(_UNTOUCHED)
+    }
     if count := sum(texts.values()):
         named = ", ".join(map(repr, sorted(texts)[:_MOST_NAMED]))
         yield Finding(
@@ -306,7 +319,8 @@ def _untouched(counts: Counter[str], samples: int) -> Iterator[Finding]:
         )
 
 
-def _unseen(counts: Counter[str]) -> Iterator[Finding]:
+def _wasted_queries(counts: Counter[str]) -> Iterator[Finding]:
+    """Yield a finding if most queries only repeated an earlier score."""
     if (share := counts["repeats"] / max(1, counts["queries"])) > 0.5:
         yield Finding(
             "wasted-queries",
@@ -317,15 +331,18 @@ def _unseen(counts: Counter[str]) -> Iterator[Finding]:
 
 
 def _slack(reader: Reader, texts: Sequence[Text]) -> float | None:
-    """How close two scores may be for bfloat16 to order them, or None if it isn't to be used."""
+    """Return how close two scores may be for bfloat16 to order them, or None not to use it."""
     if not reader.gains_by_bfloat16:
         return None
     scores = reader.scores(rows := reader.encode(texts))
     with TextTarget(reader, slack=0).precision():
         error = _SLACK * float((reader.scores(rows) - scores).abs().max())
     spread = float((scores.amax(1) - scores.amin(1)).mean())
-    return max(error, spread / 25) if error < spread / 3 else None
+    if error < spread / 3:  # with a larger one, most texts would be computed twice
+        return max(error, spread / 25)  # a few texts may understate the error
+    return None
 
 
 def _form(text: object) -> list[bool] | None:
+    """Say which parts of a text are strings, or return None if it is no tuple."""
     return [isinstance(part, str) for part in text] if isinstance(text, tuple) else None

@@ -24,6 +24,8 @@ from selfhealing.plugins.attacks.steps import Best
 
 @dataclass(frozen=True)
 class Round:
+    """One round of runs on the pairs of a sample and a wrong class."""
+
     gap: float
     """A pair enters if its gap to the boundary is at most this share of its rise so far."""
     steps: int
@@ -32,13 +34,19 @@ class Round:
     restarts: int = 0
     """Fresh starts per pair, run side by side. With none, a pair goes on from its best point."""
     precise: bool = False
+    """Whether it runs at the model's full precision."""
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """All the runs at one level of effort."""
+
     opening: int
+    """The steps of the first, untargeted run."""
     rivals: int
+    """The most wrong classes that a survivor is paired with."""
     screening: int
+    """The steps that every pair gets before the first round."""
     rounds: tuple[Round, ...]
 
 
@@ -105,12 +113,15 @@ class Cascade(Plugin):
 
 
 class _Search:
+    """The cascade on one batch of samples."""
+
     def __init__(self, target: Target, region: Region, labels: Tensor) -> None:
         self.target, self.region, self.labels = target, region, labels
         self.best, self.clean = Best(region.centre), target.scores(region.centre)
         self.untargeted = Goal.scaled_to(self.clean, labels)
 
     def run(self, plan: Schedule) -> None:
+        """Make the untargeted run, and take its survivors through the rounds."""
         everyone = torch.arange(len(self.labels), device=self.labels.device)
         self._climb(everyone, self.untargeted, None, Round(0, plan.opening))
         alive = everyone[self.best.values <= 0]
@@ -126,25 +137,29 @@ class _Search:
             self._rounds(plan, alive[part], rivals[part])
 
     def _rounds(self, plan: Schedule, alive: Tensor, rivals: Tensor) -> None:
+        """Pair each of `alive` with its `rivals`, and give longer runs to the hopeful pairs."""
         rows = alive.repeat_interleave(max(1, rivals.shape[1]))
         if rivals.shape[1]:
             goal = Goal(self.labels[rows], rivals.flatten())
-            clean, loss = self.clean[alive], self.target.criterion.loss
-            first = torch.stack([loss(clean, Goal(self.labels[alive], r)) for r in rivals.T], 1)
-            first = first.flatten()
+            clean, labels = self.clean[alive], self.labels[alive]
+            losses = [self.target.criterion.loss(clean, Goal(labels, rival)) for rival in rivals.T]
+            clean_values = torch.stack(losses, 1).flatten()
         else:
             goal = self.untargeted[rows]
-            first = self.target.criterion.margin(self.clean[rows], goal.labels)
+            clean_values = self.target.criterion.margin(self.clean[rows], goal.labels)
         pairs = Best(self.region.centre[rows])
         pairs.offer(*self._climb(rows, goal, None, Round(0, plan.screening)))
         gain = torch.zeros_like(pairs.values)
         for stage in plan.rounds:
             for _ in range(_MOST_REPEATS if stage.restarts else 1):
-                chosen = self._chosen(rows, -pairs.values, pairs.values - first, gain, stage.gap)
+                gap, rise = -pairs.values, pairs.values - clean_values
+                chosen = self._hopeful_pairs(rows, gap, rise, gain, stage.gap)
                 if not len(chosen):
                     break
                 chosen = chosen.repeat(max(1, stage.restarts))
-                start = self._diverse(rows[chosen]) if stage.restarts else pairs.points[chosen]
+                start = (
+                    self._diverse_starts(rows[chosen]) if stage.restarts else pairs.points[chosen]
+                )
                 points, values = self._climb(rows[chosen], goal[chosen], start, stage)
                 before = pairs.values[chosen]
                 if stage.precise:  # its first point was the pair's best, now valued exactly
@@ -157,6 +172,7 @@ class _Search:
     def make_certain(self, steps: int) -> None:
         """Against a random model, go on from crossing the boundary to being wrong every time."""
         self.best.values = self.target.margins(self.best.points, self.labels).to(self.best.values)
+        # Aim at the leading rival, at any class, at the second rival, and at any class again.
         for rival in (0, None, 1, None):
             rows = (self.best.values.abs() < _SURE).nonzero()[:, 0]
             if not len(rows):
@@ -169,29 +185,31 @@ class _Search:
             points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.3)
             self.best.offer_at(rows, points, self.target.margins(points, goal.labels))
 
-    def _chosen(self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, most: float) -> Tensor:
-        """Unbroken pairs that are near, or whose last round suggests that they will get there."""
+    def _hopeful_pairs(
+        self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, most: float
+    ) -> Tensor:
+        """Return the unbroken pairs that are near, or whose last round suggests they will be."""
         hopeful = (gap <= most * rise) | (gap <= 2 * gain)
         return (hopeful & (self.best.values[rows] <= 0)).nonzero()[:, 0]
 
-    def _diverse(self, rows: Tensor) -> Tensor:
-        """Starts that differ in the model's output, not just its input (Tashiro et al., 2020)."""
+    def _diverse_starts(self, rows: Tensor) -> Tensor:
+        """Draw starts that differ in the model's output, not just input (Tashiro et al., 2020)."""
         region, classes = self.region[rows], self.clean.shape[1]
-        own = torch.randint_like(rows, classes)
-        rival = (own + torch.randint_like(rows, 1, classes)) % classes
+        random_class = torch.randint_like(rows, classes)
+        rival = (random_class + torch.randint_like(rows, 1, classes)) % classes
         plain = replace(self.target.rough, criterion=Criterion())
-        _, gradient = plain.gradient(region.random(), Goal(own, rival))
+        _, gradient = plain.gradient(region.random(), Goal(random_class, rival))
         return region.project((region.furthest(gradient) + region.random()) / 2)
 
     def _climb(
         self, rows: Tensor, goal: Goal, start: Tensor | None, stage: Round
     ) -> tuple[Tensor, Tensor]:
+        """Make one run on each of `rows`. What crosses at low precision is valued again in full."""
         target = self.target if stage.precise else self.target.rough
         steps = stage.steps * self.region.norm.slowness
         points, values = climb(target, self.region[rows], goal, start, steps, stage.size)
         if target is not self.target and (crossed := values > 0).any():
-            values[crossed] = self.target.margins(points[crossed], goal.labels[crossed]).to(
-                self.best.values
-            )
+            exact = self.target.margins(points[crossed], goal.labels[crossed])
+            values[crossed] = exact.to(self.best.values)
         self.best.offer_at(rows, points, values)
         return points, values

@@ -9,12 +9,14 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks.steps import Best, blended
 
+_LONG_RUN = 10
+"""A run of fewer steps has no time to come back from a widened ball."""
 _NARROWED_BY = 0.6
 """The share of a run's steps after which a widened ball is back at its true size."""
 
 
 def progress(target: Target, scores: Tensor, goal: Goal) -> Tensor:
-    """The goal's margin while the model is right, and the best class's once it is wrong."""
+    """Return the goal's margin while the model is right, and the best class's once it is wrong."""
     overall = target.criterion.margin(scores, goal.labels)
     if goal.rivals is None:
         return overall
@@ -24,12 +26,13 @@ def progress(target: Target, scores: Tensor, goal: Goal) -> Tensor:
 def climb(
     target: Target, region: Region, goal: Goal, start: Tensor | None, steps: int, size: float
 ) -> tuple[Tensor, Tensor]:
-    """The best points found and their `progress`, one batch at a time.
+    """Ascend one batch at a time, and return the best points with their `progress`.
 
     Without a `start`, the first step leaps from the clean input to the optimum of the linearised
     model, so a linear classifier is solved exactly.
     """
-    widening = region.norm.widening if steps >= 10 and size >= 1 else 0
+    long_run = steps >= _LONG_RUN and size >= 1
+    widening = region.norm.widening if long_run else 0
     size *= region.norm.longest_step
 
     def work(rows: slice) -> tuple[Tensor, Tensor]:
@@ -38,7 +41,7 @@ def climb(
         best, velocity, ball = Best(points), torch.zeros_like(points), part
         for step in range(steps):
             scores, gradient = target.gradient(points, aim)
-            if ball is part:
+            if ball is part:  # a point of a widened ball isn't allowed
                 best.offer(points, progress(target, scores, aim))
             wider = widening * max(0, 1 - step / (_NARROWED_BY * steps))
             ball = part.resized(1 + wider) if wider else part

@@ -15,6 +15,7 @@ from selfhealing.api.threat import Region, per_sample
 from selfhealing.plugins.attacks.steps import Best, blended, needs_classes
 
 _SCREENED = 9
+"""The leading wrong classes among which the nearest are looked for."""
 
 
 class FMN(Plugin):
@@ -44,6 +45,7 @@ class FMN(Plugin):
         return best.points
 
     def _rivals(self, target: Target, region: Region, labels: Tensor) -> Tensor:
+        """Return the wrong classes whose linearised boundaries are nearest."""
         ranked = target.criterion.rivals(
             target.scores(region.centre), labels, max(_SCREENED, self.targets)
         )
@@ -54,19 +56,20 @@ class FMN(Plugin):
         return ranked.gather(1, torch.stack(distances, 1).argsort(1)[:, : self.targets])
 
     def _run(self, target: Target, region: Region, goal: Goal, start: Best, best: Best) -> None:
-        points, found = start.points.clone(), start.values.isfinite()
+        """Make one run from `start`, and offer each point that fools the model to `best`."""
+        points, has_example = start.points.clone(), start.values.isfinite()
         velocity, steps = torch.zeros_like(points), self.steps * region.norm.slowness
         for step in range(steps):
             scores, gradient = target.gradient(points, goal)
             wrong, distance = margin(scores, goal.labels) > 0, region.distance(points)
             best.offer(points, torch.where(wrong, -distance, -torch.inf))
-            found = found | wrong
+            has_example = has_example | wrong
             # The direction settles first, which leaves the last steps to the radius alone.
             fade = (1 + cos(pi * min(1, step / (0.85 * steps)))) / 2
             if not step:
                 radius = _radius(region, distance, -goal(scores), region.size(gradient, dual=True))
                 leap = replace(region, radius=radius).furthest(gradient)
-                points = torch.where(per_sample(found, points), points, leap)
+                points = torch.where(per_sample(has_example, points), points, leap)
                 continue
             change = points - region.centre
             slope = (gradient * change).flatten(1).sum(1) / distance.clamp(min=1e-30)
@@ -83,7 +86,7 @@ class FMN(Plugin):
 
 
 def _radius(region: Region, distance: Tensor, gap: Tensor, slope: Tensor) -> Tensor:
-    """Newton's step for the radius at which the gap to the boundary closes, within limits."""
+    """Take Newton's step for the radius at which the gap to the boundary closes, within limits."""
     stride = torch.where(distance > 0, distance, 4 * region.radius)
     step = torch.where(slope > 0, gap / slope, gap.sign() * stride)
     return distance + step.clamp(-0.3 * distance, stride)

@@ -10,7 +10,7 @@ from selfhealing.api.threat import Region, per_sample
 
 
 def blended(velocity: Tensor, gradient: Tensor, region: Region) -> Tensor:
-    """The gradient with the norm's own amount of momentum."""
+    """Return the gradient with the norm's own amount of momentum."""
     if not region.norm.momentum:
         return gradient
     scale = gradient.abs().flatten(1).mean(1).clamp_(min=1e-37)
@@ -18,7 +18,7 @@ def blended(velocity: Tensor, gradient: Tensor, region: Region) -> Tensor:
 
 
 def needs_classes(target: Target, name: str) -> None:
-    """For attacks that look for any wrong class, and can't go by another criterion."""
+    """Refuse any other criterion, for an attack that can only look for any wrong class."""
     if type(target.criterion) is not Criterion:
         raise InputError(
             f"{name} takes neither targets nor several labels, amounts or masks: use cascade or pgd"
@@ -48,10 +48,8 @@ class Best:
         values = values.to(self.values).nan_to_num(-torch.inf)
         highest = self.values.scatter_reduce(0, rows, values, "amax")
         winners = ((values == highest[rows]) & (values > self.values[rows])).nonzero()[:, 0]
-        last = (
-            torch.full_like(self.values, -1)
-            .long()
-            .scatter_reduce(0, rows[winners], winners, "amax")
-        )
+        # Of a sample's equally good points, the last is taken.
+        no_winner = torch.full_like(self.values, -1).long()
+        last = no_winner.scatter_reduce(0, rows[winners], winners, "amax")
         self.points[last >= 0] = points[last[last >= 0]]
         self.values = highest

@@ -73,25 +73,35 @@ from selfhealing.harness.evaluation.suite.views import Survey, View, masked
 _TRIED = 1 / 24
 """The share of the survivors that a trial takes as the nearest misses. Half as many again are
 those whose margin has moved least, since a missing gradient shows there, and as many at random."""
-_FEWEST_TRIED, _UNBOUNDED = 4, 8
+_FEWEST_TRIED = 4
+_WIDER_TRIAL = 4
+"""With the user's own attacks a trial is a kind's only round, so it is this many times as wide."""
+_UNBOUNDED_SAMPLES = 8
+_UNBOUNDED_RANGE = 20
+"""Without bounds, this many times the largest input value stands for the whole range."""
 _REACH = {"quick": 1.0, "standard": 1.5, "thorough": 3.0}
 """A sample is in reach if its gap to the boundary is within this many times a round's gain."""
 _GAIN_QUANTILE = 0.95
 """That gain is nearly the largest. A sample that gained more goes by its own."""
 _PATIENCE = {"quick": 0, "standard": 0, "thorough": 2}
-"""How many more rounds may break nothing before a kind stops. A gradient that has broken several
-samples gets two more, unless the effort is quick."""
+"""How many more rounds may break nothing before a kind stops."""
+_EXTRA_PATIENCE = 2
+"""Further such rounds for a kind that has shown its worth, unless the effort is quick."""
 _BLACK_BOX_SHARE = 0.04
 """If scores alone break this share of what gradients left, all survivors get long searches."""
 _MOST_ROUNDS = 30
 _FEW_VALUES = 16
 """With no more values than this in a sample, every survivor is swept."""
 _ESTIMATED_GROUPS = 256
+"""The groups of values whose slopes are estimated apart, for a model that gives only scores."""
 
 
 @dataclass
 class Suite:
-    """With `chosen` attacks, only they and transfer count, and the trials merely report."""
+    """Attacks one shard with every kind of attack that may break further samples.
+
+    With `chosen` attacks, only they and transfer count, and the trials merely report.
+    """
 
     judge: Judge
     region: Region
@@ -103,182 +113,237 @@ class Suite:
         self.counts: Counter[str] = Counter()
         """By kind: the samples that it broke after others failed, and the survivors it met."""
         self._broken: Counter[str] = Counter()
+        """By view or contender: the samples that it broke."""
         self._widest = dict.fromkeys(trials.KINDS, 0.0)
         """By kind: the widest gap to the boundary that it closed after others failed."""
         self._met = {kind: torch.zeros_like(self.judge.right) > 0 for kind in trials.KINDS}
+        """By kind: whether each sample has met it."""
 
     def run(self) -> None:
-        exact, *others = self.survey.views
-        if self.survey.shortcut and self.chosen is None:
-            self._attack(self.survey.shortcut, None)
-        if self.survey.scores_only and self.chosen is None:
-            estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
-            effort = "standard" if self.effort == "thorough" else "quick"
-            self._attack(View("estimated gradient", estimated), trials.ESTIMATED, effort)
-            # Slopes of whole groups are too coarse to vouch for the survivors.
-            if not self.survey.black_box or self._free_values > _ESTIMATED_GROUPS:
-                self.counts[trials.ESTIMATED] += self._broken["estimated gradient"]
+        """Attack through the exact gradient, then through substitutes, then by the other kinds."""
+        survey = self.survey
+        exact, *others = survey.views
+        if survey.shortcut and self.chosen is None:
+            self._attack(survey.shortcut, None)
+        if survey.scores_only and self.chosen is None:
+            self._attack_by_estimates(exact)
         else:
-            self._attack(exact, trials.EXACT if self.survey.differentiable else None)
+            self._attack(exact, trials.EXACT if survey.differentiable else None)
         self._exact_sufficed = not len(self.judge.alive)
         for view in others:
-            if view.always or (self.chosen is not None and not self.survey.sound):
+            if view.always or (self.chosen is not None and not survey.sound):
                 self._attack(view, trials.SUBSTITUTE)
-        for contender in self._contenders() if len(self.judge.alive) else ():
-            self._pursue(contender)
-        self.counts["survivors"] = len(alive := self.judge.alive)
-        if self.survey.scores_only:
-            self.counts["flat"] = int((self.judge.margins == self.judge.clean.margins)[alive].sum())
-        for kind, met in self._met.items():
-            self.counts[f"met {kind}"] = int(met[alive].sum())
+        if len(self.judge.alive):
+            for contender in self._contenders():
+                self._pursue(contender)
+        self._count_survivors()
 
     def test_unbounded(self) -> None:
-        """Attack a few survivors with a budget that covers every input, as none should last."""
-        judge, region = self.judge, self.region[rows := self.judge.alive[:_UNBOUNDED]]
-        # With some values fixed, or one class to reach, no such input need exist.
-        usual = type(region) is Region and type(judge.criterion) is Criterion and region.norm.order
-        if not (len(rows) and usual) or self.survey.scores_only:
+        """Attack a few survivors with a budget that covers every input. None should survive."""
+        judge = self.judge
+        rows = judge.alive[:_UNBOUNDED_SAMPLES]
+        region = self.region[rows]
+        # With some values fixed, or one class to reach, no adversarial input need exist.
+        plain_ball = type(region) is Region and region.norm.order
+        any_wrong_class = type(judge.criterion) is Criterion
+        if not (len(rows) and plain_ball and any_wrong_class) or self.survey.scores_only:
             return
-        low, high = region.bounds or (0, 20 * float(region.centre.abs().max()))
+        low, high = region.bounds or (0, _UNBOUNDED_RANGE * float(region.centre.abs().max()))
         region = replace(region, radius=region.size(torch.zeros_like(region.centre) + high - low))
-        attack, left = default_attack(region, "quick"), torch.ones_like(rows) > 0
+        attack, left = default_attack(region, "quick"), torch.ones_like(rows, dtype=torch.bool)
         for view in filter(None, (self.survey.shortcut, *self.survey.views)):
             if left.any():
-                part, labels = region[left], judge.labels[rows][left]
-                points = guarded(
-                    attack_name(attack), partial(attack.propose, view.target, part, labels)
-                )
+                labels = judge.labels[rows][left]
+                propose = partial(attack.propose, view.target, region[left], labels)
+                points = guarded(attack_name(attack), propose)
                 left[left.clone()] = judge.outcome(points, labels).right > 0.5
         self.counts["unbounded survivors"] = int(left.sum())
 
     def findings(self) -> list[Finding]:
-        """What probing found, which masking turned out to matter, and what couldn't be tried."""
-        survey, few = self.survey, luck(len(self.region))
-        found = [*survey.findings, *([] if self._exact_sufficed else survey.doubts)]
-        found += [v.finding for v in survey.views if v.finding and self._broken[v.name] > few]
-        if self.chosen is None and self.counts[trials.SOFTENED] > few:
-            found.append(masked("it holds only for very short steps", trials.SOFTENED))
+        """Return what probing found, which masking mattered, and what couldn't be tried."""
+        survey, by_luck = self.survey, luck(len(self.region))
+        findings = list(survey.findings)
+        if not self._exact_sufficed:
+            findings += survey.doubts
+        for view in survey.views:
+            if view.finding and self._broken[view.name] > by_luck:
+                findings.append(view.finding)
+        if self.chosen is None and self.counts[trials.SOFTENED] > by_luck:
+            findings.append(masked("it holds only for very short steps", trials.SOFTENED))
         if survey.failures and not self._exact_sufficed:
             causes = "; ".join(f"{name} ({cause})" for name, cause in survey.failures.items())
-            found.append(Finding("view-failed", f"These ways to attack failed to run: {causes}."))
-        return found
+            message = f"These ways to attack failed to run: {causes}."
+            findings.append(Finding("view-failed", message))
+        return findings
+
+    def _attack_by_estimates(self, exact: View) -> None:
+        """Run the gradient attack on slopes that are estimated from scores."""
+        estimated = Estimated.of(exact.target, self.region, _ESTIMATED_GROUPS, blind=True)
+        view = View("estimated gradient", estimated)
+        self._attack(view, trials.ESTIMATED, "standard" if self.effort == "thorough" else "quick")
+        # Slopes of whole groups are too coarse to vouch for the survivors.
+        if not self.survey.black_box or self._free_values > _ESTIMATED_GROUPS:
+            self.counts[trials.ESTIMATED] += self._broken[view.name]
 
     def _attack(self, view: View, kind: str | None, effort: str | None = None) -> None:
+        """Run the chosen or the default attacks through `view`, on every survivor."""
         effort = effort or self.effort
         attacks = self.chosen or [default_attack(self.region, effort)]
         if self.chosen is None and effort == "thorough" and self.region.norm.order:
             attacks = [*attacks, build("attack", "apgd")]
         for attack in attacks:
-            if len(rows := self.judge.alive):
-                source = attack_name(attack) + (f" ({view.name})" if view.name else "")
-                # Indexing copies, so an attack that works in place can't move the judge's inputs.
-                given = view.target, self.region[rows], self.judge.labels[rows]
-                points = guarded(source, partial(attack.propose, *given))
-                self._broken[view.name] += self.judge.submit(source, rows, points)
-                by_scores = isinstance(attack, ScoreBased) and not attack.uses_gradients
-                if kind and not by_scores:
-                    self._met[kind][rows] = True
+            if not len(rows := self.judge.alive):
+                return
+            source = attack_name(attack) + (f" ({view.name})" if view.name else "")
+            # Indexing copies, so an attack that works in place can't move the judge's inputs.
+            region, labels = self.region[rows], self.judge.labels[rows]
+            points = guarded(source, partial(attack.propose, view.target, region, labels))
+            self._broken[view.name] += self.judge.submit(source, rows, points)
+            by_scores = isinstance(attack, ScoreBased) and not attack.uses_gradients
+            if kind and not by_scores:
+                self._met[kind][rows] = True
+
+    def _count_survivors(self) -> None:
+        judge, alive = self.judge, self.judge.alive
+        self.counts["survivors"] = len(alive)
+        if self.survey.scores_only:
+            self.counts["flat"] = int((judge.margins == judge.clean.margins)[alive].sum())
+        for kind, met in self._met.items():
+            self.counts[f"met {kind}"] = int(met[alive].sum())
 
     def _contenders(self) -> Iterator[Contender]:
-        """The cheapest first, so that each leaves fewer samples to the next."""
+        """Yield the other kinds, the cheapest first, so that each leaves less to the next."""
         survey, exact = self.survey, self.survey.views[0]
-        best = max(survey.views, key=lambda view: self._broken[view.name] * view.always)
-        base = survey.watchable if best is exact and survey.watchable else best.target
-        few = self.region[self.judge.alive[:2]]
-        soft = softened(base.forward, 0.2, 99)
-        state = None if survey.black_box else survey.health(trials.SOFTENED, soft, few)
-        for name, (layers, widths) in trials.SOFTENINGS.items() if state and state.zero < 1 else ():
-            run = partial(trials.graduated, base, layers, widths)
-            yield Contender(f"softened, {name}", trials.SOFTENED, run, everyone=layers == 1)
-        for view in survey.views if self.chosen is None else ():
-            if not view.always:
-                run = partial(trials.through, view.target, exact.target.rough, self.effort)
+        yield from self._softened_contenders()
+        for view in survey.views:
+            if self.chosen is None and not view.always:
+                run = partial(trials.substitute_run, view.target, exact.target.rough, self.effort)
                 yield Contender(view.name, trials.SUBSTITUTE, run)
         if survey.differentiable:
-            yield Contender("more steps", trials.EXACT, partial(trials.continued, exact.target))
+            yield Contender("more steps", trials.EXACT, partial(trials.more_steps, exact.target))
         scores = next((view for view in survey.views if view.name == "logits"), exact).target
-        yield Contender(
-            "square", trials.RANDOM, partial(trials.searched, scores, self.effort), everyone=True
-        )
-        yield Contender("estimated gradient", trials.ESTIMATED, partial(trials.estimated, scores))
+        run = partial(trials.random_search, scores, self.effort)
+        yield Contender("square", trials.RANDOM, run, everyone=True)
+        run = partial(trials.estimated_run, scores)
+        yield Contender("estimated gradient", trials.ESTIMATED, run)
         if self.chosen is not None or self.region.attack != "sparse":  # which sweeps by itself
             small = self._free_values <= _FEW_VALUES
-            yield Contender("sweep", trials.SWEPT, partial(trials.swept, scores), small)
+            yield Contender("sweep", trials.SWEPT, partial(trials.sweep, scores), everyone=small)
+
+    def _softened_contenders(self) -> Iterator[Contender]:
+        """Yield the softenings of the view that has broken the most, if they give a gradient."""
+        survey = self.survey
+        if survey.black_box:
+            return
+        best = max(survey.views, key=lambda view: self._broken[view.name] if view.always else 0)
+        target = survey.watchable if best is survey.views[0] and survey.watchable else best.target
+        probe = softened(target.forward, width=0.2, layers=99)
+        health = survey.health(trials.SOFTENED, probe, self.region[self.judge.alive[:2]])
+        if health is None or health.zero == 1:
+            return
+        for name, (layers, widths) in trials.SOFTENINGS.items():
+            run = partial(trials.softened_run, target, layers, widths)
+            yield Contender(f"softened, {name}", trials.SOFTENED, run, everyone=layers == 1)
 
     def _pursue(self, contender: Contender) -> None:
-        judge, idle, yielded = self.judge, 0, 0.0
+        """Give one kind of attack its trial, and further rounds for as long as they may pay."""
+        judge, idle_rounds, share_broken = self.judge, 0, 0.0
         everyone = contender.everyone and self.chosen is None and self.effort != "quick"
-        rows = judge.alive if everyone else self._tried()
+        rows = judge.alive if everyone else self._trial_rows()
         for number in range(_MOST_ROUNDS):
             if not len(rows):
                 return
-            before, blind = judge.margins[rows], self._black_box_wins or not self.survey.sound
-            given = self.region[rows], judge.labels[rows], judge.points[rows]
-            fell = self._round(contender, Survivors(*given, number, yielded, blind), rows)
+            before, is_trial = judge.margins[rows], number == 0
+            blind = self._black_box_wins or not self.survey.sound
+            region, labels, worst = self.region[rows], judge.labels[rows], judge.points[rows]
+            survivors = Survivors(region, labels, worst, number, share_broken, blind)
+            fell = self._run_round(contender, survivors, rows)
             if self.chosen is not None:
                 return
-            idle, yielded = 0 if fell or not number else idle + 1, fell / len(rows)
+            idle_rounds = 0 if fell or is_trial else idle_rounds + 1
+            share_broken = fell / len(rows)
             gains = (judge.margins[rows] - before).nan_to_num(0, 0, 0)
             closed = -before[judge.right[rows] == 0].nan_to_num(0, 0, 0)
             self._widest[contender.kind] = max([self._widest[contender.kind], *closed.tolist()])
-            rows = self._next(contender, rows, gains, fell, idle, blind and not number)
+            blind_trial = blind and is_trial
+            rows = self._next_rows(contender.kind, rows, gains, fell, idle_rounds, blind_trial)
         self.counts["cut short"] += fell
 
-    def _next(
-        self, contender: Contender, rows: Tensor, gains: Tensor, fell: int, idle: int, blind: bool
+    def _next_rows(
+        self, kind: str, rows: Tensor, gains: Tensor, fell: int, idle_rounds: int, blind_trial: bool
     ) -> Tensor:
-        """The samples of the next round, after `idle` rounds in a row that broke none."""
+        """Choose the samples of a kind's next round, from what its last gained on `rows`.
+
+        `blind_trial` says that the last round was the trial, on a model whose gradients fail.
+        """
         judge, alive = self.judge, self.judge.alive
         # A random model's gains are mostly luck, and with several labels there is no gap.
-        measured = not judge.random and judge.criterion.decisive
-        closing = rows[(judge.right[rows] > 0) & (judge.margins[rows] + gains > 0) & measured]
+        gains_measured = not judge.random and judge.criterion.decisive
+        # Those that would cross the boundary if they gained as much again always go on.
+        would_cross = (judge.right[rows] > 0) & (judge.margins[rows] + gains > 0)
+        closing = rows[would_cross] if gains_measured else rows[:0]
         # Where search beats gradients, no margin found so far says how near a sample is.
-        stubborn = contender.kind == trials.RANDOM and self._black_box_wins
-        proven = contender.kind not in trials.BY_SCORES and self.counts[contender.kind] > 1
-        if idle > _PATIENCE[self.effort] + 2 * (proven or stubborn) * (self.effort != "quick"):
+        search_wins = kind == trials.RANDOM and self._black_box_wins
+        gradient_works = kind not in trials.BY_SCORES and self.counts[kind] > 1
+        patience = _PATIENCE[self.effort]
+        if (gradient_works or search_wins) and self.effort != "quick":
+            patience += _EXTRA_PATIENCE
+        if idle_rounds > patience:
             return closing
-        costly = contender.kind in (trials.ESTIMATED, trials.SWEPT)
-        if stubborn or (blind and not costly) or (fell and not measured):
+        costly = kind in (trials.ESTIMATED, trials.SWEPT)
+        if search_wins or (blind_trial and not costly) or (fell and not gains_measured):
             return alive
+
         reach = _REACH[self.effort] * float(gains.quantile(_GAIN_QUANTILE))
-        if proven and self.effort != "quick":  # a restart gains nothing on most, and much on a few
-            reach = max(reach, self._widest[contender.kind])
-        near = int((judge.margins[alive] >= -reach * measured).sum())
-        least = (_FEWEST_TRIED + 2 * fell) * (fell > 0 or blind) + 3 * _FEWEST_TRIED * proven
-        chosen: Tensor = torch.cat([judge.nearest_misses(max(near, least)), closing]).unique()
+        if gradient_works and self.effort != "quick":
+            # A restart gains nothing on most samples, and much on a few.
+            reach = max(reach, self._widest[kind])
+        in_reach = int((judge.margins[alive] >= (-reach if gains_measured else 0)).sum())
+        fewest = 0
+        if fell or blind_trial:  # a trial's worth, and two more for each sample that just fell
+            fewest += _FEWEST_TRIED + 2 * fell
+        if gradient_works:  # it has broken several, so it is worth three trials more
+            fewest += 3 * _FEWEST_TRIED
+        chosen: Tensor = torch.cat([judge.nearest_misses(max(in_reach, fewest)), closing]).unique()
         return chosen
 
     @property
     def _free_values(self) -> int:
+        """The number of a sample's values that may change."""
         return int((self.region.box[0] < self.region.box[1]).any(0).sum())
 
     @property
     def _black_box_wins(self) -> bool:
+        """Whether scores alone have broken more of what gradients left than luck explains."""
         broken = sum(self.counts[kind] for kind in trials.BY_SCORES)
         return broken > max(1, _BLACK_BOX_SHARE * (broken + len(self.judge.alive)))
 
-    def _round(self, contender: Contender, batch: Survivors, rows: Tensor) -> int:
+    def _run_round(self, contender: Contender, survivors: Survivors, rows: Tensor) -> int:
+        """Run one round, and return how many samples fell, or would have if the trials counted."""
         judge, name = self.judge, contender.name
-        points = guarded(name, partial(contender.propose, batch))
+        points = guarded(name, partial(contender.propose, survivors))
         if self.chosen is None:
             fell = judge.submit(name, rows, points)
         else:
-            fell = judge.examine(name, rows, points)[2]
+            _, _, fell = judge.examine(name, rows, points)
         self._broken[name] += fell
         self.counts[contender.kind] += fell
         self._met[contender.kind][rows] = True
         return fell
 
-    def _tried(self) -> Tensor:
+    def _trial_rows(self) -> Tensor:
+        """Choose the nearest misses, the samples that have moved least, and some at random."""
         judge, alive = self.judge, self.judge.alive
-        count = max(_FEWEST_TRIED, int(_TRIED * len(alive))) * (1 if self.chosen is None else 4)
+        count = max(_FEWEST_TRIED, int(_TRIED * len(alive)))
+        if self.chosen is not None:
+            count *= _WIDER_TRIAL
         stalled = (judge.margins - judge.clean.margins)[alive].argsort(stable=True)[: count // 2]
         drawn = torch.randperm(len(alive))[: count // 2].to(alive.device)
-        rows: Tensor = torch.cat(
-            [judge.nearest_misses(count), alive[stalled], alive[drawn]]
-        ).unique()
+        nearest = judge.nearest_misses(count)
+        rows: Tensor = torch.cat([nearest, alive[stalled], alive[drawn]]).unique()
         return rows
 
 
 def attack_name(attack: object) -> str:
+    """Return the attack's registered name, or else that of its class."""
     return str(describe("attack", attack)["name"]).rpartition(":")[2].rpartition(".")[2]

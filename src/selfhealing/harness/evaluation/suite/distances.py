@@ -36,6 +36,7 @@ class Nearest:
         self.rows = (self.judge.clean.right >= 0.5).nonzero()[:, 0]
 
     def minimise(self, attack: MinimumNorm) -> None:
+        """Run a minimum-norm attack, without a budget, through each view that may help."""
         survey, name = self.suite.survey, attack_name(attack)
         part, labels = self.region[self.rows], self.judge.labels[self.rows]
         for view in survey.views if len(self.rows) else ():
@@ -53,24 +54,25 @@ class Nearest:
         broken = judge.right < 0.5
         beaten = (broken & (self.distances > radius))[self.rows].any()
         effort = suite.effort if beaten or not suite.survey.sound else "quick"
-        self._shrink(rows := self.rows[broken[self.rows]], judge.points[rows])
+        rows = self.rows[broken[self.rows]]
+        self._shrink(rows, judge.points[rows])
         safe = radius.where(~broken, 0)
         for number in range(_MOST_ROUNDS):
             unknown, below = self.distances.isinf(), _JUST_BELOW * self.distances
-            going = torch.where(unknown, safe < _MOST_GROWN * radius, safe < below)
-            if not len(rows := self.rows[going[self.rows]]):
+            unsettled = torch.where(unknown, safe < _MOST_GROWN * radius, safe < below)
+            if not len(rows := self.rows[unsettled[self.rows]]):
                 return
             closer = (safe + below) / 2 if number % 2 else below
             tried = torch.where(unknown, _GROWTH * safe.maximum(radius), closer)[rows]
             region = replace(self.region[rows], radius=tried)
-            own = judge.apart(rows, judge.labels[rows])
+            side_judge = judge.apart(rows, judge.labels[rows])
             decided = False
             with suppress(Inexact):  # the wider region may have splits that can't be followed
-                decided = bool(solver and solver.run(own, region).finished.all())
+                decided = bool(solver and solver.run(side_judge, region).finished.all())
             if not decided:
-                replace(suite, judge=own, region=region, effort=effort).run()
-            fell = own.right < 0.5
-            self._shrink(rows[fell], own.points[fell])
+                replace(suite, judge=side_judge, region=region, effort=effort).run()
+            fell = side_judge.right < 0.5
+            self._shrink(rows[fell], side_judge.points[fell])
             safe[rows] = safe[rows].where(fell, tried)
 
     def _shrink(self, rows: Tensor, points: Tensor) -> None:
@@ -89,6 +91,7 @@ class Nearest:
         self._keep("bisection", rows, points)
 
     def _keep(self, source: str, rows: Tensor, points: Tensor) -> None:
+        """Note the distances of `points` that fool the model, and submit those in the region."""
         part, judge = self.region[rows], self.judge
         distance = part.distance(points)
         fooled = judge.outcome(points, judge.labels[rows]).right < 0.5

@@ -8,7 +8,9 @@ from torch import Tensor
 from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.evaluation.suite.default_suite import Suite
 
-_MOST_ROUNDS, _WORTH_REPEATING = 5, 0.01
+_MOST_ROUNDS = 5
+_WORTH_REPEATING = 0.01
+"""A sample gets another round if its error grew by this share."""
 _CORNER_BITS = 11
 """A sample with up to this many free values meets all its corners, and a larger one as many."""
 _MOST_VALUES = 2**22
@@ -26,9 +28,9 @@ def raise_errors(suite: Suite, rows: Tensor) -> None:
             return
         labels, before = judge.labels[rows], judge.margins[rows]
         labels[:, -1] = (labels[:, -1] + before) * (1 + 1e-4)
-        own = judge.apart(rows, labels)
-        replace(suite, judge=own, region=suite.region[rows], effort=effort).run()
-        judge.submit("largest error", rows, own.points)
+        stricter = judge.apart(rows, labels)
+        replace(suite, judge=stricter, region=suite.region[rows], effort=effort).run()
+        judge.submit("largest error", rows, stricter.points)
         rows = rows[judge.margins[rows] - before > _WORTH_REPEATING * labels[:, -1]]
 
 
@@ -42,6 +44,7 @@ def _try_corners(suite: Suite, rows: Tensor) -> None:
     count = min(2 ** min(_CORNER_BITS, int(free.sum())), max(2, _MOST_VALUES // free.numel()))
     signs = torch.randint(2, (count, int(free.sum())))
     bits = min(signs.shape[1], count.bit_length() - 1)
+    # The first values count in binary, so that all their corners occur. Any others stay random.
     signs[:, :bits] = torch.arange(count)[:, None] >> torch.arange(bits) & 1
     directions = region.centre.new_zeros(count, *free.shape)
     directions[:, free] = (2 * signs - 1).to(directions)

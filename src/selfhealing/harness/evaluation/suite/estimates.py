@@ -30,14 +30,23 @@ class Estimated(Target):
 
     @classmethod
     def of(cls, target: Target, region: Region, groups: int, blind: bool) -> "Estimated":
+        """Wrap `target`, with strides as long as a typical step to the edge of `region`."""
         few = region[torch.arange(8, device=region.centre.device) % len(region)]
         change = (few.furthest(torch.randn_like(few.centre)) - few.centre).abs()
         room = torch.maximum(-few.box[0], few.box[1]).amax(0)
         for categories in region.category_groups:  # which are tried outright
             room[categories], change[:, categories] = 0, 0
         typical = change.sum() / (room * (change > 0)).sum().clamp(min=1e-30)
-        own = {"stride": room * typical, "bounds": region.bounds, "groups": groups, "blind": blind}
-        return cls(**vars(target) | {"cheap": None}, **own)  # type: ignore[arg-type]
+        return cls(
+            target.forward,
+            target.counter,
+            target.draws,
+            criterion=target.criterion,
+            stride=room * typical,
+            bounds=region.bounds,
+            groups=groups,
+            blind=blind,
+        )
 
     def gradient(self, inputs: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         if self.blind:
@@ -49,9 +58,9 @@ class Estimated(Target):
         wanted = torch.where(missing.sum(1, keepdim=True) >= _MISSING * free.sum(), missing, free)
         counts = wanted.sum(1, keepdim=True).clamp(min=1)
         groups = min(self.groups, int(counts.max()))
-        places = (
-            wanted.cumsum(1) + (torch.rand(counts.shape).to(counts.device) * counts).long()
-        ) % counts
+        # The groups start at a random place, and values that aren't wanted go in one past the last.
+        offsets = (torch.rand(counts.shape).to(counts.device) * counts).long()
+        places = (wanted.cumsum(1) + offsets) % counts
         group = (places * groups // counts).where(wanted, groups)
         size = max(1, _MOST_VALUES // (groups * inputs[0].numel()))
         slopes = [
@@ -61,6 +70,7 @@ class Estimated(Target):
         return scores, torch.cat(slopes).where(wanted, exact.flatten(1)).view_as(inputs)
 
     def _slopes(self, inputs: Tensor, goal: Goal, group: Tensor, groups: int) -> Tensor:
+        """Return for each value the slope of the loss along its group, by central differences."""
         ends = [clipped(inputs + sign * self.stride, self.bounds).flatten(1) for sign in (1, -1)]
         rows = torch.arange(len(inputs), device=inputs.device).repeat_interleave(groups)
         span = ends[0] - ends[1]

@@ -63,18 +63,19 @@ PROOF_BROKEN = Finding(
 
 
 def luck(samples: int) -> int:
-    """One sample, or 1% of them, may fall to a later attack by chance."""
+    """Return how many samples may fall to a later attack by chance: one, or 1% of them."""
     return max(1, samples // 100)
 
 
 def from_counts(counts: Mapping[str, int], samples: int, counted: bool) -> Iterator[Finding]:
-    """Findings from how many samples each kind of attack broke after those before it had failed.
+    """Yield findings from how many samples each kind broke after those before it had failed.
 
     `counted` says whether the trials' finds are in `robust`: they aren't when the user chose the
     attacks, and then one is enough.
     """
     for code, (kinds, message) in _SUSPICIONS.items():
-        count, included = sum(counts.get(kind, 0) for kind in kinds), counted or "transfer" in kinds
+        count = sum(counts.get(kind, 0) for kind in kinds)
+        included = counted or "transfer" in kinds
         if count > (luck(samples) if included else 0):
             if "flat" in counts and kinds is BY_SCORES:
                 message = "The model gives no gradient, and search on scores broke {count} samples"
@@ -111,14 +112,14 @@ def _planted(planted: int, found: int, guessed: int) -> Finding:
 
 
 def solved(samples: int, undecided: int) -> str:
-    """A sentence on how many samples of a tree ensemble the solver decided."""
+    """Say how many samples of a tree ensemble the solver decided."""
     if not undecided:
         return "A solver decided for each sample whether an example exists."
     return f"A solver decided {samples - undecided} of {samples} samples. The rest were searched."
 
 
 def checked(counts: Mapping[str, int], default: bool) -> str:
-    """A sentence on which kinds of attack the survivors withstood."""
+    """Say which kinds of attack the survivors withstood."""
     if not (survivors := counts.get("survivors", 0)):
         return ""
     met = {kind: counts.get(f"met {kind}", 0) for kind in KINDS}
@@ -127,8 +128,8 @@ def checked(counts: Mapping[str, int], default: bool) -> str:
         for kind, count in met.items()
         if count
     ]
-    ending = (
-        "each kind went on until it broke no more" if default else "beyond the chosen attacks, "
-    )
-    ending += "" if default else "each kind had one short trial"
+    if default:
+        ending = "each kind went on until it broke no more"
+    else:
+        ending = "beyond the chosen attacks, each kind had one short trial"
     return f"Of the {survivors} samples that survived, {', '.join(parts)}; {ending}."

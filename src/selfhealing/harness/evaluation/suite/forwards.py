@@ -23,7 +23,7 @@ Scores = Callable[[Tensor], Tensor]
 def intercepted(
     model: Scorer, mode: type[Surrogate], head: int | None, causes: list[str] | None = None
 ) -> Scores:
-    """The model under a surrogate backward pass, read at `head` if there is one.
+    """Return the model under a surrogate backward pass, read at `head` if there is one.
 
     What the surrogate works around is added to `causes`, with the submodule that does it.
     """
@@ -50,6 +50,7 @@ def intercepted(
 
 
 def _locator(model: Scorer, stack: ExitStack, causes: list[str]) -> Callable[[str], None]:
+    """Return a function that adds a cause to `causes`, with the submodule that is running."""
     running = ["its forward method"]
 
     def enter(name: str, *_: Any) -> None:
@@ -65,17 +66,17 @@ def _locator(model: Scorer, stack: ExitStack, causes: list[str]) -> Callable[[st
 
 
 def logged(forward: Scores) -> Scores:
-    """Probabilities as their logarithms, which don't flatten out."""
+    """Turn probabilities into their logarithms, which don't flatten out."""
     return lambda inputs: forward(inputs).clamp(min=1e-37).log()
 
 
 def detached(forward: Scores) -> Scores:
-    """For a model that fails when it is asked for a gradient: scores alone."""
+    """Give scores alone, for a model that fails when it is asked for a gradient."""
     return lambda inputs: forward(inputs.detach()).detach()
 
 
 def borrowing(forward: Scores, lender: Scores) -> Scores:
-    """The scores of `forward`, with the gradient of `lender`."""
+    """Give the scores of `forward`, with the gradient of `lender`."""
 
     def joined(inputs: Tensor) -> Tensor:
         if not inputs.requires_grad:
@@ -90,7 +91,7 @@ def borrowing(forward: Scores, lender: Scores) -> Scores:
 
 
 def jittered(forward: Scores, region: Region) -> Scores:
-    """The same scores, with the gradient averaged over nearby points to iron out ripples."""
+    """Give the same scores, with the gradient averaged over nearby points to iron out ripples."""
 
     def averaged(inputs: Tensor) -> Tensor:
         with torch.no_grad():
@@ -105,7 +106,7 @@ def jittered(forward: Scores, region: Region) -> Scores:
 
 
 def inward(forward: Scores, low: Any, high: Any) -> Scores:
-    """The model just inside the bounds, where a clip to them no longer stops the gradient."""
+    """Run the model just inside the bounds, where a clip to them no longer stops the gradient."""
     gap = 1e-5 * (high - low)
     gap = gap.nan_to_num(0, 1e-5) if isinstance(gap, Tensor) else gap  # a bound may be infinite
     return lambda inputs: forward(
@@ -114,7 +115,7 @@ def inward(forward: Scores, low: Any, high: Any) -> Scores:
 
 
 def controls_held(model: Scorer, healed: Healed) -> Scores:
-    """Each control counts as a constant, so gradients pass through the network alone."""
+    """Treat each control as a constant, so that gradients pass through the network alone."""
 
     def hold(_index: int, state: Tensor, steered: Tensor) -> Tensor:
         return with_gradient_of(steered.detach(), state)
@@ -123,7 +124,7 @@ def controls_held(model: Scorer, healed: Healed) -> Scores:
 
 
 def low_running_loss(model: Scorer, healed: Healed) -> Forward:
-    """The exact scores, and a cost for provoking the controller."""
+    """Give the exact scores, and a cost for provoking the controller."""
 
     def forward(inputs: Tensor) -> tuple[Tensor, Tensor]:
         efforts: dict[int, Tensor] = {}

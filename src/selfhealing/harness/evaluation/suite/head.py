@@ -31,7 +31,7 @@ class Tail(Intercept):
 
 
 def find_head(model: Scorer, inputs: Tensor) -> tuple[int, bool] | None:
-    """Where in the `Tail` the logits are, and whether the output is just their softmax.
+    """Return where in the `Tail` the logits are, and whether the output is just their softmax.
 
     They are the first tensor that predicts as the model does. None means that the output is
     already as good.
@@ -55,9 +55,10 @@ def find_head(model: Scorer, inputs: Tensor) -> tuple[int, bool] | None:
 
 
 def _proportional(first: Tensor, second: Tensor) -> bool:
-    """Whether two sets of scores differ only by a shift per sample and one positive factor."""
+    """Say whether two sets of scores differ only by a shift per sample and one positive factor."""
     centred = [
-        (each - each.mean(1, keepdim=True)).cpu().double().flatten() for each in (first, second)
+        (scores - scores.mean(1, keepdim=True)).cpu().double().flatten()
+        for scores in (first, second)
     ]
-    unit = [each / each.norm() for each in centred]
+    unit = [scores / scores.norm() for scores in centred]
     return bool(torch.dot(*unit) > 1 - 1e-8)

@@ -12,12 +12,13 @@ with no visible last layer gets the readout on its scores, which is an easier te
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.models.scorer import Scorer
+from selfhealing._internal.torch.precision import rounded
 from selfhealing.api.attack import Target
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
@@ -27,7 +28,9 @@ from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.suite.default_suite import Suite
 from selfhealing.harness.healing.hooks import hooked
 
-_SAMPLES, _INNER, _EDGE, _GUESSES = 20, 512, 16, 200
+_SAMPLES, _GUESSES = 20, 200
+_INNER, _EDGE = 512, 16
+"""The random points that the readout must get right, and the candidates for the planted one."""
 _HARDNESS = 0.9
 """Where the boundary lies, from the furthest random point (0) to the planted one (1)."""
 
@@ -51,36 +54,37 @@ class _Planted(nn.Module):
 
 
 def planted_test(
-    suite: Suite, make: Callable[[nn.Module, Region, Judge], Suite], evidence: Evidence
+    suite: Suite, make_suite: Callable[[nn.Module, Region, Judge], Suite], evidence: Evidence
 ) -> None:
     """Add to `evidence` how many examples were planted, found, and hit by random guesses."""
     judge = suite.judge
     if judge.labels.ndim > 1:
         raise InputError("planted needs one class per sample")
-    model, found = _Planted(suite.survey.real.forward), torch.full_like(judge.right, torch.nan)  # type: ignore[arg-type]
-    evidence.counts["planted"] += 0
-    for row in torch.randperm(len(found))[:_SAMPLES].tolist():
+    model = _Planted(cast(Scorer, suite.survey.real.forward))
+    hits = torch.full_like(judge.right, torch.nan)
+    evidence.counts["planted"] += 0  # so that a test which plants nothing is reported
+    for row in torch.randperm(len(hits))[:_SAMPLES].tolist():
         region = suite.region[row : row + 1]
         scorer = Target(Scorer.probe(model, region.centre), judge.counter)
         if (point := _plant(model, scorer, region)) is None:
             continue
         label = torch.zeros_like(judge.labels[:1])
-        own = Judge(
+        side_judge = Judge(
             replace(scorer, criterion=Criterion()),
             judge.validate,
             region.centre,
             label,
             suite.survey.real.draws > 1,
         )
-        if own.clean.right < 0.5 or own.outcome(point, label).right >= 0.5:
+        if side_judge.clean.right < 0.5 or side_judge.outcome(point, label).right >= 0.5:
             continue
         guesses = _on_the_edge(region, _GUESSES)
-        make(model, region, own).run()
-        found[row] = float(own.right < 0.5)
+        make_suite(model, region, side_judge).run()
+        hits[row] = float(side_judge.right < 0.5)
         evidence.counts["planted"] += 1
-        evidence.counts["planted found"] += int(found[row])
+        evidence.counts["planted found"] += int(hits[row])
         evidence.counts["guessed"] += int(scorer.scores(guesses).argmax(1).any())
-    evidence.columns["planted"] = found
+    evidence.columns["planted"] = hits
 
 
 def _plant(model: _Planted, scorer: Target, region: Region) -> Tensor | None:
@@ -116,9 +120,7 @@ def _plant(model: _Planted, scorer: Target, region: Region) -> Tensor | None:
 
     def readout(features: Tensor, scores: Tensor) -> Tensor:
         wide = features.to(torch.promote_types(features.dtype, torch.float32))
-        along = (wide - mean.to(wide.dtype).to(wide)) @ (weights[best] / level).to(wide.dtype).to(
-            wide
-        )
+        along = (wide - rounded(mean, wide)) @ rounded(weights[best] / level, wide)
         # Class 0 is right and class 1 wrong. The lead at the clean input is about 5 logits.
         changed = torch.full_like(scores.flatten(1), -30)
         changed[:, 0] = 0

@@ -9,6 +9,9 @@ from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import Forward, Goal, PassCounter, Target
 from selfhealing.api.threat import Region
 
+_MOST_SURPRISE = 0.8
+"""A gradient misleads if a short step misses the rise that it predicts by this share."""
+
 
 @dataclass(frozen=True)
 class Health:
@@ -26,13 +29,19 @@ class Health:
         return self.zero < 0.1 and not self.nan and not self.misleading
 
     def resembles(self, other: "Health", closeness: float = 0.999) -> bool:
-        pair = [each.gradient.cpu().double().flatten(1) for each in (self, other)]
-        unit = [each / each.norm(dim=1, keepdim=True).clamp(min=1e-300) for each in pair]
-        return bool((unit[0] - unit[1]).square().sum(1).mean() / 2 < 1 - closeness)
+        """Say whether the mean cosine between the two gradients is over `closeness`."""
+        ours, theirs = _unit_rows(self.gradient), _unit_rows(other.gradient)
+        return bool((ours - theirs).square().sum(1).mean() / 2 < 1 - closeness)
+
+
+def _unit_rows(gradient: Tensor) -> Tensor:
+    rows = gradient.cpu().double().flatten(1)
+    unit: Tensor = rows / rows.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    return unit
 
 
 def _pooled(forward: Forward) -> Forward:
-    """Scores for each pixel as their mean, so that any model is probed as a classifier is."""
+    """Average the scores of all pixels, so that any model is probed as a classifier is."""
 
     def pooled(inputs: Tensor) -> Tensor:
         scores = output[0] if isinstance(output := forward(inputs), tuple) else output
@@ -66,14 +75,15 @@ def health(forward: Forward, region: Region, counter: PassCounter) -> Health:
     with seeded(0):
         reached = goal(target.scores(region.centre + step))
     predicted = (gradient * step).flatten(1).sum(1)
-    wrong = ((reached - goal(scores) - predicted).abs() > 0.8 * predicted) & (reached <= 0)
+    surprise = (reached - goal(scores) - predicted).abs()
+    wrong = (surprise > _MOST_SURPRISE * predicted) & (reached <= 0)
     misleading = bool((wrong & ~zero & ~nan).float().mean() > 0.5)
     return Health(gradient, float(zero.float().mean()), float(nan.float().mean()), misleading)
 
 
-def dead_values(target: Target, region: Region, state: Health) -> Tensor:
-    """The input values whose gradient is exactly zero; for a random model, on every draw."""
-    dead = state.gradient == 0
+def dead_values(target: Target, region: Region, probed: Health) -> Tensor:
+    """Mark the input values whose gradient is exactly zero; for a random model, on every draw."""
+    dead = probed.gradient == 0
     if target.draws > 1 and dead.any():
         target = Target(_pooled(target.forward), target.counter, target.draws)
         with seeded(0):

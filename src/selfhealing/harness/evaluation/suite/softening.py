@@ -61,7 +61,7 @@ class _Soften(Intercept):
 
 
 def softened(forward: Forward, width: float, layers: float) -> Forward:
-    """`forward` with its first `layers` activations softened, by `width` times their spread."""
+    """Soften the first `layers` activations of `forward`, by `width` times their spread."""
 
     def soft(inputs: Tensor) -> Any:
         with _Soften(width, layers):

@@ -3,10 +3,10 @@
 Round 0 is the trial. The suite decides which samples a later round gets, and whether there is one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from selfhealing.api.attack import Goal, Target
 from selfhealing.api.threat import Region
 from selfhealing.harness.evaluation.suite.estimates import Estimated
 from selfhealing.harness.evaluation.suite.softening import softened
+
+_Setting = TypeVar("_Setting")
 
 EXACT, SOFTENED, SUBSTITUTE = "exact gradients", "softened gradients", "substitute gradients"
 ESTIMATED, RANDOM = "gradients estimated from scores", "random search"
@@ -35,7 +37,7 @@ _GROUPS = (32, 96, 256)
 """In each round, the groups of values whose slopes are estimated apart."""
 _SWEEPS = ({"queries": 200, "levels": 9}, {"queries": 1500, "levels": 21})
 """The trial's sweep, and the later ones."""
-_RICH = 0.2
+_EARNING_SHARE = 0.2
 """A view that breaks this share of a round's samples earns the whole default attack."""
 
 
@@ -48,7 +50,7 @@ class Survivors:
     best: Tensor
     """The worst input so far for each."""
     round: int
-    yielded: float
+    share_broken: float
     """The share of its samples that the last round broke."""
     blind: bool
     """Whether there is evidence that gradients fail on this model."""
@@ -56,6 +58,8 @@ class Survivors:
 
 @dataclass(frozen=True)
 class Contender:
+    """One attack of another kind than the exact gradient."""
+
     name: str
     kind: str
     propose: Callable[[Survivors], Tensor]
@@ -64,42 +68,50 @@ class Contender:
 
 
 def default_attack(region: Region, effort: str) -> Any:
+    """Build the gradient attack that suits the region's shape."""
     return build("attack", {"name": region.attack, "effort": effort})
 
 
-def continued(target: Target, batch: Survivors) -> Tensor:
-    """More small steps from where the attacks stopped."""
-    steps = 10 if not batch.round else 40
+def more_steps(target: Target, batch: Survivors) -> Tensor:
+    """Take more small steps from where the attacks stopped."""
+    steps = 40 if batch.round else 10
     return _refined(target, batch, _goal(target, batch, 0), batch.best, steps, 0.1)
 
 
-def through(target: Target, exact: Target, effort: str, batch: Survivors) -> Tensor:
-    """A run through another view, which the exact gradient finishes if it is sound."""
-    if batch.round and (batch.yielded >= _RICH or (batch.blind and batch.round == 1)):
-        attack = default_attack(batch.region, effort if batch.yielded >= _RICH else "quick")
-        found: Tensor = attack.propose(target, batch.region, batch.labels)
-        return found
-    goal = _goal(exact, batch, None if batch.round < 2 else batch.round % 2)
-    start = batch.region.random() if batch.round else batch.best
-    points = _refined(target, batch, goal, start, 16 if batch.round else 8, 0.5)
+def substitute_run(target: Target, exact: Target, effort: str, batch: Survivors) -> Tensor:
+    """Run through another view, and finish with the exact gradient if that is sound."""
+    earned = batch.round and batch.share_broken >= _EARNING_SHARE
+    if earned or (batch.blind and batch.round == 1):
+        attack = default_attack(batch.region, effort if earned else "quick")
+        points: Tensor = attack.propose(target, batch.region, batch.labels)
+        return points
+    goal = _rotating_goal(exact, batch)
+    start, steps = (batch.region.random(), 16) if batch.round else (batch.best, 8)
+    points = _refined(target, batch, goal, start, steps, 0.5)
     return points if batch.blind else _refined(exact, batch, goal, points, 8, 0.1)
 
 
-def graduated(target: Target, layers: float, widths: tuple[float, ...], batch: Survivors) -> Tensor:
-    """A run on a softened gradient, then shorter ones as the softening is taken away."""
-    rough, width = target.rough, widths[max(0, batch.round - 1) % len(widths)]
-    goal = _goal(rough, batch, None if batch.round < 2 else batch.round % 2)
-    stages = [(width, 18, 0.6), (width / 3, 8, 0.15), (0, 10, 0.1)]
-    points = batch.region.random() if batch.round else batch.best
-    for share, steps, size in stages if batch.round else [(width, 6, 0.4), (0, 3, 0.1)]:
-        view = replace(rough, forward=softened(rough.forward, share, layers)) if share else rough
+def softened_run(
+    target: Target, layers: float, widths: tuple[float, ...], batch: Survivors
+) -> Tensor:
+    """Run on a softened gradient, then in shorter runs as the softening is taken away."""
+    rough, widest = target.rough, widths[max(0, batch.round - 1) % len(widths)]
+    goal = _rotating_goal(rough, batch)
+    if batch.round:
+        points = batch.region.random()
+        stages = [(widest, 18, 0.6), (widest / 3, 8, 0.15), (0, 10, 0.1)]
+    else:
+        points, stages = batch.best, [(widest, 6, 0.4), (0, 3, 0.1)]
+    for width, steps, size in stages:
+        view = replace(rough, forward=softened(rough.forward, width, layers)) if width else rough
         points = _refined(view, batch, goal, points, steps, size)
     return points
 
 
-def estimated(target: Target, batch: Survivors) -> Tensor:
-    """Runs on estimated gradients: to the rival that leads, and later to the next ones too."""
-    groups = _GROUPS[min(batch.round, len(_GROUPS) - 1)]
+def estimated_run(target: Target, batch: Survivors) -> Tensor:
+    """Run on estimated gradients: to the rival that leads, and later to the next ones too."""
+    groups = _in_round(_GROUPS, batch.round)
+    # Every third round ignores the model's own gradient, in case that misleads.
     view = Estimated.of(target, batch.region, groups, blind=batch.round % 3 == 2)
     best, margins = batch.best.clone(), target.margins(batch.best, batch.labels)
     for rank in range(3 if batch.round else 1):
@@ -109,45 +121,58 @@ def estimated(target: Target, batch: Survivors) -> Tensor:
         leap = batch.region.furthest(view.gradient(batch.best, goal)[1])
         nudged = _refined(view, batch, goal, leap if batch.round else batch.best, 3, 0.5)
         for points in (leap, nudged):
-            better = (reached := target.margins(points, batch.labels)) > margins
-            best[better], margins = points[better], margins.maximum(reached)
+            reached = target.margins(points, batch.labels)
+            better = reached > margins
+            best[better] = points[better]
+            margins = margins.maximum(reached)
     return best
 
 
-def searched(target: Target, effort: str, batch: Survivors) -> Tensor:
-    """Random search from the worst inputs so far or, where gradients fail, from nothing too."""
-    cold = batch.blind and batch.round % 2 and batch.round // 2 < len(_BLIND_QUERIES[effort])
-    ladder, rung = (_BLIND_QUERIES[effort], batch.round // 2) if cold else (_QUERIES, batch.round)
-    queries = min(ladder[min(rung, len(ladder) - 1)], _BLIND_QUERIES[effort][-1]) // target.draws
-    search = build("attack", {"name": "square", "queries": queries})
-    if cold:
-        found: Tensor = search.propose(target, batch.region, batch.labels)
+def random_search(target: Target, effort: str, batch: Survivors) -> Tensor:
+    """Search at random from the worst inputs so far or, where gradients fail, from nothing too."""
+    blind_queries, blind_round = _BLIND_QUERIES[effort], batch.round // 2
+    from_nothing = batch.blind and batch.round % 2 == 1 and blind_round < len(blind_queries)
+    queries = blind_queries[blind_round] if from_nothing else _in_round(_QUERIES, batch.round)
+    queries = min(queries, blind_queries[-1]) // target.draws
+    square = build("attack", {"name": "square", "queries": queries})
+    if from_nothing:
+        points: Tensor = square.propose(target, batch.region, batch.labels)
     else:
-        area = max(_WARM_AREA, 2 / batch.best[0].numel())
-        found = search.search(target, batch.region, batch.labels, batch.best, area)
-    return found
+        area = max(_WARM_AREA, 2 / batch.best[0].numel())  # at least two values
+        points = square.search(target, batch.region, batch.labels, batch.best, area)
+    return points
 
 
-def swept(target: Target, batch: Survivors) -> Tensor:
-    """Values between the edges of the region: from the worst inputs so far, or from the clean."""
-    sweep = build("attack", {"name": "sweep", **_SWEEPS[batch.round > 0]})
+def sweep(target: Target, batch: Survivors) -> Tensor:
+    """Try values between the region's edges, from the worst inputs so far or from the clean."""
+    attack = build("attack", {"name": "sweep", **_in_round(_SWEEPS, batch.round)})
     # Under a shared budget, the worst input has none left for a long move of one value.
     shared = batch.region.norm.order != inf
     start = batch.region.centre if shared and batch.round < 2 else batch.best
-    found: Tensor = sweep.search(target, batch.region, batch.labels, start)
-    return found
+    points: Tensor = attack.search(target, batch.region, batch.labels, start)
+    return points
+
+
+def _in_round(schedule: Sequence[_Setting], number: int) -> _Setting:
+    """Return a round's setting. The last one repeats."""
+    return schedule[min(number, len(schedule) - 1)]
 
 
 def _refined(
     target: Target, batch: Survivors, goal: Goal, start: Tensor, steps: int, size: float
 ) -> Tensor:
     attack = default_attack(batch.region, "quick")
-    found: Tensor = attack.refine(target, batch.region, goal, start, steps, size)
-    return found
+    points: Tensor = attack.refine(target, batch.region, goal, start, steps, size)
+    return points
+
+
+def _rotating_goal(target: Target, batch: Survivors) -> Goal:
+    """Aim at any class in the first two rounds, and then at the two leading rivals in turn."""
+    return _goal(target, batch, None if batch.round < 2 else batch.round % 2)
 
 
 def _goal(target: Target, batch: Survivors, rank: int | None) -> Goal:
-    """Towards any class, or the one that is `rank` places behind the leading rival."""
+    """Aim at any class, or at the one that is `rank` places behind the leading rival."""
     scores = target.scores(batch.best)
     if rank is not None:
         rivals = target.criterion.rivals(scores, batch.labels, rank + 1)

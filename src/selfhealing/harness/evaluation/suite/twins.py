@@ -32,14 +32,15 @@ class _Guided(nn.Module):
 def stand_in(
     scorer: Callable[[nn.Module, Tensor], Scores], model: nn.Module, region: Region
 ) -> tuple[nn.Module, list[Finding]]:
-    """What to attack for `model`, going by its scores on some clean inputs and some changed."""
+    """Choose what to attack for `model`, by its scores on some clean inputs and some changed."""
     if (twin := twin_of(model)) is None:
         return model, []
     points = torch.cat([region.centre[:4], region[:4].random()])
-    own = (real := scorer(model, points))(points)
+    real = scorer(model, points)
+    scores = real(points)
     try:
         converted = scorer(twin, points)
-        gap = (converted(points) - own).norm() / (own - own.mean(1, keepdim=True)).norm()
+        gap = (converted(points) - scores).norm() / (scores - scores.mean(1, keepdim=True)).norm()
     except (InputError, KeyError) as error:
         cause = brief(error.__cause__) if error.__cause__ else str(error)
     else:

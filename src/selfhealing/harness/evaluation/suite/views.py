@@ -53,6 +53,8 @@ _DRAWS = 6
 """Calls of a random model per gradient."""
 _LARGE_INPUT = 512
 """With fewer values in a sample, a faster layout or type costs more than it saves."""
+_LAYOUT_CLOSENESS, _BFLOAT16_CLOSENESS = 0.99, 0.9
+"""The least cosine to the exact gradient. bfloat16 only guides the search, so it may be rougher."""
 _HUGE_SCORES = 200
 """A lead of this many logits makes cross-entropy's gradient underflow."""
 _REVIVED = 0.05
@@ -61,6 +63,8 @@ _REVIVED = 0.05
 
 @dataclass(frozen=True)
 class View:
+    """One way to run the model under attack."""
+
     name: str
     target: Target
     always: bool = True
@@ -97,7 +101,7 @@ class Survey:
         return not self.differentiable and len(self.views) == 1
 
     def health(self, name: str, forward: Forward, region: Region) -> Health | None:
-        """None if the model can't be run this way. That is noted, if the way has a name."""
+        """Probe a view's gradient. If it can't run, return None, and note why if it has a name."""
         try:
             return health(forward, region, self.real.counter)
         except Exception as error:  # a model can fail in any way when it is run otherwise
@@ -111,131 +115,148 @@ class Survey:
 def survey(real: Target, region: Region, random: bool) -> Survey:
     """Probe the model on a few samples of `region`: one batch, halved until the device holds it."""
     order, counter = torch.randperm(len(region)).to(region.centre.device), real.counter
-    most = _PROBED_WITH_SOLVER if _solves(cast(Scorer, real.forward)) else _PROBED
+    most = _PROBED_WITH_SOLVER if _runs_solver(cast(Scorer, real.forward)) else _PROBED
     while True:
-        few = region[order[: max(2, min(most, counter.batch_size))]]
+        probed = region[order[: max(2, min(most, counter.batch_size))]]
         try:
-            found = Survey(replace(real, draws=_DRAWS if random else 1))
-            _Surveyor(cast(Scorer, real.forward), few, found).run()
-            return found
+            result = Survey(replace(real, draws=_DRAWS if random else 1))
+            _Surveyor(cast(Scorer, real.forward), probed, result).run()
+            return result
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if len(few) <= 2:
+            if len(probed) <= 2:
                 raise InputError("the device runs out of memory on two samples") from None
-            counter.batch_size = len(few) // 2
+            counter.batch_size = len(probed) // 2
 
 
-def _solves(model: Scorer) -> bool:
-    """Whether each pass runs a solver, which takes as long as tens of plain ones."""
+def _runs_solver(model: Scorer) -> bool:
+    """Say whether each pass runs a solver, which takes as long as tens of plain ones."""
     return isinstance(model.model, Healed) and model.model.law.iterative
 
 
 class _Surveyor:
-    def __init__(self, model: Scorer, region: Region, found: Survey) -> None:
-        self.model, self.region, self.found = model, region, found
+    """Probes one model on a few samples, and fills in its survey."""
+
+    def __init__(self, model: Scorer, region: Region, survey: Survey) -> None:
+        self.model, self.region, self.survey = model, region, survey
         self.tried: list[Health] = []
         self.causes: list[str] = []
         self.dead = torch.zeros_like(region.centre, dtype=torch.bool)
         """The input values that have no gradient in any view that is sure to run."""
 
     def run(self) -> None:
-        model, found, centre = self.model, self.found, self.region.centre
+        """Fill in the survey: the exact view first, then each other that gives a new gradient."""
+        model, survey = self.model, self.survey
         if is_black_box(model.model):
-            found.views.append(View("", found.real))
-            found.sound, found.differentiable, found.black_box = False, False, True
+            survey.views.append(View("", survey.real))
+            survey.sound, survey.differentiable, survey.black_box = False, False, True
             return
-        scores, watched = model(centre), self._watchable()
-        head, softmax = find_head(watched, torch.cat([centre, self.region.random()])) or (
-            None,
-            False,
-        )
+        scores, watched = model(self.region.centre), self._watchable()
+        points = torch.cat([self.region.centre, self.region.random()])
+        head, softmax = find_head(watched, points) or (None, False)
         exact: forwards.Scores = model
-        plain: forwards.Scores = watched
+        watched_exact: forwards.Scores = watched
         if softmax:
-            exact = plain = forwards.intercepted(watched, Surrogate, head)
-        elif (scores >= 0).all() and torch.allclose(scores.sum(1), scores.new_ones(()), atol=1e-3):
-            exact, plain = forwards.logged(model), forwards.logged(watched)
-        if (state := found.health("exact gradient", exact, self.region)) is None:
-            state, exact = Health(torch.zeros_like(centre), 1, 0, False), forwards.detached(exact)
-        self.tried.append(state)
-        found.sound, found.differentiable = state.sound, state.zero < 1
-        target = self._fastest(exact, state)
-        found.views.append(View("", target))
-        found.watchable = target if watched is model else replace(found.real, forward=plain)
-        self.dead = dead_values(target, self.region, state)
+            exact = watched_exact = forwards.intercepted(watched, Surrogate, head)
+        elif _are_probabilities(scores):
+            exact, watched_exact = forwards.logged(model), forwards.logged(watched)
+        exact_health = survey.health("exact gradient", exact, self.region)
+        if exact_health is None:
+            exact_health = Health(torch.zeros_like(self.region.centre), 1, 0, misleading=False)
+            exact = forwards.detached(exact)
+        self.tried.append(exact_health)
+        survey.sound, survey.differentiable = exact_health.sound, exact_health.zero < 1
+        target = self._fastest(exact, exact_health)
+        survey.views.append(View("", target))
+        survey.watchable = (
+            target if watched is model else replace(survey.real, forward=watched_exact)
+        )
+        self.dead = dead_values(target, self.region, exact_health)
+
         self._inside_the_bounds(exact)
         self._float_twin(watched, exact)
         self._surrogates(watched, head, softmax)
         self._branches(watched)
-        self._add(
-            "jittered", forwards.jittered(cast(forwards.Scores, target.rough.forward), self.region)
-        )
+        rough = cast(forwards.Scores, target.rough.forward)
+        self._add("jittered", forwards.jittered(rough, self.region))
         if isinstance(model.model, Healed):
             self._against_control(model.model)
-        found.findings += _scale_findings(scores, softmax) if model.form == "classes" else ()
-        for finding in _gradient_findings(state, self.causes, found.scores_only):
-            (found.doubts if finding.code == "misleading-gradient" else found.findings).append(
-                finding
-            )
+
+        if model.form == "classes":
+            survey.findings += _scale_findings(scores, softmax)
+        for finding in _gradient_findings(exact_health, self.causes, survey.scores_only):
+            if finding.code == "misleading-gradient":
+                survey.doubts.append(finding)
+            else:
+                survey.findings.append(finding)
 
     def _branches(self, model: Scorer) -> None:
-        found = self.found
-        if not found.differentiable or _solves(model):  # a solver's own tests are no thresholds
+        """Add a view for each side of the model's thresholds on whole samples."""
+        survey = self.survey
+        if not survey.differentiable or _runs_solver(
+            model
+        ):  # a solver's own tests are no thresholds
             return
         try:
             sides = list(sides_of_branches(model, self.region))
         except Exception as error:  # a model can fail in any way when it is watched
             if is_out_of_memory(error):
                 raise
-            found.failures["thresholds"] = brief(error)
+            survey.failures["thresholds"] = brief(error)
             return
         for name, forward in sides:
-            if found.health(name, forward, self.region):
-                found.views.append(View(name, replace(found.real, forward=forward)))
+            if survey.health(name, forward, self.region):
+                survey.views.append(View(name, replace(survey.real, forward=forward)))
 
     def _against_control(self, healed: Healed) -> None:
-        model, found = self.model, self.found
+        """Add the views that are for a healed model."""
+        model, survey = self.model, self.survey
         self._add("controls held", forwards.controls_held(model, healed))
         self._add("low loss", forwards.low_running_loss(model, healed))
         cheap = partial(model.through, healed.unsolved)
-        if _solves(model) and found.health("", cheap, self.region):
-            found.shortcut = View("without the solver", replace(found.real, forward=cheap))
+        if _runs_solver(model) and survey.health("", cheap, self.region):
+            survey.shortcut = View("without the solver", replace(survey.real, forward=cheap))
 
     def _watchable(self) -> Scorer:
+        """Return the model as operations that can be watched, for which TorchScript is traced."""
         if not is_scripted(self.model.model):
             return self.model
         traced = replace(self.model, model=Traced(self.model.model))
-        if self.found.health("TorchScript trace", traced, self.region) is None:
+        if self.survey.health("TorchScript trace", traced, self.region) is None:
             return self.model
-        if self.found.real.draws > 1 or self._agree(traced, self.model):
+        if self.survey.real.draws > 1 or self._agree(traced, self.model):
             return traced
-        self.found.failures["TorchScript trace"] = "it gives other scores than the model"
+        self.survey.failures["TorchScript trace"] = "it gives other scores than the model"
         return self.model
 
     def _agree(self, first: forwards.Scores, second: forwards.Scores) -> bool:
+        """Say whether two views give the same scores on random points of the region."""
         with seeded(0):
             points = self.region.random()
         one, other = first(points), second(points)
         return bool((one - other).norm() <= 1e-4 * other.norm())
 
     def _inside_the_bounds(self, exact: forwards.Scores) -> None:
+        """Add a view just inside the bounds, if values on them have no gradient."""
         inputs, bounds = self.region.centre, self.region.bounds
         if bounds and (self.dead & ((inputs <= bounds[0]) | (inputs >= bounds[1]))).any():
             cause = "it clips its input, so values on a bound have no gradient"
             self._add("inside the bounds", forwards.inward(exact, *bounds), True, cause)
 
     def _float_twin(self, model: Scorer, exact: forwards.Scores) -> None:
+        """Add the views through float weights, if the model has quantised layers."""
         with Dequantised() as probe, suppress(Exception):  # `_add` reports why it can't run
             model(self.region.centre)
         if probe.used:
             twin, cause = dequantised(model), "its layers are quantised"
             if self._add("float twin", twin, True, cause):
                 self.causes.append(cause)
-                both = replace(self.found.real, forward=forwards.borrowing(exact, twin))
-                self.found.views.append(View("float twin's gradient", both))
+                both = replace(self.survey.real, forward=forwards.borrowing(exact, twin))
+                self.survey.views.append(View("float twin's gradient", both))
 
     def _surrogates(self, model: Scorer, head: int | None, softmax: bool) -> None:
+        """Add the views with another backward pass, and note what each works around."""
         if head is not None and not softmax:
             forward = forwards.intercepted(model, Surrogate, head)
             if self._add("logits", forward, True, "its last step disguises its logits"):
@@ -248,7 +269,7 @@ class _Surveyor:
         for name, mode, always, fallback in modes:
             causes: list[str] = []
             noting = forwards.intercepted(model, mode, head, causes)
-            if self.found.health(name, noting, self.region[:2]):
+            if self.survey.health(name, noting, self.region[:2]):
                 cause = _listed(causes) or fallback
                 if self._add(name, forwards.intercepted(model, mode, head), always, cause):
                     self.causes += causes
@@ -257,36 +278,46 @@ class _Surveyor:
         self, name: str, forward: Forward, always: bool = False, cause: str | None = None
     ) -> bool:
         """Add a view if it runs, and gives a gradient that no earlier one does."""
-        state = self.found.health(name, forward, self.region)
-        if state is None or state.zero == 1:
+        probed = self.survey.health(name, forward, self.region)
+        if probed is None or probed.zero == 1:
             return False
-        if name != "low loss" and any(state.resembles(other) for other in self.tried):
+        if name != "low loss" and any(probed.resembles(other) for other in self.tried):
             return False
-        self.tried.append(state)
-        revived = self.dead & (state.gradient != 0)
-        if always or (revived.float().mean() > _REVIVED and not self.found.sound):
+        self.tried.append(probed)
+        revived = self.dead & (probed.gradient != 0)
+        if always or (revived.float().mean() > _REVIVED and not self.survey.sound):
             always, self.dead = True, self.dead & ~revived
-        target = replace(self.found.real, forward=forward)
-        self.found.views.append(View(name, target, always, masked(cause, name) if cause else None))
+        target = replace(self.survey.real, forward=forward)
+        self.survey.views.append(View(name, target, always, masked(cause, name) if cause else None))
         return True
 
-    def _fastest(self, exact: forwards.Scores, state: Health) -> Target:
-        """The exact view in a faster layout and at a lower precision, where those agree."""
-        target, inputs = replace(self.found.real, forward=exact), self.region.centre
-        if not state.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
+    def _fastest(self, exact: forwards.Scores, exact_health: Health) -> Target:
+        """Return the exact view in a faster layout and at a lower precision, where those agree."""
+        target, inputs = replace(self.survey.real, forward=exact), self.region.centre
+        if not exact_health.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
             return target
+
+        def keeps_gradient(forward: Forward, closeness: float) -> bool:
+            probed = self.survey.health("", forward, self.region)
+            return probed is not None and probed.resembles(exact_health, closeness)
+
         faster = fast_forward(exact)
-        found = self.found.health("", faster, self.region)
-        if found and found.resembles(state, 0.99) and self._agree(faster, exact):
+        if keeps_gradient(faster, _LAYOUT_CLOSENESS) and self._agree(faster, exact):
             target = replace(target, forward=faster)
         if can_lower_precision(inputs.device, self.model.dtype):
-            found = self.found.health("", cheap := fast_forward(exact, bfloat16=True), self.region)
-            if found and found.resembles(state, 0.9):
+            cheap = fast_forward(exact, bfloat16=True)
+            if keeps_gradient(cheap, _BFLOAT16_CLOSENESS):
                 return replace(target, cheap=cheap)
         return target
 
 
+def _are_probabilities(scores: Tensor) -> bool:
+    sum_to_one = torch.allclose(scores.sum(1), scores.new_ones(()), atol=1e-3)
+    return bool((scores >= 0).all()) and sum_to_one
+
+
 def masked(cause: str, view: str) -> Finding:
+    """Return the finding that `view` broke samples because `cause` hid their gradient."""
     message = f"The gradient is masked, as {cause}. Attacks that work around this ({view})"
     return Finding(
         "masked-gradient", f"{message} broke samples that the model's own gradient missed."
@@ -307,16 +338,16 @@ def _scale_findings(scores: Tensor, softmax: bool) -> Iterator[Finding]:
         yield Finding("huge-logits", f"{message}, so the attacks used losses that ignore scale.")
 
 
-def _gradient_findings(state: Health, causes: list[str], scores_only: bool) -> Iterator[Finding]:
+def _gradient_findings(probed: Health, causes: list[str], scores_only: bool) -> Iterator[Finding]:
     ending = f", as {_listed(causes)}" if causes else ""
     ending += ". The attacks used its scores alone." if scores_only else "."
-    if state.zero >= 0.1:
+    if probed.zero >= 0.1:
         yield Finding(
-            "zero-gradient", f"The gradient is zero on {state.zero:.0%} of samples{ending}"
+            "zero-gradient", f"The gradient is zero on {probed.zero:.0%} of samples{ending}"
         )
-    if state.nan:
+    if probed.nan:
         yield Finding(
-            "nan-gradient", f"The gradient holds NaN on {state.nan:.0%} of samples{ending}"
+            "nan-gradient", f"The gradient holds NaN on {probed.nan:.0%} of samples{ending}"
         )
-    if state.misleading:
+    if probed.misleading:
         yield Finding("misleading-gradient", f"The gradient fails to predict the loss{ending}")

@@ -52,11 +52,13 @@ from selfhealing.harness.evaluation.trees.witnesses import Witnesses
 SECONDS = {"quick": 2.0, "standard": 20.0, "thorough": 300.0}
 """For each sample."""
 _ANY_GAP, _SMALL_GAP = 1e9, 1e-6
+"""How far from the optimum the solver may stop: at its first solution, or at the best."""
 _AGREEMENT = 1e-4
 """The trees' sum may be this share of its size off the library's, which may add in float32."""
 
 
 def not_exact(cause: Inexact) -> Finding:
+    """Return the finding that says why the trees weren't solved."""
     return Finding("not-exact", f"These trees were searched and not solved, as {cause}.")
 
 
@@ -72,6 +74,8 @@ class Solved:
 
 @dataclass(frozen=True)
 class TreeSolver:
+    """Solves one tree ensemble, sample by sample."""
+
     model: Estimator
     region: Region
     cuts: Cuts
@@ -105,30 +109,32 @@ class TreeSolver:
         """Submit the examples. Raises `Inexact` if a proof rests on a wrong model of the trees."""
         cuts = self.cuts if region is self.region else Cuts(self.model, self.cuts.forest, region)
         amounts, witnesses = isinstance(judge.criterion, Amounts), Witnesses(cuts, self._agrees)
-        arrays = [each.numpy() for each in (region.centre, *region.corners)]
+        centre, low, high = (points.numpy() for points in (region.centre, *region.corners))
         values, proven = cuts.matrix(region.centre), torch.zeros(len(region), dtype=torch.bool)
         finished = torch.ones_like(proven)
         for row in (judge.everyone if amounts else judge.alive).tolist():
-            program = Program(cuts, arrays[0][row], arrays[1][row], arrays[2][row], values[row])
+            program = Program(cuts, centre[row], low[row], high[row], values[row])
             ways, deadline = list(self._ways_to_fail(judge, row)), monotonic() + self.seconds
+            # The way with the most room to fail comes first.
             ways.sort(key=lambda way: -(program.most(way[0]) - way[1]).min())
             settled = [self._settle(program, judge, row, *way, deadline) for way in ways]
             proven[row] = all(settled) and bool(judge.right[row])
             finished[row] = all(settled) or not judge.right[row]
-            for way in ways if amounts else ():
-                finished[row] &= self._raise_error(program, judge, row, *way, deadline)
+            if amounts:
+                for way in ways:
+                    finished[row] &= self._raise_error(program, judge, row, *way, deadline)
             if proven[row] or (amounts and finished[row]):
                 witnesses.add(program)
         witnesses.check()
         return Solved(proven, finished)
 
     def _agrees(self, points: Array, sums: Array) -> bool:
-        """The predicted class leads in the estimator's scores, so these vouch for its answers."""
+        """Say whether the estimator has the scores of `sums`, which vouch for its answers too."""
         rest = _remainder(self.model, torch.from_numpy(points), sums)
         return bool(np.abs(rest - self.base).max() <= self.slack)
 
     def _ways_to_fail(self, judge: Judge, row: int) -> Iterator[tuple[Array, Array]]:
-        """The model may be wrong where, for one of these, weights @ the trees' sum ≥ least."""
+        """Yield each (weights, least) for which weights @ the trees' sum ≥ least may be wrong."""
         label, unit = judge.labels[row].numpy(), np.eye(len(self.base))
         if isinstance(judge.criterion, Amounts):
             for weights in (*unit[:, None], *-unit[:, None]):
@@ -147,7 +153,7 @@ class TreeSolver:
         least: Array,
         deadline: float,
     ) -> bool:
-        """Whether an example was found or ruled out in time."""
+        """Look for an example, and say whether one was found or ruled out in time."""
         least, gap = least - self.slack, _ANY_GAP
         if (vote := self.cuts.forest.unit) and _whole_votes(program, weights, vote):
             # Whole votes add up exactly, and a tie goes to the first class.
@@ -155,11 +161,11 @@ class TreeSolver:
         while judge.right[row] and (program.most(weights) >= least).all():
             if (seconds := deadline - monotonic()) <= 0:
                 return False
-            if (found := program.solve(weights, least, gap, seconds)).x is None:
-                return is_infeasible(found)
-            _submit(judge, row, program.point(found.x))
+            if (solution := program.solve(weights, least, gap, seconds)).x is None:
+                return is_infeasible(solution)
+            _submit(judge, row, program.point(solution.x))
             if judge.right[row]:
-                program.exclude(found.x)
+                program.exclude(solution.x)
                 gap = _SMALL_GAP
         return True
 
@@ -178,9 +184,9 @@ class TreeSolver:
             return True
         if (seconds := deadline - monotonic()) <= 0:
             return False
-        if (found := program.solve(weights, least, _SMALL_GAP, seconds)).x is not None:
-            _submit(judge, row, program.point(found.x))
-        return bool(found.success) or is_infeasible(found)
+        if (solution := program.solve(weights, least, _SMALL_GAP, seconds)).x is not None:
+            _submit(judge, row, program.point(solution.x))
+        return bool(solution.success) or is_infeasible(solution)
 
 
 def _remainder(model: Estimator, points: Tensor, sums: Array) -> Array:
@@ -190,7 +196,7 @@ def _remainder(model: Estimator, points: Tensor, sums: Array) -> Array:
 
 
 def _whole_votes(program: Program, weights: Array, vote: float) -> bool:
-    """Whether each leaf gives the classes that are compared a whole vote, none, or half to each."""
+    """Say whether each leaf gives the compared classes a whole vote, none, or half to each."""
     shares = program.cuts.forest.value[program.leaves][:, weights.any(0)]
     exact = np.isin(shares, [0, vote / 2, vote]).all()
     return bool(exact and np.isin(program.gains(weights), [-vote, 0, vote]).all())

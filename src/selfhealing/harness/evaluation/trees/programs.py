@@ -20,11 +20,13 @@ _PROVEN_INFEASIBLE = "The problem is infeasible"
 
 
 def is_infeasible(solved: Any) -> bool:
-    """Whether the result of `Program.solve` proves that there is no solution."""
+    """Say whether the result of `Program.solve` proves that there is no solution."""
     return bool(solved.status == 2 and solved.message.startswith(_PROVEN_INFEASIBLE))
 
 
 class Program:
+    """The program of one sample."""
+
     def __init__(self, cuts: Cuts, centre: Array, low: Array, high: Array, values: Array) -> None:
         """`values` are what the trees compare at `centre`."""
         self.cuts, self.centre, forest = cuts, centre, cuts.forest
@@ -60,16 +62,16 @@ class Program:
         """Sets of flows that were tried, and may not all run again."""
 
     def gains(self, weights: Array) -> Array:
-        """(leaves, conditions): what each leaf adds to each weighted sum of the scores."""
-        found: Array = self.cuts.forest.value[self.leaves] @ weights.T
-        return found
+        """Return what each leaf adds to each weighted sum of scores, as (leaves, conditions)."""
+        totals: Array = self.cuts.forest.value[self.leaves] @ weights.T
+        return totals
 
     def most(self, weights: Array) -> Array:
-        """An upper bound on each of those sums: every tree's best leaf."""
+        """Return an upper bound on each of those sums, from every tree's best leaf."""
         best = np.full((len(self.cuts.forest.roots), len(weights)), -np.inf)
         np.maximum.at(best, self.trees, self.gains(weights))
-        found: Array = best.sum(0)
-        return found
+        totals: Array = best.sum(0)
+        return totals
 
     def solve(self, weights: Array, least: Array, gap: float, seconds: float) -> Any:
         """Raise the first sum to within `gap` of its most, with each sum at least at `least`."""
@@ -99,13 +101,11 @@ class Program:
         return solved
 
     def point(self, solution: Array) -> Array:
-        """The input that `solution` stands for, with each number moved no further than it must."""
-        point, keys, chosen = self.centre.copy(), self._rules[1], solution[self.flows :] > 0.5
-        columns, cuts, below = (
-            keys[:, 0].astype(int),
-            keys[:, 1].astype(point.dtype),
-            chosen[: len(keys)],
-        )
+        """Return the input that `solution` stands for, moving no number further than it must."""
+        point, keys = self.centre.copy(), self._rules[1]
+        columns, cuts = keys[:, 0].astype(int), keys[:, 1].astype(point.dtype)
+        chosen = solution[self.flows :] > 0.5
+        below = chosen[: len(keys)]
         np.minimum.at(point, columns[below], cuts[below])
         np.maximum.at(point, columns[~below], above(cuts[~below]))
         for group in self.cuts.groups:
@@ -113,6 +113,7 @@ class Program:
         return point
 
     def exclude(self, solution: Array) -> None:
+        """Rule out the leaves of `solution` as a whole, since the model got them right."""
         flows = np.unique(self.leaf_flows)
         self.excluded.append(flows[solution[flows] > 0.5])
 
@@ -122,7 +123,7 @@ class Program:
         cuts, forks, count = self.cuts, self.forks, len(self.forks)
         numeric, places = np.nonzero(np.isfinite(self.switches))
         pairs = np.c_[cuts.number[forks[numeric]], self.switches[numeric, places].astype(float)]
-        keys, own = np.unique(pairs, axis=0, return_inverse=True)
+        keys, cut_of_switch = np.unique(pairs, axis=0, return_inverse=True)
         first_category = self.flows + len(keys)
         width = first_category + max((group.stop for group in cuts.groups), default=0)
         unit = sparse.eye_array(width, format="csr")
@@ -132,7 +133,9 @@ class Program:
         divided = np.flatnonzero(cuts.partition[forks] >= 0)
         owners, categories = np.nonzero(cuts.opens_left[cuts.partition[forks[divided]]])
         rows = np.r_[numeric, even, divided[owners]]
-        columns = np.r_[self.flows + own.ravel(), np.zeros_like(even), first_category + categories]
+        columns = np.r_[
+            self.flows + cut_of_switch.ravel(), np.zeros_like(even), first_category + categories
+        ]
         signs = np.r_[(-1.0) ** places, np.ones(len(even) + len(owners))]
         opens_left = sparse.csr_array((signs, (rows, columns)), (count, width))
         left, right = unit[1 + 2 * np.arange(count)], unit[2 + 2 * np.arange(count)]

@@ -89,19 +89,17 @@ def _beside(program: Program, forks: Array) -> Array:
     """Return points that reach `forks`: on and just above each switch, and in each category."""
     cuts, arrived, points = program.cuts, _reaching(program, forks), []
     rows, places = np.nonzero(np.isfinite(program.switches[forks]))
-    switches, columns = (
-        program.switches[forks[rows], places],
-        cuts.number[program.forks[forks[rows]]],
-    )
+    switches = program.switches[forks[rows], places]
+    columns = cuts.number[program.forks[forks[rows]]]
     for values in (switches, above(switches)):
         points.append(arrived[rows])
         points[-1][np.arange(len(rows)), columns] = values
     partitions = cuts.partition[program.forks[forks]]
     for index, group in enumerate(cuts.groups):
-        own = np.isin(partitions, np.flatnonzero(cuts.group_of == index))
+        in_group = np.isin(partitions, np.flatnonzero(cuts.group_of == index))
         count = group.stop - group.start
-        points.append(arrived[own].repeat(count, 0))
-        points[-1][:, group] = np.tile(np.eye(count), (own.sum(), 1))
+        points.append(arrived[in_group].repeat(count, 0))
+        points[-1][:, group] = np.tile(np.eye(count), (in_group.sum(), 1))
     return np.vstack(points)
 
 
@@ -130,9 +128,9 @@ def _reaching(program: Program, forks: Array) -> Array:
         moved = np.where(sides[astray], above(switch), switch)
         points[rows[astray], cuts.number[nodes[astray]]] = moved
         for index, group in enumerate(cuts.groups):
-            own = np.isin(cuts.partition[nodes], np.flatnonzero(cuts.group_of == index))
-            left = cuts.opens_left[cuts.partition[nodes[own]], group]
-            ruled_out[rows[own], group] |= left == sides[own, None]
+            in_group = np.isin(cuts.partition[nodes], np.flatnonzero(cuts.group_of == index))
+            left = cuts.opens_left[cuts.partition[nodes[in_group]], group]
+            ruled_out[rows[in_group], group] |= left == sides[in_group, None]
     for group in cuts.groups:
         chosen = (points[:, group] - 2 * ruled_out[:, group]).argmax(1)
         points[:, group] = np.eye(group.stop - group.start)[chosen]
