@@ -89,4 +89,5 @@ def _radius(region: Region, distance: Tensor, gap: Tensor, slope: Tensor) -> Ten
     """Take Newton's step for the radius at which the gap to the boundary closes, within limits."""
     stride = torch.where(distance > 0, distance, 4 * region.radius)
     step = torch.where(slope > 0, gap / slope, gap.sign() * stride)
-    return distance + step.clamp(-0.3 * distance, stride)
+    # An estimator's scores are in float64, whatever its inputs are in.
+    return distance + step.to(distance).clamp(-0.3 * distance, stride)
