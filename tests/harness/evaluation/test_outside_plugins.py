@@ -129,3 +129,44 @@ def test_a_modality_runs_from_an_experiment_file(tmp_path, command):
     leads = [(a - n, a, n) for a in range(5) for n in range(5) if a != n]
     safe = sum(lead > 2 if lead > 0 else max(n - 2, 0) >= a for lead, a, n in leads)
     assert (row["clean"]["value"], row["robust"]["value"]) == (1, safe / len(leads))
+
+
+OWN_READER = """
+from selfhealing.api.modality import ModelAndData
+
+class Polls(Ballots):
+    default_threats = (1,)
+
+    @classmethod
+    def accepts_dataset(cls, dataset):
+        return dataset is Election
+
+    @classmethod
+    def experiment_model(cls, spec):
+        return Election()
+
+    @classmethod
+    def experiment_threat(cls, spec):
+        return Lose(lost=spec)
+
+    @classmethod
+    def load_experiment(cls, experiment, device, cache):
+        return ModelAndData(Majority(), experiment.data.load(), cls(), (), "losing votes")
+
+@sh.hookimpl
+def register_modalities():
+    yield sh.Ref("polls", Polls)
+"""
+
+
+def test_a_modality_that_accepts_the_data_set_reads_the_experiment(tmp_path, command):
+    (tmp_path / "polls.py").write_text(MODALITY + OWN_READER)
+    (tmp_path / "exp.toml").write_text(
+        "plugins = ['polls.py']\ndata = 'election'\nmodel = 'majority'\ndefences = []"
+    )
+    status, shown, stderr = command("run", tmp_path / "exp.toml", "--out", tmp_path / "o", "--json")
+    assert status == 0, stderr
+    (row,) = json.loads(shown)["rows"]
+    assert row["threat"] == {"name": "lose", "lost": 1}
+    # A tie goes to the noes, so only the four ballots that the ayes lead by one can be turned.
+    assert row["robust"]["value"] == 16 / 20
