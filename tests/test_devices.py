@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import selfhealing as sh
 from selfhealing.api.scores import placement
-from selfhealing.harness.inputs.outside import Given, as_tensors
+from selfhealing.harness.inputs.outside import Arguments, as_tensors
 
 
 class NoFloat64(TorchFunctionMode):
@@ -232,7 +232,7 @@ def test_a_function_gets_its_batches_on_the_datas_device():
     """The meta device stands in for any that isn't the CPU."""
     x, y = torch.rand(4, 3, device="meta"), torch.zeros(4)
     for data in ((x, y), TensorDataset(x, y), DataLoader(TensorDataset(x, y))):
-        given = as_tensors(Given(torch.relu, data, None, None, None), amounts=False)
+        given = as_tensors(Arguments(torch.relu, data, None, None, None), amounts=False)
         assert placement(given.model) == (x.device, None)
 
 
