@@ -19,15 +19,15 @@ _TABLES = {
     "Every experiment": "selfhealing.harness.runs.kinds:Experiment",
     "Robustness": f"{_HARNESS}.robustness.experiment:Robustness",
     "A defence": f"{_HARNESS}.robustness.experiment:Defence",
-    "Smoothing": "selfhealing.harness.healing.smoothing:Smoothing",
-    "Tuning": "selfhealing.harness.healing.settings:Tuning",
+    "Smoothing": "selfhealing.api.heal_settings:Smoothing",
+    "Tuning": "selfhealing.api.heal_settings:Tuning",
     "A norm ball": "selfhealing.api.threat:Ball",
     "Retention": f"{_HARNESS}.retention.experiment:Retention",
     "Requirements": f"{_HARNESS}.requirements.experiment:Requirements",
     "Clients": f"{_HARNESS}.requirements.clients:Clients",
     "Navigation": f"{_HARNESS}.requirements.navigation.study:Navigation",
 }
-_FILLED_IN = {"kind", "embedding", "controller"}
+_FILLED_IN = {"kind", "method", "embedding", "controller"}
 """Keys that get their default before their schema checks them."""
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import selfhealing as sh
 from selfhealing._internal.registry.lookup import build, installed
-from selfhealing.api.data import IGNORED
+from selfhealing.api.labels import IGNORED
 from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC

@@ -23,6 +23,8 @@ from .errors import InputError as InputError
 from .hooks import Ref as Ref
 from .hooks import Specifications as Specifications
 from .hooks import hookimpl as hookimpl
+from .method import Fitting as Fitting
+from .method import Method as Method
 from .modality import Evidence as Evidence
 from .modality import Finding as Finding
 from .modality import Judging as Judging
@@ -39,6 +41,7 @@ from .retention import Policy as Policy
 from .retention import Simulator as Simulator
 from .table import GroupedTable as GroupedTable
 from .table import TableSource as TableSource
+from .task import PredictionTask as PredictionTask
 from .text import Rewriter as Rewriter
 from .text import TextModel as TextModel
 from .text import TextSource as TextSource

@@ -11,6 +11,7 @@ from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing.api.criterion import Criterion, Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.region import Region
+from selfhealing.api.tasks import Classes
 
 __all__ = [
     "Attack",
@@ -64,7 +65,7 @@ class Target:
     """Calls that each answer is averaged over. It is above 1 for a random model."""
     cheap: Forward | None = None
     """The same function at reduced precision, where the hardware gains by that."""
-    criterion: Criterion = field(default_factory=Criterion)
+    criterion: Criterion = field(default_factory=Classes)
     """What the attacker must achieve. `gradient` and `margins` go by it."""
 
     @property

@@ -15,6 +15,12 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Splits
 
+INPUT = "input"
+"""The name of the site at the model's input."""
+
+_DEEP_LAYERS = 8
+"""With this many layers before the head, there are enough activations between linear controls."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -41,12 +47,12 @@ class Site:
         return self.positions * self.features
 
     def state(self, tensor: Tensor) -> Tensor:
-        """The model's own tensor as (batch, positions, features); a view where possible."""
+        """Return the model's tensor as (batch, positions, features); a view where possible."""
         moved = self._moved(tensor)
         return moved[:, None] if moved.ndim == 2 else moved.flatten(1, -2)
 
     def tensor(self, state: Tensor, like: Tensor) -> Tensor:
-        """The inverse of `state`, with the shape, type and memory layout of `like`."""
+        """Undo `state`, and give the result the shape, type and memory layout of `like`."""
         shaped = state.reshape(self._moved(like).shape).to(like.dtype)
         if like.ndim == 1:
             return shaped[:, 0]
@@ -80,7 +86,7 @@ def masked(mask: Tensor | None) -> Iterator[None]:
 
 
 def real_positions(state: Tensor) -> Tensor:
-    """(batch, positions), False at padding. Whatever mixes positions during a rollout must ask."""
+    """Return (batch, positions), False at padding. Code that mixes positions must ask this."""
     mask: Tensor | None = getattr(_thread, "mask", None)
     if mask is None:
         return torch.ones(state.shape[:2], dtype=torch.bool, device=state.device)
@@ -94,7 +100,7 @@ class Fit(Protocol):
         """Take in one batch of clean states, which holds no padding."""
 
     def projection(self, share: float) -> nn.Module:
-        """A module that maps a state to the nearest point of the embedding.
+        """Return a module that maps a state to the nearest point of the embedding.
 
         `share`, from 0 to 1, is how much of the clean states' variance to keep. It applies
         when the embedding's own options leave its size open.
@@ -134,6 +140,16 @@ class Rollout:
         """Run the model once, steering each site in turn, and return its output."""
         return self.run(steer)
 
+    def uncontrolled(self) -> tuple[list[Tensor], Any]:
+        """Run the model without control. Return every site's state, and the output."""
+        states: list[Tensor] = []
+
+        def keep(_index: int, state: Tensor) -> Tensor:
+            states.append(state.clone())  # the model may go on to change it in place
+            return state
+
+        return states, self.run(keep)
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -143,6 +159,36 @@ class Affine:
     offset: Tensor
     then: Callable[[Tensor], Tensor] | None = None
     """What follows while the law trains. It takes a tensor with the features on axis 1."""
+
+
+class LinearProjection(nn.Module):
+    """A projection on an affine subspace, which `pid` and the choice of ranks can look into."""
+
+    site: Site
+    mean: Tensor
+    basis: Tensor
+    """Orthonormal columns that span the subspace of the features, or of the whole state."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether it keeps every direction, and so changes no state."""
+        return self.basis.shape[1] == len(self.basis)
+
+
+class PositionProjection(LinearProjection):
+    """A linear projection that also has a subspace across the positions."""
+
+    def across(self, state: Tensor) -> Tensor:
+        """Project `state` in its position axes alone."""
+        raise NotImplementedError
+
+
+class AffineProjection(nn.Module):
+    """A learned affine map. It scales itself, so that a controller adds no gain to it."""
+
+    def affine(self) -> Affine | None:
+        """Return the map as a matrix, so that it can be merged into the layer before it."""
+        raise NotImplementedError
 
 
 class Law(nn.Module):
@@ -156,15 +202,15 @@ class Law(nn.Module):
         self.projections = nn.ModuleList(projections)
 
     def steer(self, index: int, state: Tensor) -> Tensor:
-        """The controlled state at the site `index`."""
+        """Return the controlled state at the site `index`."""
         raise NotImplementedError
 
     def affine(self, index: int) -> Affine | None:
-        """`steer` as a matrix, if it is one. It can then be merged into the layer before it."""
+        """Return `steer` as a matrix, if it is one. It is then merged into the layer before it."""
         return None
 
     def forward(self, rollout: Rollout) -> Any:
-        """The output of the model's last rollout, which must be the controlled one."""
+        """Return the output of the model's last rollout, which must be the controlled one."""
         return rollout(self.steer)
 
 
@@ -176,7 +222,7 @@ class DetectingLaw(Law):
     `calibration` has a value for each held-out sample."""
 
     def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
-        """The controlled output, and the (batch, errors) that the control was set from."""
+        """Return the controlled output, and the (batch, errors) that the control was set from."""
         raise NotImplementedError
 
     def with_p_values(self, rollout: Rollout) -> tuple[Any, Tensor]:
@@ -219,16 +265,44 @@ class ModelSummary:
     deep: bool
     """Whether those are a deep model's layers, so that a small control at each is enough."""
 
+    @classmethod
+    def of(cls, model: nn.Module, sites: Sequence[Site]) -> "ModelSummary":
+        """Summarise `model` with `sites` as its layers."""
+        weights = sum(weight.numel() for weight in model.parameters())
+        return cls(weights, sites, deep=len(sites) >= _DEEP_LAYERS)
+
 
 @runtime_checkable
 class ModelDependent(Protocol):
     """An embedding or a trainer with options that follow the model, unless they are given."""
 
     def for_model(self, summary: ModelSummary) -> Any:
-        """A copy with those options filled in.
+        """Return a copy with those options filled in."""
 
-        An embedding whose `at_every_layer` is then True is fitted at the summary's sites.
-        """
+
+@runtime_checkable
+class Layerwise(Protocol):
+    """An embedding that may be small enough to go after every layer of a model."""
+
+    @property
+    def at_every_layer(self) -> bool:
+        """Whether to fit it at the sites of the `ModelSummary`, in place of the usual ones."""
+
+
+@runtime_checkable
+class Spectral(Protocol):
+    """An embedding of which one fit serves any share of the variance."""
+
+    def share_apart(self) -> tuple[Embedding, float]:
+        """Return the embedding without the share that its options fix, and that share or 1."""
+
+
+@runtime_checkable
+class PairedController(Protocol):
+    """A controller that works with one embedding alone."""
+
+    embedding: ClassVar[str]
+    """That embedding's name. Without a threat, such a controller is fitted as feedback is."""
 
 
 @runtime_checkable
@@ -246,7 +320,7 @@ class SignalController(Protocol):
     """
 
     def signal_sites(self, sites: Sequence[Site]) -> list[int]:
-        """For each signal, the index of the site whose shape it has."""
+        """Return, for each signal, the index of the site whose shape it has."""
 
     def signals(self, sites: Sequence[Site], states: Sequence[Tensor]) -> list[Tensor]: ...
 

@@ -3,38 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.torch.memory import release_freed_memory
-from selfhealing.api.errors import InputError
+from selfhealing.api.labels import IGNORED as IGNORED
+from selfhealing.api.labels import class_labels as class_labels
+from selfhealing.api.task import PredictionTask
+from selfhealing.api.tasks import task_of_labels
 
-IGNORED = -100
-"""In a multi-label row: the class counts as neither present nor absent."""
 _LARGE_BATCH_VALUES = 2**22
-
-
-def class_labels(labels: Tensor) -> Tensor:
-    """Labels as class numbers, from a vector, a column or one-hot rows.
-
-    Other rows of 0 and 1 are a multi-label task's, and stay as they are.
-    """
-    binary = labels.ndim == 2 and bool(
-        ((labels == 0) | (labels == 1) | (labels.long() == IGNORED)).all()
-    )
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif binary and (labels.sum(1) == 1).all():
-        labels = labels.int().argmax(1)
-    elif labels.ndim != 1 and not binary:
-        raise InputError(
-            f"labels must be classes or rows of 0 and 1, not shape {tuple(labels.shape)}"
-        )
-    if labels.is_floating_point() and (labels % 1 != 0).any():
-        raise InputError(f"labels must be whole numbers, not {labels[labels % 1 != 0][0]:g}")
-    return labels.long()
+"""After reading a batch of this many values, freed memory is handed back to the system."""
 
 
 class Rows(Protocol):
@@ -51,7 +32,7 @@ class PictureRows(Rows, Protocol):
     def paths(self) -> Sequence[Path]: ...
 
     def with_geometry(self, geometry: Callable[[Any], Tensor]) -> "PictureRows":
-        """The same files, resized and cropped by a model's own function when they are read."""
+        """Return the same files, to be resized and cropped by a model's function when read."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +47,15 @@ class Listed:
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs with class labels. Bytes are pixels, and come out divided by 255."""
+    """Inputs with their labels. Bytes are pixels, and come out divided by 255."""
 
     source: Rows
     labels: Tensor
     """The label of every row of `source`."""
     ids: Tensor
     """The rows of `source` that are in this set. They identify samples across runs."""
+    named_task: PredictionTask | None = None
+    """The task that the labels belong to, if their type and shape don't tell it."""
 
     @classmethod
     def of(cls, source: Rows, labels: Tensor) -> "Samples":
@@ -81,12 +64,17 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def task(self) -> PredictionTask:
+        """What the labels mean, and so what a wrong answer is."""
+        return self.named_task or task_of_labels(self.labels)
+
     def part(self, rows: Tensor | slice) -> "Samples":
-        """The samples at `rows`, still unread."""
+        """Return the samples at `rows`, still unread."""
         return replace(self, ids=self.ids[rows])
 
     def take(self, rows: Tensor | slice = slice(None)) -> tuple[Any, Tensor]:
-        """The inputs and labels at `rows`."""
+        """Return the inputs and labels at `rows`."""
         ids = self.ids[rows]
         inputs = self.source[ids]
         on_demand = isinstance(inputs, Tensor) and not isinstance(self.source, Tensor)
@@ -96,12 +84,12 @@ class Samples:
         return inputs / 255 if pixels else inputs, self.labels[ids]
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the set. Shuffling draws on torch's global generator."""
+        """Make one pass over the set. Shuffling draws on torch's global generator."""
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
         return map(self.take, order.split(size))
 
     def split(self, count: int, seed: int) -> tuple["Samples", "Samples"]:
-        """A seeded random subset of `count` samples and the rest, both in their first order."""
+        """Return a seeded random subset of `count` samples and the rest, in their first order."""
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         chosen, rest = (self.ids[part.sort().values] for part in (order[:count], order[count:]))
         return replace(self, ids=chosen), replace(self, ids=rest)
@@ -109,7 +97,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Splits:
-    """A classification task."""
+    """A data set's training and test samples."""
 
     train: Samples
     test: Samples
@@ -125,9 +113,14 @@ class Splits:
     """Inputs from where the model will run. Their labels mean nothing."""
 
     def mapped(self, change: Callable[[Samples], Samples]) -> "Splits":
-        """The task with `change` made to each of its parts."""
+        """Return the data set with `change` made to each of its parts."""
         whole = self.undivided and change(self.undivided)
         return replace(self, train=change(self.train), test=change(self.test), undivided=whole)
+
+    @property
+    def task(self) -> PredictionTask:
+        """What the labels mean. A trainer takes its loss from this."""
+        return self.test.task
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -156,7 +149,7 @@ class Model(Protocol):
         """Whether `build` gives a trained model, so that no trainer runs by default."""
 
     def build(self, data: Splits) -> nn.Module:
-        """A module from raw inputs to class scores. Any normalisation is inside it."""
+        """Return a module from raw inputs to class scores. Any normalisation is inside it."""
 
 
 @runtime_checkable
@@ -167,3 +160,35 @@ class Trainer(Protocol):
         For tensors these are a module and `Splits`, of which it learns from `train`. It may
         return a record of how training went, and `heal` keeps one that maps names to numbers.
         """
+
+
+@runtime_checkable
+class TaskTrainer(Protocol):
+    """A trainer that says whether it takes its loss from `Splits.task`."""
+
+    fits_any_task: ClassVar[bool]
+    """If False, as for any other trainer, `heal` gives it only classifiers."""
+
+
+@runtime_checkable
+class ThreatTrainer(Protocol):
+    """A trainer whose attack can be given any threats."""
+
+    threats: tuple[Any, ...]
+    """The threats that it attacks with, which `heal` sets. Each batch meets one of them."""
+
+
+@runtime_checkable
+class DisturbingTrainer(Protocol):
+    """A trainer that teaches a model to keep its own answers under random disturbances."""
+
+    def disturbed(self, inputs: Tensor, bounds: tuple[Any, Any] | None) -> Tensor:
+        """Return a copy of `inputs` in which each sample has met one disturbance."""
+
+
+@runtime_checkable
+class PredictableTrainer(Protocol):
+    """A trainer that can say beforehand how much work it will do."""
+
+    def passes(self, model: nn.Module, samples: Samples) -> float:
+        """Estimate the work of training on `samples`, in forward passes of one sample."""

@@ -93,6 +93,11 @@ class Specifications:
         raise NotImplementedError
 
     @_hookspec
+    def register_methods(self) -> Iterable[Ref]:
+        """Methods of healing, of which `heal` chooses one: `method.Method`."""
+        raise NotImplementedError
+
+    @_hookspec
     def register_modalities(self) -> Iterable[Ref]:
         """Kinds of input, with how they are scored and attacked: `modality.Modality`."""
         raise NotImplementedError
@@ -105,6 +110,11 @@ class Specifications:
     @_hookspec
     def register_policies(self) -> Iterable[Ref]:
         """Ways to choose a service's model over time: `retention.Policy`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def register_tasks(self) -> Iterable[Ref]:
+        """What a model's labels and outputs mean: `task.PredictionTask`."""
         raise NotImplementedError
 
     @_hookspec
@@ -130,9 +140,11 @@ HOOKS = {
     "embedding": "register_embeddings",
     "experiment": "register_experiments",
     "kind": "register_kinds",
+    "method": "register_methods",
     "modality": "register_modalities",
     "model": "register_models",
     "policy": "register_policies",
+    "task": "register_tasks",
     "threat": "register_threats",
     "trainer": "register_trainers",
 }

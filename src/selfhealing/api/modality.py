@@ -12,9 +12,11 @@ from selfhealing._internal.tables.encoding import Encoding
 from selfhealing.api.attack import PassCounter
 from selfhealing.api.control import Law, Site
 from selfhealing.api.criterion import Criterion
-from selfhealing.api.data import Listed, Samples, Splits, class_labels
+from selfhealing.api.data import Listed, Samples, Splits
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import class_labels
 from selfhealing.api.options import Plugin
+from selfhealing.api.task import PredictionTask
 from selfhealing.api.threat import Bounds
 
 if TYPE_CHECKING:
@@ -142,6 +144,10 @@ class Modality(Plugin):
         if len(inputs) != len(labels):
             raise InputError(f"there are {len(inputs)} inputs but {len(labels)} labels")
         return Samples.of(Listed(list(inputs)), class_labels(torch.as_tensor(labels)))
+
+    def task_of(self, samples: Samples) -> PredictionTask:
+        """Return what the labels of `samples` mean, and so what a wrong answer is."""
+        return samples.task
 
     def threat(self, spec: Any) -> Any:
         """Turn what the user gave as `threat` into a threat plugin's name or table."""

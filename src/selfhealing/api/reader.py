@@ -15,6 +15,7 @@ from selfhealing._internal.torch.fast import can_lower_precision, in_bfloat16
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.tasks import Classes
 
 Text = tuple[str, ...]
 """One text, or a pair such as a premise and a hypothesis."""
@@ -250,7 +251,7 @@ class TextTarget:
     """If set, passes run in bfloat16, and again in full where the top two scores are this close."""
     forward: int = 0
     backward: int = 0
-    criterion: Criterion = field(default_factory=Criterion)
+    criterion: Criterion = field(default_factory=Classes)
     reached: set[Text] = field(default_factory=set)
     """Where an attack notes the texts that it had edits for, even if it proposes them unchanged."""
     repeats: int = 0

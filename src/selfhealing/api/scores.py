@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfhealing.api.data import IGNORED
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import IGNORED
 
 _SCORE_NAMES = ("logit", "scores", "class_scores", "probs", "probabilities", "log_probs")
 P_VALUE = "p_value"

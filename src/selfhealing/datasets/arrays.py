@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
 
-from selfhealing.api.data import Samples, Splits, class_labels
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError, brief
+from selfhealing.api.labels import class_labels
 from selfhealing.datasets.left_out import left_out
 from selfhealing.datasets.own import TEST_NAMES, TRAIN_NAMES, OwnData
 

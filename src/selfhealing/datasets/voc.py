@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import torch
 from pydantic import Field, PositiveInt
 
-from selfhealing.api.data import IGNORED, Samples, Splits
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError, brief
+from selfhealing.api.labels import IGNORED
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.datasets.download import unpacked
 from selfhealing.datasets.pictures import Pictures

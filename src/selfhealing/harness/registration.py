@@ -16,6 +16,13 @@ def register_modalities() -> Iterator[Ref]:
 
 
 @hookimpl
+def register_methods() -> Iterator[Ref]:
+    target = f"{_HARNESS}.text.against_threat:TextThreatMethod"
+    summary = "Texts: mends words, corrects states and lets words vote, against an attack"
+    yield Ref("text-threat", target, summary, ("transformers",), extra("text"))
+
+
+@hookimpl
 def register_kinds() -> Iterator[Ref]:
     for name, summary in (
         ("robustness", "Heals a model, attacks it, and says whether that helped"),

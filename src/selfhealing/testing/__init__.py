@@ -9,7 +9,16 @@ from pydantic import BaseModel
 from selfhealing._internal.registry.lookup import build, installed, plugin_kind
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
-from selfhealing.testing import attacks, control, defences, learning, retention, statements
+from selfhealing.testing import (
+    attacks,
+    control,
+    defences,
+    learning,
+    methods,
+    retention,
+    statements,
+    tasks,
+)
 
 __all__ = ["Unchecked", "assert_conforms", "problems"]
 
@@ -25,9 +34,11 @@ _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "embedding": control.check_embedding,
     "experiment": statements.check_experiment,
     "kind": statements.check_kind,
+    "method": methods.check_method,
     "modality": attacks.check_modality,
     "model": learning.check_model,
     "policy": retention.check_policy,
+    "task": tasks.check_task,
     "threat": attacks.check_threat,
     "trainer": learning.check_trainer,
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build
-from selfhealing.api.control import Controller, DeadBandLaw, Embedding
+from selfhealing.api.control import Controller, DeadBandLaw, Embedding, PairedController
 from selfhealing.api.errors import brief
 from selfhealing.harness.healing.files import restored_law, to_record
 from selfhealing.harness.healing.heal import heal
@@ -27,7 +27,8 @@ def check_embedding(embedding: Any) -> Iterator[str]:
 
 def check_controller(controller: Any) -> Iterator[str]:
     toys.expect(controller, Controller)
-    embedding = getattr(controller, "embedding", {"name": "pca", "rank": 5})
+    paired = isinstance(controller, PairedController)
+    embedding = controller.embedding if paired else {"name": "pca", "rank": 5}
     yield from _check_loop(build("embedding", embedding), controller)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.registry.lookup import build
-from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
+from selfhealing.api.data import Dataset, DisturbingTrainer, Model, Samples, Splits, Trainer
 from selfhealing.api.requirements import Batch, Constraint, Part, Task
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.table import TableSource
@@ -82,7 +82,7 @@ def check_trainer(trainer: Any) -> Iterator[str]:
         return model.eval()
 
     inputs, labels = data.train.take()
-    if hasattr(trainer, "disturbed"):  # it learns the model's own answers, and not the labels
+    if isinstance(trainer, DisturbingTrainer):  # it learns the model's own answers
         build("trainer", {"name": "erm", "epochs": 100}).train(first, data)
         inputs, labels = trainer.disturbed(inputs.repeat(8, 1, 1, 1), data.bounds), labels.repeat(8)
     if not task_loss(trained()(inputs), labels) < task_loss(first(inputs), labels):

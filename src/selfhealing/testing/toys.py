@@ -1,6 +1,7 @@
 """The small models and data that plugins are checked on."""
 
 from collections.abc import Callable, Iterable
+from itertools import permutations
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ def language_model() -> Reader:
     import transformers
 
     vocabulary = {word: n for n, word in enumerate(("[PAD]", "[UNK]", *_WORDS))}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -49,6 +50,16 @@ def language_model() -> Reader:
 def sentences() -> Texts:
     texts = [(f"the {thing} seems {verdict}",) for thing in _WORDS[1:4] for verdict in _WORDS[5:]]
     return Texts.of([*texts, ("",), ("?!",)], torch.arange(len(texts) + 2) % 2)
+
+
+def reviews() -> Texts:
+    """Return enough different texts to hold some out."""
+    texts = [(" ".join(words),) for words in permutations(_WORDS[1:], 3)]
+    return Texts.of(texts, torch.tensor(["wonderful" in text for (text,) in texts]).long())
+
+
+def segmenter() -> nn.Module:
+    return nn.Conv2d(1, 3, 3, padding=1).eval()
 
 
 def repeats(work: Callable[[], Iterable[Tensor]]) -> bool:

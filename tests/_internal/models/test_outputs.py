@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api.data import IGNORED
+from selfhealing.api.labels import IGNORED
 from selfhealing.api.scores import task_loss
 
 QUICK = {"eps": 0.1, "attacks": [{"name": "pgd", "steps": 5}]}

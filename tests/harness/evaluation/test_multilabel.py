@@ -5,12 +5,12 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.api.criterion import MultiLabel
+from selfhealing.api.tasks import SeveralLabels
 
 
 def test_average_precision_equals_scikit_learns_with_ties_and_repeats():
     labels, scores = torch.rand(80, 4) < 0.3, torch.randn(80, 4).round(decimals=1)
-    measure = MultiLabel().aggregate(labels.long(), scores)
+    measure = SeveralLabels().aggregate(labels.long(), scores)
     for rows in (np.arange(80), np.random.default_rng(0).choice(80, 80)):
         assert measure(torch.tensor(rows)) == pytest.approx(
             average_precision_score(labels[rows], scores[rows])

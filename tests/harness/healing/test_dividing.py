@@ -5,7 +5,7 @@ import torch
 
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples
-from selfhealing.harness.healing import dividing
+from selfhealing.harness.healing import hold_out as dividing
 
 
 @pytest.mark.parametrize("count", [60, 900])

@@ -6,7 +6,8 @@ from scipy import stats
 from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.healing.smoothing import Vote
+from selfhealing.api.heal_settings import Smoothing
+from selfhealing.plugins.smoothing.vote import Vote
 
 THREAT = {"norm": "linf", "eps": 0.12}
 
@@ -78,7 +79,7 @@ def test_a_linear_classifiers_certificate_is_just_inside_its_true_distance():
     model.weight.data = torch.tensor([[1.0, 0.0]])
     x = torch.stack([gap, gap], 1)
     plain = sh.heal(model, x, embedding={"name": "pca", "rank": 2}, bounds=None)
-    smoothed = plain.with_outer(Vote.of({"sigma": 0.25, "draws": 20_000}))
+    smoothed = plain.with_outer(Vote(Smoothing(sigma=0.25, draws=20_000)))
     classes, radii = smoothed.certify(x)
     assert classes.tolist() == [0] * 5 + [-1] + [1] * 5
     assert (radii <= gap.abs() + 1e-3).all()

@@ -243,7 +243,7 @@ def test_case_85_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, rev
         ({"eps": 0.1}, "not a norm"),
         ({"threat": "edits", "trainer": "lora"}, "would ignore the threat"),
         ({"threat": "edits", "trainer": {"attack": "single-slip"}}, "an attack of its own"),
-        ({"threat": "edits", "trainer": {"minutes": 2}, "minutes": 1}, "minutes is for"),
+        ({"threat": "edits", "trainer": {"minutes": 2}, "minutes": 1}, "minutes .*differ"),
     ],
 )
 def test_case_85_an_option_that_would_be_dropped_is_refused(

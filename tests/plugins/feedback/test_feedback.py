@@ -117,9 +117,15 @@ def test_with_nothing_to_gain_it_says_so_and_does_nothing(mlp, digits):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shifted": torch.rand(9, 1, 8, 8), "embedding": "pca"}, "shifted is for feedback"),
+        (
+            {"shifted": torch.rand(9, 1, 8, 8), "embedding": "pca"},
+            "shifted doesn't apply .* It is for feedback",
+        ),
         ({"shifted": torch.rand(9, 1, 7, 7)}, "shifted inputs have shape"),
-        ({"disturbances": "gaussian-noise", "eps": 0.1}, "give them as the threat"),
+        (
+            {"disturbances": "gaussian-noise", "eps": 0.1},
+            "disturbances doesn't apply to the method threat",
+        ),
         ({"disturbances": lambda rows: rows[:, 0]}, "of its input's shape"),
     ],
 )

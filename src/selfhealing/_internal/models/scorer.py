@@ -1,7 +1,7 @@
 """A user's module as a plain function from inputs to scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing._internal.torch.state import own_random_stream
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import (
-    amount_scores,
     class_scores,
     is_map,
     main_tensor,
@@ -24,7 +23,7 @@ from selfhealing.api.scores import (
 
 
 def run_checked(model: nn.Module, inputs: Tensor) -> Any:
-    """The model's output on a copy of `inputs`, or one line on why they don't fit it."""
+    """Run the model on a copy of `inputs`, or say in one line why they don't fit it."""
     try:
         with own_random_stream(inputs.device):
             return model(inputs.to(placement(model)[1] or inputs.dtype, copy=True))
@@ -41,44 +40,45 @@ class Scorer:
 
     model: nn.Module
     classes: int
+    """The number of columns of the scores."""
     dtype: torch.dtype
+    read: Callable[[Any], Tensor]
+    """Finds the scores in what the model returned."""
+    form: Literal["classes", "pixels", "other"]
+    """Whether those are class scores for each sample, class scores for each pixel, or neither."""
     threshold: float = 0.0
     """For a head with one output: 0 if it is a logit, 0.5 if it is a probability."""
-    form: Literal["classes", "amounts", "pixels"] = "classes"
 
     @classmethod
-    def probe(cls, model: nn.Module, inputs: Tensor, amounts: bool = False) -> "Scorer":
-        """Learn the form of the model's output from a few inputs."""
-        inputs = inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
-        output = run_checked(model, inputs)
-        dtype = placement(model)[1] or inputs.dtype
-        form: Any = "amounts" if amounts else "pixels" if is_map(output) else "classes"
-        plain = cls(model, 0, dtype, form=form)
-        scores, raw = plain.read(output), main_tensor(output) if form == "pixels" else output
-        if len(scores) != len(inputs):
-            raise InputError(
-                f"the model gave {len(scores)} rows of scores for {len(inputs)} inputs"
-            )
-        if amounts or score_tensor(raw).numel() == scores.numel():
-            return replace(plain, classes=scores.shape[1])
-        if not score_tensor(raw).is_floating_point():
-            raise InputError("the model must return class scores, not predicted labels")
-        one = model if form == "classes" else partial(_first_pixel, model)
-        return cls(
-            model, 2, dtype, 0.5 if gives_probabilities(one, inputs.to(dtype)) else 0.0, form
-        )
+    def reading(cls, model: nn.Module, inputs: Tensor, read: Callable[[Any], Tensor]) -> "Scorer":
+        """Make the scorer of a task whose scores are no class scores."""
+        inputs = _few(inputs)
+        scores = _checked_scores(read(run_checked(model, inputs)), inputs)
+        return cls(model, scores.shape[1], placement(model)[1] or inputs.dtype, read, "other")
 
-    def read(self, output: Any) -> Tensor:
-        """The scores in what the model returned."""
-        if self.form == "amounts":
-            return amount_scores(output)
-        return (class_scores if self.form == "classes" else pixel_scores)(output, self.threshold)
+    @classmethod
+    def probe(cls, model: nn.Module, inputs: Tensor) -> "Scorer":
+        """Make the scorer of a classifier or a segmenter, from its output on a few inputs."""
+        inputs = _few(inputs)
+        output, dtype = run_checked(model, inputs), placement(model)[1] or inputs.dtype
+        form: Literal["classes", "pixels"] = "pixels" if is_map(output) else "classes"
+        read = pixel_scores if form == "pixels" else class_scores
+        scores = _checked_scores(read(output), inputs)
+        raw = score_tensor(main_tensor(output) if form == "pixels" else output)
+        if raw.numel() == scores.numel():
+            return cls(model, scores.shape[1], dtype, read, form)
+        # A single output stands for two classes.
+        if not raw.is_floating_point():
+            raise InputError("the model must return class scores, not predicted labels")
+        single = partial(_first_pixel, model) if form == "pixels" else model
+        threshold = 0.5 if gives_probabilities(single, inputs.to(dtype)) else 0.0
+        return cls(model, 2, dtype, partial(read, threshold=threshold), form, threshold)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.through(self.model, inputs)
 
     def through(self, run: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
-        """The scores from `run`, which stands in for the model."""
+        """Return the scores from `run`, which stands in for the model."""
         if len(inputs) == 1:  # a model that ends in `squeeze()` would drop its batch axis
             return self.through(run, torch.cat([inputs, inputs]))[:1]
         with own_random_stream(inputs.device):
@@ -87,3 +87,14 @@ class Scorer:
 
 def _first_pixel(model: nn.Module, inputs: Tensor) -> Tensor:
     return pixel_scores(model(inputs))[:, 1].flatten(1)[:, :1]
+
+
+def _few(inputs: Tensor) -> Tensor:
+    """Return two to four of the inputs: a model that ends in `squeeze()` needs two."""
+    return inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
+
+
+def _checked_scores(scores: Tensor, inputs: Tensor) -> Tensor:
+    if len(scores) != len(inputs):
+        raise InputError(f"the model gave {len(scores)} rows of scores for {len(inputs)} inputs")
+    return scores

@@ -32,10 +32,20 @@ class _Log:
             print(line, file=sys.stderr, flush=True)
 
 
+def _what_is_shown() -> _Shown:
+    silenced = os.environ.get("SELFHEALING_PROGRESS") == "0" or sys.stderr is None
+    return "nothing" if silenced else _shown.get()
+
+
+def announce(work: str, seconds: float) -> None:
+    """Say how long `work` is expected to take, if that is a minute or more."""
+    if seconds >= 60 and _what_is_shown() != "nothing":
+        tqdm.write(f"{work} will take roughly {seconds / 60:.0f} min", sys.stderr)
+
+
 @contextmanager
 def progress_bar(label: str, total: int | None = None, done: int = 0) -> Iterator["tqdm[Any]"]:
-    silenced = os.environ.get("SELFHEALING_PROGRESS") == "0" or sys.stderr is None
-    shown = "nothing" if silenced else _shown.get()
+    shown = _what_is_shown()
     in_log = shown != "nothing" and not sys.stderr.isatty()
     file: Any = _Log() if in_log else sys.stderr
     options: dict[str, Any] = {"leave": False, "bar_format": _FORMAT, "delay": QUIET_SECONDS}

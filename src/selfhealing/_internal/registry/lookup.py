@@ -180,6 +180,13 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
     return plugin
 
 
+def options_of(kind: str, name: str) -> frozenset[str]:
+    """Return the names of the options that a registered plugin takes."""
+    factory = installed().find(kind, name).load()
+    has_options = isinstance(factory, type) and issubclass(factory, BaseModel)
+    return frozenset(factory.model_fields if has_options else ())
+
+
 def name_of(kind: str, plugin: object) -> str:
     """The name under which the plugin's class or function is registered, or else where that is."""
     cls = plugin if isinstance(plugin, FunctionType) else type(plugin)

@@ -14,7 +14,7 @@ from selfhealing._internal.registry.threats import threat_settings, without_targ
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.modality import Finding, Modality
-from selfhealing.api.tasks import criterion_for
+from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.storage import Finished, Record
 from selfhealing.harness.evaluation.chance import near_chance, undecided
@@ -97,11 +97,11 @@ def assemble(
 ) -> Result:
     """Make the result of one model on `samples` under `threat`."""
     labels, untargeted = samples.labels[samples.ids], without_target(threat)
-    criterion = criterion_for(labels)
+    criterion = modality.task_of(samples)
     worst = Samples.of(shards.worst_inputs(modality), labels) if shards.attacked else samples
     table = _sample_table(shards, criterion, labels)
     findings = list(shards.findings.values())
-    if labels.ndim == 1:
+    if type(criterion) is Classes:
         findings += near_chance(table)
     findings += undecided(table)
     table = table.assign(

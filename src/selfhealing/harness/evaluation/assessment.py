@@ -19,7 +19,9 @@ from selfhealing._internal.registry.threats import (
 )
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import check_labels
 from selfhealing.api.modality import Modality
+from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Precomputed
 from selfhealing.harness.core.guard import frozen, restored, shard_seed
 from selfhealing.harness.core.storage import Store
@@ -29,9 +31,7 @@ from selfhealing.harness.evaluation.corrupted import mean_over_sets, sets_for
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import Shard, shuffled_by_content
 from selfhealing.harness.evaluation.worst import worst_case
-from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import columns_by_name
-from selfhealing.harness.inputs.task_labels import check_task
 from selfhealing.harness.inputs.threats import threat_name
 
 _PROBED = 8
@@ -96,7 +96,8 @@ class Assessment:
         outputs, names = scores.shape[1], preparation_of(model).labels
         if names and len(names) != outputs:
             raise InputError(f"the model has {outputs} outputs, but {len(names)} labels")
-        check_task(self.samples.labels[self.samples.ids], scores)
+        task = self.modality.task_of(self.samples)
+        task.check_labels(self.samples.labels[self.samples.ids], scores)
         for member in members(self.threat):
             if isinstance(without_target(member), Precomputed):
                 sets_for(model, self.threat, self.samples, self.seed, self.classes, outputs)
@@ -242,8 +243,8 @@ class Assessment:
         if not isinstance(threat, WithTarget):
             return None
         labels, target = self.samples.labels[self.samples.ids], threat.target
-        if labels.ndim > 1:
-            raise InputError("a target needs one class per sample: not several labels, nor amounts")
+        if type(self.modality.task_of(self.samples)) is not Classes:
+            raise InputError("a target needs one class per sample, as the task classes has")
         if isinstance(target, str):
             if not self.classes:
                 raise InputError(f"the target {target!r} names no one class: give its number")

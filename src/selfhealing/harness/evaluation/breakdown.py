@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from selfhealing.api.criterion import Criterion
+from selfhealing.api.tasks import Classes
 from selfhealing.harness.core.stats import CONFIDENCE, Share, holm
 from selfhealing.harness.evaluation.figures import Figures
 from selfhealing.harness.runs.pages.parts import listed
@@ -27,7 +27,7 @@ def parts_of(figures: Figures, with_clean: bool) -> dict[str, list[dict[str, Any
     def figures_of(rows: pd.DataFrame) -> dict[str, Any]:
         return _as_part(figures.on_rows(rows.index), with_clean)
 
-    if "adversarial_prediction" in table and type(figures.criterion) is Criterion:
+    if "adversarial_prediction" in table and type(figures.criterion) is Classes:
         parts["class"] = [
             {"class": rows["class"].iloc[0] if "class" in rows else label, "label": label}
             | figures_of(rows)

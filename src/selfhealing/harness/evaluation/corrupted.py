@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import check_labels
 from selfhealing.api.threat import CorruptedSet, Precomputed
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.worst import worst_case
-from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import output_columns
 from selfhealing.harness.inputs.published import with_geometry
 

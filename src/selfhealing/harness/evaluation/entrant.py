@@ -9,8 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from selfhealing._internal.models.prepared import preparation_of, runnable
+from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.registry.threats import threat_settings, without_target
 from selfhealing.api.errors import InputError
+from selfhealing.api.task import PredictionTask
+from selfhealing.api.tasks import Amounts
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.evaluation.assessment import Assessment, Candidate
@@ -42,7 +45,9 @@ class Entrant:
         """Read the model, the data and the threat, and refuse them if they don't go together."""
         if isinstance(arguments.model, str | PathLike):
             arguments = replace(arguments, model=pretrained(arguments.model))
-        arguments = as_tensors(arguments, amounts=options["tolerance"] is not None)
+        task = options["task"] and build("task", options["task"], PredictionTask)
+        amounts = options["tolerance"] is not None or isinstance(task, Amounts)
+        arguments = as_tensors(arguments, amounts)
         options = {**options, "bounds": arguments.bounds}
         model = runnable(arguments.model)
         models = [model.model, model] if isinstance(model, Healed) else [model]

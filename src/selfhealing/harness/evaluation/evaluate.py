@@ -35,6 +35,7 @@ def evaluate(
     curve: bool = False,
     rho: float | None = None,
     planted: bool = False,
+    task: Spec | None = None,
     tolerance: float | None = None,
     ignore_index: int | None = None,
     input: int | str | None = None,
@@ -73,6 +74,8 @@ def evaluate(
         rho: Also measure `probabilistic`: the share of samples that are right on all but this
             fraction of uniformly random perturbations.
         planted: Also test whether the attacks find adversarial inputs that are known to exist.
+        task: What the labels and the outputs mean, and so what a wrong answer is: a plugin of your
+            own, or `classes`, `several-labels`, `amounts` or `masks`, which the labels show.
         tolerance: With amounts as labels, the largest error that still counts as right.
         ignore_index: With masks as labels, the value of pixels that don't count, if not 255.
         input: For a model with several inputs, the position or key of the one to attack.
@@ -90,6 +93,7 @@ def evaluate(
         "planted": planted,
         "batch_size": batch_size,
         "tokenizer": tokenizer,
+        "task": task,
         "tolerance": tolerance,
         "ignore_index": ignore_index,
     }

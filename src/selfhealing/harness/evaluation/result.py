@@ -12,6 +12,7 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Finding
+from selfhealing.api.tasks import Classes
 from selfhealing.harness.core.stats import Comparison, Interval, Share
 from selfhealing.harness.evaluation.breakdown import as_frame, column_changes, parts_of, weak_spots
 from selfhealing.harness.evaluation.display import as_text, figure_rows
@@ -47,7 +48,7 @@ class Result:
     """The `forward` and `backward` passes that were made, counted in samples."""
     baseline: "Result | None" = None
     """The result of the model that it is compared with: by default, a healed one's undefended."""
-    criterion: Criterion = field(default_factory=Criterion)
+    criterion: Criterion = field(default_factory=Classes)
     corrupted: bool = False
     """Whether the threat has no attacker, so that `robust` says nothing about one."""
     checked: str = ""

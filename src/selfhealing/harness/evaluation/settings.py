@@ -14,6 +14,7 @@ from selfhealing.api.attack import Attack
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import Number, Options, can_default, parse, with_default
+from selfhealing.api.task import PredictionTask
 from selfhealing.api.threat import Ball, Bounds, Corruption, Precomputed
 from selfhealing.harness.healing.healer import modality_kind
 from selfhealing.harness.inputs.batches import batches
@@ -27,6 +28,8 @@ class Evaluation(Options):
 
     bounds: BoundsField = (0.0, 1.0)
     """The range of valid inputs as [low, high], or "none"."""
+    task: Annotated[PredictionTask, Built("task")] | None = None
+    """What a wrong answer is, for attacks and healing. The default is what the labels show."""
     attacks: tuple[Annotated[Attack, Built("attack")], ...] | None = None
     """Attacks to run in place of the default suite."""
     effort: Effort = "standard"

@@ -16,16 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.attack import PassCounter, Target
+from selfhealing.api.closed_loop import vote_of
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import Samples
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.modality import Evidence, Finding, Modality
-from selfhealing.api.tasks import criterion_for
+from selfhealing.api.tasks import Classes, Targeted
 from selfhealing.harness.core.guard import frozen, repeatable_kernels, restored
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.judge import Judge, Judgement
 from selfhealing.harness.evaluation.stability import RANDOM, instability, stateful
-from selfhealing.harness.healing.smoothing import vote_of
 
 WORST = "adversarial"
 """The key of the worst inputs: in a record's tensors or, if they aren't tensors, in its notes."""
@@ -52,14 +52,14 @@ class Shard:
             inputs, counter = self.modality.prepare(model, inputs)
             labels = labels.to(inputs.device if isinstance(inputs, Tensor) else "cpu")
             aims = labels if self.targets is None else self.targets.to(labels)
-            criterion = criterion_for(labels, self.targets is not None)
+            criterion = self.modality.task_of(self.samples) if self.targets is None else Targeted()
             findings = self._instability(model, inputs, counter, changed_state)
             target = Target(self.modality.scorer(model, inputs), counter, criterion=criterion)
             validate = partial(self.modality.validate_proposals, self.threat)
             judge = Judge(target, validate, inputs, aims, random=RANDOM in findings)
             clean = judge.clean
             if self.targets is not None:  # only samples that are right are worth driving to theirs
-                clean = judge.outcome(inputs, labels, Criterion())
+                clean = judge.outcome(inputs, labels, Classes())
                 judge.right = judge.right.minimum(clean.right)
             evidence, oblivious = self._transfer_and_search(model, judge)
             stages = {"clean": clean, "oblivious": oblivious, "robust": judge.final()}

@@ -152,7 +152,7 @@ def _named(healed: Healed) -> str:
 
 
 def _resized(inputs: _Inputs, size: int) -> _Inputs:
-    return {key: each[torch.arange(size) % len(each)] for key, each in inputs.items()}
+    return {key: batch[torch.arange(size) % len(batch)] for key, batch in inputs.items()}
 
 
 def _call(inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Inputs]:
@@ -202,7 +202,7 @@ def _as_onnx(
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def run(given: _Inputs) -> list[Tensor]:
-        feed = {each.name: given[each.name].cpu().numpy() for each in session.get_inputs()}
+        feed = {port.name: given[port.name].cpu().numpy() for port in session.get_inputs()}
         return [torch.from_numpy(values) for values in session.run(outputs, feed)]
 
     return content, run
@@ -211,8 +211,9 @@ def _as_onnx(
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
 
 
-def _check_agrees(healed: Healed, expected: dict[str, Tensor], found: list[Tensor]) -> None:
-    for (name, wanted), given in zip(expected.items(), found, strict=True):
+def _check_agrees(healed: Healed, expected: dict[str, Tensor], outputs: list[Tensor]) -> None:
+    """Refuse a file whose `outputs` differ from those of the healed model."""
+    for (name, wanted), given in zip(expected.items(), outputs, strict=True):
         gap = torch.inf
         if given.numel() == wanted.numel():
             gap = float((given.cpu().double().flatten() - wanted.cpu().flatten()).abs().max())
@@ -236,7 +237,7 @@ def _tolerance(name: str, wanted: Tensor) -> float:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters log and print pages about their own workings. Their errors still arrive."""
+    """Silence the pages that the exporters print about their workings. Errors still arrive."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -1,7 +1,7 @@
 """`save` and `load`: a fitted controller as one safetensors file, without the model's weights."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,20 +12,24 @@ from torch import Tensor, nn
 
 from selfhealing._internal.models.prepared import runnable
 from selfhealing._internal.registry.lookup import build, installed
-from selfhealing.api.control import Controller, Embedding, Law, Site
+from selfhealing.api.control import INPUT, Controller, Embedding, Law, Site
 from selfhealing.api.errors import InputError
+from selfhealing.api.method import Method
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.core.storage import Record, under
-from selfhealing.harness.healing.embedding_fits import fitted_sites
-from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer, healer_for
-from selfhealing.harness.healing.migrations import as_first_released
-from selfhealing.harness.healing.rollout import INPUT
+from selfhealing.harness.healing.migrations import as_first_released, stored_recipe
+from selfhealing.harness.healing.site_fits import fitted_sites
 
 FORMAT = 2
-"""Format 2 gave feedback a dead band. A file of format 1 opens as it is, without one."""
+"""Format 2 names its method, and gave feedback a dead band. A file of format 1 has neither."""
+_MOST_PROBED = 4096
+"""So many values of the model's output on the probe are stored, which keeps the file small."""
+_PROBE_TOLERANCE = 0.02
+"""The same model's output may differ by this share on another device or in another precision."""
 
 
 def save(healed: Healed, path: str | PathLike[str]) -> None:
@@ -36,11 +40,16 @@ def save(healed: Healed, path: str | PathLike[str]) -> None:
     """
     if not isinstance(healed, Healed):
         raise InputError(f"save takes what heal returned, not {type(healed).__name__}")
-    for kind in ("embedding", "controller"):
-        name = getattr(healed.recipe, kind)["name"]
-        if name not in installed().entries[kind]:
+    recipe = healed.recipe
+    parts = {
+        "method": recipe.method,
+        "embedding": recipe.embedding,
+        "controller": recipe.controller,
+    }
+    for kind, table in parts.items():
+        if (name := table["name"]) not in installed().entries[kind]:
             raise InputError(f"the {kind} {name} isn't registered, so it couldn't be loaded again")
-    if weights_digest(healed.model) != healed.recipe.weights:
+    if weights_digest(healed.model) != recipe.weights:
         raise InputError(
             "the model's weights have changed since it was healed, so the saved controller "
             "would fit neither version: put the earlier weights back, or heal the model again"
@@ -56,32 +65,32 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
     if record.notes["format"] not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
     with frozen(model := runnable(model), 0):
-        recipe = Recipe(**record.notes["recipe"])
-        other = f"{path} was fitted to a different model"
+        recipe = stored_recipe(record.notes)
+        mismatch = f"{path} was fitted to a different model"
         healer = healer_for(model, texts=record.notes["sites"][0].get("tokens", False))
         if weights_digest(model) != recipe.weights:
             saved = record.tensors["behaviour"][0]
             probed = partial(_probed, healer, recipe.input_shape)
             if (old := as_first_released(model, recipe, saved, probed)) is None:
-                raise InputError(f"{other}: the weights differ")
+                raise InputError(f"{mismatch}: the weights differ")
             model = old
         modules = {INPUT, *dict(model.named_modules())}
-        if absent := [
-            site["name"] for site in record.notes["sites"] if site["name"] not in modules
-        ]:
-            raise InputError(f"{other}: this one has no submodule {absent[0]!r}")
+        for site in record.notes["sites"]:
+            if site["name"] not in modules:
+                raise InputError(f"{mismatch}: this one has no submodule {site['name']!r}")
         if not _alike(record.tensors["behaviour"], behaviour(healer, model, recipe.input_shape)):
-            raise InputError(f"{other}: the weights are the same, but the outputs differ")
+            raise InputError(f"{mismatch}: the weights are the same, but the outputs differ")
         return from_record(record, model)
 
 
 def to_record(healed: Healed) -> Record:
+    """Return the tensors and the notes that a saved controller consists of."""
     notes: dict[str, Any] = {
         "format": FORMAT,
         "recipe": asdict(healed.recipe),
         "sites": [asdict(site) for site in healed.sites],
     }
-    tensors = {f"law.{name}": each for name, each in healed.law.state_dict().items()}
+    tensors = {f"law.{name}": tensor for name, tensor in healed.law.state_dict().items()}
     tensors |= healed.outer.stored() if healed.outer else {}
     healer = healer_for(healed.model, texts=healed.sites[0].tokens)
     tensors["behaviour"] = behaviour(healer, healed.model, healed.recipe.input_shape)
@@ -89,15 +98,14 @@ def to_record(healed: Healed) -> Record:
 
 
 def from_record(record: Record, model: nn.Module) -> Healed:
-    recipe = Recipe(**record.notes["recipe"])
-    if recipe.smoothing is None:  # 0.2.0 stored each column's extremes, which are users' cells
-        recipe = replace(recipe, bounds=None)
+    """Rebuild the healed model that `to_record` was given, around `model`."""
+    recipe = stored_recipe(record.notes)
     sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
     embedding = build("embedding", recipe.embedding, Embedding)
     controller = build("controller", recipe.controller, Controller)
     law = restored_law(record, sites, embedding, controller).to(placement(model)[0])
     healed = Healed(model, sites, law.requires_grad_(False), recipe)
-    outer = healer_for(model, texts=sites[0].tokens).outer_control(healed, record.tensors)
+    outer = build("method", recipe.method, Method).outer_control(recipe, record.tensors)
     return healed.with_outer(outer) if outer else healed
 
 
@@ -109,14 +117,14 @@ def restored_law(
         embedding.restore(site, under(f"projections.{index}.", tensors))
         for index, site in enumerate(fitted_sites(sites, controller))
     ]
-    own = {name: each for name, each in tensors.items() if not name.startswith("projections.")}
-    return controller.restore(projections, own)
+    others = {name: tensors[name] for name in tensors if not name.startswith("projections.")}
+    return controller.restore(projections, others)
 
 
 def behaviour(healer: Healer, model: nn.Module, input_shape: Sequence[int] | None) -> Tensor:
-    """Two passes over a fixed input, which tell apart models that share their weights."""
+    """Return two passes over a fixed input, which tell apart models that share their weights."""
     with frozen(model, 0):
-        flat = [_probed(healer, input_shape, model).flatten()[:4096] for _ in range(2)]
+        flat = [_probed(healer, input_shape, model).flatten()[:_MOST_PROBED] for _ in range(2)]
     return torch.stack(flat).float().nan_to_num().cpu()
 
 
@@ -125,8 +133,9 @@ def _probed(healer: Healer, input_shape: Sequence[int] | None, model: nn.Module)
     return torch.zeros(0) if output is None else output
 
 
-def _alike(saved: Tensor, found: Tensor) -> bool:
-    if saved.shape != found.shape:
+def _alike(saved: Tensor, present: Tensor) -> bool:
+    """Return whether two results of `behaviour` may be the same model's."""
+    if saved.shape != present.shape:
         return False
-    random = not torch.allclose(saved[0], saved[1], rtol=1e-3, atol=1e-5)
-    return random or bool((saved - found).norm() <= 0.02 * saved.norm())
+    is_random = not torch.allclose(saved[0], saved[1], rtol=1e-3, atol=1e-5)
+    return is_random or bool((saved - present).norm() <= _PROBE_TOLERANCE * saved.norm())

@@ -23,14 +23,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import Affine, Law, Site
+from selfhealing.api.control import INPUT, Affine, Law, Site
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.healing.hooks import has_own_forward, hooked, replaced
-from selfhealing.harness.healing.rollout import INPUT, bind, did_not_act
+from selfhealing.harness.healing.rollout import bind, did_not_act
 from selfhealing.harness.healing.sites import hookable
 
-_LAYERS = {each.forward for each in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)}
+_LAYERS = {layer.forward for layer in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)}
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Place:
 
 
 class Folds:
+    """Runs a model with its linear controls folded in, and keeps the folded weights."""
+
     def __init__(self, places: Mapping[int, Place]) -> None:
         self.places = places
         """By their indices, the sites whose control can be folded."""
@@ -51,20 +53,25 @@ class Folds:
         return Folds, (self.places,)
 
     @classmethod
-    def found(
+    def find(
         cls, model: nn.Module, sites: Sequence[Site], law: Law, shape: Sequence[int] | None
     ) -> "Folds":
-        linear = [n for n, site in enumerate(sites) if site.name != INPUT and law.affine(n)]
+        """Find the sites that can be folded, by one pass on an input of this `shape`."""
+        linear = [
+            index for index, site in enumerate(sites) if site.name != INPUT and law.affine(index)
+        ]
         return cls(_places(model, sites, linear, shape) if linear and shape is not None else {})
 
     def steps(self, model: nn.Module, law: Law) -> dict[int, "Step"]:
-        """The folds that hold for the model as it is now."""
+        """Return the folds that hold for the model as it is now."""
         steps = {}
         for index, place in self.places.items():
             layer, norm = _module(model, place.layer), place.norm and _module(model, place.norm)
             plain = _is_layer(layer) and (not norm or _is_norm(norm))
-            # Another's hook there must see, and may change, the model's own values.
-            watched = (m._forward_hooks or m._forward_pre_hooks for m in (layer, norm or layer))
+            # Someone else's hook there must see, and may change, the model's own values.
+            watched = (
+                part._forward_hooks or part._forward_pre_hooks for part in (layer, norm or layer)
+            )
             if plain and not any(watched) and (control := law.affine(index)):
                 steps[index] = Step(layer, norm or None, control)
         return steps
@@ -77,11 +84,12 @@ class Folds:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        """The model's output under `law`. Sites without a fold are steered as usual."""
+        """Return the model's output under `law`. Sites without a fold are steered as usual."""
         steps, forwards = self.steps(model, law), {}
         for step, weights in zip(steps.values(), self._weights([*steps.values()]), strict=True):
             forwards[step.layer] = partial(step.run_layer, *weights)
-            forwards |= {step.norm: step.skip_norm} if step.norm else {}
+            if step.norm:
+                forwards[step.norm] = step.skip_norm
         others = [index for index in range(len(sites)) if index not in steps]
         with replaced(forwards):
             if others:
@@ -95,8 +103,9 @@ class Folds:
         return output
 
     def _weights(self, steps: Sequence["Step"]) -> list[tuple[Tensor, Tensor]]:
-        sources = [each for step in steps for each in step.sources() if each is not None]
-        learning = torch.is_grad_enabled() and any(each.requires_grad for each in sources)
+        """Return each step's folded weight and bias, which are kept while nothing changes."""
+        sources = [tensor for step in steps for tensor in step.sources() if tensor is not None]
+        learning = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
         if learning or not steps or any(step.control.then for step in steps):
             return [step.folded() for step in steps]
         content = _Content(sources, [step.norm and step.norm.eps for step in steps])
@@ -111,7 +120,8 @@ class _Content:
     """A copy of some tensors' values, to be compared with a later one."""
 
     def __init__(self, tensors: Sequence[Tensor], settings: Any) -> None:
-        self.settings = settings, [(each.dtype, each.device, each.stride()) for each in tensors]
+        layouts = [(tensor.dtype, tensor.device, tensor.stride()) for tensor in tensors]
+        self.settings = settings, layouts
         with torch.no_grad():
             self.values = torch._utils._flatten_dense_tensors(tensors)
 
@@ -120,7 +130,7 @@ class _Content:
             return False
         if not self.values.is_cpu:
             return bool(self.values.equal(other.values))
-        ours, theirs = (each.values.view(torch.uint8).numpy() for each in (self, other))
+        ours, theirs = (copy.values.view(torch.uint8).numpy() for copy in (self, other))
         return bool(ours.shape == theirs.shape and (ours == theirs).all())  # quicker than torch
 
 
@@ -133,19 +143,22 @@ class Step:
         self.acted = False
 
     def sources(self) -> list[Tensor | None]:
-        """All that `folded` reads."""
-        own = [self.control.matrix, self.control.offset, *self.layer._parameters.values()]
+        """Return all that `folded` reads."""
+        tensors = [self.control.matrix, self.control.offset, *self.layer._parameters.values()]
         if self.norm is None:
-            return own
+            return tensors
         statistics = self.norm._buffers["running_mean"], self.norm._buffers["running_var"]
-        return [*own, *self.norm._parameters.values(), *statistics]
+        return [*tensors, *self.norm._parameters.values(), *statistics]
 
     def run_layer(self, weight: Tensor, bias: Tensor, input: Tensor) -> Tensor:
         linear, then = isinstance(self.layer, nn.Linear), self.control.then
         output = (functional.linear if linear else self.layer._conv_forward)(input, weight, bias)
         if then:
             output = then(output.flatten(0, -2)).view(output.shape) if linear else then(output)
-        self.output, self.acted = (None, True) if self.norm is None else (output, False)
+        if self.norm is None:
+            self.acted = True
+        else:  # the control has acted only once the normalisation is skipped on this very output
+            self.output, self.acted = output, False
         return output
 
     def skip_norm(self, input: Tensor) -> Tensor:
@@ -153,6 +166,7 @@ class Step:
         return input
 
     def folded(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias of the layer, its normalisation and the control as one."""
         weight, norm, matrix = self.layer.weight, self.norm, self.control.matrix
         bias, offset, dtype = self.layer.bias, self.control.offset, matrix.dtype
         with without_autocast(weight.device):
@@ -170,7 +184,7 @@ class Step:
 
 
 def _module(model: Any, name: str) -> Any:
-    """`get_submodule`, which is too slow to call for each layer in each pass."""
+    """Do as `get_submodule`, which is too slow to call for each layer in each pass."""
     for part in name.split("."):
         model = model._modules[part]
     return model
@@ -179,9 +193,9 @@ def _module(model: Any, name: str) -> Any:
 def _places(
     model: nn.Module, sites: Sequence[Site], linear: Sequence[int], shape: Sequence[int]
 ) -> dict[int, Place]:
-    """One pass shows what feeds each of the `linear` sites."""
+    """Return the layer that feeds each of the `linear` sites, where it alone does so."""
     calls: dict[str, tuple[Any, Any]] = {}
-    modules = {name: each for name, each in hookable(model) if _is_layer(each) or _is_norm(each)}
+    modules = {name: part for name, part in hookable(model) if _is_layer(part) or _is_norm(part)}
     device, dtype = placement(model)
 
     def note(name: str, args: Any, output: Any) -> None:
@@ -198,11 +212,12 @@ def _places(
     def place(site: Site) -> Place | None:
         if site.name not in calls:
             return None
-        (given, output), name, norm = calls[site.name], site.name, None
+        taken, output = calls[site.name]
+        name, norm = site.name, None
         if _is_norm(modules[name]):
-            if id(given) not in makers or uses.of(given) != 1:  # a shortcut may take it too
+            if id(taken) not in makers or uses.of(taken) != 1:  # a shortcut may take it too
                 return None
-            name, norm = makers[id(given)], name
+            name, norm = makers[id(taken)], name
             if any(other.name == name for other in sites):
                 return None
         layer: Any = modules[name]
@@ -212,7 +227,8 @@ def _places(
         fits = site.feature_axis % output.ndim == axis and (norm is None or axis == 1)
         return Place(name, norm) if fits and output.ndim > 1 else None
 
-    return {index: found for index in linear if (found := place(sites[index]))}
+    places = {index: place(sites[index]) for index in linear}
+    return {index: known for index, known in places.items() if known}
 
 
 class _Uses(TorchFunctionMode):
@@ -230,11 +246,11 @@ class _Uses(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") not in ("dim", "size", "__len__") and not isinstance(
-            result, torch.Size | torch.dtype | torch.device
-        ):
-            self._kept += (given := tree_leaves((args, kwargs)))
-            self._counts.update(map(id, given))
+        reads_shape = getattr(func, "__name__", "") in ("dim", "size", "__len__")
+        if not reads_shape and not isinstance(result, torch.Size | torch.dtype | torch.device):
+            arguments = tree_leaves((args, kwargs))
+            self._kept += arguments
+            self._counts.update(map(id, arguments))
         return result
 
     def of(self, tensor: Tensor) -> int:

@@ -1,37 +1,46 @@
-"""`heal`: find the sites, fit their embeddings, close the loop, and train it if that is asked."""
+"""`heal`: read the user's data, choose a method of healing, and let it fit a controller."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal
+from time import perf_counter
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from selfhealing._internal.models.outside import described, outside_of
 from selfhealing._internal.models.prepared import runnable
-from selfhealing._internal.registry.lookup import Spec, describe
-from selfhealing._internal.registry.threats import threat_settings
+from selfhealing._internal.progress.display import announce
+from selfhealing._internal.registry.lookup import Spec, name_of
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError
+from selfhealing.api.heal_settings import HealSettings
+from selfhealing.api.method import Method
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import frozen
-from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.clean import CleanFit
-from selfhealing.harness.healing.embedding_fits import EmbeddingFits
-from selfhealing.harness.healing.healed import Healed, Recipe
+from selfhealing.harness.healing.choice import check_takes
+from selfhealing.harness.healing.embeddings import Reused
+from selfhealing.harness.healing.fitting import ModelFitting
+from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer, healer_for
-from selfhealing.harness.healing.settings import HealSettings, with_preset
+from selfhealing.harness.healing.presets import with_preset
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.threats import named_threat
 from selfhealing.harness.training.checkpoints import checkpointing
+
+_TIMED_SAMPLES = 32
+"""A pass is timed on a batch of this size, which is that of most training steps."""
+_FEWEST_TIMED_PASSES = 2000
+"""A fit of less work than this is over too soon to be worth timing."""
 
 
 def heal(
     model: nn.Module,
     data: Any,
     *,
+    method: Spec | None = None,
     shifted: Any = None,
     disturbances: Any = None,
     sites: Sequence[str] | None = None,
@@ -46,7 +55,7 @@ def heal(
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = UNIT,
     max_drop: float | None = None,
-    task: Literal["classes", "masks"] | None = None,
+    task: Spec | None = None,
     tolerance: float | None = None,
     ignore_index: int | None = None,
     batch_size: int | None = None,
@@ -65,6 +74,8 @@ def heal(
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
             (texts, labels). Without labels, the model's own predictions stand in for them.
             A path or a data set's name stands for its training part.
+        method: The method of healing, such as a plugin of your own. The default is the one that the
+            other arguments ask for: `feedback`, `threat`, `smoothing` or `subspace`.
         shifted: Unlabelled inputs from where the model will run, which feedback adapts to as well.
         disturbances: What feedback learns from: corruptions by name or table, or functions of a
             batch. The default, `"disturbances"`, is a random mixture that suits the input's shape.
@@ -92,8 +103,8 @@ def heal(
             on held-out training data. The default is 0.01 for feedback, 0.15 against a threat to
             tensors, and else 0.02. If you fix the embedding's size or the smoothing, their cost is
             only stated unless you give it.
-        task: Says that the outputs are class scores, for each sample or each pixel. It is needed
-            only without labels, where the model and its outputs don't show that.
+        task: What the labels and the outputs mean: `classes`, `several-labels`, `amounts`, `masks`
+            or a plugin of your own. It is needed only where they don't show that.
         tolerance: For a regressor, the largest error that counts as right in that accuracy.
             The default is the error that the model stays within on nine samples in ten.
         ignore_index: For a segmenter, the value of pixels that don't count, if not 255.
@@ -105,31 +116,31 @@ def heal(
         seed: Decides which samples are held out, and all that is random in fitting.
     """
     threat = named_threat(norm, eps, threat)
-    if not isinstance(model, nn.Module) or outside_of(model):
-        raise InputError(
-            f"heal takes a torch.nn.Module, not {described(model)}: a controller needs the "
-            "model's own layers"
-        )
-    if isinstance(model, Healed):
-        raise InputError("this model is healed already: heal its `model`")
+    _check_can_be_healed(model)
+    model = runnable(model)
     threat, bounds = for_frame(threat, bounds, data)
     options = {"tokenizer": tokenizer, "tolerance": tolerance, "ignore_index": ignore_index}
     options = {key: value for key, value in options.items() if value is not None}
-    options |= {} if bounds is UNIT else {"bounds": bounds}
-    healer = healer_for(model := runnable(model), options)
-    given: dict[str, Any] = {
-        "sites": [sites] if isinstance(sites, str) else sites,
+    if bounds is not UNIT:
+        options["bounds"] = bounds
+    healer = healer_for(model, options)
+    arguments = {
+        "method": method,
         "preset": preset,
-    }
-    given |= {"embedding": embedding, "controller": controller, "threat": threat}
-    given |= {"trainer": trainer, "minutes": minutes, "smoothing": smoothing, "tune": tune}
-    given |= {
+        "sites": [sites] if isinstance(sites, str) else sites,
+        "embedding": embedding,
+        "controller": controller,
         "disturbances": disturbances,
+        "threat": threat,
+        "trainer": trainer,
+        "minutes": minutes,
+        "smoothing": smoothing,
+        "tune": tune,
         "task": task,
         "max_drop": max_drop,
         "batch_size": batch_size,
     }
-    settings = parse(HealSettings, healer.completed(with_preset(given)))
+    settings = parse(HealSettings, healer.completed(with_preset(arguments)))
     with checkpointing(checkpoint, model, settings, options.get("bounds")):
         return fit_controller(healer, model, data, settings, seed, shifted=shifted)
 
@@ -137,36 +148,65 @@ def heal(
 def fit_controller(
     healer: Healer,
     model: nn.Module,
-    given: Any,
+    data: Any,
     settings: HealSettings,
     seed: int,
-    reused: MutableMapping[str, EmbeddingFits] | None = None,
+    reused: Reused | None = None,
     shifted: Any = None,
 ) -> Healed:
-    """`heal`, from settings that are already checked."""
+    """Heal `model` with settings that are complete, as an experiment's are."""
+    method: Method = settings.method
     healer.check(settings)
+    if shifted is not None:
+        check_takes(method, "shifted", healer.name)
     with frozen(model, seed), without_autocast(placement(model)[0]):
-        healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
-        if shifted is not None:
-            data.shifted = healer.read_shifted(shifted, model, settings, data.example)
+        fitting = _read(healer, model, data, shifted, settings, seed)
+        fitting.reused = reused
         with seeded(seed):
-            sites, settings = healer.sites(model, data, settings)
-        recipe = Recipe(
-            describe("embedding", settings.embedding),
-            describe("controller", settings.controller),
-            weights_digest(model),
-            list(data.example.shape[1:]) if isinstance(data.example, Tensor) else None,
-            threat=threat_settings(settings.threat) if settings.threat else None,
-            bounds=data.bounds if settings.smoothing else None,
-            smoothing=settings.smoothing.model_dump() if settings.smoothing else None,
+            sites = method.sites(fitting)
+        _announce_time(fitting, method.cost(fitting, sites))
+        healed = method.fit(fitting, sites)
+    if not isinstance(healed, Healed):
+        raise InputError(f"the method {name_of('method', method)} must return a closed loop")
+    healed.law.requires_grad_(False)
+    return healed
+
+
+def _check_can_be_healed(model: Any) -> None:
+    if not isinstance(model, nn.Module) or outside_of(model):
+        raise InputError(
+            f"heal takes a torch.nn.Module, not {described(model)}: a controller needs the "
+            "model's own layers"
         )
-        if settings.trainer is None:
-            clean = CleanFit(healer, model, data, sites, settings, recipe)
-            healed = clean.fit(data.batches(), reused)
-        else:
-            data, held = healer.divided(model, data, settings)
-            clean = CleanFit(healer, model, data, sites, settings, recipe)
-            healed = clean.fit(healer.clean_batches(model, data, settings, seed), reused)
-            healed = healer.learn(healed, data, held, settings)
-        healed.law.requires_grad_(False)
-        return healed
+    if isinstance(model, Healed):
+        raise InputError("this model is healed already: heal its `model`")
+
+
+def _read(
+    healer: Healer, model: nn.Module, given: Any, shifted: Any, settings: HealSettings, seed: int
+) -> ModelFitting:
+    """Read as much of the data as the method keeps, and find its task."""
+    healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
+    most = settings.method.most_samples(data.example)
+    if most is not None:
+        data = data.thinned(most)
+    healer.check_data(model, data, settings)
+    if shifted is not None:
+        data.shifted = healer.read_shifted(shifted, model, data.example, most)
+    return ModelFitting(healer, model, data, settings, seed, healer.name)
+
+
+def _announce_time(fitting: ModelFitting, passes: float | None) -> None:
+    """Tell the user how long the fit will take, from the time of one pass of the model."""
+    if passes is None or passes < _FEWEST_TIMED_PASSES:
+        return
+    settings = fitting.settings
+    batch = fitting.data.example[: min(_TIMED_SAMPLES, settings.batch_size or _TIMED_SAMPLES)]
+    with seeded(fitting.seed):
+        scorer = fitting.healer.scorer(fitting.model, batch)
+        start = perf_counter()
+        scorer(batch).cpu()  # copying waits for the device
+        seconds = passes * (perf_counter() - start) / len(batch)
+    if settings.minutes:
+        seconds = min(seconds, 60 * settings.minutes)
+    announce(f"Healing by the method {name_of('method', settings.method)}", seconds)

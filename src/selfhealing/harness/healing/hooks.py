@@ -62,24 +62,27 @@ def replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]
 
 
 def _dispatch(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    own = getattr(_thread, "forwards", {}).get(module)
-    return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
+    """Run this thread's replacement of the module's `forward`, or else the usual one."""
+    if replacement := getattr(_thread, "forwards", {}).get(module):
+        return replacement(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether someone else has put a `forward` on this very module."""
-    own = vars(module).get("forward")
-    return own is not None and getattr(own, "func", None) is not _dispatch
+    """Return whether someone else has put a `forward` on this very module."""
+    forward = vars(module).get("forward")
+    is_ours = isinstance(forward, partial) and forward.func is _dispatch
+    return forward is not None and not is_ours
 
 
 @contextmanager
 def in_eval_mode_for_a_pass(model: nn.Module) -> Iterator[None]:
-    """Threads share the model's modes, so the last pass to end puts them back."""
+    """Put the model in eval mode. Threads share its modes, so the last pass puts them back."""
     with _lock:
         passes, stack = _passes.get(model) or (0, ExitStack())
         modules = [model]
         for module in modules:  # quicker than `modules()`, which builds every name
-            modules += [each for each in module._modules.values() if each is not None]
+            modules += [child for child in module._modules.values() if child is not None]
         if any(module.training for module in modules):
             stack.enter_context(in_eval_mode(model))
         _passes[model] = passes + 1, stack

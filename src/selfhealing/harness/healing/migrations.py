@@ -1,7 +1,10 @@
-"""Controllers that release 0.1.0 fitted to a Hugging Face image classifier.
+"""Opening controllers that earlier releases saved.
 
-That release resized pictures inside the model, and put the data's classes first among its outputs.
-Such a controller's sites and scores refer to that arrangement, so it is rebuilt around the network.
+Format 1 doesn't name the method, so that is read from the rest of the recipe.
+
+Release 0.1.0 resized the pictures of a Hugging Face image classifier inside the model, and put the
+data's classes first among its outputs. Such a controller's sites and scores refer to that
+arrangement, so it is rebuilt around the network.
 """
 
 import json
@@ -14,9 +17,29 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.models.prepared import Normalise, Prepared
+from selfhealing.api.closed_loop import Recipe
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.healed import Recipe
+
+
+def stored_recipe(notes: Mapping[str, Any]) -> Recipe:
+    """Return the recipe in a saved controller's notes, of any format."""
+    fields = dict(notes["recipe"])
+    if fields.get("smoothing") is None:
+        fields["bounds"] = None  # 0.2.0 stored each column's extremes, which are users' cells
+    if "method" not in fields:
+        fields["method"] = {"name": _method_name(fields, notes["sites"][0].get("tokens", False))}
+    return Recipe(**fields)
+
+
+def _method_name(recipe: Mapping[str, Any], on_texts: bool) -> str:
+    if on_texts:
+        return "text-threat" if recipe.get("threat") else "text-subspace"
+    if recipe.get("smoothing"):
+        return "smoothing"
+    if recipe.get("threat"):
+        return "threat"
+    return "feedback" if recipe["controller"]["name"] == "feedback" else "subspace"
 
 
 class ResizingClassifier(nn.Module):
@@ -44,7 +67,7 @@ class ResizingClassifier(nn.Module):
 def as_first_released(
     model: nn.Module, recipe: Recipe, saved: Tensor, probed: Callable[[nn.Module], Tensor]
 ) -> nn.Module | None:
-    """The model that `recipe` was made for, if that was `model`'s network in this arrangement.
+    """Return the model that `recipe` was made for, if that was 0.1.0's arrangement of `model`.
 
     The order of its classes wasn't stored, and is read from its scores `saved` on a probe. The
     digest of the weights covers that order, and so confirms it.

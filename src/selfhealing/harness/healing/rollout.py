@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import Rollout, Site, Steer, masked, real_positions
+from selfhealing.api.control import INPUT, Rollout, Site, Steer, masked, real_positions
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
 from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.wired import Wired
 
-INPUT = "input"
-
 
 def with_main_tensor(output: Any, tensor: Tensor) -> Any:
-    """`output` with `tensor` in the place of its main one."""
+    """Return `output` with `tensor` in the place of its main one."""
     old = main_tensor(output)
     if isinstance(output, Tensor):
         return tensor
@@ -38,19 +36,19 @@ def with_main_tensor(output: Any, tensor: Tensor) -> Any:
 def bind(
     model: nn.Module, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Rollout:
-    """`model(*args, **kwargs)` as a function of how its sites are steered."""
+    """Return `model(*args, **kwargs)` as a function of how its sites are steered."""
     run = partial(_run_steered, model, sites, args, kwargs)
     return Rollout(run, _stages(model, sites), sites[0].tokens)
 
 
 def has_gaps(sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the input is a site, and may hold NaN or infinity."""
+    """Return whether the input is a site, and may hold NaN or infinity."""
     given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     return sites[0].name == INPUT and not all(value.sum().isfinite() for value in given)
 
 
 def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> Tensor | None:
-    """The attention mask, if it marks any padding. A traced graph must be ready for some."""
+    """Return the attention mask, if it marks any padding. A traced graph must be ready for some."""
     model = model.model if isinstance(model, Wired) else model
     mask = kwargs.get("attention_mask")
     if mask is None and len(args) > 1:
@@ -63,6 +61,7 @@ def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module
 
 
 def _stages(model: nn.Module, sites: Sequence[Site]) -> list[Callable[[Tensor], Tensor]] | None:
+    """Return the maps from each site's state to the next one's, if the model is a plain chain."""
     if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
         return None
     # With repeats: a chain may use one activation several times.
@@ -89,7 +88,7 @@ def _run_steered(
     kwargs: Mapping[str, Any],
     steer: Steer,
 ) -> Any:
-    """`model(*args, **kwargs)`, with the state at each site replaced by `steer`'s.
+    """Run `model(*args, **kwargs)`, with the state at each site replaced by `steer`'s.
 
     A sample that holds NaN or infinity at the first site is left alone at every site: the model
     may know how to fill such a gap, and the controller doesn't.
@@ -121,7 +120,7 @@ def _run_steered(
     if sites[0].name == INPUT:
         args, kwargs = _with_input_steered(partial(steered, 0, ()), args, kwargs)
     else:  # a solver runs the model many times, and the model may work in place
-        args = [each.clone() if isinstance(each, Tensor) else each for each in args]
+        args = [value.clone() if isinstance(value, Tensor) else value for value in args]
     hooks = {
         site.name: partial(steered, index) for index, site in enumerate(sites) if site.name != INPUT
     }
@@ -142,7 +141,11 @@ def _with_input_steered(
     """Steer the first argument or, if all are named, the first floating-point one."""
     if args:
         return (steered(args[0]), *args[1:]), kwargs
-    floats = (k for k, v in kwargs.items() if isinstance(v, Tensor) and v.is_floating_point())
+    floats = (
+        key
+        for key, value in kwargs.items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    )
     key = next(floats, "")
     return args, {**kwargs, key: steered(kwargs.get(key))}
 

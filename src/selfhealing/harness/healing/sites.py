@@ -11,11 +11,10 @@ from torch.utils import checkpoint
 
 from selfhealing._internal.models.scorer import run_checked
 from selfhealing._internal.torch.batches import joined
-from selfhealing.api.control import Site
+from selfhealing.api.control import INPUT, Site
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
 from selfhealing.harness.healing.hooks import hooked
-from selfhealing.harness.healing.rollout import INPUT
 
 PENULTIMATE = "penultimate"
 _Shapes = dict[str, list[torch.Size | None]]
@@ -32,7 +31,7 @@ _BODY_SHARE = 0.8
 
 
 def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> list[Site]:
-    """The named sites, or else the input and the top-level blocks, in the order they run."""
+    """Return the named sites, or else the input and the top-level blocks, in the order they run."""
     usable = _usable(model, example)
     if names is None:
         _refuse_checkpointing(usable)
@@ -53,49 +52,50 @@ def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> l
 
 
 def _penultimate(model: nn.Module, usable: dict[str, Site | str]) -> str:
-    """The last submodule to finish before the last layer, such as a classifier's pooling."""
+    """Return the last submodule to finish before the last layer, such as a classifier's pooling."""
     order = [name for name in usable if name != INPUT]
     layers = [
         place
         for place, name in enumerate(order)
-        if any(each.ndim > 1 for each in model.get_submodule(name).parameters(recurse=False))
+        if any(weight.ndim > 1 for weight in model.get_submodule(name).parameters(recurse=False))
     ]
     before = order[: layers[-1]] if layers else []
-    if not (found := [name for name in before if isinstance(usable[name], Site)]):
+    if not (names := [name for name in before if isinstance(usable[name], Site)]):
         raise InputError(f"the site {PENULTIMATE!r} needs a submodule before the last layer")
-    return found[-1]
+    return names[-1]
 
 
 def layer_sites(model: nn.Module, example: Any) -> list[Site]:
-    """A site after each layer before the head, or after the normalisation that follows it.
+    """Return a site after each layer before the head, or after the normalisation that follows it.
 
     That puts control just before each activation, where it can still change what fires.
     """
     _refuse_checkpointing(usable := _usable(model, example))
     mixing = [name for name in usable if name != INPUT and _is_layer(model.get_submodule(name))]
-    holders = {name[:end] for name in mixing for end, each in enumerate(name) if each == "."}
-    found: list[Site] = []
+    holders = {name[:end] for name in mixing for end, letter in enumerate(name) if letter == "."}
+    sites: list[Site] = []
     after_layer = False
     for name, site in usable.items():
         if isinstance(site, Site) and name in mixing and name not in holders:
-            found.append(site)
+            sites.append(site)
         elif isinstance(site, Site) and after_layer and name not in holders:
             normalises = bool(model.get_submodule(name).state_dict())
-            if normalises and site.size == found[-1].size and site.features == found[-1].features:
-                found[-1] = site
-        after_layer = bool(found) and found[-1].name == name and name in mixing
-    return found[:-1]
+            if normalises and site.size == sites[-1].size and site.features == sites[-1].features:
+                sites[-1] = site
+        after_layer = bool(sites) and sites[-1].name == name and name in mixing
+    return sites[:-1]  # the last layer is the head
 
 
 def normalisation_sites(model: nn.Module, example: Tensor) -> list[Site]:
-    """A site after each normalisation, in the order that they run."""
+    """Return a site after each normalisation, in the order that they run."""
     _refuse_checkpointing(usable := _usable(model, example))
-    found = [site for name, site in usable.items() if name != INPUT and isinstance(site, Site)]
-    return [
-        site
-        for site in found
-        if "Norm" in type(model.get_submodule(site.name)).__name__.replace("Normali", "")
-    ]
+    inner = [site for name, site in usable.items() if name != INPUT and isinstance(site, Site)]
+    return [site for site in inner if _is_normalisation(model.get_submodule(site.name))]
+
+
+def _is_normalisation(module: nn.Module) -> bool:
+    """Go by the class's name. A `Normalize` only rescales the input by constants."""
+    return "Norm" in type(module).__name__.replace("Normali", "")
 
 
 def _refuse_checkpointing(usable: dict[str, Site | str]) -> None:
@@ -104,7 +104,7 @@ def _refuse_checkpointing(usable: dict[str, Site | str]) -> None:
 
 
 def _usable(model: nn.Module, example: Any) -> dict[str, Site | str]:
-    """Each module that runs, in the order that they finish: its site, or why it has none."""
+    """Return the site of each module that runs, or why it has none, in the order they finish."""
     (few, repeated), (more, _) = (_watch(model, joined([example[:1]] * n)) for n in _PROBES)
     return {
         name: _RECOMPUTED if name in repeated else _site(model, name, few[name], more.get(name, []))
@@ -113,7 +113,7 @@ def _usable(model: nn.Module, example: Any) -> dict[str, Site | str]:
 
 
 def _watch(model: nn.Module, inputs: Any) -> tuple[_Shapes, set[str]]:
-    """The shapes that each module returned, and the modules under gradient checkpointing."""
+    """Return the shapes that each module returned, and the modules under gradient checkpointing."""
     shapes: _Shapes = {INPUT: [inputs.shape]} if isinstance(inputs, Tensor) else {}
     repeated = set[str]()
 
@@ -132,7 +132,7 @@ def _watch(model: nn.Module, inputs: Any) -> tuple[_Shapes, set[str]]:
 
 
 def hookable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The submodules on which hooks can be set. TorchScript modules take none."""
+    """Yield the submodules on which hooks can be set. TorchScript modules take none."""
     for name, module in model.named_modules():
         if name not in ("", INPUT) and not isinstance(module, torch.jit.ScriptModule):
             yield name, module
@@ -141,14 +141,15 @@ def hookable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _site(
     model: nn.Module, name: str, few: list[torch.Size | None], more: list[torch.Size | None]
 ) -> Site | str:
-    """The site at `name`, or the reason why there can be none."""
+    """Return the site at `name`, or the reason why there can be none."""
     if len(few) != 1 or len(more) != 1:
         return f"runs {len(few)} times in one pass, so name the block around it"
     shape, other = few[0], more[0]
     if shape is None or other is None:
         return "returns no floating-point tensor"
-    grown = [axis for axis, pair in enumerate(zip(shape, other, strict=False)) if len({*pair}) > 1]
-    if len(shape) != len(other) or [(shape[a], other[a]) for a in grown] != [_PROBES]:
+    sizes = list(zip(shape, other, strict=False))
+    grown = [axis for axis, (before, after) in enumerate(sizes) if before != after]
+    if len(shape) != len(other) or [sizes[axis] for axis in grown] != [_PROBES]:
         return "has no axis that counts the samples"
     axes = [axis for axis in range(len(shape)) if axis != grown[0]]
     if not axes:
@@ -160,17 +161,18 @@ def _site(
 
 
 def _features_first(module: nn.Module, sizes: list[int], at_input: bool) -> bool:
-    """Whether a sample is (channels, ...), as convolutions have it, or (..., features)."""
-    layers = [each for each in module.modules() if list(each.parameters(recurse=False))]
+    """Return whether a sample is (channels, ...), as convolutions have it, or (..., features)."""
+    layers = [part for part in module.modules() if list(part.parameters(recurse=False))]
     layer = layers[0 if at_input else -1] if layers else None
     if len(sizes) == 2:
         return isinstance(layer, nn.Conv1d | nn.BatchNorm1d)
-    ends_linear = isinstance(layer, nn.Linear) and not at_input
-    return not (ends_linear and getattr(layer, "out_features", 0) == sizes[-1] != sizes[0])
+    if isinstance(layer, nn.Linear) and not at_input:
+        return not layer.out_features == sizes[-1] != sizes[0]
+    return True
 
 
 def _default_names(model: nn.Module, usable: dict[str, Site | str]) -> list[str]:
-    """The top-level blocks before the head. A run of bare layers counts as one block."""
+    """Return the top-level blocks before the head. A run of bare layers counts as one block."""
     order = {name: index for index, name in enumerate(usable)}
     units = [pair for pair in _units(model, "", usable) if isinstance(usable.get(pair[0]), Site)]
     units.sort(key=lambda pair: order[pair[0]])
@@ -186,14 +188,14 @@ def _default_names(model: nn.Module, usable: dict[str, Site | str]) -> list[str]
 def _units(
     holder: nn.Module, prefix: str, usable: dict[str, Site | str]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """`holder`'s children, with lists of blocks and the body of the network opened."""
+    """Yield `holder`'s children, with lists of blocks and the body of the network opened."""
     for name, child in holder.named_children():
         path, inner = prefix + name, list(child.modules())
-        lists = any(isinstance(each, nn.ModuleList) for each in child.children())
+        lists = any(isinstance(part, nn.ModuleList) for part in child.children())
         # A lone residual block has no container in it, and stays whole.
         body = _weights(child) > _BODY_SHARE * _weights(holder) and any(
-            isinstance(each, nn.Sequential | nn.ModuleList) and sum(map(_is_layer, each)) > 1
-            for each in inner
+            isinstance(part, nn.Sequential | nn.ModuleList) and sum(map(_is_layer, part)) > 1
+            for part in inner
         )
         if len(inner) > 1 and (lists or body or not isinstance(usable.get(path), Site)):
             yield from _units(child, path + ".", usable)
@@ -202,7 +204,7 @@ def _units(
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """Whether it mixes values, as activations and normalisations don't."""
+    """Return whether it mixes values, as activations and normalisations don't."""
     return any(weight.ndim > 1 for weight in module.parameters())
 
 

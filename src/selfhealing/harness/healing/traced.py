@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from selfhealing.api.control import DetectingLaw, Law, Site
+from selfhealing.api.control import INPUT, DetectingLaw, Law, Site
 from selfhealing.harness.healing.folding import Folds
-from selfhealing.harness.healing.rollout import INPUT, bind
+from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.wired import Wired, shared_tensors
+
+LIVING: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""Every healed model by its `id`. Code that runs while `torch.compile` traces finds it here."""
 
 
 class Traceable(nn.Module):
@@ -29,7 +33,9 @@ class Traceable(nn.Module):
         for index, place in folds.places.items() if folds else ():
             if index in steps:
                 layer = self.wired.model.get_submodule(place.layer)
-                layer.weight, layer.bias = (nn.Parameter(t, False) for t in steps[index].folded())
+                layer.weight, layer.bias = (
+                    nn.Parameter(folded, requires_grad=False) for folded in steps[index].folded()
+                )
                 if place.norm:  # in place, since the model may reach it under another name too
                     self.wired.model.get_submodule(place.norm).__class__ = nn.Identity
 
@@ -58,6 +64,6 @@ class TraceableCache:
         return TraceableCache, ()
 
     def refresh(self, model: nn.Module, sites: Sequence[Site], law: Law) -> None:
-        """Make it, or make it again if `to` has replaced any tensor."""
+        """Make the module, or make it again if `to` has replaced any tensor."""
         if self._made_from != (now := [*map(id, shared_tensors(model)), id(law)]):
             self.module, self._made_from = Traceable(model, sites, law), now

@@ -21,7 +21,7 @@ from selfhealing._internal.models.prepared import config_of, preparation_of
 from selfhealing._internal.models.probabilities import gives_probabilities
 from selfhealing._internal.models.scorer import Scorer, run_checked
 from selfhealing.api.errors import InputError
-from selfhealing.harness.healing.healer import FittingData
+from selfhealing.api.fitting_data import FittingData
 
 _ENOUGH = 512
 """The number of samples that the outputs are judged on."""

@@ -19,9 +19,9 @@ class Wired(nn.Module):
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         # Pruning leaves a computed weight on the module, which can't be copied.
-        held = (each for module in model.modules() for each in vars(module).values())
-        tensors = [*shared_tensors(model), *filter(torch.is_tensor, held)]
-        self.model = copy.deepcopy(model, {id(each): each for each in tensors})
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        tensors = [*shared_tensors(model), *filter(torch.is_tensor, attributes)]
+        self.model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
         self.switchboard = _Switchboard()
         for name in names:
             hook = partial(_relay, self.switchboard, name)

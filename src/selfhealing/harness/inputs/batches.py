@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from selfhealing.api.data import IGNORED, Samples
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
 
@@ -38,18 +38,6 @@ def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) ->
         yield inputs.to(device), None if labels is None else labels.to(device)
     if not seen:
         raise InputError("the data is empty")
-
-
-def check_labels(labels: Tensor, classes: int, what: str = "labels") -> None:
-    """Refuse labels that the model has no score for."""
-    if labels.ndim == 2 and labels.shape[1] != classes:
-        raise InputError(f"labels have {labels.shape[1]} columns, and the model {classes} scores")
-    labels = labels.where(labels.long() != IGNORED, 0) if labels.ndim == 2 else labels
-    low, high = int(labels.min()), int(labels.max())
-    if low < 0 or high >= classes:
-        raise InputError(
-            f"{what} run from {low} to {high}, but the model's classes are 0 to {classes - 1}"
-        )
 
 
 def _raw_batches(data: Any, size: int) -> Iterator[Any]:

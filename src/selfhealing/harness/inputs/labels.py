@@ -32,8 +32,8 @@ from torch import Tensor, nn
 from selfhealing._internal.models.prepared import config_of
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import check_labels
 from selfhealing.harness.core.stats import Comparison
-from selfhealing.harness.inputs.batches import check_labels
 
 NEAR_CHANCE = 0.1
 """Accuracy within this of guessing counts as chance."""

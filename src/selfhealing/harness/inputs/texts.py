@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from selfhealing._internal.language.text_function import FunctionReader, TextFunction
-from selfhealing.api.data import Listed, Samples, class_labels
+from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
+from selfhealing.api.labels import check_labels, class_labels
 from selfhealing.api.reader import Reader, Text
 from selfhealing.api.text import Texts, label_name
-from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.labels import columns_by_name
 
 _FORMS = "(texts, labels), where each text is a string or a pair of strings"

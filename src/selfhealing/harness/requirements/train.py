@@ -13,15 +13,14 @@ from selfhealing._internal.models.scorer import run_checked
 from selfhealing._internal.registry.lookup import Spec
 from selfhealing._internal.tables.encoding import find_column
 from selfhealing._internal.torch.state import in_eval_mode, seeded
-from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
+from selfhealing.api.labels import check_labels, class_labels
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Loss, Part, Task, squared_error
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
-from selfhealing.harness.inputs.batches import check_labels
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.requirements.fine_tuning import fine_tuned
 from selfhealing.harness.requirements.fitting import (

@@ -4,12 +4,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from selfhealing.api.control import INPUT
 from selfhealing.api.data import Samples
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.rollout import INPUT
 
 _EXAMPLES = 8
 

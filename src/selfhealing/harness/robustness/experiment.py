@@ -23,12 +23,14 @@ from selfhealing._internal.registry.lookup import describe, installed, name_of
 from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
+from selfhealing.api.heal_settings import HealSettings
+from selfhealing.api.hooks import PROJECT
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.text import TextModel
 from selfhealing.harness.evaluation.settings import Evaluation
 from selfhealing.harness.healing.healer import healer_of
-from selfhealing.harness.healing.settings import HealSettings, with_preset
+from selfhealing.harness.healing.presets import with_preset
 from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.robustness.baselines import Baseline
 from selfhealing.harness.runs.kinds import Experiment
@@ -39,10 +41,14 @@ UNDEFENDED = "none"
 
 class Defence(HealSettings):
     name: str = ""
-    """Its name in tables. The default is its embedding's and its controller's."""
+    """Its name in tables. The default is its embedding's and its controller's, or that of a method
+    which isn't built in."""
 
     @property
     def title(self) -> str:
+        method = installed().entries["method"].get(name_of("method", self.method))
+        if method and method.origin != PROJECT:
+            return self.name or method.ref.name
         parts = describe("embedding", self.embedding), describe("controller", self.controller)
         return self.name or "+".join(part["name"] for part in parts)
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from selfhealing._internal.registry.defences import defended
 from selfhealing._internal.registry.threats import members, without_target
-from selfhealing.api.data import Samples
+from selfhealing.api.data import Samples, ThreatTrainer
 from selfhealing.api.defence import ThreatAwareDefence
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Trace
+from selfhealing.api.options import Options
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.stats import time_ratio
@@ -180,7 +181,7 @@ class Subject:
         if defence.threat is None:
             return defence
         trainer: Any = defence.trainer
-        if getattr(trainer, "threats", None):
+        if isinstance(trainer, ThreatTrainer) and isinstance(trainer, Options):
             threats = tuple(map(self.bound, trainer.threats))
             trainer = trainer.model_copy(update={"threats": threats})
         return defence.model_copy(update={"threat": self.bound(defence.threat), "trainer": trainer})

@@ -10,12 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing._internal.models.scorer import Scorer
 from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.batches import batch_size_for
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.attack import MinimumNorm, PassCounter
-from selfhealing.api.criterion import Criterion
+from selfhealing.api.closed_loop import ABSTAIN, Voting, vote_of
 from selfhealing.api.data import Model, Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality, ModelAndData
@@ -23,7 +22,8 @@ from selfhealing.api.options import Number
 from selfhealing.api.region import Region, clipped
 from selfhealing.api.scores import placement
 from selfhealing.api.table import ColumnThreat
-from selfhealing.api.tasks import Amounts, criterion_for
+from selfhealing.api.task import PredictionTask
+from selfhealing.api.tasks import Amounts, Classes, Masks, with_shorthands
 from selfhealing.api.threat import Corruption, Threat, edges
 from selfhealing.harness.evaluation.breakdown import CHANGE
 from selfhealing.harness.evaluation.judge import Judge
@@ -38,12 +38,10 @@ from selfhealing.harness.evaluation.suite.twins import stand_in
 from selfhealing.harness.evaluation.suite.views import survey
 from selfhealing.harness.evaluation.trees.cuts import Inexact
 from selfhealing.harness.evaluation.trees.exact import Solved, TreeSolver, not_exact
-from selfhealing.harness.healing.smoothing import ABSTAIN, Vote, vote_of
 from selfhealing.harness.healing.tensor_healer import TensorHealer
 from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.inputs.labels import as_trained
 from selfhealing.harness.inputs.shorthands import model_table
-from selfhealing.harness.inputs.task_labels import task_labels
 from selfhealing.harness.inputs.threats import parse_threat, within
 from selfhealing.harness.tensors import experiments
 
@@ -77,18 +75,37 @@ class Tensors(Modality, Evaluation):
             return self
         return self.model_copy(update={"attacks": with_effort(self.attacks, "effort", self.effort)})
 
+    @property
+    def named_task(self) -> PredictionTask | None:
+        """The task that the options name. None stands for the one that the labels show."""
+        task = with_shorthands(self.task, self.tolerance, self.ignore_index)
+        return None if type(task) is Classes else task
+
+    def task_of(self, samples: Samples) -> PredictionTask:
+        return self.named_task or samples.task
+
     def healer(self) -> TensorHealer:
-        return TensorHealer(self, self.bounds)
+        return TensorHealer(self, self.bounds, self.tolerance, self.ignore_index, self.task)
 
     def read(self, data: Any, model: nn.Module) -> Samples:
-        if not isinstance(data, Samples):
-            inputs, labels = test_set(data, model, self.bounds)
-            labels = task_labels(labels, inputs, self.tolerance, self.ignore_index)
-            return as_trained(Samples(inputs, labels, torch.arange(len(labels))), model)
-        if self.tolerance is not None or self.ignore_index is not None:
-            raise InputError("this data set has classes: give amounts or masks as (inputs, labels)")
-        within(_extremes(data, self.shard_size(data)), self.bounds)
-        return as_trained(data, model)
+        task = self.named_task
+        if isinstance(data, Samples):
+            if isinstance(task, Amounts | Masks):
+                raise InputError(
+                    "this data set has classes: give amounts or masks as (inputs, labels)"
+                )
+            within(_extremes(data, self.shard_size(data)), self.bounds)
+            samples = data
+            if task is not None:
+                samples = replace(
+                    data, labels=task.labels_from(data.labels, data.take(slice(1))[0])
+                )
+        else:
+            inputs, given = test_set(data, model, self.bounds)
+            apparent = Masks() if given.ndim > 2 and self.task is None else Classes()
+            labels = (task or apparent).labels_from(given, inputs)
+            samples = Samples(inputs, labels, torch.arange(len(labels)))
+        return samples if task else as_trained(samples, model)
 
     def threat(self, spec: Any) -> Any:
         if spec is None:
@@ -96,7 +113,7 @@ class Tensors(Modality, Evaluation):
         return spec
 
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
-        if self.rho is not None and not criterion_for(samples.labels).decisive:
+        if self.rho is not None and not self.task_of(samples).decisive:
             raise InputError("rho needs samples that are simply right or wrong")
         if isinstance(threat, Threat):
             threat.around(samples.take(slice(1))[0].float(), self.bounds)
@@ -114,7 +131,7 @@ class Tensors(Modality, Evaluation):
         return clipped(inputs, edges(self.bounds, inputs)), PassCounter(size)
 
     def scorer(self, model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
-        return Scorer.probe(model, inputs, self.tolerance is not None)
+        return (self.named_task or Classes()).scorer(model, inputs)
 
     def validate_proposals(
         self, threat: Any, source: str, originals: Tensor, proposals: Any
@@ -154,7 +171,7 @@ class Tensors(Modality, Evaluation):
         if "certified" in columns and (columns["certified"] & (judge.right == 0)).any():
             del columns["certified"], columns["undecided"], evidence.counts["solved"]
             evidence.findings.append(findings.PROOF_BROKEN)
-        if (vote := vote_of(model)) and type(judge.criterion) is Criterion:
+        if (vote := vote_of(model)) and type(judge.criterion) is Classes:
             _certify(vote, region, judge, evidence)
 
     def columns(self, threat: Any, samples: Samples, worst: Samples) -> dict[str, Sequence[Any]]:
@@ -276,7 +293,7 @@ def _random_error_rate(judge: Judge, region: Region, rho: float) -> Tensor:
     return 1 - torch.stack(right).cpu().double().mean(0)
 
 
-def _certify(vote: Vote, region: Region, judge: Judge, evidence: Evidence) -> None:
+def _certify(vote: Voting, region: Region, judge: Judge, evidence: Evidence) -> None:
     """Add the proven L2 radius of each right answer, and whether it covers the threat's region."""
     classes, radii = vote.certify(judge.inputs)
     radii = radii * (classes == judge.labels)

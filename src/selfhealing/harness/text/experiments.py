@@ -8,10 +8,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build, installed
 from selfhealing._internal.torch.state import seeded
+from selfhealing.api.control import LinearProjection
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality, ModelAndData, Trace
@@ -25,14 +25,6 @@ from selfhealing.harness.training.cache import train_once
 _QUOTED_TEXTS = 5
 _IDENTIFYING_TEXTS = 64
 """The tokens of this many texts stand for the tokenizer's settings and any template."""
-
-
-@runtime_checkable
-class LinearProjection(Protocol):
-    """A projection on a linear subspace of each token's features."""
-
-    def feature_basis(self) -> Tensor:
-        """Return an orthonormal basis of the subspace, as (features, rank)."""
 
 
 @runtime_checkable
@@ -128,7 +120,7 @@ def predicted_errors(trace: Trace) -> list[float]:
         return []
     error = trace.attacked - trace.clean
     size = trace.clean.norm(dim=1).clamp(min=1e-12)
-    inside = (error @ projection.feature_basis()).square().sum(1)
+    inside = (error @ projection.basis).square().sum(1)
     outside = (error.square().sum(1) - inside).clamp(min=0)
     shares_left = accumulate((1 - gain for gain in law.site_gains()), mul)
     return [float(((inside + share**2 * outside).sqrt() / size).nanmean()) for share in shares_left]

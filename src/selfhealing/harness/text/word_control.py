@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing.api.closed_loop import OuterControl
 from selfhealing.api.errors import InputError
 from selfhealing.api.reader import Reader, padded_batch
 from selfhealing.api.scores import main_tensor
-from selfhealing.harness.healing.healed import OuterControl
 from selfhealing.harness.healing.rollout import with_main_tensor
 from selfhealing.harness.text.speller import Speller
 

@@ -62,5 +62,3 @@ def register_attacks() -> Iterator[Ref]:
 def register_corruptions() -> Iterator[Ref]:
     yield Ref("gaussian-noise", f"{__name__}.corruptions:GaussianNoise", "Noise on every value")
     yield Ref("blur", f"{__name__}.corruptions:Blur", "A Gaussian blur")
-    target = "selfhealing.plugins.disturbances.mixture:Disturbances"
-    yield Ref("disturbances", target, "Random damage of many kinds, which healing learns from")

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Goal, Target
-from selfhealing.api.criterion import Criterion
 from selfhealing.api.options import Plugin
-from selfhealing.api.tasks import Masks
+from selfhealing.api.tasks import Classes, Masks
 from selfhealing.api.threat import Region
 from selfhealing.plugins.attacks import pixels
 from selfhealing.plugins.attacks.climb import climb
@@ -197,7 +196,7 @@ class _Search:
         region, classes = self.region[rows], self.clean.shape[1]
         random_class = torch.randint_like(rows, classes)
         rival = (random_class + torch.randint_like(rows, 1, classes)) % classes
-        plain = replace(self.target.rough, criterion=Criterion())
+        plain = replace(self.target.rough, criterion=Classes())
         _, gradient = plain.gradient(region.random(), Goal(random_class, rival))
         return region.project((region.furthest(gradient) + region.random()) / 2)
 

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from selfhealing.api.attack import Target
-from selfhealing.api.criterion import Targeted
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import Plugin
+from selfhealing.api.tasks import Classes, Targeted
 from selfhealing.api.threat import Region
 
 
@@ -20,7 +20,7 @@ class UnitImages(nn.Module):
 
     def __init__(self, target: Target, region: Region) -> None:
         super().__init__()
-        if not target.criterion.decisive:
+        if type(target.criterion) not in (Classes, Targeted):
             raise InputError("other libraries' attacks need one class per sample: use ours")
         if not region.bounds or isinstance(region.bounds[0], Tensor) or type(region) is not Region:
             raise InputError(

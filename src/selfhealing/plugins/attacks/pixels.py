@@ -4,7 +4,7 @@ Cross-entropy spends its gradient on pixels that are wrong already. These losses
 Each run starts in a ball that is twice too large, and narrows it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor
 from torch.nn import functional
@@ -28,7 +28,6 @@ class StillRight(Masks):
         return self.mean(losses * (scores.argmax(1) == goal.labels), goal.labels)
 
 
-@dataclass(frozen=True)
 class Wavering(Masks):
     """A smooth count of the wrong pixels, whose gradient goes to those near their boundary."""
 
@@ -42,7 +41,7 @@ class Wavering(Masks):
 
 
 _RUNS: tuple[tuple[tuple[Masks, float, float], ...], ...] = (
-    ((Wavering(1.0), 2, 1), (Wavering(0.5), 1.5, 0.5), (Wavering(0.25), 1, 0.3)),
+    ((Wavering(width=1.0), 2, 1), (Wavering(width=0.5), 1.5, 0.5), (Wavering(width=0.25), 1, 0.3)),
     ((StillRight(), 2, 1), (StillRight(), 1.5, 0.5), (StillRight(), 1, 0.3)),
 )
 """Each stage's loss, its radius in budgets, and its first step."""
@@ -57,6 +56,6 @@ def attack(target: Target, region: Region, labels: Tensor, effort: str) -> Tenso
             points, values = climb(view, ball, goal, ball.project(points), steps, size)
         best.offer(points, values)
     for width, size in ((0.15, 0.2), (0.05, 0.05)):
-        view = replace(target, criterion=Wavering(width))
+        view = replace(target, criterion=Wavering(width=width))
         best.points, _ = climb(view, region, goal, best.points, steps, size)
     return best.points

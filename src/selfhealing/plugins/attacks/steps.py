@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.attack import Target
-from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
+from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Region, per_sample
 
 
@@ -19,10 +19,8 @@ def blended(velocity: Tensor, gradient: Tensor, region: Region) -> Tensor:
 
 def needs_classes(target: Target, name: str) -> None:
     """Refuse any other criterion, for an attack that can only look for any wrong class."""
-    if type(target.criterion) is not Criterion:
-        raise InputError(
-            f"{name} takes neither targets nor several labels, amounts or masks: use cascade or pgd"
-        )
+    if type(target.criterion) is not Classes:
+        raise InputError(f"{name} is for the task classes, without a target: use cascade or pgd")
 
 
 class Best:

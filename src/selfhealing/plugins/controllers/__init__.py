@@ -17,4 +17,3 @@ def register_controllers() -> Iterator[Ref]:
     yield Ref("pid", f"{__name__}.pid:PID", "The state, its running sum and its change")
     yield Ref("pmp", f"{__name__}.pmp:PMP", "Pontryagin's principle, solved for each input")
     yield Ref("learned", f"{__name__}.gains:Learned", "Gains fitted against a threat")
-    yield Ref("feedback", f"{__name__}.feedback:Feedback", "Learned, on each sample's statistics")

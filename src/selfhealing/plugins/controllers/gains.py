@@ -1,13 +1,12 @@
 """Controllers that remove a fixed share of each state's distance from its embedding."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from selfhealing.api.control import Affine, Law, System
+from selfhealing.api.control import Affine, AffineProjection, Law, System
 from selfhealing.api.options import Number, Plugin
 
 
@@ -84,13 +83,13 @@ class _LearnedGains(Law):
 
     def steer(self, index: int, state: Tensor) -> Tensor:
         nearest: Tensor = self.projections[index](state)
-        if getattr(self.projections[index], "own_gain", False):
+        if isinstance(self.projections[index], AffineProjection):
             return nearest
         return state.to(nearest.dtype).lerp(nearest, self.gains[index].to(nearest.dtype))
 
     def affine(self, index: int) -> Affine | None:
-        projection: Any = self.projections[index]
-        return projection.affine() if getattr(projection, "own_gain", False) else None
+        projection = self.projections[index]
+        return projection.affine() if isinstance(projection, AffineProjection) else None
 
 
 class Learned(Plugin):

@@ -22,7 +22,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from selfhealing._internal.torch.precision import exact, rounded, without_autocast
-from selfhealing.api.control import Law, Rollout, Site, System
+from selfhealing.api.control import Law, LinearProjection, PositionProjection, Rollout, Site, System
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.plugins.controllers.gains import Regularised
@@ -62,11 +62,11 @@ class PID(Regularised):
         return lambda projections: self.restore(projections, {})
 
     def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
-        if not all(hasattr(each, "basis") for each in projections):
-            raise InputError("pid needs linear subspaces: use the pca or tucker embedding")
         by_site: dict[str, list[Any]] = {}
         for projection in projections:
-            by_site.setdefault(projection.site.name, []).append(projection)  # type: ignore[union-attr,arg-type]
+            if not isinstance(projection, LinearProjection):
+                raise InputError("pid needs linear subspaces: use the pca or tucker embedding")
+            by_site.setdefault(projection.site.name, []).append(projection)
         weight = self.kp if self.form == "exact" else 1.0
         steps, ahead = [], 0.0
         for subspaces in reversed(by_site.values()):
@@ -174,8 +174,8 @@ class _PIDLaw(Law):
             with without_autocast(state.device):
                 rows = state.to(step.down.dtype).reshape(state.shape[0], -1, len(step.down))
                 steered: Tensor = step(rows, *past).reshape(state.shape)
-                if (across := getattr(self.projections[index], "across", None)) is not None:
-                    steered = steered.lerp(across(steered), step.gain)
+                if isinstance(projection := self.projections[index], PositionProjection):
+                    steered = steered.lerp(projection.across(steered), step.gain)
             # A copy, unless tokens: an in-place activation may follow, which would rewrite it.
             kept = steered.reshape(rows.shape)
             kept = kept if rollout.tokens else kept.clone()

@@ -15,6 +15,5 @@ def register_embeddings() -> Iterator[Ref]:
         ("vgg-fcn", "vgg:VGGFCN", "The dissertation's own FCN, on VGG-16's stages"),
         ("segnet", "autoencoders:SegNet", "SegNet at the input"),
         ("residual", "residual:Residual", "A learned correction, fitted against a threat"),
-        ("statistics", "statistics:Statistics", "Each sample's own means and spreads"),
     ):
         yield Ref(name, f"{__name__}.{target}", summary)

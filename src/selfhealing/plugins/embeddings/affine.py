@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import Affine, Site
+from selfhealing.api.control import Affine, AffineProjection, Site
 from selfhealing.plugins.embeddings.networks import floored_std
 
 _MOST_FOLDED = 128
@@ -40,11 +40,9 @@ def rank_within(sites: Sequence[Site], weights: float) -> int:
     return max(fitting, default=1)
 
 
-class AffineFeedback(nn.Module):
+class AffineFeedback(AffineProjection):
     """Its weights act on standardised features, so that one learning rate suits every site."""
 
-    own_gain = True
-    """K scales itself, so a controller need not spend a pass over the state on a gain."""
     mean: Tensor
     std: Tensor
     variance: Tensor

@@ -20,7 +20,6 @@ from selfhealing.api.control import Site, System
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Number, UserPath
-from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.embeddings.networks import Networks, StateNetwork
 from selfhealing.plugins.trainers.erm import ERM
 
@@ -187,6 +186,6 @@ class _Equation34(ERM):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         output, error = model(x, self.model_weight > 0)
-        own = output_loss(output, y).mean() if self.model_weight else 0.0
+        own = data.task.output_loss(output, y).mean() if self.model_weight else 0.0
         total: Tensor = error + self.model_weight * own
         return total

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from selfhealing._internal.torch.precision import rounded
-from selfhealing.api.control import Site
+from selfhealing.api.control import LinearProjection, Site
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.embeddings.spectrum import (
     Linear,
@@ -51,11 +51,8 @@ class PCA(Linear):
         return self.over == "state" or (self.over == "auto" and small)
 
 
-class Subspace(nn.Module):
+class Subspace(LinearProjection):
     """Projects onto mean + span(basis): whole states, or the features at each position."""
-
-    mean: Tensor
-    basis: Tensor
 
     def __init__(self, site: Site, mean: Tensor, basis: Tensor) -> None:
         super().__init__()
@@ -63,19 +60,10 @@ class Subspace(nn.Module):
         self.register_buffer("mean", mean)
         self.register_buffer("basis", basis)
 
-    def feature_basis(self) -> Tensor:
-        """Return an orthonormal basis of the subspace that the features are projected on."""
-        return self.basis
-
     def forward(self, state: Tensor) -> Tensor:
         rows = _rows(state, self.site, whole=len(self.mean) != self.site.features)
         offset = self.mean - self.basis @ (self.mean @ self.basis)
         return (project_last(rows, self.basis) + offset).reshape(state.shape)
-
-    @property
-    def idle(self) -> bool:
-        """Whether it keeps every direction, and so changes no state."""
-        return self.basis.shape[1] == len(self.basis)
 
     def extra_repr(self) -> str:
         return f"{self.site.name}: rank {self.basis.shape[1]} of {len(self.basis)}"

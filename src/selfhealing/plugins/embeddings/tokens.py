@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfhealing.api.control import Site, real_positions
+from selfhealing.api.control import PositionProjection, Site, real_positions
 from selfhealing.plugins.embeddings.pca import Subspace
 
 
@@ -29,7 +29,7 @@ class TokenGram:
         return values.flip(0).clamp(min=0), vectors.flip(1)
 
 
-class TokenSubspace(Subspace):
+class TokenSubspace(Subspace, PositionProjection):
     """The feature subspace, then one across tokens. Tokens past the longest fitted text pass."""
 
     tokens: Tensor

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from selfhealing._internal.torch.precision import rounded
-from selfhealing.api.control import Site
+from selfhealing.api.control import PositionProjection, Site
 from selfhealing.api.errors import InputError
 from selfhealing.plugins.embeddings.pca import Subspace
 from selfhealing.plugins.embeddings.spectrum import (
@@ -63,7 +63,7 @@ class Tucker(Linear):
         return rank, self.variance or share, 1.0 if self.measure == "variance" else 0.5
 
 
-class ModeSubspaces(nn.Module):
+class ModeSubspaces(PositionProjection):
     """μ + (x − μ) ×₁ V₁V₁ᵀ ×₂ V₂V₂ᵀ ..., with the features as the last mode."""
 
     mean: Tensor
@@ -80,13 +80,9 @@ class ModeSubspaces(nn.Module):
         return [self.get_buffer(f"basis{mode}") for mode in range(self.mean.ndim)]
 
     @property
-    def basis(self) -> Tensor:
+    def basis(self) -> Tensor:  # type: ignore[override]
         """That of the features."""
         return self.bases[-1]
-
-    def feature_basis(self) -> Tensor:
-        """Return an orthonormal basis of the subspace that the features are projected on."""
-        return self.basis
 
     @property
     def idle(self) -> bool:
@@ -94,7 +90,6 @@ class ModeSubspaces(nn.Module):
         return all(basis.shape[1] == len(basis) for basis in self.bases)
 
     def across(self, state: Tensor) -> Tensor:
-        """The projection in the position modes alone."""
         return self._projected(state, self.bases[:-1])
 
     def forward(self, state: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from selfhealing.api.data import Samples, class_labels
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, brief, unknown
+from selfhealing.api.labels import class_labels
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.threat import CorruptedSet
 from selfhealing.plugins.threats.corrupted_folders import CopiedFolders, corruption_folders

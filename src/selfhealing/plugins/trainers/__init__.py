@@ -19,8 +19,6 @@ def register_trainers() -> Iterator[Ref]:
         "Short adversarial fine-tuning that recovers from collapse",
         example=_BALL,
     )
-    target = f"{__name__}.distillation:Distillation"
-    yield Ref("distillation", target, "Keeps a trained model's answers under disturbances")
     yield Ref(
         "trades",
         f"{__name__}.adversarial:TRADES",

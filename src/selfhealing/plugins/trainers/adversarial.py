@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -13,18 +13,20 @@ from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores
-from selfhealing.api.tasks import output_loss
-from selfhealing.plugins.trainers.erm import ERM
+from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES
 from selfhealing.plugins.trainers.inner import InnerAttack
 
 
 class Adversarial(ERM, InnerAttack):
     """A trainer that searches each batch's ball for the worst case of a loss."""
 
+    def passes_per_sample(self) -> float:
+        return STEP_PASSES * (1 + (self.steps or 1))
+
     def worst(
         self, model: nn.Module, x: Tensor, data: Splits, done: float, loss: Callable[..., Tensor]
     ) -> Tensor:
-        """Points near `x` at which `loss` of the model's output is high."""
+        """Return points near `x` at which `loss` of the model's output is high."""
         with in_eval_mode(model):
             return self.perturbed(x, data.bounds, lambda at: loss(model(at)), done)
 
@@ -37,13 +39,15 @@ class PGDTraining(Adversarial):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         spared = int(self.clean_share * len(x))
-        worst = self.worst(model, x[spared:], data, done, partial(output_loss, labels=y[spared:]))
+        loss = partial(data.task.output_loss, labels=y[spared:])
+        worst = self.worst(model, x[spared:], data, done, loss)
         return super().loss(model, torch.cat([x[:spared], worst]), y, data, done)
 
 
 class TRADES(Adversarial):
     """Cross-entropy on clean inputs, plus β times the worst KL(p(x) ‖ p(x′)) in the ball."""
 
+    fits_any_task: ClassVar[bool] = False
     beta: Number = Field(default=6.0, ge=0)
     """The weight of the robust term."""
 

@@ -2,7 +2,7 @@
 
 from math import ceil
 from time import monotonic
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -12,13 +12,14 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from selfhealing._internal.torch.batches import first_outputs
 from selfhealing._internal.torch.fast import channels_last
-from selfhealing.api.data import Splits
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.scores import placement
-from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.loop import TrainingLoop
 
+STEP_PASSES = 3
+"""A forward and a backward pass take about as long as this many forward passes."""
 _RATES = {"adamw": 0.003, "sgd": 0.1}
 """The usual peak rates of a one-cycle schedule."""
 _FEWEST_STEPS = 4
@@ -30,6 +31,7 @@ _SHIFT_SHARE = 8
 class ERM(Plugin):
     """Minibatch descent on cross-entropy, with a one-cycle learning rate."""
 
+    fits_any_task: ClassVar[bool] = True
     epochs: PositiveInt = 10
     """Passes over the training data."""
     minutes: Number | None = Field(default=None, gt=0)
@@ -47,8 +49,15 @@ class ERM(Plugin):
     """Shift images by up to an eighth of their side, and mirror half of them."""
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
-        """The loss of one batch, when the share `done` of training is over."""
-        return output_loss(model(x), y).mean()
+        """Return the loss of one batch, when the share `done` of training is over."""
+        return data.task.output_loss(model(x), y).mean()
+
+    def passes(self, model: nn.Module, samples: Samples) -> float:
+        return self.epochs * len(samples) * self.passes_per_sample()
+
+    def passes_per_sample(self) -> float:
+        """Return the work of one sample in one step, in forward passes."""
+        return STEP_PASSES
 
     def train(self, model: nn.Module, data: Splits) -> dict[str, float]:
         self.check_data(data)

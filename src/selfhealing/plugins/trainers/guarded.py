@@ -24,7 +24,6 @@ from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import placement
-from selfhealing.api.tasks import output_loss
 from selfhealing.plugins.trainers.adversarial import PGDTraining
 from selfhealing.plugins.trainers.erm import OneCycleLoop
 from selfhealing.plugins.trainers.held_out import EXTRA_STEPS, Check, checked
@@ -172,9 +171,9 @@ class _GuardedLoop(OneCycleLoop):
     def _tempered(self, model: nn.Module) -> Tempered:
         x, y = next(self._held_batches())
         with in_eval_mode(model), seeded(0):
-            view = Tempered.of(model, x, y, self.options.temperature)
+            view = Tempered.of(model, self.data.task, x, self.options.temperature)
             if self.options.bfloat16:
-                loss = partial(output_loss, labels=y)
+                loss = partial(self.data.task.output_loss, labels=y)
                 view.try_bfloat16(x, self.options.worst(view, x, self.data, 1.0, loss))
         return view
 
@@ -190,9 +189,9 @@ class _GuardedLoop(OneCycleLoop):
 
     def _measure(self, seconds: float | None = None) -> Check:
         start = self.seconds
-        found = checked(self.view, self._held_batches(seconds), self.present, self.data.bounds)
+        check = checked(self.view, self._held_batches(seconds), self.present, self.data)
         self.checked_at, self.check_seconds = self.done, self.seconds - start
-        return found
+        return check
 
     def _first_check(self) -> None:
         minutes = self.options.minutes
@@ -206,15 +205,16 @@ class _GuardedLoop(OneCycleLoop):
         gap = max(1 / _CHECKS, _WORK_PER_CHECK * len(self.held) * (steps + EXTRA_STEPS) / work)
         return self.checked_at + gap <= self.done < 1 - gap / 2
 
-    def _collapsed(self, found: Check) -> bool:
-        """Whether the model has collapsed. One that began near chance has no lead to lose."""
+    def _collapsed(self, check: Check) -> bool:
+        """Return whether the model has collapsed. One that began near chance can't."""
         assert self.first is not None
-        lead = self.first.clean - found.chance
-        return lead > found.error and found.clean - found.chance < _COLLAPSED * lead
+        lead = self.first.clean - check.chance
+        return lead > check.error and check.clean - check.chance < _COLLAPSED * lead
 
-    def _respond(self, found: Check, broken: bool) -> None:
+    def _respond(self, check: Check, broken: bool) -> None:
+        """Keep the weights, or go back with a remedy for a collapse or for too weak an attack."""
         now = self.present
-        if broken or self._collapsed(found):
+        if broken or self._collapsed(check):
             clean = max(now.clean_share, min(_MOST_CLEAN, now.clean_share + _MORE_CLEAN))
             self.present = now.model_copy(update={"clean_share": clean})
             for group in self.optimiser.param_groups:
@@ -222,26 +222,26 @@ class _GuardedLoop(OneCycleLoop):
                 group["lr"] /= 2
             self._go_back()
             return
-        self._keep_if_best(found)
+        self._keep_if_best(check)
         # While the budget still grows, the model has not yet been trained on the check's attack.
         grown, steps = self.done - self.rewound > now.ramp, now.steps or 1
-        if grown and found.least_gap > _OVERFITTED and steps < _MOST_STEPS:
+        if grown and check.least_gap > _OVERFITTED and steps < _MOST_STEPS:
             self.present = now.model_copy(update={"steps": min(_MOST_STEPS, 2 * steps)})
-            if self.best is not found:
+            if self.best is not check:
                 self._go_back()
 
-    def _keep_if_best(self, found: Check) -> None:
-        """Within the checks' error, the later weights win: they have seen more data."""
-        if found.score >= self.record - found.error:
-            self.record = max(self.record, found.score)
-            self._keep(found, self.done - self.rewound)
+    def _keep_if_best(self, check: Check) -> None:
+        """Keep the weights if they are best. Within the checks' error, later weights win."""
+        if check.score >= self.record - check.error:
+            self.record = max(self.record, check.score)
+            self._keep(check, self.done - self.rewound)
 
-    def _keep(self, found: Check, at: float) -> None:
-        self.best, self.best_at = found, at
+    def _keep(self, check: Check, at: float) -> None:
+        self.best, self.best_at = check, at
         self.best_weights = copy.deepcopy(self.model.state_dict())
 
     def _go_back(self) -> None:
-        """To the best weights, and to the attacker's budget as it was then."""
+        """Go back to the best weights, and to the attacker's budget as it was then."""
         self.model.load_state_dict(self.best_weights, strict=False)
         self.optimiser.state.clear()
         self.recoveries, self.rewound = self.recoveries + 1, self.done - self.best_at

@@ -1,17 +1,15 @@
 """Clean and attacked accuracy on held-out samples, while adversarial training is under way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from math import sqrt
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.torch.state import in_eval_mode, seeded
-from selfhealing.api.tasks import criterion_for, output_loss
-from selfhealing.api.threat import Bounds
+from selfhealing.api.data import Splits
 from selfhealing.plugins.trainers.inner import InnerAttack
 
 EXTRA_STEPS = 3
@@ -50,32 +48,30 @@ class Check:
 
 
 def checked(
-    model: nn.Module,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    attack: InnerAttack,
-    bounds: Bounds,
+    model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], attack: InnerAttack, data: Splits
 ) -> Check:
-    """Every check draws the same random starts, so that checks differ by the weights alone."""
+    """Measure the model's accuracies on `batches`.
+
+    Every check draws the same random starts, so that checks differ by the weights alone.
+    """
     longer = attack.model_copy(update={"steps": attack.steps + EXTRA_STEPS})
-    rows, labels = [], []
+    hits, labels = [], []
     with in_eval_mode(model), seeded(0), torch.no_grad():
         for x, y in batches:
-            survive = partial(_survivors, model, x, y, bounds)
-            clean = _right(model(x), y)
-            trained = survive(attack, clean)
-            rows.append(torch.stack([clean, trained, survive(longer, trained)]).float().cpu())
+            survivors = partial(_survivors, model, x, y, data)
+            clean = _hits(model, x, y, data)
+            trained = survivors(attack, clean)
+            hits.append(torch.stack([clean, trained, survivors(longer, trained)]).float().cpu())
             labels.append(y.cpu())
-    every = torch.cat(labels)
-    clean_share, trained_share, attacked = torch.cat(rows, 1).flatten(1).mean(1).tolist()
-    return Check(
-        clean_share, trained_share, attacked, criterion_for(every).chance(every), len(every)
-    )
+    clean_share, trained_share, attacked_share = torch.cat(hits, 1).flatten(1).mean(1).tolist()
+    chance = data.task.chance(torch.cat(labels))
+    return Check(clean_share, trained_share, attacked_share, chance, sum(map(len, labels)))
 
 
 def _survivors(
-    model: nn.Module, x: Tensor, y: Tensor, bounds: Bounds, attack: InnerAttack, right: Tensor
+    model: nn.Module, x: Tensor, y: Tensor, data: Splits, attack: InnerAttack, right: Tensor
 ) -> Tensor:
-    """Those of `right` that stay so under each of the attack's threats."""
+    """Return which of the `right` answers stay so under each of the attack's threats."""
     right = right.clone()
     for threat in attack.threats or [None]:
         if not (alive := right.reshape(len(x), -1).any(1)).any():
@@ -83,15 +79,14 @@ def _survivors(
         # A model that ends in `squeeze()` needs two samples.
         alive = alive if alive.sum() > 1 else torch.ones_like(alive)
         single = attack if threat is None else attack.model_copy(update={"threats": (threat,)})
-        points = single.perturbed(x[alive], bounds, _loss(model, y[alive]))
-        right[alive] &= _right(model(points), y[alive])
+        points = single.perturbed(x[alive], data.bounds, partial(_loss, model, y[alive], data))
+        right[alive] &= _hits(model, points, y[alive], data)
     return right
 
 
-def _loss(model: nn.Module, labels: Tensor) -> Callable[[Tensor], Tensor]:
-    return lambda points: output_loss(model(points), labels)
+def _loss(model: nn.Module, labels: Tensor, data: Splits, points: Tensor) -> Tensor:
+    return data.task.output_loss(model(points), labels)
 
 
-def _right(output: Any, labels: Tensor) -> Tensor:
-    criterion = criterion_for(labels)
-    return criterion.hits(criterion.read(output), labels)
+def _hits(model: nn.Module, inputs: Tensor, labels: Tensor, data: Splits) -> Tensor:
+    return data.task.hits(data.task.read(model(inputs)), labels)

@@ -1,5 +1,7 @@
 """Training on a risk of the loss over uniformly random perturbations."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -8,17 +10,21 @@ from selfhealing.api.data import Splits
 from selfhealing.api.options import Number
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.threat import Ball
-from selfhealing.plugins.trainers.erm import ERM
+from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES
 from selfhealing.plugins.trainers.risks import cvar, log_sum_exp, lp_norm
 
 
 class _Soft(ERM, Ball):
+    fits_any_task: ClassVar[bool] = False
     draws: PositiveInt = 10
     """Random perturbations of each sample in each step."""
 
     def risk(self, losses: Tensor) -> Tensor:
         """From (draws, samples) to a value for each sample."""
         raise NotImplementedError
+
+    def passes_per_sample(self) -> float:
+        return STEP_PASSES * self.draws
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         self.check(data.bounds)

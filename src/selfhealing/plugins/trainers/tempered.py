@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from selfhealing._internal.torch.fast import has_bfloat16, in_bfloat16
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import score_tensor
-from selfhealing.api.tasks import Amounts, criterion_for
+from selfhealing.api.task import PredictionTask
+from selfhealing.api.tasks import Masks
 
 _SPREAD = 1.25
 """The standard deviation of a sample's scores that the temperature aims for. A confident model's
@@ -22,20 +23,22 @@ _MOST_ROUNDING = 0.25
 class Tempered(nn.Module):
     """The model's scores over a temperature. That changes the loss, and no prediction."""
 
-    def __init__(self, model: nn.Module, read: Callable[[Any], Tensor]) -> None:
+    def __init__(self, model: nn.Module, read: Callable[[Any], Tensor] | None) -> None:
+        """`read` finds the class scores. Without it, the model's output is left as it is."""
         super().__init__()
         self.model, self.read, self.temperature = model, read, 1.0
         self.mixed = False
 
     @classmethod
     def of(
-        cls, model: nn.Module, inputs: Tensor, labels: Tensor, temperature: float | None
+        cls, model: nn.Module, task: PredictionTask, inputs: Tensor, temperature: float | None
     ) -> "Tempered":
-        if isinstance(criterion := criterion_for(labels), Amounts):
+        """Choose the temperature from the scores on `inputs`, unless it is given."""
+        if not (task.class_scores or isinstance(task, Masks)):
             if temperature is not None:
-                raise InputError("a temperature would change a regressor's answers: leave it out")
-            return cls(model, lambda output: score_tensor(output).to(labels.dtype))
-        view = cls(model, criterion.read)
+                raise InputError("a temperature would change these answers: leave it out")
+            return cls(model, None)
+        view = cls(model, task.read)
         with torch.no_grad():
             spread = float(view(inputs).std(1).median().nan_to_num(0.0, 0.0))
         view.temperature = temperature or max(1.0, spread / _SPREAD)
@@ -46,15 +49,20 @@ class Tempered(nn.Module):
         """Compute in bfloat16 from now on, if that is quicker and leaves the attack visible."""
         if not has_bfloat16(inputs.device):
             return
-        clean, moved = self(inputs), self(attacked)
+        clean, moved = self._scores(inputs), self._scores(attacked)
         self.mixed = True
         try:
-            rounding = (self(attacked) - moved).norm()
+            rounding = (self._scores(attacked) - moved).norm()
         except (RuntimeError, TypeError):  # an operation that has no bfloat16 form
             rounding = clean.new_tensor(torch.inf)
         self.mixed = bool(rounding < _MOST_ROUNDING * (moved - clean).norm())
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def _scores(self, inputs: Tensor) -> Tensor:
+        return score_tensor(self(inputs)).float()
+
+    def forward(self, inputs: Tensor) -> Any:
         with in_bfloat16(inputs.device) if self.mixed else nullcontext():
-            scores = self.read(self.model(inputs))
-        return scores / self.temperature
+            output = self.model(inputs)
+        if self.read is None:
+            return output
+        return self.read(output) / self.temperature

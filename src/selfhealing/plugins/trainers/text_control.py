@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from selfhealing._internal.registry.lookup import build
+from selfhealing.api.data import Samples
 from selfhealing.api.options import Number, with_default
 from selfhealing.api.reader import Reader, TextTarget, Tokens
 from selfhealing.api.scores import task_loss
 from selfhealing.api.text import Rewriter, Texts, TextTrainer
 from selfhealing.plugins.attacks.text.edits import Edits
+from selfhealing.plugins.trainers.erm import STEP_PASSES
 from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
 _ROUND = 128
@@ -40,6 +42,16 @@ class AttackRounds(TextTrainer):
     """Texts per step."""
     learning_rate: Number = Field(default=1e-3, gt=0)
     """The optimiser's step size."""
+
+    def texts_to_attack(self, available: int) -> int:
+        """Return how many texts are attacked in all, unless the time budget ends training first."""
+        return self.samples or (10**9 if self.minutes else min(available, 2048))
+
+    def passes(self, model: nn.Module, samples: Samples) -> float:
+        """Count each text's queries, one gradient for the attack, and the training steps."""
+        return self.texts_to_attack(len(samples)) * (
+            (self.queries or 2) + STEP_PASSES * (2 + self.clean_share)
+        )
 
     def train(self, model: Reader, data: Texts) -> None:
         specs = self.attack if isinstance(self.attack, list | tuple) else [self.attack]
@@ -67,9 +79,10 @@ class _RoundsLoop(FineTuningLoop):
     def __init__(
         self, trainer: AttackRounds, reader: Reader, data: Texts, attacks: Sequence[Rewriter]
     ) -> None:
-        usual = 10**9 if trainer.minutes else min(len(data), 2048)
         self.size = min(_ROUND, len(data), trainer.samples or _ROUND)
-        super().__init__(trainer, reader, data, ceil((trainer.samples or usual) / self.size))
+        super().__init__(
+            trainer, reader, data, ceil(trainer.texts_to_attack(len(data)) / self.size)
+        )
         self.options, self.attacks, self.started = trainer, attacks, monotonic()
         self.waiting, self.rounds = torch.zeros(0).long(), self.epochs
 

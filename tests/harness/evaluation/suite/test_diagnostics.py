@@ -5,7 +5,7 @@ from torch import nn
 
 import selfhealing as sh
 from benchmarks.zoo import ZOO, Rounding, by_hand
-from selfhealing.api.criterion import Criterion, MultiLabel
+from selfhealing.api.tasks import Classes, SeveralLabels
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.suite.findings import from_counts
 
@@ -72,11 +72,11 @@ def test_dependence_on_batch_mates_withholds_the_verdict(mlp, data):
 @pytest.mark.parametrize(
     ("survivors", "verdict"), [(5, "No verdict"), (20, "No verdict"), (40, "The defence helped")]
 )
-@pytest.mark.parametrize("kind", [Criterion, MultiLabel])
+@pytest.mark.parametrize("kind", [Classes, SeveralLabels])
 def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(kind, survivors, verdict):
     def result(survivors, diagnostics, baseline=None):
         samples = pd.DataFrame({"clean": True, "robust": [i < survivors for i in range(50)]})
-        if kind is MultiLabel:
+        if kind is SeveralLabels:
             labels = torch.eye(2).repeat(25, 1)
             scores = labels.where(torch.arange(50)[:, None] < survivors, 1 - labels)
             columns = {"label": labels, "clean": labels, "robust": scores}

@@ -58,8 +58,8 @@ from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build, describe
 from selfhealing.api.attack import Attack, ScoreBased
-from selfhealing.api.criterion import Criterion
 from selfhealing.api.modality import Finding
+from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Region
 from selfhealing.harness.evaluation.judge import Judge, guarded
 from selfhealing.harness.evaluation.settings import Effort
@@ -145,7 +145,7 @@ class Suite:
         region = self.region[rows]
         # With some values fixed, or one class to reach, no adversarial input need exist.
         plain_ball = type(region) is Region and region.norm.order
-        any_wrong_class = type(judge.criterion) is Criterion
+        any_wrong_class = type(judge.criterion) is Classes
         if not (len(rows) and plain_ball and any_wrong_class) or self.survey.scores_only:
             return
         low, high = region.bounds or (0, _UNBOUNDED_RANGE * float(region.centre.abs().max()))

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from selfhealing._internal.models.scorer import Scorer
 from selfhealing._internal.torch.precision import rounded
 from selfhealing.api.attack import Target
-from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence
+from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Region
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.suite.default_suite import Suite
@@ -70,7 +70,7 @@ def planted_test(
             continue
         label = torch.zeros_like(judge.labels[:1])
         side_judge = Judge(
-            replace(scorer, criterion=Criterion()),
+            replace(scorer, criterion=Classes()),
             judge.validate,
             region.centre,
             label,

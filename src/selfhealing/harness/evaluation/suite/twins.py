@@ -1,6 +1,7 @@
 """Whether a file's conversion to torch may stand in for the file under attack."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from selfhealing._internal.models.scorer import Scorer
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.modality import Finding
 from selfhealing.api.region import Region
+from selfhealing.api.scores import score_tensor
 from selfhealing.harness.evaluation.suite.forwards import Scores, borrowing
 
 _SAME, _ALIKE = 1e-3, 0.2
@@ -21,12 +23,17 @@ class _Guided(nn.Module):
 
     def __init__(self, model: Scores, twin: Scores) -> None:
         super().__init__()
-        self._scores = borrowing(model, twin)
-        self._gives_amounts = isinstance(model, Scorer) and model.form == "amounts"
+        self._scores = borrowing(_unread(model), _unread(twin))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scores = self._scores(inputs)
-        return scores.chunk(2, 1)[0] if self._gives_amounts else scores
+        return self._scores(inputs)
+
+
+def _unread(scorer: Scores) -> Scores:
+    """Keep a task's own reading of the output from being applied twice."""
+    if isinstance(scorer, Scorer) and scorer.form == "other":
+        return replace(scorer, read=score_tensor)
+    return scorer
 
 
 def stand_in(

@@ -40,10 +40,9 @@ from torch import Tensor, nn
 
 from selfhealing._internal.models.estimators import Estimator
 from selfhealing._internal.models.trees import Array, forest_of
-from selfhealing.api.criterion import Targeted
 from selfhealing.api.modality import Finding
 from selfhealing.api.region import Region
-from selfhealing.api.tasks import Amounts
+from selfhealing.api.tasks import Amounts, Classes, Targeted
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.trees.cuts import Cuts, Inexact
 from selfhealing.harness.evaluation.trees.programs import Program, is_infeasible
@@ -107,6 +106,8 @@ class TreeSolver:
 
     def run(self, judge: Judge, region: Region) -> Solved:
         """Submit the examples. Raises `Inexact` if a proof rests on a wrong model of the trees."""
+        if type(judge.criterion) not in (Classes, Targeted, Amounts):
+            raise Inexact("the solver knows only the tasks classes and amounts")
         cuts = self.cuts if region is self.region else Cuts(self.model, self.cuts.forest, region)
         amounts, witnesses = isinstance(judge.criterion, Amounts), Witnesses(cuts, self._agrees)
         centre, low, high = (points.numpy() for points in (region.centre, *region.corners))

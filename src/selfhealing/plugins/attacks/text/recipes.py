@@ -18,10 +18,10 @@ from pydantic import Field, PositiveInt
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
-from selfhealing.api.criterion import Targeted
 from selfhealing.api.errors import AttackError, InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.reader import Text, TextTarget
+from selfhealing.api.tasks import Targeted
 from selfhealing.api.words import WORD
 
 _PROBE = "the acting in this wonderful little film is remarkably good and the story moves quickly"

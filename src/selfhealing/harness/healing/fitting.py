@@ -1,0 +1,136 @@
+"""What `heal` hands to a method: the model, its data, and the steps that all methods share."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._internal.registry.lookup import describe
+from selfhealing._internal.registry.threats import threat_settings
+from selfhealing._internal.torch.batches import AnyBatch
+from selfhealing._internal.torch.state import seeded
+from selfhealing.api.closed_loop import ClosedLoop, Recipe
+from selfhealing.api.control import Rollout, Site
+from selfhealing.api.cost import Allowance
+from selfhealing.api.data import PredictableTrainer, Samples, Splits
+from selfhealing.api.errors import InputError
+from selfhealing.api.fitting_data import BATCH_SIZE, FittingData
+from selfhealing.api.heal_settings import HealSettings
+from selfhealing.api.held_out import HeldOut
+from selfhealing.api.reader import Reader
+from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.healing.embeddings import Reused, SiteEmbeddings
+from selfhealing.harness.healing.healer import Healer
+from selfhealing.harness.healing.hold_out import divide
+from selfhealing.harness.healing.sites import find_sites, layer_sites, normalisation_sites
+
+_FEWEST_IN_A_PART = 2
+"""A training step and a standard deviation each need two samples."""
+
+
+@dataclass
+class ModelFitting:
+    """The harness's `selfhealing.api.method.Fitting`, where its methods are described."""
+
+    healer: Healer
+    model: nn.Module
+    data: FittingData
+    settings: HealSettings
+    seed: int
+    modality: str
+    reused: Reused | None = None
+
+    def usual_sites(self) -> list[Site]:
+        sites, self.settings = self.healer.sites(self.model, self.data, self.settings)
+        return sites
+
+    def named_sites(self, names: Sequence[str]) -> list[Site]:
+        return find_sites(self.model, self.data.example, names)
+
+    def layer_sites(self) -> list[Site]:
+        return layer_sites(self.model, self.data.example)
+
+    def normalisation_sites(self) -> list[Site]:
+        return normalisation_sites(self.model, self.data.example)
+
+    def batches(self, samples: Samples, size: int) -> Iterator[AnyBatch]:
+        return self.healer.checked_batches(self.model, samples, size)
+
+    def rollout(self, sites: Sequence[Site], batch: Any) -> Rollout:
+        return self.healer.rollout(self.model, sites, batch)
+
+    def reader(self) -> Reader:
+        return self.healer.reader(self.model)
+
+    def hold_out(self, allowance: Allowance) -> HeldOut:
+        healer, data = self.healer, self.data
+        healer.check_bounds(data)
+        parts = divide(data.samples, allowance, healer.held_share, healer.most_held)
+        if min(len(parts.held), len(parts.fitting)) < _FEWEST_IN_A_PART:
+            raise InputError("too few samples to train a controller on: give hundreds that differ")
+        judged = replace(parts.held, ids=torch.cat([parts.held.ids, parts.rare.ids]))
+        batches = healer.batches(self.model, judged, self.settings.batch_size or BATCH_SIZE)
+        batches = [(inputs, labels if data.labelled else None) for inputs, labels in batches]
+        held = healer.held_out(self.model, judged.task, batches, len(parts.held))
+        held.samples = parts.held
+        self.data = data.with_samples(parts.fitting)
+        return held
+
+    def judged_on(self, batches: Sequence[AnyBatch]) -> HeldOut:
+        return self.healer.held_out(self.model, self.data.task, batches)
+
+    def embeddings(self, sites: Sequence[Site]) -> SiteEmbeddings:
+        return SiteEmbeddings(
+            self.healer, self.model, self.data, sites, self.settings, self._recipe(), self.reused
+        )
+
+    def close_loop(
+        self, sites: Sequence[Site], batches: Iterable[AnyBatch], least_share: float = 0.0
+    ) -> ClosedLoop:
+        embeddings = self.embeddings(sites)
+        if not self.settings.embedding.sized:
+            return embeddings.smallest(embeddings.fit_and_hold_out(batches), least_share)
+        embeddings.fit(batches)
+        return embeddings.close_loop(embeddings.share)
+
+    def train(
+        self, healed: ClosedLoop, held: HeldOut, samples: Samples | None = None
+    ) -> Mapping[str, float]:
+        data, trainer = self.data, self.settings.trainer
+        if trainer is None:
+            raise InputError("this method trains its controller: give a trainer")
+        if not any(weight.requires_grad for weight in healed.law.parameters()):
+            raise InputError("nothing can learn from the threat: use the learned controller")
+        splits = Splits(
+            train=samples or data.samples,
+            test=data.samples,
+            classes=(),
+            bounds=data.bounds,
+            held_out=held.samples,
+            shifted=data.shifted,
+        )
+        trainable = self.healer.trainable(healed, data.samples, self.settings.batch_size)
+        with torch.enable_grad():
+            report = trainer.train(trainable, splits)
+        healed.law.requires_grad_(False).eval()
+        return report if isinstance(report, Mapping) else {}
+
+    def training_passes(self) -> float | None:
+        if not isinstance(trainer := self.settings.trainer, PredictableTrainer):
+            return None
+        samples = self.data.samples
+        with seeded(self.seed):  # the trainer may run the model, which may draw numbers
+            return trainer.passes(self.model, samples)
+
+    def _recipe(self) -> Recipe:
+        settings, example = self.settings, self.data.example
+        return Recipe(
+            method=describe("method", settings.method),
+            embedding=describe("embedding", settings.embedding),
+            controller=describe("controller", settings.controller),
+            weights=weights_digest(self.model),
+            input_shape=list(example.shape[1:]) if isinstance(example, Tensor) else None,
+            threat=threat_settings(settings.threat) if settings.threat else None,
+        )

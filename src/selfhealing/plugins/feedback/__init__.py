@@ -1,0 +1,40 @@
+"""Feedback, the default method of healing: it corrects damage that nobody named.
+
+`fit.py` is the whole fit, from top to bottom. `statistics.py` measures how far a sample is from
+clean data, `law.py` turns that error into a control, and `detector.py` into a p-value.
+`distillation.py` trains the law under the random damage of `disturbances/`. `method.py` has the
+defaults and the sites.
+"""
+
+from collections.abc import Iterator
+
+from selfhealing.api.hooks import Ref, hookimpl
+
+
+@hookimpl
+def register_methods() -> Iterator[Ref]:
+    summary = "Learns to correct random damage, from each sample's own statistics"
+    yield Ref("feedback", f"{__name__}.method:FeedbackMethod", summary)
+
+
+@hookimpl
+def register_embeddings() -> Iterator[Ref]:
+    summary = "Each sample's own means and spreads"
+    yield Ref("statistics", f"{__name__}.statistics:Statistics", summary)
+
+
+@hookimpl
+def register_controllers() -> Iterator[Ref]:
+    yield Ref("feedback", f"{__name__}.law:Feedback", "Learned, on each sample's statistics")
+
+
+@hookimpl
+def register_trainers() -> Iterator[Ref]:
+    summary = "Keeps a trained model's answers under disturbances"
+    yield Ref("distillation", f"{__name__}.distillation:Distillation", summary)
+
+
+@hookimpl
+def register_corruptions() -> Iterator[Ref]:
+    summary = "Random damage of many kinds, which healing learns from"
+    yield Ref("disturbances", f"{__name__}.disturbances.mixture:Disturbances", summary)

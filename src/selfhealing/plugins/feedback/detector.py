@@ -1,0 +1,108 @@
+"""From the feedback errors of one sample to its oddness, and from that to a p-value.
+
+Two statistics are combined: the largest distance of any site from clean data, which needs no
+example of damage, and the log-odds of a small network that tells disturbed samples from clean ones.
+The p-value is the conformal one (Vovk et al., 2005): the sample's rank among clean samples that
+nothing was fitted on. So on clean data it is at most α with probability at most α.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_HIDDEN, _STEPS, _BATCH, _RATE = 64, 600, 128, 0.005
+"""The network and its training are small enough to take about a second."""
+_DECAY, _DROPOUT = 0.1, 0.1
+"""These keep the network from learning the few samples by heart."""
+_TAILS = (0.5, 0.99)
+"""Each statistic is measured from the first of these clean quantiles, in units of their gap."""
+_DISTANCE_WEIGHT = 0.5
+"""The distances share the false alarms with the network, which finds more for the same number."""
+
+
+class Oddness(nn.Module):
+    """Maps the errors at some sites to one number, which is large for a damaged sample."""
+
+    scales: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.sizes = list(sizes)
+        self.network = nn.Sequential(
+            nn.Linear(sum(sizes) + len(sizes), _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, 1)
+        ).requires_grad_(False)
+        self.register_buffer("scales", torch.zeros(2, 1 + len(sizes)))
+
+    def oddness(self, errors: Tensor) -> Tensor:
+        return ((self._statistics(errors) - self.scales[0]) * self.scales[1]).amax(1)
+
+    def fit_oddness(self, clean: Tensor, disturbed: Tensor | None) -> None:
+        """Train the network, if there are `disturbed` errors, and set each statistic's scale."""
+        if disturbed is not None:
+            self._train(self._features(clean), self._features(disturbed))
+        low, high = self._statistics(clean).quantile(clean.new_tensor(_TAILS), dim=0)
+        weights = torch.full_like(low, _DISTANCE_WEIGHT)
+        weights[0] = 0 if disturbed is None else 1  # an untrained network counts for nothing
+        self.scales = torch.stack([low, weights / (high - low).clamp(min=1e-6)])
+
+    def _features(self, errors: Tensor) -> Tensor:
+        """Return the errors, followed by the logarithm of each site's mean squared distance."""
+        distances = [site.sinh().square().mean(1) for site in errors.split(self.sizes, 1)]
+        return torch.cat([errors, (torch.stack(distances, 1) + 1e-6).log()], 1)
+
+    def _statistics(self, errors: Tensor) -> Tensor:
+        """Return the network's log-odds of damage, followed by each site's distance."""
+        features = self._features(errors)
+        return torch.cat([self.network(features), features[:, -len(self.sizes) :]], 1)
+
+    def _train(self, *features: Tensor) -> None:
+        """Train the network to tell the clean features from the disturbed ones."""
+        weights = list(self.network.requires_grad_(True).parameters())
+        optimiser = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY)
+        labels = torch.arange(2).repeat_interleave(_BATCH).to(features[0])
+        for step in range(_STEPS):
+            batch = torch.cat([kind[torch.randint(len(kind), (_BATCH,))] for kind in features])
+            with torch.enable_grad():
+                odds = self.network(functional.dropout(batch, _DROPOUT))[:, 0]
+                functional.binary_cross_entropy_with_logits(odds, labels).backward()
+            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
+            optimiser.step()
+            optimiser.zero_grad()
+        self.network.requires_grad_(False)
+
+
+class Detector(Oddness):
+    """Maps the errors at every site to a p-value."""
+
+    calibration: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sizes)
+        self.register_buffer("calibration", torch.zeros(0))
+
+    def forward(self, errors: Tensor) -> Tensor:
+        # NaN is unlike any clean sample, and compares as false.
+        as_far = (self.calibration >= self.oddness(errors)[:, None]).sum(1)
+        return (1 + as_far) / (1 + len(self.calibration))
+
+    def fit(self, clean: Tensor, disturbed: Tensor | None, calibration: Tensor) -> None:
+        self.fit_oddness(clean, disturbed)
+        self.calibration = self.oddness(calibration)
+
+
+class DeadBand(Oddness):
+    """Maps the errors at the first site to their oddness. Control acts above `edge`."""
+
+    edge: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__([size])
+        self.register_buffer("edge", torch.tensor(-torch.inf))
+
+    def forward(self, errors: Tensor) -> Tensor:
+        return self.oddness(errors)
+
+    def fit(self, clean: Tensor, disturbed: Tensor) -> None:
+        self.fit_oddness(clean, disturbed)

@@ -1,0 +1,211 @@
+"""Feedback on each sample's own statistics: the default way of healing.
+
+At each site t, the error eₜ says how far the sample's statistics lie from those of clean data. A
+small network reads it, with what it read at the site before, and sets the control of the state x:
+
+    hₜ = silu(A eₜ + B hₜ₋₁)          (shift, scale, gains) = C hₜ
+    x  ← m + exp(scale) (x − m) + σ (shift + Up (gains · Down (x − m)/σ))
+
+Here m is the sample's mean over the positions, and σ the features' clean deviation. At a picture
+or a signal itself, the gains act on its frequency bands and on a two-layer convolution instead.
+C starts at zero, so an unfitted controller changes nothing. No sample affects another.
+
+The control has a dead band. While a sample's error at the first site is like those of clean data,
+no site acts on it, and the model gives its own answer, bit for bit.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing._internal.torch.precision import without_autocast
+from selfhealing.api.control import DeadBandLaw, Law, Rollout, System
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin
+from selfhealing.plugins.feedback.detector import DeadBand, Detector
+from selfhealing.plugins.feedback.statistics import CleanStatistics, Measured, band_count
+
+_GAIN = 0.3
+"""Scales C, so that one learning rate suits it and the other weights."""
+_MOST_LOG_SCALE = 3.0
+"""A site scales its state by at most e³, about 20, so that a wild error can't overflow."""
+_MOST_FOLDED = 64
+"""Up to this many features, one matrix for each sample is quicker than its factors."""
+
+
+class Feedback(Plugin):
+    """A learned map from each site's error to a shift, a scale and a linear correction."""
+
+    embedding: ClassVar[str] = "statistics"
+    hidden: PositiveInt = 32
+    """The size of h."""
+    rank: PositiveInt = 16
+    """Gains of the linear correction at each site, and channels of the input's convolution."""
+
+    def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        return lambda projections: FeedbackLaw(projections, self)
+
+    def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
+        with torch.random.fork_rng([]):
+            law = FeedbackLaw(projections, self)
+        law.detector.calibration = tensors["detector.calibration"]
+        # Format 1 has no dead band, and a new law's is empty, so such a law acts on every sample.
+        law.load_state_dict(tensors, strict=False)
+        return law
+
+
+class FeedbackLaw(DeadBandLaw):
+    """The equations above. Its projections are each site's clean statistics."""
+
+    def __init__(self, projections: Sequence[Any], options: Feedback) -> None:
+        if not all(isinstance(clean, CleanStatistics) for clean in projections):
+            raise InputError("the feedback controller takes the statistics embedding")
+        super().__init__(projections)
+        self.controls = nn.ModuleList(
+            _OnGrid(clean, options) if band_count(clean.site) else _OnFeatures(clean, options)
+            for clean in projections
+        )
+        self.detector = Detector([len(clean.centre) for clean in projections])
+        self.dead_band = DeadBand(len(projections[0].centre))
+        self.to(projections[0].mean.dtype)
+
+    def forward(self, rollout: Rollout) -> Any:
+        return rollout(_Pass(self, every_error=False).steer)
+
+    def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
+        this_pass = _Pass(self, every_error=True)
+        return rollout(this_pass.steer), torch.cat(this_pass.errors, 1)
+
+    def first_errors(self, state: Tensor) -> Tensor:
+        clean: Any = self.projections[0]
+        with without_autocast(state.device):
+            error: Tensor = clean.measured(state.to(clean.mean.dtype)).error
+        return error
+
+
+class _Pass:
+    """The law's state during one pass of the model."""
+
+    def __init__(self, law: FeedbackLaw, every_error: bool) -> None:
+        self.law, self.every_error = law, every_error
+        self.errors: list[Tensor] = []
+        self.hidden: Tensor | None = None
+        self.controlled: Tensor | None = None
+        """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
+        self.idle = False
+        """Whether none does."""
+
+    def steer(self, index: int, state: Tensor) -> Tensor:
+        if self.idle and not self.every_error:
+            return state
+        clean: Any = self.law.projections[index]
+        with without_autocast(state.device):
+            state = state.to(torch.promote_types(state.dtype, clean.mean.dtype))
+            measured = clean.measured(values := state.to(clean.mean.dtype))
+            self.errors.append(measured.error)
+            if index == 0:
+                self._apply_dead_band(measured.error)
+            if self.idle:
+                return state
+            steered = self._controlled_state(index, values, measured)
+        return steered if self.controlled is None else steered.where(self.controlled, state)
+
+    def _apply_dead_band(self, error: Tensor) -> None:
+        band = self.law.dead_band
+        oddness = band(error)
+        # An error that overflowed says nothing about which control would help.
+        controlled = (oddness > band.edge) & oddness.isfinite()
+        if torch.compiler.is_compiling() or not controlled.all():
+            self.controlled = controlled[:, None, None]
+        self.idle = not torch.compiler.is_compiling() and not controlled.any()
+
+    def _controlled_state(self, index: int, state: Tensor, measured: Measured) -> Tensor:
+        control: Any = self.law.controls[index]
+        read = control.read(measured.error)
+        recalled = 0 if self.hidden is None else control.recall(self.hidden)
+        self.hidden = functional.silu(read + recalled)
+        shift, scale, gains = (_GAIN * control.out(self.hidden)[:, None]).split(control.sizes, 2)
+        scale = scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE).exp()
+        steered: Tensor = control(
+            state, measured, self.law.projections[index].std, shift, scale, gains
+        )
+        return steered
+
+
+class _Control(nn.Module):
+    """One site's weights: A is `read`, B is `recall` and C is `out`."""
+
+    def __init__(self, clean: CleanStatistics, hidden: int, gains: int) -> None:
+        super().__init__()
+        self.sizes = [clean.site.features, clean.site.features, gains]
+        self.read = nn.Linear(len(clean.centre), hidden)
+        self.recall = nn.Linear(hidden, hidden, bias=False)
+        self.out = nn.Linear(hidden, sum(self.sizes))
+        for weight in self.out.parameters():
+            nn.init.zeros_(weight)
+
+
+class _OnFeatures(_Control):
+    """The control inside the model, whose gains act on a few directions of the features."""
+
+    def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
+        size = clean.site.features
+        super().__init__(clean, options.hidden, rank := min(options.rank, size))
+        self.down = nn.Parameter(torch.randn(size, rank) / size**0.5)
+        self.up = nn.Parameter(torch.randn(rank, size) / size**0.5)
+
+    def forward(
+        self,
+        x: Tensor,
+        measured: Measured,
+        std: Tensor,
+        shift: Tensor,
+        scale: Tensor,
+        gains: Tensor,
+    ) -> Tensor:
+        down, up, mean = self.down / std[:, None], self.up * std, measured.mean
+        if len(std) > _MOST_FOLDED or x.shape[1] < len(std):
+            centred = x - mean
+            return torch.addcmul(mean + std * shift, centred, scale) + (centred @ down * gains) @ up
+        matrix = (down * gains) @ up + scale * torch.eye(len(std), dtype=x.dtype, device=x.device)
+        offset = mean + std * shift - mean @ matrix
+        if x.stride(2) != 1:  # the model's own layout has the positions last, and needs no copy
+            return torch.bmm(matrix.mT, x.mT).add_(offset.mT).mT
+        return torch.bmm(x, matrix).add_(offset)
+
+
+class _OnGrid(_Control):
+    """The control at a picture or a signal, whose gains act on its bands and on a convolution."""
+
+    def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
+        site, width = clean.site, options.rank
+        self.parts, self.grid = [band_count(site) * site.features, width, width, width], site.grid
+        super().__init__(clean, options.hidden, sum(self.parts))
+        convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(site.grid) - 1]
+        self.first = convolution(site.features, width, 3, padding=1)
+        self.second = convolution(width, site.features, 3, padding=1, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        measured: Measured,
+        std: Tensor,
+        shift: Tensor,
+        scale: Tensor,
+        gains: Tensor,
+    ) -> Tensor:
+        assert measured.bands is not None
+        by_band, stretch, bias, weight = (
+            part.view(-1, part.shape[2], *[1] * len(self.grid))
+            for part in gains.split(self.parts, 2)
+        )
+        centred = ((x - measured.mean) / std).contiguous()
+        hidden = self.first(centred.unflatten(1, self.grid).movedim(-1, 1))
+        change = self.second(torch.addcmul(bias, hidden, 1 + stretch).relu_() * weight)
+        bands = measured.bands * by_band.unflatten(1, (-1, len(std)))
+        change = (change + 2 * bands.sum(1)).flatten(2).mT
+        return torch.addcmul(measured.mean, std, shift + scale * (centred + change))

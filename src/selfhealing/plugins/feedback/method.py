@@ -1,0 +1,119 @@
+"""Feedback as a method of healing: its defaults, its sites and its cost.
+
+Feedback acts at the input and after the first ten normalisations, or layers if there are fewer than
+three. It keeps a uniform sample of at most 50,000 inputs or 1 GiB, and holds out a third of those,
+up to 2,000. If a third is too few for `max_drop`, it holds out up to half.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from selfhealing._internal.registry.lookup import installed, name_of, options_of
+from selfhealing.api.closed_loop import ClosedLoop
+from selfhealing.api.control import INPUT, ModelDependent, ModelSummary, PairedController, Site
+from selfhealing.api.data import DisturbingTrainer
+from selfhealing.api.errors import InputError
+from selfhealing.api.heal_settings import HealSettings
+from selfhealing.api.layout import apparent_channels
+from selfhealing.api.method import Fitting, Method
+from selfhealing.plugins.feedback.fit import fit_feedback
+from selfhealing.plugins.feedback.samples import passes_beside_training
+
+_MOST_SITES = 10
+"""Damage shows early, and each site adds about 2% to a pass."""
+_FEWEST_NORMALISATIONS = 3
+"""With fewer, the normalisations would leave most of the model without control."""
+_MOST_KEPT, _MOST_BYTES, _FEWEST_KEPT = 50_000, 2**30, 1000
+"""Memory doesn't grow with the data, but large inputs still leave enough for the allowance."""
+
+
+class FeedbackMethod(Method):
+    """Learns to undo random disturbances. It is what `heal` does with no other argument."""
+
+    arguments: ClassVar[frozenset[str]] = Method.arguments | {
+        "disturbances",
+        "shifted",
+        "trainer",
+        "minutes",
+    }
+    needs_class_scores: ClassVar[bool] = True
+    how_to_ask: ClassVar[str] = "give no threat, embedding or controller"
+
+    @classmethod
+    def is_asked_for(cls, given: Mapping[str, Any], modality: str) -> bool:
+        if given.keys() & {"threat", "smoothing"}:
+            return False
+        if "controller" in given:
+            return paired_embedding(given["controller"]) is not None
+        return "embedding" not in given
+
+    def completed(self, given: dict[str, Any]) -> dict[str, Any]:
+        controller = given.get("controller", "feedback")
+        embedding = paired_embedding(controller) or "statistics"
+        others = {key: value for key, value in given.items() if key != "disturbances"}
+        defaults = {"embedding": embedding, "controller": controller}
+        return {**defaults, **others, "trainer": _trainer(given)}
+
+    def check(self, settings: HealSettings) -> None:
+        if not isinstance(settings.trainer, DisturbingTrainer):
+            raise InputError(f"the trainer {name_of('trainer', settings.trainer)} needs a threat")
+
+    def most_samples(self, example: Any) -> int:
+        fitting_in_memory: int = _MOST_BYTES // example[0].nbytes
+        return max(_FEWEST_KEPT, min(_MOST_KEPT, fitting_in_memory))
+
+    def sites(self, fitting: Fitting) -> list[Site]:
+        sites, trainer = feedback_sites(fitting), fitting.settings.trainer
+        if isinstance(trainer, ModelDependent):
+            trainer = trainer.for_model(ModelSummary.of(fitting.model, sites))
+            fitting.settings = fitting.settings.model_copy(update={"trainer": trainer})
+        return sites
+
+    def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
+        training = fitting.training_passes()
+        return training and training + passes_beside_training(fitting)
+
+    def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
+        return fit_feedback(fitting, sites)
+
+
+def paired_embedding(controller: Any) -> str | None:
+    """Return the embedding that a controller, as the user gave it, works with alone."""
+    with suppress(InputError):  # which the settings report, with their key
+        name = controller.get("name") if isinstance(controller, Mapping) else controller
+        kind = installed().find("controller", name).load() if isinstance(name, str) else controller
+        if isinstance(kind, PairedController):
+            return kind.embedding
+    return None
+
+
+def feedback_sites(fitting: Fitting) -> list[Site]:
+    """Return the named sites, or else the input and the first normalisations or layers."""
+    names, example = fitting.settings.sites, fitting.data.example
+    sites = fitting.named_sites([INPUT] if names is None else names)
+    if names is None:
+        inner = fitting.normalisation_sites()
+        if len(inner) < _FEWEST_NORMALISATIONS:
+            inner = fitting.layer_sites()
+        sites += inner[:_MOST_SITES]
+    if sites[0].name == INPUT and apparent_channels(example) == "last":
+        sites[0] = Site(INPUT, tuple(example.shape[1:3]), example.shape[3], feature_axis=3)
+    return sites
+
+
+def _trainer(given: Mapping[str, Any]) -> Any:
+    """Return the trainer, with the arguments of `heal` that are options of it."""
+    trainer = given.get("trainer", {})
+    if isinstance(trainer, str):
+        trainer = {"name": trainer}
+    if isinstance(trainer, Mapping):
+        trainer = {"name": "distillation", **trainer}
+        if "disturbances" not in options_of("trainer", trainer["name"]):
+            raise InputError(f"the trainer {trainer['name']} needs a threat to fit against")
+    for key in ("disturbances", "minutes"):
+        if key in given:
+            if not isinstance(trainer, dict) or trainer.get(key) not in (None, given[key]):
+                raise InputError(f"{key} is the trainer's own here: give it there alone")
+            trainer[key] = given[key]
+    return trainer

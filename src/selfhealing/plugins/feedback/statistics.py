@@ -1,0 +1,168 @@
+"""Where the statistics of one sample's state lie, on clean data.
+
+They are each feature's mean and log variance over the positions. At a picture or a signal itself,
+the log power in a few frequency bands takes the variance's place. A vector is its own statistic.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfhealing._internal.torch.precision import at_least_single, exact, rounded
+from selfhealing.api.control import INPUT, Site
+from selfhealing.api.errors import InputError
+from selfhealing.api.options import Plugin
+from selfhealing.plugins.embeddings.networks import floored_std
+from selfhealing.plugins.embeddings.spectrum import check_positions
+
+_REACHES = (1, 1, 2, 4)
+"""Each smooths what the one before it left, along each axis in turn, and so splits off a band."""
+_MOST_CORRELATED = 256
+"""More statistics than this are only standardised: their covariance would be large and noisy."""
+_RIDGE, _FLOOR, _BAND_FLOOR = 0.1, 0.01, 1e-4
+"""Added to the correlations' eigenvalues, and to the powers as a share of the variance."""
+_SCALE_ROWS = 128
+"""The features' scale is taken on at least this many positions, however small the batches are."""
+
+
+class Measured(NamedTuple):
+    error: Tensor
+    """(batch, statistics): the whitened distance from clean data, compressed by asinh."""
+    mean: Tensor
+    """(batch, 1, features). It is that of clean data, for a vector."""
+    bands: Tensor | None
+    """(batch, bands, features, *grid), in standard deviations."""
+
+
+class Statistics(Plugin):
+    """The mean and covariance of each sample's own statistics."""
+
+    @property
+    def sized(self) -> bool:
+        return True
+
+    def start(self, site: Site) -> "_Fit":
+        if site.tokens:
+            raise InputError("statistics are for pictures, signals and tables, not for texts")
+        return _Fit(site)
+
+    def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
+        return CleanStatistics(site, **tensors)
+
+
+class CleanStatistics(nn.Module):
+    """As a projection, it gives each sample the clean mean."""
+
+    mean: Tensor
+    std: Tensor
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self, site: Site, **tensors: Tensor) -> None:
+        super().__init__()
+        self.site = site
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    def measured(self, state: Tensor) -> Measured:
+        values, mean, bands = _statistics(self.site, state, self.mean, self.std)
+        values = values - self.centre
+        error = values @ self.whitening if self.whitening.ndim == 2 else values * self.whitening
+        return Measured(error.asinh(), mean, bands)
+
+    def forward(self, state: Tensor) -> Tensor:
+        return state + (self.mean - self.measured(state.to(self.mean.dtype)).mean)
+
+    def extra_repr(self) -> str:
+        return f"{self.site.name}: {len(self.centre)} statistics"
+
+
+def band_count(site: Site) -> int:
+    """Return the number of frequency bands, which only a picture or a signal itself has."""
+    on_grid = site.name == INPUT and site.positions > 1 and len(site.grid) <= 3
+    return len(_REACHES) * len(site.grid) if on_grid else 0
+
+
+def _statistics(
+    site: Site, state: Tensor, clean_mean: Tensor, std: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return each sample's statistics, its mean over the positions, and its bands if it has any."""
+    if site.positions == 1:
+        return (state[:, 0] - clean_mean) / std, clean_mean[None, None], None
+    mean = state.mean(1)
+    if band_count(site):
+        check_positions(state, site)
+        bands = _bands((state / std).mT.unflatten(2, site.grid))
+        powers = bands.flatten(3).square().mean(3).flatten(1) + _BAND_FLOOR
+    else:
+        bands = None
+        powers = (state.square().mean(1) - mean.square()).clamp(min=0) / std.square() + _FLOOR
+    return torch.cat([(mean - clean_mean) / std, powers.log()], 1), mean[:, None], bands
+
+
+def _bands(values: Tensor) -> Tensor:
+    """Split (batch, features, *grid) into frequency bands, from the finest to the coarsest."""
+    bands, axes = [], values.ndim - 2
+    for reach in _REACHES:
+        for axis in range(2, values.ndim):
+            padding, size = [0] * (2 * axes), values.shape[axis]
+            padding[2 * (values.ndim - 1 - axis)] = padding[2 * (values.ndim - axis) - 1] = reach
+            padded = functional.pad(values, padding, mode="replicate")
+            sides = padded.narrow(axis, 0, size) + padded.narrow(axis, 2 * reach, size)
+            bands.append(band := (values - sides / 2) / 2)
+            values = values - band
+    return torch.stack(bands, 1)
+
+
+class _Fit:
+    """The first samples set the features' scale, in which all statistics are then summed."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._count = site, 0
+        self._waiting: list[Tensor] = []
+
+    def update(self, state: Tensor) -> None:
+        state = state.to(at_least_single(state.dtype))
+        if self._count:
+            self._add(state)
+            return
+        self._waiting.append(state.clone())  # the model may go on to change it in place
+        if sum(part.shape[:2].numel() for part in self._waiting) >= _SCALE_ROWS:
+            self._set_scale()
+
+    def _set_scale(self) -> None:
+        state, self._waiting = torch.cat(self._waiting), []
+        rows = state.flatten(0, 1)
+        variance = rows.var(0, correction=0)
+        self._mean, self._std = rows.mean(0), floored_std(variance)
+        if self._site.name == INPUT:  # a table's columns each have their own units
+            self._std = variance.sqrt().where(variance > 0, self._std)
+        self._sum = self._squares = torch.zeros((), dtype=torch.float64)
+        self._add(state)
+
+    def _add(self, state: Tensor) -> None:
+        values = exact(_statistics(self._site, state, self._mean, self._std)[0])
+        correlated = values.shape[1] <= _MOST_CORRELATED
+        self._count, self._sum = self._count + len(values), self._sum + values.sum(0)
+        self._squares = self._squares + (
+            values.T @ values if correlated else values.square().sum(0)
+        )
+
+    def projection(self, share: float) -> nn.Module:
+        if self._waiting:
+            self._set_scale()
+        centre, squares = self._sum / self._count, self._squares / self._count
+        variance = (squares.diag() if squares.ndim == 2 else squares) - centre.square()
+        whitening = (variance.clamp(min=0) + 1e-3).rsqrt()
+        if squares.ndim == 2:
+            scaled = (squares - centre.outer(centre)) * whitening.outer(whitening)
+            values, vectors = torch.linalg.eigh(scaled)
+            whitening = whitening[:, None] * (vectors * (values + _RIDGE).rsqrt()) @ vectors.T
+        learned = {
+            "centre": rounded(centre, self._mean),
+            "whitening": rounded(whitening, self._mean),
+        }
+        return CleanStatistics(self._site, mean=self._mean, std=self._std, **learned)
