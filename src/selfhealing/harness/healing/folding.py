@@ -11,7 +11,7 @@ is a site. Other sites, and compiled graphs, apply the map to the states.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,7 +85,8 @@ class Folds:
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Return the model's output under `law`. Sites without a fold are steered as usual."""
-        steps, forwards = self.steps(model, law), {}
+        steps = self.steps(model, law)
+        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         for step, weights in zip(steps.values(), self._weights([*steps.values()]), strict=True):
             forwards[step.layer] = partial(step.run_layer, *weights)
             if step.norm:
