@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import selfhealing as sh
 from selfhealing._internal.registry.lookup import build, installed
-from selfhealing.api import Method, PredictionTask
+from selfhealing.api import Method, Plugin, PredictionTask
 from selfhealing.harness.healing import heal as healing
 from selfhealing.healers import Healer
 from selfhealing.testing import assert_conforms, problems
@@ -141,6 +142,7 @@ def test_a_method_estimates_the_passes_that_it_then_takes(
         ({"method": "text-threat"}, "doesn't apply to tensors"),
         ({"method": "feedbak"}, "did you mean 'feedback'"),
         ({"task": "classes", "tolerance": 0.1}, "tolerance is for the task amounts"),
+        ({"ignore_index": 3}, "ignore_index is for masks"),
         ({"task": TopTwo()}, "feedback is for classifiers"),
     ],
 )
@@ -209,3 +211,18 @@ def test_the_distance_between_class_scores_is_their_divergence():
     torch.testing.assert_close(build("task", "classes").distance(first, second), expected)
     pixels = [scores.T[None, :, :, None] for scores in (first, second)]
     torch.testing.assert_close(build("task", "masks").distance(*pixels)[0], expected.mean())
+
+
+def test_a_trainer_gets_a_regressors_amounts_whole_under_a_corruption(fragile):
+    model, x, y = fragile
+    seen = []
+
+    class Watching(Plugin):
+        fits_any_task: ClassVar[bool] = True
+
+        def train(self, model, data):
+            seen.extend(data.train.take()[1][:, 0].tolist())
+
+    sh.heal(model, (x, y), threat=lambda batch: 0.9 * batch, tolerance=0.1, trainer=Watching())
+    assert len(seen) > 600
+    assert set(seen) <= set(y.tolist())

@@ -23,8 +23,8 @@ def task_to_heal(
 ) -> PredictionTask:
     """Return the `named` task, or else the one that the data shows, with its defaults filled in."""
     task = named or _apparent_task(model, data)
-    if type(task) in (Classes, Masks) and named is not None:
-        _check_agrees(task, _apparent_task(model, data), data)
+    if type(named) in (Classes, Masks):
+        _check_agrees(task, _apparent_task(model, data))
     if isinstance(task, Amounts) and task.tolerance is None and data.labelled:
         return task.model_copy(update={"tolerance": _usual_error(model, data)})
     if isinstance(task, Masks) and task.ignore_index is None:
@@ -45,19 +45,13 @@ def _apparent_task(model: nn.Module, data: FittingData) -> PredictionTask:
     return Masks() if labels.ndim > 2 else Classes()
 
 
-def _check_agrees(named: PredictionTask, apparent: PredictionTask, data: FittingData) -> None:
+def _check_agrees(named: PredictionTask, apparent: PredictionTask) -> None:
     if type(named) is type(apparent):
         return
-    if (
-        isinstance(named, Masks)
-        and named.ignore_index is not None
-        and data.example_labels is not None
-    ):
-        named.labels_from(data.example_labels, data.example)  # which names the cause best
-    raise InputError(
-        f"task is {name_of('task', named)!r}, but the model and the data show "
-        f"{name_of('task', apparent)}"
-    )
+    shown = f"the model and the data show {name_of('task', apparent)}"
+    if isinstance(named, Masks) and named.ignore_index is not None:
+        raise InputError(f"ignore_index is for masks, but {shown}")
+    raise InputError(f"task is {name_of('task', named)!r}, but {shown}")
 
 
 def _is_regression(labels: Tensor, output: Tensor | None) -> bool:
