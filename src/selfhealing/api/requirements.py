@@ -276,3 +276,86 @@ class Requirement:
 class Constraint(Protocol):
     def requirement(self, task: Task) -> Requirement:
         """What this constraint demands on `task`. Raises `InputError` if it doesn't apply."""
+
+
+@runtime_checkable
+class PredictionConstraint(Protocol):
+    """A constraint that can say that it reads only the outputs of the model that it binds."""
+
+    @property
+    def from_predictions(self) -> bool:
+        """Whether it never runs that model on inputs of its own, nor reads its weights."""
+
+
+@runtime_checkable
+class PreviousModelConstraint(Protocol):
+    """A constraint that compares the model with an earlier one."""
+
+    @property
+    def previous(self) -> Callable[..., Any] | None:
+        """The earlier model, to be run on the inputs. None if the data holds its predictions."""
+
+
+@runtime_checkable
+class PositiveClassConstraint(Protocol):
+    """A constraint on the rates of one class, which an audit can name for it."""
+
+    def with_default_positive(self, name: str) -> Constraint:
+        """Return this constraint with `name` as its positive class, unless it has one already."""
+
+
+@runtime_checkable
+class StratifiedConstraint(Protocol):
+    """A constraint that can compare groups inside each value of a column."""
+
+    @property
+    def within(self) -> str | None:
+        """That column, which the harness reads into `Task.strata`, or None."""
+
+
+@runtime_checkable
+class ColumnConstraint(Protocol):
+    """A constraint on a column of the inputs, which must then be the rows of a table."""
+
+    @property
+    def column(self) -> str | tuple[int, ...] | None:
+        """The column's name, or the positions of its features."""
+
+
+@runtime_checkable
+class AmountConstraint(Protocol):
+    """A constraint that can say that it is meant for regression."""
+
+    @property
+    def for_amounts(self) -> bool:
+        """Whether it needs a model that predicts amounts rather than classes."""
+
+
+def reads_only_outputs(constraint: Constraint) -> bool:
+    """Say whether `constraint` needs nothing of the model but its outputs on the data."""
+    return isinstance(constraint, PredictionConstraint) and constraint.from_predictions
+
+
+def needs_inputs(constraint: Constraint) -> bool:
+    """Say whether `constraint` runs any model, so that stored predictions can't decide it."""
+    if isinstance(constraint, PreviousModelConstraint) and constraint.previous is not None:
+        return True
+    return not reads_only_outputs(constraint)
+
+
+@runtime_checkable
+class DualAscentTrainer(Protocol):
+    """A trainer that learns its multipliers, so that a report can show what they mean."""
+
+    @property
+    def dual_rate(self) -> float:
+        """The step size of the ascent."""
+
+
+@runtime_checkable
+class OptimiserTrainer(Protocol):
+    """A trainer whose optimiser the user chooses."""
+
+    @property
+    def optimiser(self) -> Any:
+        """The choice. If it is an optimiser's instance, the trainer can train only one model."""

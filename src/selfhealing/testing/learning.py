@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Dataset, Model, Samples, Splits, Trainer
-from selfhealing.api.requirements import Batch, Constraint, Part, Task
+from selfhealing.api.requirements import (
+    AmountConstraint,
+    Batch,
+    ColumnConstraint,
+    Constraint,
+    Part,
+    Task,
+)
 from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.table import TableSource
 from selfhealing.api.text import TextModel, TextSource, TextTrainer
@@ -100,12 +107,12 @@ def check_constraint(constraint: Any) -> Iterator[str]:
     data, model = toys.pictures(), toys.network()
     inputs, labels = data.train.take()
     inputs[:, 0, 0, 0] = torch.arange(len(inputs)) % 2
-    if getattr(constraint, "column", None) is not None:  # it reads rows of a table
+    if isinstance(constraint, ColumnConstraint) and constraint.column is not None:
         inputs, model = inputs.flatten(1), nn.Sequential(nn.Unflatten(1, (1, 8, 8)), model)
     part = Part(Samples.of(inputs, labels % 2), torch.arange(len(inputs)) // 4 % 2)
     model = nn.Sequential(model, nn.Linear(3, 2))
     task = Task(part, None, ("0", "1"), ("a", "b"), (), (0, 1))
-    if getattr(constraint, "for_amounts", False):
+    if isinstance(constraint, AmountConstraint) and constraint.for_amounts:
         task = replace(task, classes=(), loss=lambda outputs, y: (outputs[:, 0] - y).square())
     requirement = constraint.requirement(task)
     values = requirement.values(Batch(model, task, part, torch.arange(16)))

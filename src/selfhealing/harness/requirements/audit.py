@@ -1,7 +1,7 @@
 """`audit`: judging any model's predictions against requirements, with no training."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,14 @@ from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import chunks_of, measured
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Constraint, Part, Task, squared_error
+from selfhealing.api.requirements import (
+    Constraint,
+    Part,
+    PositiveClassConstraint,
+    Task,
+    needs_inputs,
+    squared_error,
+)
 from selfhealing.harness.requirements.audit_result import Audit
 from selfhealing.harness.requirements.baselines import constancy_notes
 from selfhealing.harness.requirements.group_metrics import (
@@ -267,10 +274,11 @@ def _wrong(scores: Tensor, labels: Tensor) -> Tensor:
     return (scores.argmax(1) != labels).float()
 
 
-def _auditable(constraint: Any, positive: str | None) -> Constraint:
-    if not getattr(constraint, "from_predictions", False) or getattr(constraint, "previous", None):
+def _auditable(constraint: Constraint, positive: str | None) -> Constraint:
+    """Refuse a constraint that needs a model, and give the others the audit's positive class."""
+    if needs_inputs(constraint):
         name = describe("constraint", constraint)["name"]
         raise InputError(f"{name} runs a model, and an audit has only predictions")
-    if positive is not None and getattr(constraint, "positive", "") is None:
-        constraint = constraint.model_copy(update={"positive": positive})
-    return cast(Constraint, constraint)
+    if positive is not None and isinstance(constraint, PositiveClassConstraint):
+        return constraint.with_default_positive(positive)
+    return constraint

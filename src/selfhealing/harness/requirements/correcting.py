@@ -37,7 +37,7 @@ from selfhealing._internal.tables.encoding import column_key
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTask
-from selfhealing.api.requirements import Constraint, Part, Task
+from selfhealing.api.requirements import Constraint, Part, Task, needs_inputs
 from selfhealing.harness.requirements.corrected import CorrectedModel
 from selfhealing.harness.requirements.features import (
     DenseRows,
@@ -59,9 +59,10 @@ _MOST_SAMPLED = 5000
 
 
 def check_correctable(constraints: Sequence[Constraint]) -> None:
-    for each in constraints:
-        if not getattr(each, "from_predictions", False) or getattr(each, "previous", None):
-            name = describe("constraint", each)["name"]
+    """Refuse any constraint that a correction of an estimator's scores can't meet."""
+    for constraint in constraints:
+        if needs_inputs(constraint):
+            name = describe("constraint", constraint)["name"]
             raise InputError(f"{name} runs a model on its inputs, and a correction has only scores")
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from selfhealing._internal.registry.constraints import Constraints, listed
 from selfhealing._internal.registry.fields import Built
-from selfhealing._internal.registry.lookup import build, describe, installed
+from selfhealing._internal.registry.lookup import build, describe
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
@@ -16,6 +16,7 @@ from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.inputs.shorthands import as_table, data_table, model_table
 from selfhealing.harness.requirements.clients import Clients
+from selfhealing.harness.requirements.fitting import trainer_option_names
 from selfhealing.harness.requirements.navigation.study import Navigation
 from selfhealing.harness.requirements.verdicts.decisions import Guarantee
 from selfhealing.harness.runs.kinds import Experiment
@@ -89,20 +90,20 @@ class Requirements(Experiment, Guarantee):
         for weight in self.penalties if self.requirements else ():
             title = f"penalty {weight:g}" if weight else "unconstrained"
             specs.append(("penalties", {"name": "penalty", "title": title, "weight": weight}))
-        found = {}
+        trainers = {}
         for curve, spec in specs:
             title = str(spec.pop("title", spec.get("name")))
-            if title in found:
+            if title in trainers:
                 raise InputError(f"two trainers are called {title!r}: give each a `title`")
-            found[title] = (curve, self._trainer(spec))
-        return found
+            trainers[title] = (curve, self._trainer(spec))
+        return trainers
 
     def _trainer(self, spec: Mapping[str, Any]) -> Trainer:
-        factory = installed().find("trainer", str(spec.get("name"))).load()
-        fields = getattr(factory, "model_fields", {})
+        """Build a trainer, with those of the experiment's shared options that it takes."""
+        accepted = trainer_option_names(spec)
         shared = {"requirements": self.requirements, **self.training}
-        options = {**{key: each for key, each in shared.items() if key in fields}, **spec}
-        trainer: Trainer = build("trainer", options, Trainer)
+        shared = {key: value for key, value in shared.items() if key in accepted}
+        trainer: Trainer = build("trainer", {**shared, **spec}, Trainer)
         if isinstance(trainer, ConstrainedTrainer):
             if not trainer.requirements:
                 raise InputError(f"{spec['name']} needs `requirements`")

@@ -16,7 +16,7 @@ from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTask, ConstrainedTrainer
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Constraint, Requirement, Task
+from selfhealing.api.requirements import Constraint, Requirement, Task, reads_only_outputs
 from selfhealing.api.scores import placement
 from selfhealing.api.text import TextTrainer
 from selfhealing.harness.requirements.path import weakest_that_passes
@@ -32,24 +32,18 @@ def trainer_of(
     defaults: Mapping[str, Any] = {},
     texts: bool = False,
 ) -> tuple[Any, Sequence[Constraint]]:
-    """The trainer with `options`, and the constraints that its model is measured against.
+    """Build the trainer with `options`, and list the constraints that its model is judged by.
 
     One that is given by name also gets those of `defaults` that it has and wasn't given.
     """
     named = {"name": spec} if isinstance(spec, str) else spec
-    kind = type(named)
-    if isinstance(named, Mapping):
-        kind = installed().find("trainer", str(named.get("name"))).load()
-    fields = getattr(kind, "model_fields", ())
-    if requirements not in (None, (), []) and "requirements" in fields:
+    accepted = trainer_option_names(named)
+    if requirements not in (None, (), []) and "requirements" in accepted:
         options = {**options, "requirements": requirements}
-    _check_once(named, options)
+    _refuse_conflicts(named, options)
     if isinstance(named, Mapping):
-        named = {
-            **{key: each for key, each in defaults.items() if key in fields},
-            **named,
-            **options,
-        }
+        defaults = {key: value for key, value in defaults.items() if key in accepted}
+        named = {**defaults, **named, **options}
     elif isinstance(named, BaseModel):
         named = parse(type(named), {**dict(named), **options})
     elif options:
@@ -64,9 +58,27 @@ def trainer_of(
     return trainer, constraints_of(() if requirements is None else requirements)
 
 
-def _check_once(trainer: Any, options: Mapping[str, Any]) -> None:
-    stated = {key: getattr(trainer, key) for key in getattr(trainer, "model_fields_set", ())}
-    for key, value in (trainer if isinstance(trainer, Mapping) else stated).items():
+def trainer_option_names(trainer: object) -> set[str]:
+    """Name the options of a trainer, which is an instance or a mapping with its `name`.
+
+    A plugin's options are its pydantic fields, so any other class or factory has none.
+    """
+    factory: object = type(trainer)
+    if isinstance(trainer, Mapping):
+        factory = installed().find("trainer", str(trainer.get("name"))).load()
+    if isinstance(factory, type) and issubclass(factory, BaseModel):
+        return set(factory.model_fields)
+    return set()
+
+
+def _refuse_conflicts(trainer: object, options: Mapping[str, Any]) -> None:
+    """Refuse an option that the trainer already states with another value."""
+    stated: Mapping[str, Any] = {}
+    if isinstance(trainer, Mapping):
+        stated = trainer
+    elif isinstance(trainer, BaseModel):
+        stated = {key: value for key, value in trainer if key in trainer.model_fields_set}
+    for key, value in stated.items():
         if key in options and options[key] != value:
             raise InputError(f"`{key}` is given twice: as an argument, and among the trainer's")
 
@@ -108,11 +120,6 @@ def requirements_on(
     return wanted
 
 
-def on_outputs(constraints: Sequence[Constraint]) -> bool:
-    """Say whether all of `constraints` need only the model's predictions."""
-    return all(getattr(constraint, "from_predictions", False) for constraint in constraints)
-
-
 def plain_trainer(trainer: Any, model: nn.Module, task: Task) -> Callable[[], nn.Module] | None:
     """Give a function that trains a copy of `model`, as it is now, without requirements."""
     try:
@@ -148,7 +155,8 @@ def _fitted(
         history = trainer.train(model, ConstrainedTask(task, wanted, margins))
         judging, tolerance = guarantee, trainer.tolerance
         plain = unconstrained() if unconstrained and wanted else None
-        if plain is not None and margins and history.selected and on_outputs(trainer.requirements):
+        on_outputs = all(map(reads_only_outputs, trainer.requirements))
+        if plain is not None and margins and history.selected and on_outputs:
             confidence = weakest_that_passes(model, plain, task, wanted, margins, tolerance)
             judging = guarantee.model_copy(update={"confidence": confidence})
         judge = partial(assessed, model, task, wanted, history.checked, judging, tolerance, plain)

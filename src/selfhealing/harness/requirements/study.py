@@ -16,7 +16,8 @@ from torch import nn
 from selfhealing._internal.registry.lookup import describe
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.data import Trainer
-from selfhealing.api.requirements import Task
+from selfhealing.api.measurement import ConstrainedTrainer
+from selfhealing.api.requirements import DualAscentTrainer, Task
 from selfhealing.harness.core.storage import Record, under
 from selfhealing.harness.evaluation.evaluate import evaluate
 from selfhealing.harness.evaluation.settings import test_set
@@ -82,9 +83,13 @@ def study(experiment: Requirements, run: Run) -> dict[str, Any]:
 
 
 def _refuse_early(experiment: Requirements, task: Task) -> None:
+    """Raise before any training if a requirement or the threat doesn't apply to `task`."""
     for _, trainer in experiment.lineup().values():
-        for each in getattr(trainer, "requirements", experiment.requirements):
-            each.requirement(task)
+        constraints = experiment.requirements
+        if isinstance(trainer, ConstrainedTrainer):
+            constraints = trainer.requirements
+        for constraint in constraints:
+            constraint.requirement(task)
     if experiment.threat is not None:
         experiment.threat.check(task.bounds)
         test_set(task.splits().test, nn.Identity(), task.bounds)
@@ -109,10 +114,10 @@ def _fit(experiment: Requirements, task: Task, trainer: Trainer, first: _Start) 
             cost = {"seconds": time.process_time() - start, "passes": passes}
             result = assess()
             attack = _attacked(experiment, result, task)
-    learnt = hasattr(trainer, "dual_rate")
-    row = {**result.summary(), **cost, "learnt": learnt, **attack}
+    learns_multipliers = isinstance(trainer, DualAscentTrainer)
+    row = {**result.summary(), **cost, "learnt": learns_multipliers, **attack}
     tensors = {f"model/{name}": each.cpu() for name, each in model.state_dict().items()}
-    if learnt and len(result.samples):
+    if learns_multipliers and len(result.samples):
         row["hardest"], tensors["hardest"] = hardest(result.samples, task)
     tables = {name: getattr(result, name).to_dict("list") for name in ("history", "samples")}
     return Record(tensors, {"row": row, **tables})
@@ -122,7 +127,7 @@ def _attacked(experiment: Requirements, result: Trained, task: Task) -> dict[str
     if experiment.threat is None:
         return {}
     how: dict[str, Any] = {key: getattr(experiment, key) for key in ("effort", "rho", "seed")}
-    found = evaluate(
+    evaluation = evaluate(
         result.model, task.splits().test, threat=experiment.threat, bounds=task.bounds, **how
     )
-    return {"attack": found.summary()}
+    return {"attack": evaluation.summary()}

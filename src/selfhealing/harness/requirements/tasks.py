@@ -16,7 +16,7 @@ from selfhealing._internal.torch.state import seeded
 from selfhealing.api import data as protocols
 from selfhealing.api.data import Rows, Samples, Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.requirements import Part, Task
+from selfhealing.api.requirements import Constraint, Part, StratifiedConstraint, Task
 from selfhealing.api.table import GroupedTable, TableSource
 from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.requirements.labels_and_groups import (
@@ -80,11 +80,16 @@ def with_unlabelled(task: Task, inputs: Any, model: nn.Module) -> Task:
     return replace(task, train=Part(samples, labelled=rows < len(known)))
 
 
-def named_within(constraints: Sequence[Any]) -> str | None:
-    named = {getattr(each, "within", None) for each in constraints} - {None}
-    if len(named) > 1:
+def strata_column(constraints: Sequence[Constraint]) -> str | None:
+    """Find the one column that `constraints` name as `within`, if any of them does."""
+    columns = {
+        constraint.within
+        for constraint in constraints
+        if isinstance(constraint, StratifiedConstraint) and constraint.within is not None
+    }
+    if len(columns) > 1:
         raise InputError("requirements name several columns as `within`: use one, or combine them")
-    return named.pop() if named else None
+    return columns.pop() if columns else None
 
 
 def with_strata(
@@ -94,7 +99,7 @@ def with_strata(
 
     Either has a value for each of the samples' ids.
     """
-    name = named_within(constraints)
+    name = strata_column(constraints)
     if values is None and name is not None and column is not None:
         values = column(name)
     if values is None:

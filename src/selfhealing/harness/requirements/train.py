@@ -17,7 +17,14 @@ from selfhealing.api.data import class_labels
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
-from selfhealing.api.requirements import Loss, Part, Task, squared_error
+from selfhealing.api.requirements import (
+    Loss,
+    OptimiserTrainer,
+    Part,
+    Task,
+    reads_only_outputs,
+    squared_error,
+)
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
@@ -26,7 +33,6 @@ from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.requirements.fine_tuning import fine_tuned
 from selfhealing.harness.requirements.fitting import (
     fitted,
-    on_outputs,
     plain_trainer,
     trainer_of,
 )
@@ -202,9 +208,10 @@ def _can_choose(trainer: Any, task: Task) -> bool:
         or task.loss not in (None, squared_error)
     ):
         return False
-    table = task.train.samples.take(slice(1))[0].ndim == 2
-    bound = isinstance(getattr(trainer, "optimiser", None), optim.Optimizer)
-    return table and not bound and on_outputs(trainer.requirements)
+    if isinstance(trainer, OptimiserTrainer) and isinstance(trainer.optimiser, optim.Optimizer):
+        return False
+    is_table = task.train.samples.take(slice(1))[0].ndim == 2
+    return is_table and all(map(reads_only_outputs, trainer.requirements))
 
 
 def _held_out(task: Task, given: Any, ids: Any, decides: bool, merge: bool) -> Task:

@@ -13,7 +13,7 @@ from selfhealing.api.threat import Bounds, Corruption
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.held_out import without_copies
 from selfhealing.harness.requirements.independence import with_doubts
-from selfhealing.harness.requirements.tasks import loaded, named_within
+from selfhealing.harness.requirements.tasks import loaded, strata_column
 
 
 def variants(experiment: Requirements) -> dict[str, Task]:
@@ -45,7 +45,7 @@ def variants(experiment: Requirements) -> dict[str, Task]:
 
 def _stratified(task: Task, experiment: Requirements) -> Task:
     """`task` with the strata of the column of categories that requirements name as `within`."""
-    if (name := named_within(experiment.requirements)) is None:
+    if (name := strata_column(experiment.requirements)) is None:
         return task
     columns = task.encoding.columns if task.encoding else ()
     coded = {each.name: each for each in columns if isinstance(each, Categorical)}

@@ -58,13 +58,17 @@ class OnPositiveClass(OnDecisions):
     positive: Name | None = None
     """The favourable class. It can be left out for labels such as 0 and 1, or no and yes."""
 
+    def with_default_positive(self, name: str) -> "OnPositiveClass":
+        """Return this constraint with `name` as its positive class, unless it has one already."""
+        return self.model_copy(update={"positive": name}) if self.positive is None else self
+
     def positive_class(self, task: Task, who: str, symmetric: bool = False) -> int:
-        """Its number. If the constraint is the same for either of two classes, either will do."""
+        """Find the positive class's number. A `symmetric` constraint takes either of two."""
         task.needs_classes(who)
         if self.positive is not None:
             return position("class", self.positive, task.classes)
-        if (found := usual_positive(task.classes)) is not None:
-            return found
+        if (usual := usual_positive(task.classes)) is not None:
+            return usual
         if symmetric and len(task.classes) == 2:
             return 1
         choices = " or ".join(map(repr, task.classes[:5]))
