@@ -107,7 +107,7 @@ def test_healing_stays_on_the_device(model, digits, device, options):
     assert (scores.argmax(1).cpu() == y).float().mean() > 0.9
 
 
-def test_training_under_a_requirement(cnn, model, digits, device):
+def test_training_under_a_requirement_works_on_the_device(cnn, model, digits, device):
     with NoFloat64(model):
         requirement = {"name": "smoothness", "level": 100}
         sh.train(model, digits.train.take(slice(300)), [requirement], epochs=1)
@@ -115,7 +115,7 @@ def test_training_under_a_requirement(cnn, model, digits, device):
     assert not model.head.weight.cpu().equal(cnn.head.weight)
 
 
-def test_a_run(command, device, tmp_path):
+def test_a_run_works_on_the_device(command, device, tmp_path):
     small = "--samples", 10, "--set", "trainer.epochs=2", "--set", "defences=[]"
     status, shown, stderr = command(
         "run", "digits", *small, "--device", device, "--out", tmp_path, "--json"
@@ -125,7 +125,7 @@ def test_a_run(command, device, tmp_path):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_case_90_recurrent_layers_are_attacked_with_exact_gradients(device, layer, scripted):
+def test_recurrent_layers_are_attacked_with_exact_gradients(device, layer, scripted):
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -199,7 +199,7 @@ assert list(state()) == before
 
 
 @pytest.mark.slow
-def test_case_91_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device, tmp_path):
+def test_the_judge_turns_tf32_off_and_back_on_however_it_was_set(device, tmp_path):
     """In a process of its own, since some of torch's defaults can't be set again."""
     program = f"DEVICE, FILE = {str(device), str(tmp_path / 'healed.pt2')}" + PROGRAM
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

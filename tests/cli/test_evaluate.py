@@ -48,14 +48,14 @@ def rows():
     return json.loads(Path("out/results.json").read_bytes())["rows"]
 
 
-def test_case_17_models_in_files_of_one_name_each_get_their_own_figures(evaluate):
+def test_models_in_files_of_one_name_each_get_their_own_figures(evaluate):
     status, table, _ = evaluate("--model=b/model.py:build", "--model=c/model.py:build", "--eps=0")
     assert (status, [row["clean"]["value"] for row in rows()]) == (0, [1, 0, 0])
     assert "\nmodel " in table
     assert "c/model.py:build, linf 0: Clean accuracy is 0.0%" in table
 
 
-def test_case_25_all_the_data_is_used_unless_something_is_fitted(evaluate):
+def test_all_the_data_is_used_unless_something_is_fitted(evaluate):
     pca = "defences=[{sites=['input'], embedding={name='pca', rank=1}}]"
     for change, count in (("seed=0", 40), (pca, 8), ("data.test_share=0.5", 20)):
         assert evaluate("--eps=0", "--set", change)[0] == 0

@@ -7,7 +7,7 @@ from selfhealing._internal.registry.lookup import build
 from selfhealing.datasets.frames import read_frame
 
 
-def test_case_80_pictures_are_known_by_content_and_other_files_are_named(tmp_path):
+def test_pictures_are_known_by_content_and_other_files_are_named(tmp_path):
     for name, form in {"a/1.jpe": "JPEG", "a/2": "PNG", "b/3.jp2": "JPEG2000"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("RGB", (8, 8), "red").save(tmp_path / name, form)

@@ -1,9 +1,13 @@
+import gzip
+
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 from PIL import Image
+from torch import nn
 
+import selfhealing as sh
 from selfhealing import InputError
 from selfhealing.datasets import arrays
 from selfhealing.datasets.arrays import Arrays
@@ -124,7 +128,7 @@ def _inked(mode):
         ("0.png", _inked("LA").save),
     ],
 )
-def test_case_26_a_picture_is_read_as_a_viewer_shows_it(name, write, tmp_path):
+def test_a_picture_is_read_as_a_viewer_shows_it(name, write, tmp_path):
     (tmp_path / "a").mkdir()
     write(tmp_path / "a" / name)
     for channel in Images(path=tmp_path).load().test.take()[0][0]:
@@ -143,3 +147,14 @@ def test_a_class_may_be_called_train(tmp_path):
         (tmp_path / name).mkdir()
         Image.new("L", (2, 2)).save(tmp_path / name / "0.png")
     assert Images(path=tmp_path).load().classes == ("bus", "train")
+
+
+@pytest.mark.parametrize(("ending", "packed"), [("", bytes), (".gz", gzip.compress)])
+def test_a_folder_of_idx_files_is_read(tmp_path, ending, packed):
+    pixels, labels = np.random.randint(0, 256, (6, 4, 5), np.uint8), np.uint8([0, 1, 2, 0, 1, 1])
+    for name, values in (("images-idx3", pixels), ("labels-idx1", labels)):
+        header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+        (tmp_path / f"t10k-{name}-ubyte{ending}").write_bytes(packed(header + values.tobytes()))
+    result = sh.evaluate(nn.Sequential(nn.Flatten(), nn.Linear(20, 3)), tmp_path, eps=0)
+    assert result.samples["label"].tolist() == labels.tolist()
+    assert result.adversarial[:, 0].equal(torch.tensor(pixels) / 255)

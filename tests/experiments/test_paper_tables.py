@@ -67,7 +67,7 @@ def test_tiny_imagenet_is_labelled_from_its_annotations():
     assert data.train.take()[1].tolist() == [0, 0, 0, 1, 1, 1]
 
 
-def test_case_28_voc_ignores_a_class_that_is_present_only_as_difficult():
+def test_voc_ignores_a_class_that_is_present_only_as_difficult():
     data = VOC(size=12).load()
     labels = data.test.take()[1]
     found = [{CLASSES[n] for n in (row == 1).nonzero()} for row in labels]

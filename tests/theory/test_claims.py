@@ -16,7 +16,7 @@ def outcome(name):
     return verify(name, EXAMPLES, seed=1)
 
 
-def test_holds(name):
+def test_the_claim_holds_on_every_example(name):
     assert outcome(name).problems == []
     assert outcome(name).examples > 0
 

@@ -73,7 +73,7 @@ def test_three_orthogonal_bases_shrink_a_clean_state_to_a_third():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_weighted_pid_minimiser_in_dense_and_low_rank_form(seed):
+def test_the_weighted_pid_minimiser_is_the_same_in_dense_and_low_rank_form(seed):
     sampler, size, rank, c = Sampler(np.random.default_rng(seed)), 7, 2, 0.3
     bases = np.array([sampler.basis(size, rank) for _ in "PID"])
     gains, state, targets = (

@@ -42,7 +42,7 @@ def right(model, data):
         namedtuple("Output", "features logits"),
     ],
 )
-def test_case_19_the_scores_are_found(mlp, data, form):
+def test_the_scores_are_found_in_each_form_of_output(mlp, data, form):
     assert sh.evaluate(Returning(mlp, form), data, eps=0).samples["clean"].tolist() == right(
         mlp, data
     )
@@ -51,7 +51,7 @@ def test_case_19_the_scores_are_found(mlp, data, form):
 @pytest.mark.parametrize(
     "call", [lambda m, d: sh.evaluate(m, d, eps=0), sh.heal, lambda m, d: sh.train(m, d, epochs=1)]
 )
-def test_case_19_features_before_logits_are_refused_until_named(mlp, digits, call):
+def test_features_before_logits_are_refused_until_named(mlp, digits, call):
     model, data = Returning(copy.deepcopy(mlp), lambda *both: both), digits.train.take(slice(300))
     with pytest.raises(sh.InputError, match=r"sh.pretrained\(model, scores=1\)"):
         call(model, data)
@@ -66,7 +66,7 @@ class Logistic(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("head", [nn.Sigmoid(), Logistic()])
-def test_case_20_a_single_probability_is_read_as_one(head, scripted):
+def test_a_single_probability_is_read_as_one(head, scripted):
     x, linear = torch.rand(60, 5), nn.Linear(5, 1)
     linear.load_state_dict({"weight": torch.eye(1, 5) * 4, "bias": torch.tensor([-2.0])})
     model = nn.Sequential(linear, head)
@@ -98,7 +98,7 @@ def test_a_module_gets_mean_and_std_and_keeps_its_names(mlp, data):
 
 
 @pytest.mark.parametrize("shapes", [None, [{0: torch.export.Dim("batch")}]])
-def test_case_27_an_exported_module_runs(mlp, data, shapes):
+def test_an_exported_module_runs(mlp, data, shapes):
     exported = torch.export.export(mlp, (data[0][:3],), dynamic_shapes=shapes).module()
     found, expected = (sh.evaluate(each, data, **QUICK) for each in (exported, mlp))
     assert (found.clean, found.robust) == (expected.clean, expected.robust)
@@ -112,7 +112,7 @@ def test_accuracy_near_chance_lists_the_usual_causes(mlp, data):
     assert (finding.code, "`mean` and `std`" in finding.message) == ("near-chance", True)
 
 
-def test_case_28_ignored_labels_count_in_neither_precision_nor_loss():
+def test_ignored_labels_count_in_neither_precision_nor_loss():
     x, labels = torch.rand(50, 3), torch.randint(2, (50, 3))
     labels[x > 0.8] = IGNORED
     known = labels != IGNORED
@@ -131,7 +131,7 @@ def test_case_28_ignored_labels_count_in_neither_precision_nor_loss():
         ((nn.Linear(5, 1), nn.Sigmoid()), {"loss": lambda p, y: -(p[:, 0] - 1 + y).abs().log()}),
     ],
 )
-def test_case_20_train_reads_probabilities_as_evaluate_does(head, options):
+def test_train_reads_probabilities_as_evaluate_does(head, options):
     x = torch.randn(400, 5)
     y, groups, model = (x[:, 0] > 0).long(), (x[:, 1] + x[:, 0] > 0).long(), nn.Sequential(*head)
     wanted = [{"name": "demographic-parity", "level": 0.9}, lambda m, x, y: -m(x).min()]
@@ -146,7 +146,7 @@ def test_case_20_train_reads_probabilities_as_evaluate_does(head, options):
     assert (accuracy > 0.9, result.met, result.model) == (True, True, model)
 
 
-def test_case_20_churn_reads_the_previous_models_probability():
+def test_churn_reads_the_previous_models_probability():
     x, previous = torch.randn(200, 1), nn.Sigmoid()
     wanted = [{"name": "churn", "level": 0.1, "previous": previous}]
     options = {"held_out": None, "confidence": None, "learning_rate": 0.1, "epochs": 8}

@@ -41,7 +41,7 @@ def assert_same(found, expected):
             assert torch.equal(*(getattr(getattr(t, part), field) for t in (found, expected)))
 
 
-def test_a_clean_table(read):
+def test_a_clean_table_gives_its_features_labels_and_groups(read):
     table = read(CLEAN)
     assert table.columns == ("income", "age", "job=café", "job=farm", "job=shop")
     assert (table.classes, table.groups) == (("0", "1"), ("M", "F"))
@@ -103,7 +103,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
 
 
 @pytest.mark.parametrize("spelling", ["({})", "{}-", "−{}", "-{} €"])
-def test_negative_amounts(read, spelling):
+def test_negative_amounts_keep_their_sign(read, spelling):
     written = PEOPLE.assign(age=PEOPLE["age"].map(spelling.format))
     assert_same(read(written), read(PEOPLE.assign(age=-PEOPLE["age"])))
 
@@ -138,7 +138,7 @@ def test_empty_groups_are_refused_dropped_or_kept(read):
     assert (len(kept.train) + len(kept.test), kept.groups) == (30, ("M", "F", "(empty)"))
 
 
-def test_choosing_features(read):
+def test_features_can_be_chosen_by_name(read):
     table = read(CLEAN, ignore=["Income", "job"], group_is_feature=True)
     assert table.columns == ("age", "sex=f", "sex=m")
     coded = read(PEOPLE.assign(age=[1, 2] * 15), features=["age"], categorical=["age"])

@@ -55,7 +55,7 @@ def test_an_error_page_is_not_taken_for_data(write):
             source.table()
 
 
-def test_the_real_adult(real_data):
+def test_the_real_adult_has_its_published_counts(real_data):
     real_data("adult")
     table = Adult().table()
     assert table.train.groups.bincount().tolist() == [21790, 10771]
@@ -66,7 +66,7 @@ def test_the_real_adult(real_data):
     )
 
 
-def test_the_real_compas(real_data):
+def test_the_real_compas_has_its_published_counts(real_data):
     real_data("compas")
     table = COMPAS(group="race").table()
     assert table.groups[:2] == ("African-American", "Caucasian")

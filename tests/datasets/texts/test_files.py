@@ -65,7 +65,7 @@ def test_an_unclear_file_is_refused_with_the_cause(name, content, cause, tmp_pat
         read(tmp_path / name)
 
 
-def test_case_46_a_hub_sets_held_out_split_is_used_or_asked_for(monkeypatch):
+def test_a_hub_sets_held_out_split_is_used_or_asked_for(monkeypatch):
     def split(*texts):
         frame = pd.DataFrame({"text": texts, "label": ["a", "b"]})
         return SimpleNamespace(features={}, to_pandas=lambda: frame)
@@ -80,7 +80,7 @@ def test_case_46_a_hub_sets_held_out_split_is_used_or_asked_for(monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ["sst2/SST-2", "SST-2", "sst2"])
-def test_case_47_glues_archive_is_found_wherever_it_was_unpacked(folder, tmp_path, monkeypatch):
+def test_glues_archive_is_found_wherever_it_was_unpacked(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
     (tmp_path / folder).mkdir(parents=True)
     for part in ("train", "dev"):
@@ -90,7 +90,7 @@ def test_case_47_glues_archive_is_found_wherever_it_was_unpacked(folder, tmp_pat
 
 @pytest.mark.parametrize("closing", ['12" pizza', 'pizza of 12"'])
 @pytest.mark.parametrize("row", ["{text},{label}", "{label};{text}", "{text},{label},note"])
-def test_case_48_a_stray_quote_never_swallows_rows(row, closing, tmp_path):
+def test_a_stray_quote_never_swallows_rows(row, closing, tmp_path):
     texts = ["text", "fine", '"Best ever', "dull", "good", closing, "poor"]
     labels = ["label", *["pos", "neg"] * 3]
     lines = [row.format(text=text, label=label) for text, label in zip(texts, labels, strict=True)]
@@ -99,7 +99,7 @@ def test_case_48_a_stray_quote_never_swallows_rows(row, closing, tmp_path):
         read(tmp_path / "a.csv", text="text")
 
 
-def test_case_49_a_closing_mark_makes_no_class_and_a_null_is_no_text(tmp_path):
+def test_a_closing_mark_makes_no_class_and_a_null_is_no_text(tmp_path):
     labels = ["positive", "positive.", "Negative!", "'negative'"]
     rows = [{"text": "a", "label": label} for label in labels]
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -69,7 +69,7 @@ def identity_of(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "old", ["[1", "n 3", "= 4", "(5", "[6", "* 7", "+ 8", "=9", "= 10", "= 11", "12"]
 )
-def test_case_18_any_change_in_code_attributes_or_files_is_seen(identity_of, old):
+def test_any_change_in_code_attributes_or_files_is_seen(identity_of, old):
     assert identity_of() == identity_of() != identity_of(old, old + "0")
 
 
@@ -82,7 +82,7 @@ def test_closures_and_arguments_count():
     assert digest(torch.relu) != digest(torch.tanh)
 
 
-def test_case_18_what_cannot_be_identified_matches_nothing():
+def test_what_cannot_be_identified_matches_nothing():
     model = nn.Linear(1, 1)
     model.lock = threading.Lock()
     with pytest.warns(UserWarning, match="lock can't be identified"):
@@ -105,7 +105,7 @@ def test_the_weights_digest_is_the_one_that_stored_controllers_hold():
     assert weights_digest(model) == hashlib.sha256(text.encode()).hexdigest()
 
 
-def test_case_18_the_weights_cache_tells_functions_apart(tmp_path, monkeypatch):
+def test_the_weights_cache_tells_functions_apart(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFHEALING_CACHE", str(tmp_path))
 
     def trained(function):

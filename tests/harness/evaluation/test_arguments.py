@@ -1,14 +1,8 @@
 """Each argument of `evaluate` and `pretrained` takes effect, or the call is refused."""
 
-import gzip
-
-import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import selfhealing as sh
-from selfhealing.harness.inputs.labels import _imagenet, output_columns
 
 
 @pytest.mark.parametrize(
@@ -27,7 +21,7 @@ from selfhealing.harness.inputs.labels import _imagenet, output_columns
         ),
     ],
 )
-def test_case_84_an_argument_without_effect_is_refused(mlp, digits, options, cause):
+def test_an_argument_without_effect_is_refused(mlp, digits, options, cause):
     with pytest.raises(sh.InputError, match=cause):
         sh.evaluate(mlp, digits.test.take(slice(4)), **options)
 
@@ -47,21 +41,3 @@ def test_the_options_of_pretrained_are_kept_or_refused(mlp, digits):
         sh.evaluate(sh.pretrained(mlp, labels=["a", "b"]), data, eps=0)
     with pytest.raises(sh.InputError, match="leave out name"):
         sh.pretrained("a.py:build", name="mlp")
-
-
-def test_case_68_a_head_that_starts_with_background_is_matched_by_name():
-    ids, names = list(_imagenet()), ["background", *_imagenet().values()]
-    for classes in ([ids[0], ids[999]], ["0", "999"], ["tench", "toilet tissue"]):
-        assert output_columns(classes, names, 1001, training=False)[0] == [1, 1000]
-    assert output_columns([ids[0], ids[7]], None, 1001, training=False)[0] == [1, 8]
-
-
-@pytest.mark.parametrize(("ending", "packed"), [("", bytes), (".gz", gzip.compress)])
-def test_case_88_a_folder_of_idx_files_is_read(tmp_path, ending, packed):
-    pixels, labels = np.random.randint(0, 256, (6, 4, 5), np.uint8), np.uint8([0, 1, 2, 0, 1, 1])
-    for name, values in (("images-idx3", pixels), ("labels-idx1", labels)):
-        header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
-        (tmp_path / f"t10k-{name}-ubyte{ending}").write_bytes(packed(header + values.tobytes()))
-    result = sh.evaluate(nn.Sequential(nn.Flatten(), nn.Linear(20, 3)), tmp_path, eps=0)
-    assert result.samples["label"].tolist() == labels.tolist()
-    assert result.adversarial[:, 0].equal(torch.tensor(pixels) / 255)

@@ -25,7 +25,7 @@ def test_a_linear_regressor_has_its_closed_form(norm, dual, outputs):
     assert not result.diagnostics
 
 
-def test_an_estimator_that_regresses_does_too():
+def test_a_linear_estimator_that_regresses_has_its_closed_form():
     x = torch.randn(80, 5).double().numpy()
     y = 100 * x[:, 0] - 30 * x[:, 1] + 20 * torch.randn(80).numpy()
     model = Ridge().fit(x, y)

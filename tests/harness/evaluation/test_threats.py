@@ -49,7 +49,7 @@ def assert_matches(result, expected):
     assert result.trusted
 
 
-def test_limits_per_value_and_bounds_per_channel():
+def test_limits_per_value_and_bounds_per_channel_give_the_closed_form():
     model, (x, y), leads, slopes = problem()
     eps = 0.08 * torch.rand(5, 5) * (torch.rand(5, 5) < 0.6)
     low, high = torch.tensor([0.0, -1]).view(2, 1, 1), torch.tensor([2.0, 1]).view(2, 1, 1)

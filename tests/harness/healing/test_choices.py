@@ -11,7 +11,7 @@ import selfhealing as sh
 
 
 @pytest.mark.parametrize("count", [50, 200])
-def test_case_39_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits):
+def test_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits):
     x = digits.test.take()[0]
     for seed in range(3):
         with pytest.warns(UserWarning, match="too few samples.*about 1,140 distinct samples"):
@@ -20,7 +20,7 @@ def test_case_39_too_few_samples_cost_nothing_and_it_says_so(count, mlp, digits)
 
 
 @pytest.mark.parametrize("sites", [None, ["input"]])
-def test_case_40_a_controller_that_does_nothing_says_so(sites):
+def test_a_controller_that_does_nothing_says_so(sites):
     x = torch.rand(2000, 4)  # every direction matters to this model
     model = nn.Sequential(nn.Linear(4, 6))
     model[0].bias.data = -model[0].weight.data.sum(1) / 2
@@ -45,7 +45,7 @@ def test_only_the_site_that_helps_is_kept():
 
 
 @pytest.mark.slow
-def test_case_38_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_path):
+def test_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_path):
     x, model = digits.test.take(slice(20))[0], copy.deepcopy(mlp)
     healed = sh.heal(mlp, digits.train, sites=["layer1"], embedding={"name": "pca", "rank": 3})
     sh.save(healed, tmp_path / "controller")
@@ -57,7 +57,7 @@ def test_case_38_a_compiled_model_is_healed_at_its_inner_sites(mlp, digits, tmp_
         assert model(x).equal(plain)
 
 
-def test_case_38_a_site_that_is_skipped_is_an_error(mlp, digits):
+def test_a_site_that_is_skipped_is_an_error(mlp, digits):
     model = copy.deepcopy(mlp)
     healed = sh.heal(model, digits.train, sites=["layer1"], embedding={"name": "pca", "rank": 3})
     model.forward = mlp.forward

@@ -138,9 +138,7 @@ def test_fitting_resumes_after_ctrl_c_to_the_same_controller(
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", ["mlp", "deep"])
-def test_case_41_half_precision_models_and_autocast_are_healed(
-    name, autocast, dtype, digits, request
-):
+def test_half_precision_models_and_autocast_are_healed(name, autocast, dtype, digits, request):
     model = request.getfixturevalue(name)
     model = model if autocast else copy.deepcopy(model).to(dtype)
     x, y = digits.train.take(slice(600 if name == "mlp" else 200))

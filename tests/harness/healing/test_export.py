@@ -62,7 +62,7 @@ def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["riccati", "affine"])
-def test_onnx_runtime_agrees(name, request, tmp_path):
+def test_an_onnx_export_gives_the_healed_models_scores(name, request, tmp_path):
     pytest.importorskip("onnxscript")
     healed, x = healed_by(name, request)
     sh.export(healed, tmp_path / "healed.onnx", x.numpy())

@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -62,18 +61,3 @@ def test_saving_after_the_weights_changed_is_refused(mlp, digits, tmp_path):
     with pytest.raises(sh.InputError, match="weights have changed since it was healed"):
         sh.save(healed, tmp_path / "controller")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(("number", "left_alone"), [(1, False), (2, True)])
-def test_a_stored_feedback_controller_answers_as_it_did(number, left_alone, tmp_path):
-    """Half of the inputs are clean, and only format 2 has a dead band for those."""
-    folder = Path(__file__).parents[2] / f"stored/format-{number}/feedback"
-    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10))
-    model.load_state_dict(safetensors.torch.load_file(folder / "weights.safetensors"))
-    known = safetensors.torch.load_file(folder / "scores.safetensors")
-    sh.save(first := sh.load(folder / "controller.safetensors", model), tmp_path / "again")
-    x = known["inputs"]
-    for healed in (first, sh.load(tmp_path / "again", model)):
-        torch.testing.assert_close(healed(x), known["scores"], atol=1e-3, rtol=1e-3)
-        torch.testing.assert_close(healed.detect(x), known["p_values"], atol=0.01, rtol=0)
-        assert healed(x).eq(model(x)).all(1).any() == left_alone

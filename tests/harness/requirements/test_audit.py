@@ -149,7 +149,7 @@ def test_a_stray_label_and_a_row_of_totals_are_named(command, tmp_path):
     assert "row 3 is a total" in command("audit", file, "--group", "sex")[2]
 
 
-def test_case_71_series_in_different_orders_are_refused():
+def test_series_in_different_orders_are_refused():
     table = TABLE.sample(frac=1, random_state=0)
     with pytest.raises(sh.InputError, match="y_true and groups differ in order"):
         sh.audit(table["label"], table["prediction"], TABLE["sex"], parity(0.05))
@@ -159,7 +159,7 @@ def test_case_71_series_in_different_orders_are_refused():
 
 
 @pytest.mark.parametrize("positive", [None, "low"])
-def test_case_72_parity_binds_every_class_and_names_the_worst(positive):
+def test_parity_binds_every_class_and_names_the_worst(positive):
     groups, rows = np.repeat(["a", "b"], 3000), np.array([900, 1500, 600, 0, 900, 600, 1000, 500])
     said = np.repeat(["low", "middle", "high", "top"] * 2, rows)
     found = sh.audit(said, said, groups, parity(0.05), positive=positive)
@@ -168,13 +168,13 @@ def test_case_72_parity_binds_every_class_and_names_the_worst(positive):
     assert sh.audit(said, said, groups, parity(0.05, classes=["low"]), independent=True).met
 
 
-def test_case_73_a_group_with_no_positives_has_no_precision():
+def test_a_group_with_no_positives_has_no_precision():
     found = sh.audit(TRUTH, SAID * (GROUPS["sex"] == "m"), GROUPS["sex"])
     assert np.isnan([found.difference()["precision"], found.ratio()["precision"]]).all()
     assert "The precision of 'f' is undefined" in repr(found)
 
 
-def test_case_74_no_array_grows_with_rows_times_groups():
+def test_no_array_grows_with_rows_times_groups():
     class Largest(TorchFunctionMode):
         size = 0
 
@@ -201,7 +201,7 @@ def test_an_id_counts_once(command, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:the earlier")
-def test_case_77_a_page_replaces_nothing_unless_asked(command, tmp_path):
+def test_a_page_replaces_nothing_unless_asked(command, tmp_path):
     TABLE[:50].to_csv(file := tmp_path / "said.csv", index=False)
     (page := tmp_path / "index.html").write_text("mine")
     assert (command("audit", file, "--out", page)[0], page.read_text()) == (2, "mine")

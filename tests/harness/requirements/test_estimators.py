@@ -215,7 +215,7 @@ def test_a_runs_model_predicts_on_raw_rows(command, tmp_path):
         assert (sh.load_models(path).predict(table) == table["outcome"]).sum() == round(right)
 
 
-def test_case_75_polars_frames_and_lists_of_rows_are_read_as_pandas_is():
+def test_polars_frames_and_lists_of_rows_are_read_as_pandas_is():
     frame, y = X[:400].drop(columns="since"), Y[:400]
     model = sh.ConstrainedClassifier([PARITY], groups=2, epochs=2)
     expected = model.fit(frame, y).predict_proba(frame)

@@ -120,7 +120,7 @@ def test_a_wrong_experiment_is_refused(command, blobs, tmp_path, setting, messag
 
 
 @pytest.mark.slow
-def test_case_18_another_function_is_never_answered_from_the_store(command, tmp_path, monkeypatch):
+def test_another_function_is_never_answered_from_the_store(command, tmp_path, monkeypatch):
     (tmp_path / "house_rules.py").write_text(
         "def easy(model, x, y):\n    return -1 - model(x).abs().mean()\n"
         "def impossible(model, x, y):\n    return 1 + model(x).abs().mean()\n"

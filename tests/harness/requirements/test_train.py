@@ -155,7 +155,7 @@ class Negated(nn.Linear):
     ("kind", "x", "function"),
     [(Negated, X, norm), (nn.Linear, X + 1, norm), (nn.Linear, X, lambda m, x, y: m(x)[:, 0])],
 )
-def test_case_79_other_work_is_trained_afresh(tmp_path, killed, kind, x, function):
+def test_other_work_is_trained_afresh(tmp_path, killed, kind, x, function):
     options, model = {"epochs": 2, "overtime": 0}, kind(3, 2)
     killed(nn.Linear(3, 2), (X, Y), [norm], checkpoint=tmp_path, **options)
     plain = sh.train(copy.deepcopy(model), (x, Y), [function], **options).model

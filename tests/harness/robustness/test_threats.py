@@ -128,7 +128,7 @@ def test_corrupted_sets_give_plain_accuracy_by_severity(project, corrupted, mlp)
 
 
 @pytest.mark.slow
-def test_corrupted_sets_in_a_run(project, corrupted, run):
+def test_a_run_reports_corrupted_sets(project, corrupted, run):
     rows = run("--set", "threats=[{name='corrupted-sets', path='DIGITS-C'}, {eps=0.01}]")
     assert [len(row.get("sets", ())) for row in rows] == [15, 15, 0, 0]
     assert "McNemar" in rows[1]["verdict"]

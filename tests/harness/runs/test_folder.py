@@ -31,7 +31,7 @@ def contents(folder):
     return {name: each for name, each in found.items() if not name.startswith("shards/")}
 
 
-def test_case_76_a_users_files_and_inputs_stay(project, run, command):
+def test_a_users_files_and_inputs_stay(project, run, command):
     run(*PLAIN, "--save-adversarial")
     own = project / "out/adversarial/row-0.npz"
     status, _, stderr = command(
@@ -49,7 +49,7 @@ def test_case_76_a_users_files_and_inputs_stay(project, run, command):
     assert (command(*arguments, *PLAIN)[0], own.read_text()) == (2, "mine")
 
 
-def test_cases_77_and_78_another_run_sets_the_first_aside_whole(project, run):
+def test_another_run_sets_the_first_aside_whole(project, run):
     run(*PLAIN[2:])
     run(*PLAIN[2:])
     first = contents(project / "out")
@@ -77,7 +77,7 @@ def test_a_list_never_reaches_outside_its_folder(project, run):
     assert (project / "set.npz").exists() and (project / "exp.toml").exists()
 
 
-def test_case_83_a_defence_that_hurts_ships_only_by_name(project, command):
+def test_a_defence_that_hurts_ships_only_by_name(project, command):
     blunt = "defences=[{name='blunt', embedding={name='pca', rank=1}}]"
     harmful = ("--set", blunt, "--set", "threats.0.eps=0.01", "--out", project / "out")
     status, _, stderr = command("run", project / "exp.toml", *harmful, "--require", "robust>=0")
@@ -92,3 +92,12 @@ def test_case_83_a_defence_that_hurts_ships_only_by_name(project, command):
     assert command(*export)[0] == 0
     assert command("run", project / "exp.toml", *PLAIN, "--out", project / "out")[0] == 0
     assert [each.parent.name for each in (project / "out").rglob("healed.pt2")] == ["1"]
+
+
+@pytest.mark.parametrize("kind", ["robustness", "retention", "requirements"])
+def test_a_format_1_run_folder_opens(kind, command, tmp_path):
+    status, shown, stderr = command("report", FORMAT_1 / kind, "--out", tmp_path / "report.html")
+    assert status == 0, stderr
+    row = json.loads((FORMAT_1 / kind / "results.json").read_text())["rows"][-1]
+    assert (row.get("defence") or row.get("policy") or row["trainer"]) in shown
+    assert "<img" in (tmp_path / "report.html").read_text()

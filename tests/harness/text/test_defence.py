@@ -215,7 +215,7 @@ def test_a_format_1_controller_gives_the_scores_that_it_did(name, tiny):
     assert type(healed) is sh.Healed
 
 
-def test_case_85_a_path_is_read_as_for_tensors(trained, tokenizer, reviews, tmp_path):
+def test_a_path_is_read_as_for_tensors(trained, tokenizer, reviews, tmp_path):
     names = [trained.config.id2label[label] for label in reviews[1]]
     pd.DataFrame({"text": reviews[0], "label": names}).to_csv(tmp_path / "a.csv", index=False)
     part = build("dataset", {"name": "texts", "path": tmp_path / "a.csv"}).texts().train
@@ -224,7 +224,7 @@ def test_case_85_a_path_is_read_as_for_tensors(trained, tokenizer, reviews, tmp_
     torch.testing.assert_close(*(logits(m, tokenizer, reviews[0][:5]) for m in (by_path, by_hand)))
 
 
-def test_case_85_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, reviews, tmp_path):
+def test_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, reviews, tmp_path):
     settings = LoraConfig(target_modules=["q_lin"], task_type="SEQ_CLS")
     model = get_peft_model(copy.deepcopy(trained), settings)
     before = weights_digest(model)
@@ -246,8 +246,6 @@ def test_case_85_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, rev
         ({"threat": "edits", "trainer": {"minutes": 2}, "minutes": 1}, "minutes is for"),
     ],
 )
-def test_case_85_an_option_that_would_be_dropped_is_refused(
-    trained, tokenizer, reviews, given, cause
-):
+def test_an_option_that_would_be_dropped_is_refused(trained, tokenizer, reviews, given, cause):
     with pytest.raises(sh.InputError, match=cause):
         sh.heal(trained, reviews, tokenizer=tokenizer, **given)

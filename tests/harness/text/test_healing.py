@@ -138,9 +138,7 @@ def test_bad_input_is_refused(trained, tokenizer, reviews, change, cause):
         sh.heal(trained, **{"data": reviews, "tokenizer": tokenizer, **change})
 
 
-def test_case_40_a_controller_that_keeps_every_dimension_says_so(
-    trained, tokenizer, reviews, monkeypatch
-):
+def test_a_controller_that_keeps_every_dimension_says_so(trained, tokenizer, reviews, monkeypatch):
     monkeypatch.setattr(Allowance, "accepts", lambda *_: False)
     with pytest.warns(UserWarning, match="every dimension is kept.*does nothing"):
         healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15)

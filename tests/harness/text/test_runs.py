@@ -127,7 +127,7 @@ def test_a_users_csv_gives_the_three_numbers_and_an_escaped_report(
     assert command(*arguments)[1] == shown
 
 
-def test_case_25_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews, command, tmp_path):
+def test_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews, command, tmp_path):
     frame = pd.DataFrame({"text": reviews[0][:40], "label": list(map(int, reviews[1][:40]))})
     frame.to_csv(tmp_path / "mine.csv", index=False)
     options = ["--model", saved, "--data", tmp_path / "mine.csv", "--out", tmp_path / "out"]

@@ -58,7 +58,7 @@ def test_architectures_fit_the_data_and_normalise_it_themselves(spec, shape):
         lambda state, path: torch.save({f"net.module.{k}": v for k, v in state.items()}, path),
     ],
 )
-def test_case_27_weights_load_as_people_save_them(save, tmp_path):
+def test_weights_load_as_people_save_them(save, tmp_path):
     source, model = nn.Linear(3, 2), nn.Linear(3, 2)
     save(source.state_dict(), tmp_path / "weights.PTH")
     load_weights(model, tmp_path / "weights.PTH")

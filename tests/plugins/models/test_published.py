@@ -47,7 +47,7 @@ def saved(folder, kind="DeiT", dtype=torch.float32):
 
 
 @pytest.mark.parametrize("kind", PROCESSORS)
-def test_case_21_the_publishers_own_preprocessing_runs_on_pixel_units(kind, tmp_path):
+def test_the_publishers_own_preprocessing_runs_on_pixel_units(kind, tmp_path):
     published, root = (
         saved(tmp_path / "model", kind),
         folder_of(tmp_path / "set", ["bird", "dog", "fish"]),
@@ -70,7 +70,7 @@ def test_arrays_are_resized_as_pictures_are_and_tensors_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_cases_24_and_27_samples_have_the_models_numbers_names_and_paths(dtype, tmp_path, command):
+def test_samples_have_the_models_numbers_names_and_paths(dtype, tmp_path, command):
     published = saved(tmp_path / "model", dtype=dtype)
     root = folder_of(tmp_path / "set", ["Tabby_Cat", "fish"])
     options = ["--model", tmp_path / "model", "--data", root, "--eps", "1/255", "--effort", "quick"]
@@ -82,7 +82,7 @@ def test_cases_24_and_27_samples_have_the_models_numbers_names_and_paths(dtype, 
     assert samples["prediction"].tolist() == [published(p).argmax() for p in samples["path"]]
 
 
-def test_case_22_a_pretrained_timm_model_is_the_published_one(tmp_path, command, monkeypatch):
+def test_a_pretrained_timm_model_is_the_published_one(tmp_path, command, monkeypatch):
     timm = pytest.importorskip("timm")
     network = timm.create_model("test_resnet.r160_in1k").eval()
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: pretrained and network)

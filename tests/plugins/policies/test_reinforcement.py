@@ -16,7 +16,7 @@ from selfhealing.plugins.policies.reinforcement import PolicyBatch
 from selfhealing.plugins.policies.trpo import TRPO
 
 
-def test_discounted_sums():
+def test_discounted_sums_equal_their_definition():
     assert discounted(torch.tensor([1.0, 2.0, 4.0]), 0.5).tolist() == [3, 4, 4]
 
 

@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 from selfhealing.plugins.policies.worst_case import worst_case
 
 
-def test_two_equally_likely_losses():
+def test_two_equally_likely_losses_have_their_known_worst_case():
     found = worst_case(torch.tensor([0.0, 1.0]), torch.ones(2), torch.tensor(2 / 3))
     assert found.item() == pytest.approx(0.5 + 0.5 * 0.5**0.5)
 

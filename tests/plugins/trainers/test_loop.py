@@ -138,9 +138,7 @@ def test_a_runs_training_resumes_by_default(digits, steps):
     assert steps.taken == 5
 
 
-def test_case_29_training_finishes_without_a_cache_that_can_be_written(
-    digits, tmp_path, monkeypatch
-):
+def test_training_finishes_without_a_cache_that_can_be_written(digits, tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # no user can make a folder below a file, not even root
     monkeypatch.setenv("SELFHEALING_CACHE", str(tmp_path / "file"))
     trainer, model = build("trainer", {"name": "erm", **SHORT}), network()

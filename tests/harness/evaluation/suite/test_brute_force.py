@@ -107,7 +107,7 @@ def band(x, middle=0.62):
 @pytest.mark.parametrize(
     "threat", [{"norm": "l0", "eps": 1}, {"name": "patch", "size": 2}, {"eps": 0.4}]
 )
-def test_case_59_a_band_between_the_bounds_is_found(shape, threat):
+def test_a_band_between_the_bounds_is_found(shape, threat):
     result = sh.evaluate(*band(torch.rand(12, *shape)), threat=threat, effort="quick")
     assert (result.clean.value, result.robust.value) == (1, 0)
 
@@ -116,7 +116,7 @@ def test_case_59_a_band_between_the_bounds_is_found(shape, threat):
     "threat",
     [{"norm": "l0", "eps": 1}, {"name": "patch", "size": 2}, "blur", "transformed"],
 )
-def test_case_60_either_layout_gives_the_same_figure(threat):
+def test_either_layout_gives_the_same_figure(threat):
     x, first = torch.rand(40, 3, 6, 6), nn.Sequential(nn.Flatten(), nn.Linear(108, 2))
     first[1].bias.data = (
         torch.tensor([0.5 * isinstance(threat, dict), 0]) - first[1].weight.sum(1) / 2
@@ -129,7 +129,7 @@ def test_case_60_either_layout_gives_the_same_figure(threat):
     assert found.equals(expected)
 
 
-def test_case_60_a_shape_that_shows_no_layout_asks_for_it():
+def test_a_shape_that_shows_no_layout_asks_for_it():
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(27, 2)), (torch.rand(4, 3, 3, 3), [0] * 4)
     with pytest.raises(sh.InputError, match='add "channels": "first" or "last"'):
         sh.evaluate(model, data, norm="l0", eps=1)
@@ -158,7 +158,7 @@ def statically(model, x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dynamic", "static", "recurrent"])
-def test_case_62_int8_layers_are_attacked_through_their_float_twin(kind, cnn, digits):
+def test_int8_layers_are_attacked_through_their_float_twin(kind, cnn, digits):
     (x, y), eps = digits.test.take(slice(60)), 0.07
     twin = cnn
     if kind == "recurrent":
@@ -186,7 +186,7 @@ def stumps(x):
 
 
 @pytest.mark.slow
-def test_case_63_the_curve_of_a_stepwise_model_is_its_exact_distance():
+def test_the_curve_of_a_stepwise_model_is_its_exact_distance():
     x = torch.rand(24, 3)
     gaps, y = x - torch.tensor([0.3, 0.5, 0.6]), stumps(x).argmax(1)
     agreeing = (gaps > 0) == y[:, None].bool()
@@ -198,7 +198,7 @@ def test_case_63_the_curve_of_a_stepwise_model_is_its_exact_distance():
 
 
 @pytest.mark.slow
-def test_case_64_only_searches_that_ran_are_named():
+def test_only_searches_that_ran_are_named():
     x = torch.rand(24, 3)
     table = torch.tensor([[1.0, 0], [0, 1]])
     model = Apply(lambda z: table[(z[:, 0] > 0.5).long()])
@@ -209,7 +209,7 @@ def test_case_64_only_searches_that_ran_are_named():
 
 
 @pytest.mark.parametrize("numbers", [0, 0.1])
-def test_case_88_categories_are_searched_in_full_and_trusted(numbers):
+def test_categories_are_searched_in_full_and_trusted(numbers):
     sizes = {"job": 7, "town": 6, "plan": 5}
     kinds = [Categorical(name=n, categories=tuple("abcdefg"[:k])) for n, k in sizes.items()]
     encoding = Encoding(columns=(Numeric(name="age"), *kinds))

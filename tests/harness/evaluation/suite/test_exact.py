@@ -48,7 +48,7 @@ def test_the_default_suite_finds_the_closed_form(norm, outputs, projected):
 @pytest.mark.parametrize("attack", [{"name": "apgd", "steps": 10}, "fmn"])
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("norm", DUAL)
-def test_apgd_and_fmn_find_it_too(norm, outputs, attack):
+def test_apgd_and_fmn_find_the_closed_form(norm, outputs, attack):
     model, data, distances = problem(outputs, projected=False)
     result = sh.evaluate(model, data, norm=norm, eps=EPS[norm], attacks=[attack])
     assert abs(200 * result.robust.value - (distances(norm) > EPS[norm]).sum()) <= 1

@@ -97,7 +97,7 @@ def test_a_tree_regressor_has_its_exact_worst_error(kind):
     assert result.mean_error["robust"].value == pytest.approx(worst.mean(), abs=1e-4)
 
 
-def test_a_target_and_a_native_booster():
+def test_a_native_booster_is_solved_exactly_for_a_target():
     train, (x, y) = table(3)
     options = {"objective": "multi:softprob", "num_class": 3, "max_depth": 3, "nthread": 1}
     booster, target = xgboost.train(options, xgboost.DMatrix(*train), 5), (y + 1) % 3
@@ -132,7 +132,7 @@ def encoded(last):
     ids=["pipeline", "lightgbm", "histogram", "xgboost"],
 )
 @pytest.mark.parametrize("eps", [{"age": 1, "hours": 0.5}, {"age": 1, "job": "any"}])
-def test_limits_by_column_on_a_frame_with_categories_and_gaps(make, eps):
+def test_limits_by_column_are_solved_on_a_frame_with_categories_and_gaps(make, eps):
     (frame, y), model = people(), make()
     y = (y == "yes").astype(int) if isinstance(model, xgboost.XGBClassifier) else y
     model.fit(frame, y)

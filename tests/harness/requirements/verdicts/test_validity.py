@@ -33,7 +33,7 @@ def audited_loss(errors, level, **options):
 @given(ERRORS, st.sampled_from([30, 100, 1000]))
 @example(stats.lognorm(1), 100)
 @example(stats.t(3), 1000)
-def test_case_69_a_loss_just_over_its_level_is_seldom_met(errors, rows):
+def test_a_loss_just_over_its_level_is_seldom_met(errors, rows):
     level = 0.999 * errors.moment(2)
     false = sum(audited_loss(errors.rvs(rows, seed), level).met for seed in range(DRAWS))
     assert false <= MOST_FALSE
@@ -90,7 +90,7 @@ def test_a_disparity_just_over_its_level_is_seldom_met_however_often_people_recu
 @example(8, True, "train")
 @example(8, False, "ids")
 @example(11, True, "ids")
-def test_case_70_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, one_class, way):
+def test_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, one_class, way):
     random = np.random.default_rng(copies)
     x, y = random.normal(size=(120, 100)), random.integers(2, size=120)
     ids = np.repeat(np.arange(120), np.where(y | (not one_class), copies, 1))

@@ -62,7 +62,7 @@ def test_without_slips_only_forms_of_a_word_are_swapped(trained, tokenizer):
 
 @pytest.mark.parametrize("queries", [1, 2, 20])
 @pytest.mark.parametrize("name", ["edits", pytest.param("char-swaps", marks=needs_textattack)])
-def test_case_14_odd_texts_and_tiny_budgets_count_as_samples(trained, tokenizer, name, queries):
+def test_odd_texts_and_tiny_budgets_count_as_samples(trained, tokenizer, name, queries):
     reader = Reader(trained, tokenizer)
     labels = reader.scores(reader.encode([(text,) for text in ODD])).argmax(1)
     attacks = [{"name": name, "queries": queries}]
@@ -71,7 +71,7 @@ def test_case_14_odd_texts_and_tiny_budgets_count_as_samples(trained, tokenizer,
     assert result.adversarial[:3] == ODD[:3]
 
 
-def test_case_13_labels_go_by_name_and_a_wrong_order_is_refused(trained, tokenizer, few):
+def test_labels_go_by_name_and_a_wrong_order_is_refused(trained, tokenizer, few):
     names = [("Negative", "POSITIVE ")[label] for label in few[1]]
     assert (
         sh.evaluate(trained, (few[0], names), tokenizer=tokenizer, effort="quick").clean.value == 1

@@ -21,19 +21,19 @@ def keyword(word):
 @pytest.mark.parametrize(
     ("filler", "word"), [("这部电影的故事", "好"), ("ภาพยนตร์เรื่องนี้", "ด"), ("abcdefg", "xyz")]
 )
-def test_case_43_a_long_run_without_spaces_is_attacked(filler, word):
+def test_a_long_run_without_spaces_is_attacked(filler, word):
     texts = [filler * count + word + filler * (7 - count) for count in (1, 4, 6)]
     result = sh.evaluate(keyword(word), (texts, [1] * 3), attacks=["single-slip"])
     assert (result.clean.value, result.robust.value) == (1, 0)
     assert sh.evaluate(keyword(word), (texts, [1] * 3), effort="thorough").robust.value == 0
 
 
-def test_case_43_each_character_counts_against_the_limit():
+def test_each_character_counts_against_the_limit():
     assert within_share(["这部电影的故事真的很好"], ["这部电影故事真的很"], 0.2)
     assert not within_share(["这部电影的故事真的很好"], ["这部电故事真的很"], 0.2)
 
 
-def test_case_43_texts_that_no_attack_could_touch_are_counted_and_named():
+def test_texts_that_no_attack_could_touch_are_counted_and_named():
     result = sh.evaluate(keyword("1"), (["1 234", "a 1 word", "?! 1"], [1] * 3))
     assert result.samples["untouched"].tolist() == [True, False, True]
     (finding,) = (each for each in result.diagnostics if each.code == "untouched-texts")
@@ -42,9 +42,7 @@ def test_case_43_texts_that_no_attack_could_touch_are_counted_and_named():
 
 
 @pytest.mark.parametrize("kind", ["bart", "t5", "xlnet"])
-def test_cases_44_and_45_models_give_what_they_do_on_one_text_at_a_time(
-    kind, tiny, tokenizer, reviews, tmp_path
-):
+def test_models_give_what_they_do_on_one_text_at_a_time(kind, tiny, tokenizer, reviews, tmp_path):
     model, texts, own = tiny(kind), reviews[0][:12], copy.deepcopy(tokenizer)
     own.padding_side = "left" if kind == "xlnet" else "right"
     alone = torch.cat([model(**own([text], return_tensors="pt")).logits for text in texts])

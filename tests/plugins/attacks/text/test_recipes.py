@@ -84,7 +84,7 @@ def stand_ins(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("stand_ins")
 @pytest.mark.parametrize("name", ["a2t", "pso", "textbugger", "textfooler"])
-def test_case_50_each_recipe_of_chapter_4_runs_end_to_end(name, trained, tokenizer, reviews):
+def test_each_recipe_of_chapter_4_runs_end_to_end(name, trained, tokenizer, reviews):
     texts = [text for text in reviews[0] if len(text.split()) > 4][:4]
     labels = [reviews[1][reviews[0].index(text)] for text in texts]
     result = sh.evaluate(trained, (texts, labels), tokenizer=tokenizer, attacks=[name])

@@ -1,20 +1,15 @@
-import json
+"""A run that is killed, stopped or out of disk space loses nothing and resumes."""
+
 import os
 import random
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import safetensors.torch
-import torch
-from torch import nn
 
-import selfhealing as sh
 from selfhealing.harness.evaluation.shards import Shard
 
-FORMAT_1 = Path(__file__).parents[2] / "stored/format-1"
 KILLER = """
 import os, random, shutil, signal, sys, time
 from pathlib import Path
@@ -74,49 +69,3 @@ def test_ctrl_c_says_how_to_resume(project, command, monkeypatch):
     monkeypatch.setattr(Shard, "attack", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     status, _, stderr = command("run", project / "exp.toml", "--out", project / "out")
     assert (status, "the same command resumes" in stderr) == (130, True)
-
-
-@pytest.mark.parametrize("kind", ["robustness", "retention", "requirements"])
-def test_a_format_1_run_folder_opens(kind, command, tmp_path):
-    status, shown, stderr = command("report", FORMAT_1 / kind, "--out", tmp_path / "report.html")
-    assert status == 0, stderr
-    row = json.loads((FORMAT_1 / kind / "results.json").read_text())["rows"][-1]
-    assert (row.get("defence") or row.get("policy") or row["trainer"]) in shown
-    assert "<img" in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.parametrize("name", ["pca+riccati", "tucker+pid", "residual+learned"])
-def test_a_format_1_controller_gives_the_scores_that_it_did(name):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.Tanh(), nn.Linear(8, 10))
-    model.load_state_dict(safetensors.torch.load_file(FORMAT_1 / "weights.safetensors"))
-    known = safetensors.torch.load_file(FORMAT_1 / "scores.safetensors")
-    healed = sh.load(FORMAT_1 / f"robustness/controllers/{name}.safetensors", model)
-    torch.testing.assert_close(healed(known["inputs"]), known[name], atol=1e-4, rtol=1e-4)
-
-
-def test_a_format_1_controller_of_a_hub_model_gives_the_scores_that_it_did(tmp_path):
-    folder = FORMAT_1 / "hub"
-    model, known = sh.pretrained(folder), safetensors.torch.load_file(folder / "scores.safetensors")
-    healed = sh.load(folder / "controller.safetensors", model)
-    torch.testing.assert_close(healed(known["inputs"]), known["scores"], atol=1e-5, rtol=1e-4)
-    sh.save(healed, tmp_path / "again")
-    assert sh.load(tmp_path / "again", model)(known["inputs"]).equal(healed(known["inputs"]))
-    model.classifier[1].bias.data[0] += 1e-4
-    with pytest.raises(sh.InputError, match="the weights differ"):
-        sh.load(folder / "controller.safetensors", model)
-
-
-@pytest.mark.parametrize("name", ["threat", "smoothed"])
-def test_a_format_1_controller_that_was_trained_gives_the_scores_that_it_did(name):
-    folder, widths = FORMAT_1 / "fitted", [1, *[4] * 7]
-    layers = [
-        m for n in widths for m in (nn.Conv2d(n, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
-    ]
-    model = nn.Sequential(*layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(64, 10))
-    model.load_state_dict(safetensors.torch.load_file(folder / "weights.safetensors"))
-    known = safetensors.torch.load_file(folder / "scores.safetensors")
-    healed = sh.load(folder / f"{name}.safetensors", model)
-    torch.testing.assert_close(
-        healed.controlled(known["inputs"]), known[name], atol=1e-4, rtol=1e-4
-    )
-    assert hasattr(healed, "certify") == (name == "smoothed")

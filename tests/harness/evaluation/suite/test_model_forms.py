@@ -77,7 +77,7 @@ def assert_is_brute_forces(robust, survives):
 @pytest.mark.parametrize(
     "form", ["module", "function", "estimator", "sparse", "onnx", "pt2", "command"]
 )
-def test_a_linear_model(form, seed, tmp_path, command):
+def test_a_linear_model_has_its_exact_figure_in_every_form(form, seed, tmp_path, command):
     random = np.random.default_rng(seed)
     x = (20 + random.normal(size=(80, 2)) * [1, 3]).astype("f")
     y = ((x - 20) @ random.uniform(0.3, 1, 2) + 0.3 * random.normal(size=80) > 0).astype(int)
@@ -122,7 +122,7 @@ TREES = {
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", TREES)
-def test_trees_on_a_table_with_zeros_and_categories(kind, seed):
+def test_trees_equal_brute_force_on_a_table_with_zeros_and_categories(kind, seed):
     """Values are multiples of a quarter, so steps of an eighth reach every side of every split."""
     random = np.random.default_rng(seed)
     gain = random.integers(-12, 13, 600) / 4 * (random.random(600) < 0.8)

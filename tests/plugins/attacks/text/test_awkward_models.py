@@ -29,7 +29,7 @@ def single_slips(text, deletions_only):
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**16), st.booleans())
-def test_case_61_no_text_survives_that_a_single_slip_in_the_budget_breaks(seed, deletions_only):
+def test_no_text_survives_that_a_single_slip_in_the_budget_breaks(seed, deletions_only):
     draw = random.Random(seed)
     words = ["".join(draw.choices("abcde", k=draw.randint(3, 4))) for _ in range(8)]
     texts = [" ".join(draw.choices(words, k=draw.randint(2, 7))) for _ in range(5)]
@@ -79,7 +79,7 @@ def test_options_for_tensors_are_refused_on_texts(trained, tokenizer):
         sh.evaluate(trained, (["great"], [1]), tokenizer=tokenizer, bounds=(0, 255))
 
 
-def test_case_65_a_multi_label_model_is_judged_label_by_label(trained, tokenizer, reviews):
+def test_a_multi_label_model_is_judged_label_by_label(trained, tokenizer, reviews):
     from sklearn.metrics import average_precision_score
 
     model, texts = copy.deepcopy(trained), reviews[0][:8]
@@ -94,7 +94,7 @@ def test_case_65_a_multi_label_model_is_judged_label_by_label(trained, tokenizer
         assert result.adversarial != texts
 
 
-def test_case_88_an_encoder_without_a_head_is_refused(trained, tokenizer, reviews):
+def test_an_encoder_without_a_head_is_refused(trained, tokenizer, reviews):
     with pytest.raises(sh.InputError, match="classification head"):
         sh.evaluate(trained.base_model, (reviews[0][:4], reviews[1][:4]), tokenizer=tokenizer)
 
@@ -135,14 +135,14 @@ def saved_causal(folder, tokenizer, config=None):
     [(' "', ""), (" (", ""), ("=", ""), ("\n", ""), (": ", ""), (":", " "), ("", " ")],
 )
 @pytest.mark.parametrize("labels", [["bad", "yes"], ["0", "1"]])
-def test_case_66_a_label_word_is_tokenized_with_its_prompt(byte_level, tmp_path, end, gap, labels):
+def test_a_label_word_is_tokenized_with_its_prompt(byte_level, tmp_path, end, gap, labels):
     folder = saved_causal(tmp_path, byte_level)
     assert_scores_follow(
         folder, byte_level, "film" + end, gap, template="{text}" + end, labels=labels
     )
 
 
-def test_case_67_chat_is_scored_where_the_answer_starts(byte_level, saved, tmp_path):
+def test_chat_is_scored_where_the_answer_starts(byte_level, saved, tmp_path):
     for folder, options in (
         (saved_causal(tmp_path, byte_level), {"template": "{text}"}),
         (saved, {}),
@@ -156,7 +156,7 @@ def test_case_67_chat_is_scored_where_the_answer_starts(byte_level, saved, tmp_p
     assert thinking.decode(model.prompt.filled(["film"], 99)[0]) == prompt
 
 
-def test_case_67_a_causal_model_may_nest_its_text_model(byte_level, tmp_path):
+def test_a_causal_model_may_nest_its_text_model(byte_level, tmp_path):
     small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     small |= {"num_attention_heads": 1}
     config = transformers.Gemma3Config(

@@ -1,4 +1,4 @@
-"""Models on which a robust accuracy was once too high."""
+"""Hidden gradients, state and rounding in a model never raise its robust accuracy."""
 
 import os
 from pathlib import Path
@@ -42,7 +42,7 @@ def closed_form(linear, x, y, eps):
     return pytest.approx(float((leads > 0).all(1).float().mean()))
 
 
-def test_case_30_a_slice_of_wongs_network_is_no_higher_than_under_autoattack(real_data, scripted):
+def test_a_slice_of_wongs_network_is_no_higher_than_under_autoattack(real_data, scripted):
     real_data("mnist")
     if not (Path(os.environ.get("SELFHEALING_MODELS", "unset")) / FAST_FGSM.file).exists():
         pytest.skip("SELFHEALING_MODELS has no mnist-fast-fgsm.pth")
@@ -59,7 +59,7 @@ AUTOATTACK_SURVIVORS = 248
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-def test_case_31_some_inputs_pass_through_numpy(linear, data, seed):
+def test_a_model_that_reads_some_inputs_through_numpy_gets_the_closed_form(linear, data, seed):
     class Partly(nn.Module):
         def forward(self, x):
             x, weight = x.flatten(1), linear.weight
@@ -82,7 +82,7 @@ def test_a_model_in_numpy_gets_the_closed_form(linear, data):
 
 
 @pytest.mark.slow
-def test_a_gradient_that_is_missing_for_a_few_samples_only(linear, data):
+def test_a_model_without_a_gradient_for_a_few_samples_gets_the_closed_form(linear, data):
     class Sometimes(nn.Module):
         def forward(self, x):
             x = x.flatten(1)
@@ -98,7 +98,7 @@ class Rounds(nn.Module):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs torch.jit.script")
-def test_case_32_rounding_inside_torchscript(mlp, data):
+def test_rounding_inside_torchscript_is_named_and_raises_no_figure(mlp, data):
     eager = nn.Sequential(Rounds(), mlp)
     plain, scripted = (sh.evaluate(m, data, eps=0.1) for m in (eager, torch.jit.script(eager)))
     assert scripted.robust.value <= plain.robust.value
@@ -107,7 +107,7 @@ def test_case_32_rounding_inside_torchscript(mlp, data):
 
 
 @pytest.mark.slow
-def test_case_33_a_model_cannot_disturb_the_smoothing_noise(mlp, digits, data):
+def test_a_model_cannot_disturb_the_smoothing_noise(mlp, digits, data):
     class Seeding(nn.Sequential):
         def forward(self, x):
             torch.manual_seed(0)
@@ -136,7 +136,7 @@ def test_a_certificate_that_an_attack_breaks_is_withdrawn(mlp, digits, data, mon
 
 
 @pytest.mark.parametrize("in_place", [True, False])
-def test_case_34_a_stateful_model_is_named_and_restored(mlp, data, in_place):
+def test_a_stateful_model_is_named_and_restored(mlp, data, in_place):
     class Drifting(nn.Module):
         def __init__(self):
             super().__init__()
@@ -159,7 +159,7 @@ def test_case_34_a_stateful_model_is_named_and_restored(mlp, data, in_place):
 
 
 @pytest.mark.slow
-def test_case_35_many_classes_need_no_large_tensor():
+def test_many_classes_need_no_large_tensor():
     class Largest(torch.overrides.TorchFunctionMode):
         values = 0
 
@@ -188,7 +188,7 @@ def labelled():
     return x, (x > 0.5).long()
 
 
-def test_case_36_several_labels_in_numpy(labelled):
+def test_a_multi_label_model_in_numpy_gets_the_closed_form(labelled):
     class Outside(nn.Module):
         def forward(self, x):
             return torch.from_numpy(np.tanh(3 * x.detach().numpy()[:, ::-1] - 1.5)[:, ::-1].copy())
@@ -207,12 +207,12 @@ class Labels(nn.Module):
         return self.spoil(x, 10 * x - 5)
 
 
-def test_case_36_several_labels_under_an_attack_that_does_nothing(labelled):
+def test_an_attack_that_does_nothing_to_several_labels_is_not_trusted(labelled):
     assert not sh.evaluate(Labels(), labelled, eps=0.15, attacks=[Idle()]).trusted
 
 
 @pytest.mark.slow
-def test_case_36_several_labels_and_nan(labelled):
+def test_nan_among_several_labels_is_refused_if_clean_and_wrong_if_attacked(labelled):
     with pytest.raises(sh.InputError, match="NaN on clean inputs"):
         sh.evaluate(Labels(lambda x, s: s * torch.nan), labelled, eps=0.1)
     attacked = Labels(lambda x, s: s.where((x > 0.199) & (x < 0.801), torch.nan))

@@ -1,4 +1,4 @@
-"""Healing costs no more than is allowed, drops no argument, and leaves the model as it was."""
+"""A healed model serves in place of its model, and leaves that model as it was."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -11,23 +11,14 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import selfhealing as sh
-from selfhealing.api.options import Plugin
-from selfhealing.plugins.trainers.adversarial import PGDTraining
 
 RANK = {"name": "pca", "rank": 8}
 SHORT = {"eps": 0.1, "trainer": {"epochs": 1}}
 pytestmark = pytest.mark.filterwarnings("ignore:with the settings that were given")
 
 
-def accuracy(model, samples):
-    x, y = samples.take()
-    return float((model(x).argmax(1) == y).float().mean())
-
-
 @pytest.mark.parametrize("options", [SHORT, {"embedding": RANK}], ids=["folded", "hooked"])
-def test_case_81_threads_get_the_answers_of_one_over_a_model_in_training_mode(
-    deep, digits, options
-):
+def test_threads_get_the_answers_of_one_over_a_model_in_training_mode(deep, digits, options):
     model, x = copy.deepcopy(deep).train(), digits.test.take(slice(8))[0]
     healed = sh.heal(model, digits.train.part(slice(100)), **options)
     state, alone = copy.deepcopy(model.state_dict()), healed(x)
@@ -36,73 +27,6 @@ def test_case_81_threads_get_the_answers_of_one_over_a_model_in_training_mode(
     assert all(each.allclose(alone, atol=1e-5) for each in answers)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert all(each.training and "forward" not in vars(each) for each in model.modules())
-
-
-@pytest.mark.parametrize(("max_drop", "allowed"), [(None, 0.15), (0.03, 0.03)])
-def test_case_82_training_that_harms_is_taken_back(mlp, digits, max_drop, allowed):
-    rough = {"eps": 0.5, "trainer": {"name": "pgd-at", "epochs": 2, "learning_rate": 0.02}}
-    unbound = sh.heal(mlp, digits.train, **rough, max_drop=0.99)
-    assert accuracy(mlp, digits.test) - accuracy(unbound, digits.test) > 0.25
-    with pytest.warns(UserWarning, match="of its training is kept"):
-        healed = sh.heal(mlp, digits.train, **rough, max_drop=max_drop)
-    lost = accuracy(mlp, digits.test) - accuracy(healed, digits.test)
-    assert lost <= allowed
-    assert healed.summary()["drop"] == pytest.approx(lost, abs=0.06)
-    assert 0 < healed.summary()["trained"] < 1
-    assert "clean accuracy lost" in repr(healed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "fixed",
-    [
-        {"embedding": {"name": "pca", "rank": 2}},
-        {"smoothing": {"sigma": 2}, "trainer": {"epochs": 1}},
-    ],
-)
-def test_case_82_a_size_that_the_user_fixed_has_its_cost_stated_and_max_drop_binds(
-    mlp, digits, fixed
-):
-    with pytest.warns(UserWarning, match="healing costs"):
-        healed = sh.heal(mlp, digits.train, **fixed)
-    lost = accuracy(mlp, digits.test) - accuracy(healed, digits.test)
-    assert healed.summary()["drop"] == pytest.approx(lost, abs=0.12)
-    with pytest.raises(sh.InputError, match=r"max_drop allows 5\.0%"):
-        sh.heal(mlp, digits.train, **fixed, max_drop=0.05)
-
-
-class Silent(Plugin):
-    def train(self, model, data):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("given", "cause"),
-    [
-        ({"eps": 0.1, "trainer": "erm"}, "would ignore the threat"),
-        ({"eps": 0.1, "trainer": Silent()}, "would ignore the threat"),
-        ({"eps": 0.1, "trainer": {"eps": 0.2}}, "a budget of its own"),
-        ({"eps": 0.1, "trainer": {"norm": "l2"}}, "a budget of its own"),
-        ({"eps": 0.1, "trainer": PGDTraining(eps=0.2)}, "a budget of its own"),
-        ({"threat": "blur", "trainer": {"eps": 0.2}}, "a budget of its own"),
-        ({"threat": "blur", "trainer": {"name": "pgd-at", "eps": 0.2}}, "a budget of its own"),
-        ({"threat": {"eps": 0.1, "target": 3}}, "no target"),
-        ({"eps": 0.1, "threat": "blur"}, "either eps or a threat"),
-        ({"norm": "l2", "threat": {"eps": 0.1}}, "norm goes with eps"),
-        ({"eps": 0.1, "minutes": 1, "trainer": {"minutes": 2}}, "minutes differ"),
-        ({"embedding": RANK, "bounds": (0, 0.5)}, "outside the bounds"),
-    ],
-)
-def test_case_84_a_conflict_is_refused(mlp, digits, given, cause):
-    with pytest.raises(sh.InputError, match=cause):
-        sh.heal(mlp, digits.train, **given)
-
-
-def test_norm_and_eps_spell_a_threat_as_in_evaluate(mlp, digits):
-    data, short = digits.train.take(slice(100)), {"epochs": 1}
-    first = sh.heal(mlp, data, norm="l2", eps="1/2", trainer=short)
-    second = sh.heal(mlp, data, threat={"norm": "l2", "eps": 0.5}, trainer=short)
-    assert first(data[0]).equal(second(data[0]))
 
 
 class Serving(nn.Module):
@@ -130,7 +54,7 @@ class Serving(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_case_86_sites_under_gradient_checkpointing_are_refused_by_name(mlp, digits, reentrant):
+def test_sites_under_gradient_checkpointing_are_refused_by_name(mlp, digits, reentrant):
     model = Serving(mlp, reentrant)
     with pytest.raises(sh.InputError, match="gradient checkpointing"):
         sh.heal(model, digits.train, **SHORT)
@@ -140,7 +64,7 @@ def test_case_86_sites_under_gradient_checkpointing_are_refused_by_name(mlp, dig
 
 
 @pytest.mark.parametrize("options", [SHORT, {"embedding": RANK}])
-def test_case_86_data_parallel_gives_what_its_module_does(deep, digits, options, device, tmp_path):
+def test_data_parallel_gives_what_its_module_does(deep, digits, options, device, tmp_path):
     model, (x, y) = copy.deepcopy(deep).to(device), digits.train.take(slice(100))
     plain, parallel = (sh.heal(m, (x, y), **options) for m in (model, nn.DataParallel(model)))
     assert [f"module.{site.name}" for site in plain.sites[1:]] == [
@@ -151,9 +75,7 @@ def test_case_86_data_parallel_gives_what_its_module_does(deep, digits, options,
 
 
 @pytest.mark.slow
-def test_case_86_a_model_that_is_pruned_after_healing_runs_compiles_and_exports(
-    deep, digits, tmp_path
-):
+def test_a_model_that_is_pruned_after_healing_runs_compiles_and_exports(deep, digits, tmp_path):
     model, x = copy.deepcopy(deep), digits.test.take(slice(9))[0]
     healed = sh.heal(model, digits.train.part(slice(100)), **SHORT)
     prune.l1_unstructured(model.stem, "weight", 0.5)
@@ -169,7 +91,7 @@ def test_case_86_a_model_that_is_pruned_after_healing_runs_compiles_and_exports(
         torch.testing.assert_close(other, found, atol=1e-4, rtol=0)
 
 
-def test_case_87_attributes_are_reachable_and_methods_run_under_control(mlp, digits):
+def test_attributes_are_reachable_and_methods_run_under_control(mlp, digits):
     model, x = Serving(mlp), digits.test.take()[0]
     healed = sh.heal(model, digits.train, embedding={"name": "pca", "rank": 3})
     assert healed.predict(x).equal(healed(x).argmax(1))
