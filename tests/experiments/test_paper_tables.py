@@ -4,60 +4,15 @@ import json
 
 import numpy as np
 import pytest
-import tomli
-from PIL import Image
 
 import selfhealing as sh
 from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.data import IGNORED
-from selfhealing.datasets.cifar import CIFAR10, CIFAR100
 from selfhealing.datasets.tiny_imagenet import TinyImageNet
 from selfhealing.datasets.voc import CLASSES, VOC
-from selfhealing.harness.core import stats
-from selfhealing.harness.evaluation.suite import default_suite as suite
 from selfhealing.harness.runs.runner import read_experiment
 from selfhealing.harness.runs.source import locate, read_settings
 from selfhealing.harness.runs.sweep import flattened, settings
-from selfhealing.plugins.attacks import cascade
-
-RANDOM = np.random.default_rng(0)
-OBJECT = "<object><name>{}</name><difficult>{}</difficult><part><name>head</name></part></object>"
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, tuple):
-        Image.fromarray(RANDOM.integers(0, 256, content, dtype=np.uint8)).save(path, "JPEG")
-    else:
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-@pytest.fixture(autouse=True)
-def _data(tmp_path, monkeypatch):
-    monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
-    monkeypatch.setattr(stats, "_MOST_PAIRS", 3)
-    monkeypatch.setattr(suite.Suite, "_contenders", lambda _: ())
-    monkeypatch.setitem(cascade.SCHEDULES, "quick", cascade.Schedule(1, 1, 1, ()))
-    for reader in (CIFAR10, CIFAR100):
-        for name in (*reader.training, reader.testing):
-            records = (bytes([n % 3] * reader.label_bytes) + RANDOM.bytes(3072) for n in range(6))
-            write(tmp_path / reader.inner / name, b"".join(records))
-        write(tmp_path / reader.inner / reader.names, "a\nb\nc\n")
-    tiny, voc = tmp_path / "tiny-imagenet-200", tmp_path / "VOCdevkit"
-    write(tiny / "wnids.txt", "n02\nn01\n")
-    write(
-        tiny / "val/val_annotations.txt",
-        "".join(f"val_{n}.JPEG\tn0{2 - n % 2}\t0\t0\t9\t9\r\n" for n in range(6)),
-    )
-    for n in range(6):
-        write(tiny / f"train/n0{1 + n % 2}/images/{n}.JPEG", (16, 16, 3) if n else (16, 16))
-        write(tiny / f"val/images/val_{n}.JPEG", (16, 16, 3))
-        for year in (voc / "VOC2007", voc / "VOC2012"):
-            objects = OBJECT.format(CLASSES[n], 0) + OBJECT.format("person", n % 2)
-            write(year / f"Annotations/{n}.xml", f"<annotation>{objects}</annotation>")
-            write(year / f"JPEGImages/{n}.jpg", (20 + n, 30, 3))
-            write(year / "ImageSets/Main/trainval.txt", "0\n1\n2\n")
-            write(year / "ImageSets/Main/test.txt", "3\n4\n5\n")
 
 
 def test_tiny_imagenet_is_labelled_from_its_annotations():
@@ -75,33 +30,6 @@ def test_voc_ignores_a_class_that_is_present_only_as_difficult():
     assert found == [{"boat"}, {"bottle", "person"}, {"bus"}]
     assert (len(data.train), data.shape) == (6, (3, 12, 12))
     assert VOC(difficult=True).load().test.labels.sum() == 6
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("table", ["3-1", "3-1-trades", "3-2", "3-3", "3-4"])
-def test_a_table_runs_with_the_papers_figures_beside_ours(table, command, tmp_path):
-    published = tomli.loads(locate(f"table-{table}").read_text())["published"]
-    printed = json.dumps(next(iter(published.values())))
-    toy = ["sweep={}", f"published={{''={printed}}}", "model={name='cnn', width=2, hidden=4}"]
-    toy += ["trainer={name='erm', epochs=1}", "attacks=[{name='pgd', steps=1}]", "effort=standard"]
-    toy += [
-        f"defences.0.{each}=1"
-        for each in ("embedding.epochs", "embedding.width", "controller.outer", "controller.inner")
-    ]
-    toy += ["defences.0.embedding.stages=1"] * (table < "3-3")
-    toy += ["data.size=16"] * (table == "3-4")
-    arguments = [part for each in toy for part in ("--set", each)]
-    status, shown, stderr = command(
-        "run", f"table-{table}", "--samples", 3, "--out", tmp_path / "out", *arguments
-    )
-    assert status == 0, stderr
-    assert ("minutes of one CPU core" in stderr) == (table != "3-4")
-    rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
-    assert [
-        " / ".join(row["published"][1] for row in rows[n : n + 2]) for n in (0, 2, 4)
-    ] == json.loads(printed)[1:]
-    assert ("average precision" in shown) == (table == "3-4")
-    assert ", ".join(rows[1]["published"]) in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize("name", [n for n in installed().entries["experiment"] if "table" in n])

@@ -17,14 +17,20 @@ OURS = [
     for name, entry in entries.items()
     if kind != "claim" and not entry.ref.heavy  # tests/theory runs every claim in full
 ]
+NEED_A_USERS_FILE = {
+    ("dynamics", "from-log"),
+    *(("model", name) for name in ("factory", "onnx", "pt2", "with-conventions")),
+    *(("model", name) for name in ("huggingface", "huggingface-text")),
+}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), OURS)
 def test_every_installed_plugin_conforms(kind, name):
     try:
         assert_conforms(kind, name)
     except Unchecked as reason:
+        if "pip install" not in str(reason) and (kind, name) not in NEED_A_USERS_FILE:
+            raise
         pytest.skip(str(reason))
 
 

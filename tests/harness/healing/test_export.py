@@ -43,6 +43,16 @@ def onnx_scores(path, **inputs):
     return torch.tensor(session.run(["scores"], {k: v.numpy() for k, v in inputs.items()})[0])
 
 
+@pytest.mark.parametrize("name", ["riccati", "affine"])
+def test_a_pt2_export_gives_the_healed_models_scores(name, request, tmp_path):
+    healed, x = healed_by(name, request)
+    assert not healed(x).allclose(healed.model(x), atol=1e-2)
+    sh.export(healed, tmp_path / "healed.pt2", x[:1])
+    loaded = torch.export.load(tmp_path / "healed.pt2").module()
+    for size in (1, 64):
+        torch.testing.assert_close(loaded(x[:size]), healed(x[:size]), atol=1e-4, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAWS)
 def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp_path):
@@ -60,7 +70,6 @@ def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp
     assert copy.deepcopy(healed)(x).equal(pickle.loads(pickle.dumps(healed))(x))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["riccati", "affine"])
 def test_an_onnx_export_gives_the_healed_models_scores(name, request, tmp_path):
     pytest.importorskip("onnxscript")

@@ -203,13 +203,11 @@ def test_parity_within_each_job_binds_where_parity_overall_does_not(estimator):
     assert worst[1] < 0.09 < 0.11 < worst[0]
 
 
-@pytest.mark.slow
 def test_unequal_groups_are_mostly_decided_and_rightly():
     claimed, false = np.array([trial(UNEQUAL, 4000, 0.05, 0.95, s)[:2] for s in range(4)]).sum(0)
     assert (claimed, false) == (4, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

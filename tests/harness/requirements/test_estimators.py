@@ -43,7 +43,6 @@ def fair():
     return sh.ConstrainedClassifier([{**PARITY, "positive": "approved"}], groups="region").fit(X, Y)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [sh.ConstrainedClassifier, sh.ConstrainedRegressor])
 def test_it_passes_scikit_learns_checks(kind):
     found = check_estimator(kind(), on_fail=None, on_skip=None)

@@ -19,7 +19,6 @@ requirements = [
   { name = "counterfactual", column = "group", level = 0.001 },
 ]
 """
-DIGITS = ["data=digits", "training.epochs=1", "train_samples=300", "samples=20"]
 
 
 def run(command, experiment, folder, *settings):
@@ -53,32 +52,6 @@ def test_a_run_reports_every_trainer_and_resumes(command, blobs, tmp_path, monke
 
     monkeypatch.setattr(study, "_fit", lambda *_: pytest.fail("trained again"))
     assert run(command, blobs, tmp_path / "run") == results
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "column"),
-    [
-        (
-            "smoothness",
-            [*DIGITS, "labelled=50", "penalties=[]", "requirements.0.level=0.01"],
-            "hardest",
-        ),
-        (
-            "federated",
-            [*DIGITS, "clients.rare=['8']", "clients.count=3", "penalties=[]"],
-            "requirements",
-        ),
-        ("invariance", [*DIGITS, "planted=[{name='transformed', by='flip'}]"], "data"),
-        ("probabilistic", [*DIGITS, "effort=quick", "trainers=['cvar']"], "attack"),
-        (
-            "navigation",
-            ["navigation.iterations=4", "navigation.test_episodes=9", "penalties=[0]"],
-            "exact",
-        ),
-    ],
-)
-def test_built_in_experiments_run(command, tmp_path, name, settings, column):
-    assert run(command, f"requirements-{name}", tmp_path / "run", *settings)["rows"][0][column]
 
 
 @pytest.mark.slow

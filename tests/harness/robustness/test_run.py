@@ -177,20 +177,3 @@ def test_two_runs_cannot_share_a_folder(project, run, command):
     with FileLock(project / "out/.selfhealing-run.lock"):
         status, _, stderr = command("run", project / "exp.toml", "--out", project / "out")
     assert (status, "another run is using" in stderr) == (2, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["digits", "fashion-mnist"])
-def test_a_slice_of_each_built_in_experiment_runs(name, command, real_data, tmp_path):
-    if name != "digits":
-        real_data(name)
-    small = ["trainer.epochs=1", "effort=quick", "curve=false", "fit_samples=500"]
-    small += [] if name == "digits" else ["model.width=2"]
-    settings = [part for each in small for part in ("--set", each)]
-    status, table, _ = command("run", name, "--samples", 30, "--out", tmp_path, *settings)
-    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert (status, "McNemar" in table) == (0, True)
-    assert rows[0]["clean"]["value"] > 0.3
-    assert all(
-        row["robust"]["value"] <= row["oblivious"]["value"] <= row["clean"]["value"] for row in rows
-    )

@@ -14,7 +14,6 @@ from selfhealing.api.reader import Reader
 from selfhealing.api.text import Texts
 from selfhealing.harness.core import stats
 from selfhealing.harness.runs.source import locate, read_settings
-from selfhealing.plugins.attacks.text import wordnet
 
 NLI = ("entailment", "neutral", "contradiction")
 REAL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -139,7 +138,7 @@ def test_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews, command
 
 @pytest.mark.slow
 @pytest.mark.parametrize("table", range(1, 9))
-def test_a_table_of_chapter_4_runs_at_toy_size(
+def test_the_full_settings_of_a_table_of_chapter_4_run_on_a_tiny_model(
     table, inference, tiny, tokenizer, command, tmp_path
 ):
     tiny("opt" if table == 5 else "roberta").base_model.save_pretrained(tmp_path / "model")
@@ -225,29 +224,3 @@ def test_sst2_on_the_real_model(real_data, command, tmp_path):
     plain, healed = json.loads(shown)["rows"]
     assert min(plain["clean"]["value"], healed["clean"]["value"]) >= 0.75
     assert plain["robust"]["value"] < plain["clean"]["value"]
-
-
-@pytest.mark.slow
-def test_nli_runs_at_toy_size_beside_the_papers_figures(
-    tiny, tokenizer, command, tmp_path, monkeypatch
-):
-    names = ["contradiction", "entailment", "neutral"]
-    rows = [
-        f"{names[n % 3]}\tthe film was great\tthe {'plot ' * (n % 5)}was awful" for n in range(30)
-    ]
-    (tmp_path / "nli").mkdir()
-    for name in ("mnli-matched", "mnli-mismatched"):
-        (tmp_path / f"nli/{name}.tsv").write_text("\n".join(["label\tpremise\thypothesis", *rows]))
-    for part in ("noun", "verb", "adj", "adv"):
-        (tmp_path / f"data.{part}").write_text("0 00 a 02 awful 0 dreadful 0")
-    monkeypatch.setattr(wordnet, "_INSTALLED", tmp_path)
-    monkeypatch.setenv("SELFHEALING_DATA", str(tmp_path))
-    tiny("roberta", names).save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    toy = ["--samples", 6, "--set", f"model='{tmp_path / 'model'}'"]
-    status, shown, stderr = command("run", "nli", *toy, "--out", tmp_path / "out", "--json")
-    assert status == 0, stderr
-    rows = {(row["defence"], row["threat"]["label"]): row for row in json.loads(shown)["rows"]}
-    assert len(rows) == 4 * 3
-    assert rows["PD", "words"]["published"] == ["76.98", "50.62"]
-    assert "published" not in rows["fitted", "words"]

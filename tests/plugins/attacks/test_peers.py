@@ -8,7 +8,6 @@ from selfhealing.harness.evaluation.suite.forwards import reduced
 from selfhealing.plugins.attacks.cascade import Cascade
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
 def test_our_attacks_break_what_autoattacks_targeted_apgd_does(cnn, digits, norm, eps):
     peer = pytest.importorskip("pyautoattack").AutoAttack(

@@ -27,7 +27,6 @@ def healed(cnn, digits):
     return sh.heal(cnn, digits.train.take()[0], sites=sites, trainer=QUICK, max_drop=0.03)
 
 
-@pytest.mark.slow
 def test_it_recovers_without_labels_and_keeps_clean_accuracy(healed, cnn, digits):
     x, y = digits.test.take()
     assert accuracy(healed, x, y) >= accuracy(cnn, x, y) - 0.03
@@ -67,7 +66,6 @@ def test_it_compiles_as_one_graph(healed, digits):
         torch.testing.assert_close(compiled(x), call(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_it_exports_with_detect(suffix, healed, digits, tmp_path):
     x, file = digits.test.take(slice(7))[0], tmp_path / f"healed{suffix}"
@@ -96,7 +94,6 @@ def test_a_users_own_disturbance_is_learned_on_a_table():
     assert accuracy(healed, x, y) > 0.95
 
 
-@pytest.mark.slow
 def test_shifted_inputs_are_adapted_to_and_clean_ones_stay_right(cnn, digits):
     (x, y), train = digits.test.take(), digits.train.take()[0]
     healed = sh.heal(

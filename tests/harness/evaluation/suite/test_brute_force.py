@@ -64,7 +64,6 @@ SEEDS = st.integers(0, 2**16)
 DRAWN = settings(max_examples=5, derandomize=True, deadline=None, database=None)
 
 
-@pytest.mark.slow
 @DRAWN
 @given(KINDS, st.sampled_from(LAYOUTS), st.sampled_from(["l0", "patch"]), SEEDS)
 def test_one_pixel_leaves_no_more_than_a_grid_search(kind, layout, threat, seed):
@@ -77,7 +76,6 @@ def test_one_pixel_leaves_no_more_than_a_grid_search(kind, layout, threat, seed)
     assert_no_more_than(result, survives(model, x, lambda z: pixel_changes(z, axis)), model, x)
 
 
-@pytest.mark.slow
 @DRAWN
 @given(KINDS, st.sampled_from([(2,), (3,), (1, 2)]), st.sampled_from([1, 2, torch.inf]), SEEDS)
 def test_a_ball_leaves_no_more_than_a_grid_search(kind, shape, order, seed):
@@ -156,7 +154,6 @@ def statically(model, x):
     return tools.convert(observed)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dynamic", "static", "recurrent"])
 def test_int8_layers_are_attacked_through_their_float_twin(kind, cnn, digits):
     (x, y), eps = digits.test.take(slice(60)), 0.07
@@ -185,7 +182,6 @@ def stumps(x):
     return torch.tensor([[1.5, each] for each in votes]).float()
 
 
-@pytest.mark.slow
 def test_the_curve_of_a_stepwise_model_is_its_exact_distance():
     x = torch.rand(24, 3)
     gaps, y = x - torch.tensor([0.3, 0.5, 0.6]), stumps(x).argmax(1)
@@ -197,7 +193,6 @@ def test_the_curve_of_a_stepwise_model_is_its_exact_distance():
     torch.testing.assert_close(found, exact, rtol=0.01, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_only_searches_that_ran_are_named():
     x = torch.rand(24, 3)
     table = torch.tensor([[1.0, 0], [0, 1]])

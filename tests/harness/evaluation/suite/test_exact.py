@@ -32,9 +32,15 @@ def problem(outputs, projected):
     return model, (x, y), distances
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("projected", [False, True])
-@pytest.mark.parametrize("outputs", [1, 2, 3, 10])
+@pytest.mark.parametrize(
+    ("outputs", "projected"),
+    [
+        (1, False),
+        (10, True),
+        *(pytest.param(outputs, False, marks=pytest.mark.slow) for outputs in (2, 3, 10)),
+        *(pytest.param(outputs, True, marks=pytest.mark.slow) for outputs in (1, 2, 3)),
+    ],
+)
 @pytest.mark.parametrize("norm", DUAL)
 def test_the_default_suite_finds_the_closed_form(norm, outputs, projected):
     model, data, distances = problem(outputs, projected)
@@ -70,7 +76,6 @@ def test_a_single_sigmoid_is_read_at_one_half():
     assert abs(200 * result.robust.value - (distances("linf") > 0.012).sum()) <= 1
 
 
-@pytest.mark.slow
 def test_a_noisy_model_is_judged_by_its_expected_accuracy():
     linear, data, distances = problem(2, projected=False)
 

@@ -60,7 +60,6 @@ def test_a_disparitys_bound_is_wrong_about_as_often_as_it_may_be(share, size):
     assert 0.02 < np.mean(wrong) <= 0.05
 
 
-@pytest.mark.slow
 def test_met_holds_in_the_population_where_the_training_rows_word_does_not():
     claimed, false = np.array([trial(TWO, 4000, 0.05, 0.95, s)[:2] for s in range(10)]).sum(0)
     assert (claimed >= 7, false) == (True, 0)

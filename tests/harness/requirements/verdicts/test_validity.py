@@ -28,7 +28,6 @@ def audited_loss(errors, level, **options):
     return sh.audit(0 * said, said, groups, wanted, regression=True)
 
 
-@pytest.mark.slow
 @SEEDED
 @given(ERRORS, st.sampled_from([30, 100, 1000]))
 @example(stats.lognorm(1), 100)
@@ -39,7 +38,6 @@ def test_a_loss_just_over_its_level_is_seldom_met(errors, rows):
     assert false <= MOST_FALSE
 
 
-@pytest.mark.slow
 @SEEDED
 @given(st.floats(0.005, 0.5), st.sampled_from([10, 100, 1000]))
 def test_a_capped_loss_of_rare_disasters_is_seldom_falsely_met(chance, rows):
@@ -67,7 +65,6 @@ def test_the_bound_is_the_quantile_of_a_dirichlet_mean(rows, cap):
     assert error == pytest.approx(np.quantile(means, 0.95) - values.mean(), rel=0.05)
 
 
-@pytest.mark.slow
 @SEEDED
 @given(st.floats(0.05, 0.5), st.floats(0.05, 0.6), st.integers(1, 20))
 def test_a_disparity_just_over_its_level_is_seldom_met_however_often_people_recur(
