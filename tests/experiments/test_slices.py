@@ -37,8 +37,14 @@ def run(command, tmp_path):
         options = [f"--set={setting}" for setting in settings]
         status, printed, errors = command("run", name, "--out", tmp_path, "--json", *options)
         assert status == 0, errors
-        assert "<table" in (tmp_path / "report.html").read_text(encoding="utf-8")
-        return json.loads(printed)["rows"]
+        assert ("of one CPU core" in errors) == ("minutes" in FILES[name])
+        rows = json.loads(printed)["rows"]
+        page = (tmp_path / "report.html").read_text(encoding="utf-8")
+        assert "<table" in page
+        if name.startswith("table-3"):
+            assert ", ".join(rows[1]["published"]) in page
+            assert ("average precision" in page) == (FILES[name]["data"] == "voc")
+        return rows
 
     return run_slice
 

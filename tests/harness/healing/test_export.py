@@ -43,7 +43,7 @@ def onnx_scores(path, **inputs):
     return torch.tensor(session.run(["scores"], {k: v.numpy() for k, v in inputs.items()})[0])
 
 
-@pytest.mark.parametrize("name", ["riccati", "affine"])
+@pytest.mark.parametrize("name", LAWS)
 def test_a_pt2_export_gives_the_healed_models_scores(name, request, tmp_path):
     healed, x = healed_by(name, request)
     assert not healed(x).allclose(healed.model(x), atol=1e-2)
@@ -55,17 +55,14 @@ def test_a_pt2_export_gives_the_healed_models_scores(name, request, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAWS)
-def test_it_compiles_whole_and_exports_with_a_free_batch_size(name, request, tmp_path):
+def test_it_compiles_whole_and_can_be_copied(name, request):
     healed, x = healed_by(name, request)
     assert not healed(x).allclose(healed.model(x), atol=1e-2)
     torch.compiler.reset()
     graphs = []
     compiled = torch.compile(healed, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-    sh.export(healed, tmp_path / "healed.pt2", x[:1])
-    loaded = torch.export.load(tmp_path / "healed.pt2").module()
     for size in (1, 64, 64):
-        for other in (compiled, loaded):
-            torch.testing.assert_close(other(x[:size]), healed(x[:size]), atol=1e-4, rtol=0)
+        torch.testing.assert_close(compiled(x[:size]), healed(x[:size]), atol=1e-4, rtol=0)
     assert len(graphs) == 2
     assert copy.deepcopy(healed)(x).equal(pickle.loads(pickle.dumps(healed))(x))
 

@@ -10,6 +10,7 @@ from sklearn import metrics
 from torch.overrides import TorchFunctionMode
 
 import selfhealing as sh
+from selfhealing.api.requirements import Requirement
 
 RANDOM = np.random.default_rng(0)
 GROUPS = pd.DataFrame({"sex": RANDOM.choice(["f", "m"], 4000)})
@@ -224,3 +225,22 @@ def test_the_command_refuses_an_option_that_would_do_nothing(command, tmp_path, 
     TABLE[:50].to_csv(file := tmp_path / "said.csv", index=False)
     status, _, stderr = command("audit", file, *options)
     assert (status, stderr.count("\n")) == (2, 1)
+
+
+class SaysYes:
+    """A constraint from outside the package, which declares nothing."""
+
+    def requirement(self, task):
+        return Requirement(("rate of yes",), 0.5, lambda batch: batch.scores[:, 1])
+
+
+class SaysYesFromPredictions(SaysYes):
+    from_predictions = True
+
+
+def test_a_users_constraint_is_audited_once_it_declares_that_predictions_suffice():
+    said, groups = np.arange(400) % 4 == 0, np.arange(400) % 3
+    with pytest.raises(sh.InputError, match="an audit has only predictions"):
+        sh.audit(said, said, groups, [SaysYes()], independent=True)
+    result = sh.audit(said, said, groups, [SaysYesFromPredictions()], independent=True)
+    assert (result.met, result["rate of yes"].held_out.value) == (True, 0.25)

@@ -10,16 +10,23 @@ from selfhealing.plugins.attacks.cascade import Cascade
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5)])
 def test_our_attacks_break_what_autoattacks_targeted_apgd_does(cnn, digits, norm, eps):
+    """It takes this many samples for some to lie within a few percent of the budget."""
     peer = pytest.importorskip("pyautoattack").AutoAttack(
         cnn, norm=norm.capitalize(), eps=eps, seed=0, device="cpu"
     )
     peer.attacks_to_run, peer.apgd_targeted.n_target_classes = ["apgd-t"], 3
-    x, y = digits.test.take(slice(60))
-    theirs = int((cnn(peer.run_standard_evaluation(x, y)[0]).argmax(1) == y).sum())
-    assert 5 < theirs < 55
-    for attacks, allowed in ((None, 0), ([{"name": "apgd", "targets": 3}], 1)):
-        result = sh.evaluate(cnn, (x, y), norm=norm, eps=eps, attacks=attacks)
-        assert result.samples["robust"].sum() <= theirs + allowed
+    peer.apgd_targeted.n_restarts = 1
+    x, y = digits.test.take(slice(250))
+    theirs = (cnn(peer.run_standard_evaluation(x, y)[0]).argmax(1) == y).numpy()
+    assert 0.1 < theirs.mean() < 0.9
+    ours = sh.evaluate(cnn, (x, y), norm=norm, eps=eps).samples
+    # In L1 the suite breaks fifteen samples that the peer misses, and misses one that it breaks.
+    assert (ours["robust"] & ~theirs).sum() <= (1 if norm == "l1" else 0)
+    # The later searches would hide a weak first attack here, but not on a larger model.
+    left_by_cascade = ours["clean"] & (ours["broken_by"] != "cascade")
+    assert left_by_cascade.sum() <= theirs.sum()
+    apgd = sh.evaluate(cnn, (x, y), norm=norm, eps=eps, attacks=[{"name": "apgd", "targets": 3}])
+    assert apgd.samples["robust"].sum() <= theirs.sum() + 1
 
 
 def test_the_untargeted_gradient_points_as_cross_entropys_does(mlp, digits):

@@ -27,10 +27,31 @@ def healed(cnn, digits):
     return sh.heal(cnn, digits.train.take()[0], sites=sites, trainer=QUICK, max_drop=0.03)
 
 
-def test_it_recovers_without_labels_and_keeps_clean_accuracy(healed, cnn, digits):
+@pytest.fixture(scope="module")
+def at_default_sites(cnn, digits):
+    return sh.heal(cnn, digits.train.take()[0], trainer=QUICK, max_drop=0.03)
+
+
+@pytest.mark.parametrize(
+    ("damage", "least_share"),
+    [(lambda x: x / 4, 0.75), (faded, 0.45), (lambda x: (x + 0.5).clamp(0, 1), 0.45)],
+    ids=["dimmed", "faded", "overexposed"],
+)
+def test_it_wins_back_much_of_the_lost_accuracy_without_labels(
+    damage, least_share, at_default_sites, cnn, digits
+):
+    """Undoing the damage exactly would win back all. Five seeds won at least 0.85, 0.6 and 0.6."""
     x, y = digits.test.take()
-    assert accuracy(healed, x, y) >= accuracy(cnn, x, y) - 0.03
-    assert accuracy(healed, faded(x), y) >= accuracy(cnn, faded(x), y) + 0.15
+    clean, damaged = accuracy(cnn, x, y), accuracy(cnn, damage(x), y)
+    assert clean - damaged > 0.3
+    won = accuracy(at_default_sites, damage(x), y) - damaged
+    assert won >= least_share * (clean - damaged)
+
+
+def test_it_keeps_clean_accuracy_within_max_drop(at_default_sites, healed, cnn, digits):
+    x, y = digits.test.take()
+    for model in (at_default_sites, healed):
+        assert accuracy(model, x, y) >= accuracy(cnn, x, y) - 0.03
 
 
 def test_it_changes_no_weight_keeps_no_state_and_ignores_batch_mates(healed, cnn, digits):

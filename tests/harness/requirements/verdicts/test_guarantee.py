@@ -66,6 +66,23 @@ def test_met_holds_in_the_population_where_the_training_rows_word_does_not():
     assert any(trial(TWO, 4000, 0.05, None, seed)[1] for seed in range(5))
 
 
+@pytest.mark.parametrize(("noise_columns", "met"), [(0, True), (600, False)])
+def test_choosing_a_model_on_the_held_out_rows_never_narrows_its_bounds(noise_columns, met):
+    """No bound may lie below the exact one for a fixed model.
+
+    With many columns of noise the model overfits, so no choice passes and it is judged as trained.
+    """
+    x, y, _ = TWO.draw(2000, 0)
+    x = np.c_[x, np.random.default_rng(0).normal(size=(2000, noise_columns))]
+    wanted = [{"name": name, "level": 0.7} for name in ("precision", "recall")]
+    result = sh.ConstrainedClassifier(wanted).fit(x, y).result_
+    assert result.met == met
+    for requirement in result.requirements:
+        rate = requirement.held_out
+        errors = stats.binomtest(round(rate.value * rate.n), rate.n, alternative="less")
+        assert requirement.bound >= errors.proportion_ci(0.95).high
+
+
 def test_held_out_rows_decide_and_never_guide_training():
     train, new = TWO.draw(2000, 0), TWO.draw(2000, 1)
     shifted = (new[0] + 2 * new[2][:, None], *new[1:])
