@@ -69,7 +69,8 @@ ROBUSTNESS = {
         *SHORT_ATTACK,
         "defences.0.embedding.width=2",
         "defences.0.controller.iterations=1",
-        "sweep.trainer=[{name='trades', epochs=12, batch_size=64, learning_rate=0.01, steps=1, eps=0.1}]",
+        "sweep.trainer=[{name='trades', eps=0.1, steps=1, epochs=12, batch_size=64, "
+        "learning_rate=0.01}]",
     ],
     "fashion-ranks": [*LEARNT, *SHORT_ATTACK, "sweep={'defences.0.embedding.rank'=[5, 50]}"],
     "figure-3-6": [*ON_NOISE, "sweep={'defences.0.embedding.rank'=[3]}"],
