@@ -43,7 +43,6 @@ def fair():
     return sh.ConstrainedClassifier([{**PARITY, "positive": "approved"}], groups="region").fit(X, Y)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [sh.ConstrainedClassifier, sh.ConstrainedRegressor])
 def test_it_passes_scikit_learns_checks(kind):
     found = check_estimator(kind(), on_fail=None, on_skip=None)
@@ -215,7 +214,7 @@ def test_a_runs_model_predicts_on_raw_rows(command, tmp_path):
         assert (sh.load_models(path).predict(table) == table["outcome"]).sum() == round(right)
 
 
-def test_case_75_polars_frames_and_lists_of_rows_are_read_as_pandas_is():
+def test_polars_frames_and_lists_of_rows_are_read_as_pandas_is():
     frame, y = X[:400].drop(columns="since"), Y[:400]
     model = sh.ConstrainedClassifier([PARITY], groups=2, epochs=2)
     expected = model.fit(frame, y).predict_proba(frame)

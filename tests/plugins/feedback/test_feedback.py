@@ -27,11 +27,31 @@ def healed(cnn, digits):
     return sh.heal(cnn, digits.train.take()[0], sites=sites, trainer=QUICK, max_drop=0.03)
 
 
-@pytest.mark.slow
-def test_it_recovers_without_labels_and_keeps_clean_accuracy(healed, cnn, digits):
+@pytest.fixture(scope="module")
+def at_default_sites(cnn, digits):
+    return sh.heal(cnn, digits.train.take()[0], trainer=QUICK, max_drop=0.03)
+
+
+@pytest.mark.parametrize(
+    ("damage", "least_share"),
+    [(lambda x: x / 4, 0.75), (faded, 0.45), (lambda x: (x + 0.5).clamp(0, 1), 0.45)],
+    ids=["dimmed", "faded", "overexposed"],
+)
+def test_it_wins_back_much_of_the_lost_accuracy_without_labels(
+    damage, least_share, at_default_sites, cnn, digits
+):
+    """Undoing the damage exactly would win back all. Five seeds won at least 0.85, 0.6 and 0.6."""
     x, y = digits.test.take()
-    assert accuracy(healed, x, y) >= accuracy(cnn, x, y) - 0.03
-    assert accuracy(healed, faded(x), y) >= accuracy(cnn, faded(x), y) + 0.15
+    clean, damaged = accuracy(cnn, x, y), accuracy(cnn, damage(x), y)
+    assert clean - damaged > 0.3
+    won = accuracy(at_default_sites, damage(x), y) - damaged
+    assert won >= least_share * (clean - damaged)
+
+
+def test_it_keeps_clean_accuracy_within_max_drop(at_default_sites, healed, cnn, digits):
+    x, y = digits.test.take()
+    for model in (at_default_sites, healed):
+        assert accuracy(model, x, y) >= accuracy(cnn, x, y) - 0.03
 
 
 def test_it_changes_no_weight_keeps_no_state_and_ignores_batch_mates(healed, cnn, digits):
@@ -67,7 +87,6 @@ def test_it_compiles_as_one_graph(healed, digits):
         torch.testing.assert_close(compiled(x), call(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_it_exports_with_detect(suffix, healed, digits, tmp_path):
     x, file = digits.test.take(slice(7))[0], tmp_path / f"healed{suffix}"
@@ -96,7 +115,6 @@ def test_a_users_own_disturbance_is_learned_on_a_table():
     assert accuracy(healed, x, y) > 0.95
 
 
-@pytest.mark.slow
 def test_shifted_inputs_are_adapted_to_and_clean_ones_stay_right(cnn, digits):
     (x, y), train = digits.test.take(), digits.train.take()[0]
     healed = sh.heal(

@@ -64,7 +64,6 @@ SEEDS = st.integers(0, 2**16)
 DRAWN = settings(max_examples=5, derandomize=True, deadline=None, database=None)
 
 
-@pytest.mark.slow
 @DRAWN
 @given(KINDS, st.sampled_from(LAYOUTS), st.sampled_from(["l0", "patch"]), SEEDS)
 def test_one_pixel_leaves_no_more_than_a_grid_search(kind, layout, threat, seed):
@@ -77,7 +76,6 @@ def test_one_pixel_leaves_no_more_than_a_grid_search(kind, layout, threat, seed)
     assert_no_more_than(result, survives(model, x, lambda z: pixel_changes(z, axis)), model, x)
 
 
-@pytest.mark.slow
 @DRAWN
 @given(KINDS, st.sampled_from([(2,), (3,), (1, 2)]), st.sampled_from([1, 2, torch.inf]), SEEDS)
 def test_a_ball_leaves_no_more_than_a_grid_search(kind, shape, order, seed):
@@ -107,7 +105,7 @@ def band(x, middle=0.62):
 @pytest.mark.parametrize(
     "threat", [{"norm": "l0", "eps": 1}, {"name": "patch", "size": 2}, {"eps": 0.4}]
 )
-def test_case_59_a_band_between_the_bounds_is_found(shape, threat):
+def test_a_band_between_the_bounds_is_found(shape, threat):
     result = sh.evaluate(*band(torch.rand(12, *shape)), threat=threat, effort="quick")
     assert (result.clean.value, result.robust.value) == (1, 0)
 
@@ -116,7 +114,7 @@ def test_case_59_a_band_between_the_bounds_is_found(shape, threat):
     "threat",
     [{"norm": "l0", "eps": 1}, {"name": "patch", "size": 2}, "blur", "transformed"],
 )
-def test_case_60_either_layout_gives_the_same_figure(threat):
+def test_either_layout_gives_the_same_figure(threat):
     x, first = torch.rand(40, 3, 6, 6), nn.Sequential(nn.Flatten(), nn.Linear(108, 2))
     first[1].bias.data = (
         torch.tensor([0.5 * isinstance(threat, dict), 0]) - first[1].weight.sum(1) / 2
@@ -129,7 +127,7 @@ def test_case_60_either_layout_gives_the_same_figure(threat):
     assert found.equals(expected)
 
 
-def test_case_60_a_shape_that_shows_no_layout_asks_for_it():
+def test_a_shape_that_shows_no_layout_asks_for_it():
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(27, 2)), (torch.rand(4, 3, 3, 3), [0] * 4)
     with pytest.raises(sh.InputError, match='add "channels": "first" or "last"'):
         sh.evaluate(model, data, norm="l0", eps=1)
@@ -156,9 +154,8 @@ def statically(model, x):
     return tools.convert(observed)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dynamic", "static", "recurrent"])
-def test_case_62_int8_layers_are_attacked_through_their_float_twin(kind, cnn, digits):
+def test_int8_layers_are_attacked_through_their_float_twin(kind, cnn, digits):
     (x, y), eps = digits.test.take(slice(60)), 0.07
     twin = cnn
     if kind == "recurrent":
@@ -185,8 +182,7 @@ def stumps(x):
     return torch.tensor([[1.5, each] for each in votes]).float()
 
 
-@pytest.mark.slow
-def test_case_63_the_curve_of_a_stepwise_model_is_its_exact_distance():
+def test_the_curve_of_a_stepwise_model_is_its_exact_distance():
     x = torch.rand(24, 3)
     gaps, y = x - torch.tensor([0.3, 0.5, 0.6]), stumps(x).argmax(1)
     agreeing = (gaps > 0) == y[:, None].bool()
@@ -197,8 +193,7 @@ def test_case_63_the_curve_of_a_stepwise_model_is_its_exact_distance():
     torch.testing.assert_close(found, exact, rtol=0.01, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_case_64_only_searches_that_ran_are_named():
+def test_only_searches_that_ran_are_named():
     x = torch.rand(24, 3)
     table = torch.tensor([[1.0, 0], [0, 1]])
     model = Apply(lambda z: table[(z[:, 0] > 0.5).long()])
@@ -209,7 +204,7 @@ def test_case_64_only_searches_that_ran_are_named():
 
 
 @pytest.mark.parametrize("numbers", [0, 0.1])
-def test_case_88_categories_are_searched_in_full_and_trusted(numbers):
+def test_categories_are_searched_in_full_and_trusted(numbers):
     sizes = {"job": 7, "town": 6, "plan": 5}
     kinds = [Categorical(name=n, categories=tuple("abcdefg"[:k])) for n, k in sizes.items()]
     encoding = Encoding(columns=(Numeric(name="age"), *kinds))

@@ -28,18 +28,16 @@ def audited_loss(errors, level, **options):
     return sh.audit(0 * said, said, groups, wanted, regression=True)
 
 
-@pytest.mark.slow
 @SEEDED
 @given(ERRORS, st.sampled_from([30, 100, 1000]))
 @example(stats.lognorm(1), 100)
 @example(stats.t(3), 1000)
-def test_case_69_a_loss_just_over_its_level_is_seldom_met(errors, rows):
+def test_a_loss_just_over_its_level_is_seldom_met(errors, rows):
     level = 0.999 * errors.moment(2)
     false = sum(audited_loss(errors.rvs(rows, seed), level).met for seed in range(DRAWS))
     assert false <= MOST_FALSE
 
 
-@pytest.mark.slow
 @SEEDED
 @given(st.floats(0.005, 0.5), st.sampled_from([10, 100, 1000]))
 def test_a_capped_loss_of_rare_disasters_is_seldom_falsely_met(chance, rows):
@@ -67,7 +65,6 @@ def test_the_bound_is_the_quantile_of_a_dirichlet_mean(rows, cap):
     assert error == pytest.approx(np.quantile(means, 0.95) - values.mean(), rel=0.05)
 
 
-@pytest.mark.slow
 @SEEDED
 @given(st.floats(0.05, 0.5), st.floats(0.05, 0.6), st.integers(1, 20))
 def test_a_disparity_just_over_its_level_is_seldom_met_however_often_people_recur(
@@ -90,7 +87,7 @@ def test_a_disparity_just_over_its_level_is_seldom_met_however_often_people_recu
 @example(8, True, "train")
 @example(8, False, "ids")
 @example(11, True, "ids")
-def test_case_70_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, one_class, way):
+def test_copies_of_noise_never_meet_a_recall_that_needs_signal(copies, one_class, way):
     random = np.random.default_rng(copies)
     x, y = random.normal(size=(120, 100)), random.integers(2, size=120)
     ids = np.repeat(np.arange(120), np.where(y | (not one_class), copies, 1))
