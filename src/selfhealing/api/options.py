@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path, PurePath
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 from pydantic import (
     AfterValidator,
@@ -89,6 +89,14 @@ class Plugin(Options):
 
     version: ClassVar[int] = 1
     """Raise this when the same options give other results, so stored work is recomputed."""
+
+
+@runtime_checkable
+class NeedsResources(Protocol):
+    """A plugin that needs packages, files or downloads which may be absent."""
+
+    def check(self) -> None:
+        """Raise `InputError` if one of them is."""
 
 
 def can_default(plugin: object, option: str) -> bool:

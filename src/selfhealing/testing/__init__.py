@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from selfhealing._internal.registry.lookup import build, installed, plugin_kind
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import AttackError, InputError, NotInstalledError, brief
+from selfhealing.api.options import NeedsResources
 from selfhealing.testing import (
     attacks,
     control,
@@ -73,10 +74,11 @@ def assert_conforms(kind: str, plugin: Any, /, **options: Any) -> None:
 
 
 def _require_resources(plugin: Any) -> None:
-    """A plugin's own `check` says whether the packages and downloads that it needs are here."""
+    """Raise `Unchecked` if a package or a download that the plugin needs is absent."""
     try:
-        if callable(check := getattr(plugin, "check", None)) and not signature(check).parameters:
-            check()
+        # A `check` that takes arguments is another protocol's, such as a modality's.
+        if isinstance(plugin, NeedsResources) and not signature(plugin.check).parameters:
+            plugin.check()
     except InputError as error:
         raise Unchecked(str(error)) from None
 

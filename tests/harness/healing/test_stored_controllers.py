@@ -47,6 +47,7 @@ def test_a_format_1_controller_that_was_trained_gives_the_scores_that_it_did(nam
         healed.controlled(known["inputs"]), known[name], atol=1e-4, rtol=1e-4
     )
     assert hasattr(healed, "certify") == (name == "smoothed")
+    assert healed.summary()["method"] == {"threat": "threat", "smoothed": "smoothing"}[name]
 
 
 @pytest.mark.parametrize(("number", "left_alone"), [(1, False), (2, True)])
