@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from selfhealing.api.hooks import Ref, extra, hookimpl
 
 _BALL = {"eps": 0.05}
+"""The example options of a trainer that needs a budget."""
 
 
 @hookimpl

@@ -28,7 +28,7 @@ class Adversarial(ERM, InnerAttack):
     ) -> Tensor:
         """Return points near `x` at which `loss` of the model's output is high."""
         with in_eval_mode(model):
-            return self.perturbed(x, data.bounds, lambda at: loss(model(at)), done)
+            return self.perturbed(x, data.bounds, lambda points: loss(model(points)), done)
 
 
 class PGDTraining(Adversarial):
@@ -38,10 +38,10 @@ class PGDTraining(Adversarial):
     """The share of each batch that is left unattacked, which trades robustness for accuracy."""
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
-        spared = int(self.clean_share * len(x))
-        loss = partial(data.task.output_loss, labels=y[spared:])
-        worst = self.worst(model, x[spared:], data, done, loss)
-        return super().loss(model, torch.cat([x[:spared], worst]), y, data, done)
+        clean_count = int(self.clean_share * len(x))
+        loss = partial(data.task.output_loss, labels=y[clean_count:])
+        adversarial = self.worst(model, x[clean_count:], data, done, loss)
+        return super().loss(model, torch.cat([x[:clean_count], adversarial]), y, data, done)
 
 
 class TRADES(Adversarial):
@@ -52,13 +52,16 @@ class TRADES(Adversarial):
     """The weight of the robust term."""
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
-        clean = class_scores(model(x)).log_softmax(1)
-        worst = self.worst(model, x, data, done, partial(_divergence, clean.detach()))
-        robust = _divergence(clean, model(worst))
-        return functional.nll_loss(clean, y) + self.beta * robust
+        clean_log_probs = class_scores(model(x)).log_softmax(1)
+        adversarial = self.worst(
+            model, x, data, done, partial(_divergence, clean_log_probs.detach())
+        )
+        robust_term = _divergence(clean_log_probs, model(adversarial))
+        return functional.nll_loss(clean_log_probs, y) + self.beta * robust_term
 
 
-def _divergence(clean: Tensor, output: Any) -> Tensor:
+def _divergence(clean_log_probs: Tensor, output: Any) -> Tensor:
+    """Return the batch's mean KL divergence from the clean prediction to that of `output`."""
     return functional.kl_div(
-        class_scores(output).log_softmax(1), clean, reduction="batchmean", log_target=True
+        class_scores(output).log_softmax(1), clean_log_probs, reduction="batchmean", log_target=True
     )

@@ -53,6 +53,7 @@ class ERM(Plugin):
         return data.task.output_loss(model(x), y).mean()
 
     def passes(self, model: nn.Module, samples: Samples) -> float:
+        """Return the work of the whole training, in forward passes of one sample."""
         return self.epochs * len(samples) * self.passes_per_sample()
 
     def passes_per_sample(self) -> float:
@@ -70,6 +71,7 @@ class ERM(Plugin):
             raise InputError(f"augment needs (channels, height, width) images, not {data.shape}")
 
     def optimiser_of(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Build the optimiser that the options ask for, over the model's weights."""
         weights, decay = list(model.parameters()), self.weight_decay
         if self.optimiser == "sgd":
             rate = self.learning_rate or _RATES["sgd"]
@@ -80,7 +82,7 @@ class ERM(Plugin):
 
 
 class OneCycleLoop(TrainingLoop):
-    """Shuffled batches, under a rate that rises and falls once over the epochs or the minutes."""
+    """Trains on shuffled batches, under a one-cycle rate that spans the epochs or the minutes."""
 
     def __init__(self, trainer: ERM, model: nn.Module, data: Splits) -> None:
         super().__init__(model, trainer.optimiser_of(model), trainer.epochs)
@@ -101,22 +103,28 @@ class OneCycleLoop(TrainingLoop):
 
     @property
     def time_share(self) -> float:
+        """The share of the time budget that is spent, or 0 if there is no budget."""
         return self.seconds / (60 * self.trainer.minutes) if self.trainer.minutes else 0.0
 
     @property
     def done(self) -> float:
+        """The share of training that is over, by the steps or by the clock, whichever is ahead."""
         return min(1.0, max(self.taken / self.steps, self.time_share))
 
     def cut_short(self) -> bool:
         return self.time_share >= 1
 
     def continues(self) -> bool:
-        return super().continues() and not (self.taken and self.cut_short())
+        out_of_time = self.taken > 0 and self.cut_short()
+        return super().continues() and not out_of_time
 
     def planned_steps(self) -> int:
         share = min(1.0, self.time_share)
         planned = super().planned_steps()
-        return min(planned, round(self.taken / share)) if share else planned
+        if not share:
+            return planned
+        steps_within_budget = round(self.taken / share)
+        return min(planned, steps_within_budget)
 
     def draw_batches(self) -> list[Tensor]:
         batches = torch.randperm(len(self.data.train)).split(self.trainer.batch_size)
@@ -124,8 +132,10 @@ class OneCycleLoop(TrainingLoop):
 
     def step(self, rows: Tensor) -> Tensor:
         x, y = self.data.train.take(rows)
-        x, y = x.to(*self.placement), y.to(self.placement[0])
-        x = _shifted_and_mirrored(x) if self.trainer.augment else x
+        device, dtype = self.placement
+        x, y = x.to(device, dtype), y.to(device)
+        if self.trainer.augment:
+            x = _shifted_and_mirrored(x)
         loss = self.batch_loss(x, y)
         self.optimiser.zero_grad()
         loss.backward()
@@ -149,8 +159,8 @@ class OneCycleLoop(TrainingLoop):
         return (self.trainer, samples, self.data.bounds), first_outputs(self.model, samples)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"schedule": self.schedule.state_dict(), "progress": [self.taken, self.seconds]}
-        return {**super().state_dict(), **own}
+        timing = {"schedule": self.schedule.state_dict(), "progress": [self.taken, self.seconds]}
+        return {**super().state_dict(), **timing}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -160,11 +170,12 @@ class OneCycleLoop(TrainingLoop):
 
 
 def _shifted_and_mirrored(images: Tensor) -> Tensor:
+    """Return a random crop of each zero-padded image, mirrored with probability 1/2."""
     count, _, height, width = images.shape
     pad = max(1, min(height, width) // _SHIFT_SHARE)
     rows = torch.randint(2 * pad + 1, (count, 1)) + torch.arange(height)
     columns = torch.randint(2 * pad + 1, (count, 1)) + torch.arange(width)
     columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
     padded = functional.pad(images, [pad] * 4)
-    chosen = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]]
-    return chosen.permute(0, 3, 1, 2)
+    crops = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]]
+    return crops.permute(0, 3, 1, 2)

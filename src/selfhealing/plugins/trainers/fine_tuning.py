@@ -18,6 +18,8 @@ _WARM_UP = 0.1
 
 
 class TextSteps(Protocol):
+    """What the loop needs of a text trainer."""
+
     @property
     def batch_size(self) -> int: ...
 
@@ -29,35 +31,42 @@ class TextSteps(Protocol):
 
 
 class FineTuningLoop(TrainingLoop):
+    """Trains the weights that need a gradient, under a rate that rises and falls linearly."""
+
     label = "Fine-tuning"
 
     def __init__(self, trainer: TextSteps, reader: Reader, data: Texts, epochs: int) -> None:
-        self.weights = {k: v for k, v in reader.model.named_parameters() if v.requires_grad}
+        self.weights = {
+            name: weight for name, weight in reader.model.named_parameters() if weight.requires_grad
+        }
         super().__init__(reader.model, torch.optim.AdamW(self.weights.values()), epochs)
         self.trainer, self.reader, self.data = trainer, reader, data
         self.examples, self.tokens = data, list[Tokens]()
 
     def draw_examples(self) -> Texts:
-        """The texts of the epoch that begins."""
+        """Return the texts of the epoch that begins."""
         raise NotImplementedError
 
     def draw_batches(self) -> list[Tensor]:
-        """Shuffled, but of like length."""
+        """Draw the epoch's texts, and return shuffled batches of texts of similar length."""
         self.model.eval()
-        self._use(self.draw_examples())
-        size, batches = self.trainer.batch_size, list[Tensor]()
-        lengths = torch.tensor([len(each["input_ids"]) for each in self.tokens])
-        for pool in torch.randperm(len(lengths)).split(_SORTED_BATCHES * size):
-            alike = pool[lengths[pool].argsort(stable=True)].split(size)
-            batches += [alike[at] for at in torch.randperm(len(alike))]
+        self._set_examples(self.draw_examples())
+        batch_size = self.trainer.batch_size
+        lengths = torch.tensor([len(tokens["input_ids"]) for tokens in self.tokens])
+        batches: list[Tensor] = []
+        for pool in torch.randperm(len(lengths)).split(_SORTED_BATCHES * batch_size):
+            by_length = pool[lengths[pool].argsort(stable=True)].split(batch_size)
+            batches += [by_length[index] for index in torch.randperm(len(by_length))]
         return batches
 
     def step(self, rows: Tensor) -> Tensor:
-        share = min(self.done / _WARM_UP, (1 - self.done) / (1 - _WARM_UP))
-        self.optimiser.param_groups[0]["lr"] = self.trainer.learning_rate * share
+        rising, falling = self.done / _WARM_UP, (1 - self.done) / (1 - _WARM_UP)
+        self.optimiser.param_groups[0]["lr"] = self.trainer.learning_rate * min(rising, falling)
         self.optimiser.zero_grad()
         labels = self.examples.labels[rows].to(placement(self.model)[0])
-        loss = self.trainer.backward(self.reader, [self.tokens[n] for n in rows.tolist()], labels)
+        loss = self.trainer.backward(
+            self.reader, [self.tokens[row] for row in rows.tolist()], labels
+        )
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
         self.optimiser.step()
         return loss
@@ -66,7 +75,7 @@ class FineTuningLoop(TrainingLoop):
         return (self.trainer, self.data, self.reader.encode(self.data.texts[:64])), None
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the frozen weights, which are most of the model."""
+        """Return the state without the frozen weights, which are most of the model."""
         attacked = self.examples is not self.data
         return {
             **super().state_dict(),
@@ -77,7 +86,7 @@ class FineTuningLoop(TrainingLoop):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         texts, labels = state["examples"] or (self.data.texts, self.data.labels)
-        self._use(Texts.of([tuple(text) for text in texts], labels))
+        self._set_examples(Texts.of([tuple(text) for text in texts], labels))
 
-    def _use(self, examples: Texts) -> None:
+    def _set_examples(self, examples: Texts) -> None:
         self.examples, self.tokens = examples, self.reader.encode(examples.texts)

@@ -40,11 +40,12 @@ _GRADIENT_NORM = 1.0
 _HELD_SHARE, _FEWEST_HELD = 0.1, 8
 """Data too small to spare this many is checked on the training samples themselves."""
 _CHECKS = 8
-"""So a failure costs at most an eighth of the training."""
+"""The most checks in a run, so that a failure costs at most an eighth of the training."""
 _WORK_PER_CHECK = 6
 """Short runs have fewer checks, so that training does this many times their work."""
 _FIRST_CHECK_SHARE = 0.01
-"""Of a time budget. It limits the held-out samples, where the model is slow."""
+"""The share of a time budget that the first check may take. It limits the held-out samples, where
+the model is slow."""
 _COLLAPSED = 1 / 3
 """A model has collapsed when less than this share of its lead over a constant answer is left."""
 _OVERFITTED = 0.1
@@ -91,36 +92,49 @@ class GuardedTraining(PGDTraining):
     The default is to, except where `heal` finds a shallow model."""
 
     def for_model(self, summary: ModelSummary) -> "GuardedTraining":
-        return self._filled(_DEEP if summary.deep else _SHALLOW)
+        return self._with_defaults(_DEEP if summary.deep else _SHALLOW)
 
     def train(self, model: nn.Module, data: Splits) -> dict[str, float]:
         """Train, and return the held-out accuracies of the weights kept, and the recoveries."""
         self.check_data(data)
         with channels_last(model, data.train):
-            loop = _GuardedLoop(self._filled({"steps": 1, "bfloat16": True}), model, data)
+            loop = _GuardedLoop(self._with_defaults({"steps": 1, "bfloat16": True}), model, data)
             loop.run()
             return loop.finish()
 
-    def _filled(self, defaults: dict[str, Any]) -> "GuardedTraining":
+    def _with_defaults(self, defaults: dict[str, Any]) -> "GuardedTraining":
+        """Return a copy in which `defaults` fill the options that are None."""
         return self.model_copy(
             update={key: value for key, value in defaults.items() if getattr(self, key) is None}
         )
 
 
 class _GuardedLoop(OneCycleLoop):
+    """Checks the model on held-out samples between steps, and rewinds it when a check fails."""
+
     def __init__(self, trainer: GuardedTraining, model: nn.Module, data: Splits) -> None:
         held, rest = data.held_out, data.train
         if held is None:
-            count = min(trainer.held_out, int(_HELD_SHARE * len(rest)))
-            parts = rest.split(count, int(torch.randint(2**31, ())))
-            held, rest = parts if count >= _FEWEST_HELD else (rest, rest)
+            count = min(trainer.held_out, int(_HELD_SHARE * len(data.train)))
+            held, rest = data.train.split(count, int(torch.randint(2**31, ())))
+            if count < _FEWEST_HELD:
+                held = rest = data.train
         self.held = held.part(torch.randperm(len(held))[: trainer.held_out])
         super().__init__(trainer, model, replace(data, train=rest))
-        self.options = self.present = trainer
-        """As they were given, and as the recoveries have changed them."""
-        self.view = self._tempered(model)
+        self.options = trainer
+        """The options as they were given."""
+        self.current = trainer
+        """The options as the recoveries have changed them."""
+        self.view = self._tempered_view(model)
         self.first: Check | None = None
-        self.recoveries, self.rewound, self.checked_at, self.check_seconds = 0, 0.0, 0.0, 0.0
+        """The check of the weights that training began with."""
+        self.recoveries = 0
+        self.rewound = 0.0
+        """The share of training that the recoveries have undone."""
+        self.checked_at = 0.0
+        """The share of training that was over at the last check."""
+        self.check_seconds = 0.0
+        """The time that the last check took."""
 
     def new_schedule(self, steps: int) -> OneCycleLR:
         rate, warm_up = self.optimiser.defaults["lr"], max(_WARM_UP, 2 / steps)
@@ -128,29 +142,31 @@ class _GuardedLoop(OneCycleLoop):
 
     @property
     def time_share(self) -> float:
-        """The last check is part of the time budget."""
+        """The share of the time budget that is spent, with the time for a last check set aside."""
         minutes = self.options.minutes
         return (self.seconds + self.check_seconds) / (60 * minutes) if minutes else 0.0
 
     def step(self, rows: Tensor) -> Tensor:
         if self.first is None:
-            self._first_check()
+            self._run_first_check()
         loss = super().step(rows)
         if not loss.isfinite() or self._check_is_due():
-            self._respond(self._measure(), broken=not loss.isfinite())
+            self._act_on_check(self._measure(), diverged=not loss.isfinite())
         return loss.nan_to_num(0.0, 0.0, 0.0)
 
     def batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.present.loss(self.view, x, y, self.data, self.done - self.rewound)
+        return self.current.loss(self.view, x, y, self.data, self.done - self.rewound)
 
     def update(self) -> None:
         if nn.utils.clip_grad_norm_(self.model.parameters(), _GRADIENT_NORM).isfinite():
             self.optimiser.step()
 
     def finish(self) -> dict[str, float]:
+        """Load the best weights, and return their figures."""
         if self.first is None:
-            self._first_check()
-        if not self._collapsed(last := self._measure()):
+            self._run_first_check()
+        last = self._measure()
+        if not self._has_collapsed(last):
             self._keep_if_best(last)
         self.model.load_state_dict(self.best_weights, strict=False)
         if not self.best_at:
@@ -164,11 +180,12 @@ class _GuardedLoop(OneCycleLoop):
             "clean": self.best.clean,
             "attacked": self.best.attacked,
             "recoveries": self.recoveries,
-            "attack_steps": self.present.steps or 1,
+            "attack_steps": self.current.steps or 1,
             "samples_seen": self.taken * self.options.batch_size,
         }
 
-    def _tempered(self, model: nn.Module) -> Tempered:
+    def _tempered_view(self, model: nn.Module) -> Tempered:
+        """Wrap the model in the temperature and the precision that it is trained at."""
         x, y = next(self._held_batches())
         with in_eval_mode(model), seeded(0):
             view = Tempered.of(model, self.data.task, x, self.options.temperature)
@@ -178,7 +195,10 @@ class _GuardedLoop(OneCycleLoop):
         return view
 
     def _held_batches(self, seconds: float | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """If `seconds` pass first, the samples that are left stay out of every check."""
+        """Yield the held-out samples in batches.
+
+        If `seconds` pass first, the samples that are left stay out of every check.
+        """
         start, size = self.seconds, self.options.batch_size
         for rows in torch.arange(len(self.held)).tensor_split(max(1, len(self.held) // size)):
             x, y = self.held.take(rows)
@@ -188,47 +208,56 @@ class _GuardedLoop(OneCycleLoop):
                 return
 
     def _measure(self, seconds: float | None = None) -> Check:
+        """Run a check, and note when it was made and how long it took."""
         start = self.seconds
-        check = checked(self.view, self._held_batches(seconds), self.present, self.data)
+        check = checked(self.view, self._held_batches(seconds), self.current, self.data)
         self.checked_at, self.check_seconds = self.done, self.seconds - start
         return check
 
-    def _first_check(self) -> None:
+    def _run_first_check(self) -> None:
         minutes = self.options.minutes
-        self.first = self._measure(minutes and 60 * minutes * _FIRST_CHECK_SHARE)
+        seconds = 60 * minutes * _FIRST_CHECK_SHARE if minutes else None
+        self.first = self._measure(seconds)
         self.record = self.first.score
+        """The highest score of any check so far."""
         self._keep(self.first, at=0.0)
 
     def _check_is_due(self) -> bool:
-        steps = self.present.steps or 1
-        work = self.planned_steps() * self.options.batch_size * (steps + 1)
-        gap = max(1 / _CHECKS, _WORK_PER_CHECK * len(self.held) * (steps + EXTRA_STEPS) / work)
+        """Return whether the last check is far enough behind, and the end far enough ahead."""
+        steps = self.current.steps or 1
+        training_work = self.planned_steps() * self.options.batch_size * (steps + 1)
+        check_work = len(self.held) * (steps + EXTRA_STEPS)
+        gap = max(1 / _CHECKS, _WORK_PER_CHECK * check_work / training_work)
         return self.checked_at + gap <= self.done < 1 - gap / 2
 
-    def _collapsed(self, check: Check) -> bool:
+    def _has_collapsed(self, check: Check) -> bool:
         """Return whether the model has collapsed. One that began near chance can't."""
         assert self.first is not None
-        lead = self.first.clean - check.chance
-        return lead > check.error and check.clean - check.chance < _COLLAPSED * lead
+        first_lead = self.first.clean - check.chance
+        lead = check.clean - check.chance
+        return first_lead > check.error and lead < _COLLAPSED * first_lead
 
-    def _respond(self, check: Check, broken: bool) -> None:
+    def _act_on_check(self, check: Check, diverged: bool) -> None:
         """Keep the weights, or go back with a remedy for a collapse or for too weak an attack."""
-        now = self.present
-        if broken or self._collapsed(check):
-            clean = max(now.clean_share, min(_MOST_CLEAN, now.clean_share + _MORE_CLEAN))
-            self.present = now.model_copy(update={"clean_share": clean})
+        options = self.current
+        if diverged or self._has_collapsed(check):
+            clean_share = max(
+                options.clean_share, min(_MOST_CLEAN, options.clean_share + _MORE_CLEAN)
+            )
+            self.current = options.model_copy(update={"clean_share": clean_share})
             for group in self.optimiser.param_groups:
-                group["max_lr"], group["initial_lr"] = group["max_lr"] / 2, group["initial_lr"] / 2
-                group["lr"] /= 2
-            self._go_back()
+                for rate in ("max_lr", "initial_lr", "lr"):
+                    group[rate] /= 2
+            self._rewind()
             return
         self._keep_if_best(check)
         # While the budget still grows, the model has not yet been trained on the check's attack.
-        grown, steps = self.done - self.rewound > now.ramp, now.steps or 1
-        if grown and check.least_gap > _OVERFITTED and steps < _MOST_STEPS:
-            self.present = now.model_copy(update={"steps": min(_MOST_STEPS, 2 * steps)})
+        at_full_budget = self.done - self.rewound > options.ramp
+        steps = options.steps or 1
+        if at_full_budget and check.gap_lower_bound > _OVERFITTED and steps < _MOST_STEPS:
+            self.current = options.model_copy(update={"steps": min(_MOST_STEPS, 2 * steps)})
             if self.best is not check:
-                self._go_back()
+                self._rewind()
 
     def _keep_if_best(self, check: Check) -> None:
         """Keep the weights if they are best. Within the checks' error, later weights win."""
@@ -237,14 +266,16 @@ class _GuardedLoop(OneCycleLoop):
             self._keep(check, self.done - self.rewound)
 
     def _keep(self, check: Check, at: float) -> None:
+        """Record the present weights as the best, at the share `at` of training."""
         self.best, self.best_at = check, at
         self.best_weights = copy.deepcopy(self.model.state_dict())
 
-    def _go_back(self) -> None:
+    def _rewind(self) -> None:
         """Go back to the best weights, and to the attacker's budget as it was then."""
         self.model.load_state_dict(self.best_weights, strict=False)
         self.optimiser.state.clear()
-        self.recoveries, self.rewound = self.recoveries + 1, self.done - self.best_at
+        self.recoveries += 1
+        self.rewound = self.done - self.best_at
 
     def identity(self) -> tuple[Any, Any]:
         work = (self.options, self.data.train, self.held, self.data.bounds)
@@ -254,22 +285,22 @@ class _GuardedLoop(OneCycleLoop):
         assert self.first is not None
         guard = {
             "checks": [astuple(self.first), astuple(self.best)],
-            "remedies": {"steps": self.present.steps, "clean_share": self.present.clean_share},
-            **{name: getattr(self, name) for name in _SAVED},
+            "remedies": {"steps": self.current.steps, "clean_share": self.current.clean_share},
+            **{name: getattr(self, name) for name in _CHECKPOINTED},
         }
         return {**super().state_dict(), "guard": guard}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         guard = state["guard"]
-        self.first, self.best = (Check(*each) for each in guard["checks"])
+        self.first, self.best = (Check(*fields) for fields in guard["checks"])
         self.held = self.held.part(slice(self.best.samples))
-        self.present = self.options.model_copy(update=guard["remedies"])
-        for name in _SAVED:
+        self.current = self.options.model_copy(update=guard["remedies"])
+        for name in _CHECKPOINTED:
             setattr(self, name, guard[name])
 
 
-_SAVED = (
+_CHECKPOINTED = (
     "best_weights",
     "best_at",
     "record",
@@ -278,3 +309,4 @@ _SAVED = (
     "checked_at",
     "check_seconds",
 )
+"""The attributes of the loop that a checkpoint holds as they are."""

@@ -20,23 +20,24 @@ _CLEAN_WEIGHT = 0.25
 
 @dataclass(frozen=True)
 class Check:
-    """Accuracies from 0 to 1."""
+    """A model's accuracies on the held-out samples, each from 0 to 1."""
 
     clean: float
     trained: float
-    """Under the attack that training uses."""
+    """The accuracy under the attack that training uses."""
     attacked: float
-    """Under a longer attack as well."""
+    """The accuracy under that attack and a longer one as well."""
     chance: float
-    """That of the best constant answer."""
+    """The accuracy of the best constant answer."""
     samples: int
 
     @property
     def score(self) -> float:
+        """The figure by which the best weights are chosen."""
         return self.attacked + _CLEAN_WEIGHT * self.clean
 
     @property
-    def least_gap(self) -> float:
+    def gap_lower_bound(self) -> float:
         """The share that only the longer attack breaks, less two standard errors."""
         gap = max(0.0, self.trained - self.attacked)
         return gap - 2 * sqrt(gap * (1 - gap) / self.samples)
@@ -74,12 +75,13 @@ def _survivors(
     """Return which of the `right` answers stay so under each of the attack's threats."""
     right = right.clone()
     for threat in attack.threats or [None]:
-        if not (alive := right.reshape(len(x), -1).any(1)).any():
+        alive = right.reshape(len(x), -1).any(1)
+        if not alive.any():
             break
-        # A model that ends in `squeeze()` needs two samples.
-        alive = alive if alive.sum() > 1 else torch.ones_like(alive)
-        single = attack if threat is None else attack.model_copy(update={"threats": (threat,)})
-        points = single.perturbed(x[alive], data.bounds, partial(_loss, model, y[alive], data))
+        if alive.sum() == 1:  # a model that ends in `squeeze()` needs two samples
+            alive = torch.ones_like(alive)
+        one_threat = attack if threat is None else attack.model_copy(update={"threats": (threat,)})
+        points = one_threat.perturbed(x[alive], data.bounds, partial(_loss, model, y[alive], data))
         right[alive] &= _hits(model, points, y[alive], data)
     return right
 

@@ -27,47 +27,49 @@ class InnerAttack(Ball):
 
     @model_validator(mode="before")
     @classmethod
-    def _budget(cls, given: Any) -> Any:
-        if not (isinstance(given, Mapping) and given.get("threats")):
-            return given
-        if not all(isinstance(each, Threat | Corruption) for each in given["threats"]):
+    def _threats_replace_eps(cls, options: Any) -> Any:
+        """Check the threats that `heal` sets, and let them stand in for the required `eps`."""
+        if not (isinstance(options, Mapping) and options.get("threats")):
+            return options
+        if not all(isinstance(threat, Threat | Corruption) for threat in options["threats"]):
             raise ValueError("only a region to search or a corruption can be fitted against")
-        return {"eps": 0, **given}
+        return {"eps": 0, **options}
 
     def perturbed(
         self, inputs: Tensor, bounds: Bounds, loss: Callable[[Tensor], Tensor], done: float = 1.0
     ) -> Tensor:
-        """Points near `inputs` at which `loss` is high, when the share `done` of training is over.
+        """Return points near `inputs` with a high `loss`, at the share `done` of training.
 
         Call it in eval mode, so that batch statistics see no half-made example.
         """
-        threat, *others = self.threats or (self,)
-        if others:
-            threat = self.threats[int(torch.randint(len(self.threats), ()))]
+        threats = self.threats or (self,)
+        index = int(torch.randint(len(threats), ())) if len(threats) > 1 else 0
+        threat = threats[index]
         if isinstance(threat, Corruption):
             limits = edges(bounds, inputs)
             return clipped(threat.apply(inputs, limits), limits)
-        share = min(1.0, done / self.ramp) if self.ramp else 1.0
-        region: Region = threat.around(inputs, bounds).resized(share)
+        budget_share = min(1.0, done / self.ramp) if self.ramp else 1.0
+        region: Region = threat.around(inputs, bounds).resized(budget_share)
         points = region.random()
         for _ in range(self.steps):
             points = self.ascended(region, points, loss)
         return points
 
     def ascended(self, region: Region, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
-        """`points` after one step."""
+        """Return `points` after one step of gradient ascent."""
         with torch.enable_grad():
             moving = points.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(self.objective(loss(moving)).sum(), moving)
         return self.moved(region, points, gradient)
 
     def objective(self, losses: Tensor) -> Tensor:
-        """What the steps climb."""
+        """Return what the steps maximise, given each sample's loss."""
         return losses
 
     def moved(self, region: Region, points: Tensor, gradient: Tensor) -> Tensor:
+        """Return `points` moved along `gradient`, within the region."""
         return region.ascend(points, gradient, self.step_length())
 
     def step_length(self) -> float:
-        """In radii."""
+        """Return the length of one step, in radii."""
         return min(_LONGEST_STEP, 2 / self.steps)

@@ -36,9 +36,12 @@ class LoRA(TextTrainer):
         reader = model
         if any(isinstance(module, LabelWords) for module in reader.model.modules()):
             raise InputError("a model that answers in label words has no head to fine-tune")
-        names = [name for name, _ in reader.model.named_children()]
-        heads = [n for n in names if n != getattr(reader.model, "base_model_prefix", "")]
-        heads = [n for n in heads if any(True for _ in reader.model.get_submodule(n).parameters())]
+        backbone = getattr(reader.model, "base_model_prefix", "")
+        heads = [
+            name
+            for name, child in reader.model.named_children()
+            if name != backbone and list(child.parameters())
+        ]
         settings = LoraConfig(
             r=self.rank,
             lora_alpha=2 * self.rank,
@@ -53,7 +56,7 @@ class LoRA(TextTrainer):
             adapted.merge_and_unload().eval().zero_grad()
 
     def examples(self, reader: Reader, data: Texts, epoch: int) -> Texts:
-        """The texts of one epoch."""
+        """Return the texts of one epoch."""
         return data
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
@@ -91,8 +94,8 @@ class AttackTraining(LoRA):
             return data
         chosen = data.take(torch.randperm(len(data))[: ceil(self.share * len(data))])
         target = TextTarget.rough(reader)
-        found = attacker.rewrite(target, chosen.texts, chosen.labels)
-        return Texts.of([*data.texts, *found], torch.cat([data.labels, chosen.labels]))
+        rewritten = attacker.rewrite(target, chosen.texts, chosen.labels)
+        return Texts.of([*data.texts, *rewritten], torch.cat([data.labels, chosen.labels]))
 
 
 class FreeLB(LoRA):
@@ -106,16 +109,18 @@ class FreeLB(LoRA):
     """The size of each ascent step."""
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
-        real = reader.collate(rows)["attention_mask"][..., None]
-        shift = reader.no_shift(rows).uniform_(-1, 1) * real
-        shift = shift * self.eps / (real.sum(1, keepdim=True) * shift.shape[2]).sqrt()
+        mask = reader.collate(rows)["attention_mask"][..., None]
+        shift = reader.no_shift(rows).uniform_(-1, 1) * mask
+        shift = shift * self.eps / (mask.sum(1, keepdim=True) * shift.shape[2]).sqrt()
         losses = []
         for _ in range(self.steps):
             with reader.shifted(shift.requires_grad_()):
                 loss = task_loss(reader.forward(rows), labels) / self.steps
             loss.backward()
             losses.append(loss.detach())
-            slope = shift.grad * real if shift.grad is not None else 0 * shift
-            ahead = self.step_size * slope / slope.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-            shift = (shift.detach() + ahead).renorm(2, 0, self.eps)
+            gradient = shift.grad * mask if shift.grad is not None else 0 * shift
+            step = (
+                self.step_size * gradient / gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+            )
+            shift = (shift.detach() + step).renorm(2, 0, self.eps)
         return torch.stack(losses).sum()

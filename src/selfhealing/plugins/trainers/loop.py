@@ -44,7 +44,7 @@ class TrainingLoop:
         self._next_snapshot = 0.0
 
     def draw_batches(self) -> list[Tensor]:
-        """Begin an epoch, and give the rows of each of its steps."""
+        """Begin an epoch, and return the rows of each of its steps."""
         raise NotImplementedError
 
     def step(self, rows: Tensor) -> Tensor:
@@ -52,26 +52,26 @@ class TrainingLoop:
         raise NotImplementedError
 
     def identity(self) -> tuple[Any, Any]:
-        """The options and data that define this work, and the model's first outputs."""
+        """Return the options and data that define this work, and the model's first outputs."""
         raise NotImplementedError
 
     def finish_epoch(self) -> None:
-        """Called after an epoch's last step."""
+        """Do what is due after an epoch's last step. The default is nothing."""
 
     def continues(self) -> bool:
-        """Whether to begin another epoch."""
+        """Return whether to begin another epoch."""
         return self.epoch < self.epochs
 
     def cut_short(self) -> bool:
-        """Whether to stop in the middle of an epoch."""
+        """Return whether to stop in the middle of an epoch."""
         return False
 
     def planned_steps(self) -> int:
-        """The steps that the whole of training is expected to take."""
+        """Return the number of steps that the whole of training is expected to take."""
         return max(self.epochs, self.epoch + 1) * len(self.batches)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that changes during training."""
+        """Return all that changes during training."""
         return {"model": self.model.state_dict(), "optimiser": self.optimiser.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -93,13 +93,14 @@ class TrainingLoop:
         ):
             while self.batches or self.continues():
                 self.batches = self.batches or self.draw_batches()
-                before = self.epoch * len(self.batches)
+                earlier_steps = self.epoch * len(self.batches)
                 if bar.total is None:  # an earlier process's steps say nothing about the rate
-                    bar.n = bar.last_print_n = bar.initial = before + self.steps_done
-                for done in self._steps(checkpoint):
+                    bar.n = bar.last_print_n = bar.initial = earlier_steps + self.steps_done
+                for steps_done in self._run_steps(checkpoint):
                     bar.total = self.planned_steps()
-                    if bar.update(before + done - bar.n) or done == 1:  # reading the loss is slow
-                        bar.set_postfix_str(self._detail(), refresh=False)
+                    redrawn = bar.update(earlier_steps + steps_done - bar.n)
+                    if redrawn or steps_done == 1:  # reading the loss is slow
+                        bar.set_postfix_str(self._progress_text(), refresh=False)
                 self._check(self.loss_sum)
                 self.finish_epoch()
                 self.epoch, self.steps_done, self.batches = self.epoch + 1, 0, []
@@ -107,16 +108,17 @@ class TrainingLoop:
                 self._save(checkpoint)
         self.model.eval().zero_grad()
 
-    def _steps(self, checkpoint: Checkpoint | None) -> Iterator[int]:
+    def _run_steps(self, checkpoint: Checkpoint | None) -> Iterator[int]:
+        """Run the rest of the epoch, and yield the number of its steps that are done after each."""
         self.model.train()
-        saved = monotonic()
+        saved_at = monotonic()
         for rows in self.batches[self.steps_done :]:
             self.loss_sum = self.loss_sum + self.step(rows).detach().float()
             self.steps_done += 1
-            if monotonic() - saved > SAVE_SECONDS:
+            if monotonic() - saved_at > SAVE_SECONDS:
                 self._check(self.loss_sum)
                 self._save(checkpoint)
-                saved = monotonic()
+                saved_at = monotonic()
             elif checkpoint is not None and monotonic() >= self._next_snapshot:
                 self._take_snapshot()
             yield self.steps_done
@@ -124,10 +126,11 @@ class TrainingLoop:
                 return
 
     def _check(self, loss: Tensor) -> None:
+        """Refuse to go on if the loss is not finite."""
         if not loss.isfinite():
             raise InputError(f"training diverged in epoch {self.epoch + 1}: {self.remedy}")
 
-    def _detail(self) -> str:
+    def _progress_text(self) -> str:
         loss = f", loss {float(self.loss_sum) / self.steps_done:.4g}" if self.steps_done else ""
         planned = ceil(self.planned_steps() / len(self.batches)) if self.batches else self.epochs
         return f"epoch {self.epoch + 1} of {max(planned, self.epoch + 1)}{loss}"
@@ -138,8 +141,10 @@ class TrainingLoop:
             self._snapshot = None
 
     def _whole_state(self) -> dict[str, Any]:
+        """Return `state_dict`, with the position in the epoch and the random generators' states."""
         rows = torch.cat(self.batches) if self.batches else torch.zeros(0)
-        position = [self.epoch, self.steps_done, self.loss_sum, rows, [*map(len, self.batches)]]
+        sizes = [len(batch) for batch in self.batches]
+        position = [self.epoch, self.steps_done, self.loss_sum, rows, sizes]
         return {**self.state_dict(), "position": position, "random": random_state()}
 
     def _take_snapshot(self) -> None:
@@ -159,13 +164,16 @@ class TrainingLoop:
             raise
 
     def _resume(self) -> Checkpoint | None:
-        if (checkpoints := active_checkpoints.get()) is None:
+        """Open this work's checkpoint, if checkpoints are on, and load any state that it holds."""
+        checkpoints = active_checkpoints.get()
+        if checkpoints is None:
             return None
         generator = torch.get_rng_state()
         with seeded(0):  # reading data may draw numbers, which must not change the training
-            work, start = self.identity()
-            checkpoint = checkpoints.open(self.model, (work, generator), start)
-        if (state := checkpoint.load()) is not None:
+            work, first_outputs = self.identity()
+            checkpoint = checkpoints.open(self.model, (work, generator), first_outputs)
+        state = checkpoint.load()
+        if state is not None:
             self.epoch, self.steps_done, self.loss_sum, rows, sizes = state["position"]
             self.batches = list(rows.split(sizes)) if sizes else []
             self.load_state_dict(state)

@@ -20,7 +20,7 @@ class _Soft(ERM, Ball):
     """Random perturbations of each sample in each step."""
 
     def risk(self, losses: Tensor) -> Tensor:
-        """From (draws, samples) to a value for each sample."""
+        """Reduce losses of shape (draws, samples) to one value for each sample."""
         raise NotImplementedError
 
     def passes_per_sample(self) -> float:

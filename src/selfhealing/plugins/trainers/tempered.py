@@ -21,13 +21,13 @@ _MOST_ROUNDING = 0.25
 
 
 class Tempered(nn.Module):
-    """The model's scores over a temperature. That changes the loss, and no prediction."""
+    """Divides the model's scores by a temperature. That changes the loss, and no prediction."""
 
     def __init__(self, model: nn.Module, read: Callable[[Any], Tensor] | None) -> None:
-        """`read` finds the class scores. Without it, the model's output is left as it is."""
+        """Wrap `model`. `read` finds the class scores. Without it the output stays as it is."""
         super().__init__()
         self.model, self.read, self.temperature = model, read, 1.0
-        self.mixed = False
+        self.uses_bfloat16 = False
 
     @classmethod
     def of(
@@ -49,19 +49,20 @@ class Tempered(nn.Module):
         """Compute in bfloat16 from now on, if that is quicker and leaves the attack visible."""
         if not has_bfloat16(inputs.device):
             return
-        clean, moved = self._scores(inputs), self._scores(attacked)
-        self.mixed = True
+        clean_scores, attacked_scores = self._scores(inputs), self._scores(attacked)
+        self.uses_bfloat16 = True
         try:
-            rounding = (self._scores(attacked) - moved).norm()
+            rounding = (self._scores(attacked) - attacked_scores).norm()
         except (RuntimeError, TypeError):  # an operation that has no bfloat16 form
-            rounding = clean.new_tensor(torch.inf)
-        self.mixed = bool(rounding < _MOST_ROUNDING * (moved - clean).norm())
+            rounding = clean_scores.new_tensor(torch.inf)
+        attack_effect = (attacked_scores - clean_scores).norm()
+        self.uses_bfloat16 = bool(rounding < _MOST_ROUNDING * attack_effect)
 
     def _scores(self, inputs: Tensor) -> Tensor:
         return score_tensor(self(inputs)).float()
 
     def forward(self, inputs: Tensor) -> Any:
-        with in_bfloat16(inputs.device) if self.mixed else nullcontext():
+        with in_bfloat16(inputs.device) if self.uses_bfloat16 else nullcontext():
             output = self.model(inputs)
         if self.read is None:
             return output

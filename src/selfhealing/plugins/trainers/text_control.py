@@ -21,6 +21,12 @@ from selfhealing.plugins.trainers.fine_tuning import FineTuningLoop
 
 _ROUND = 128
 """Texts that are attacked together, between updates."""
+_DEFAULT_MOST_TEXTS = 2048
+"""The most texts to attack, with neither `samples` nor `minutes`."""
+_UNLIMITED_TEXTS = 10**9
+"""So many that the time budget ends training first."""
+_EDITS_QUERIES, _OTHER_QUERIES = 2, 50
+"""The default queries per text. The first try of `edits` changes all the words that it may."""
 
 
 class AttackRounds(TextTrainer):
@@ -45,19 +51,20 @@ class AttackRounds(TextTrainer):
 
     def texts_to_attack(self, available: int) -> int:
         """Return how many texts are attacked in all, unless the time budget ends training first."""
-        return self.samples or (10**9 if self.minutes else min(available, 2048))
+        if self.samples:
+            return self.samples
+        return _UNLIMITED_TEXTS if self.minutes else min(available, _DEFAULT_MOST_TEXTS)
 
     def passes(self, model: nn.Module, samples: Samples) -> float:
         """Count each text's queries, one gradient for the attack, and the training steps."""
-        return self.texts_to_attack(len(samples)) * (
-            (self.queries or 2) + STEP_PASSES * (2 + self.clean_share)
-        )
+        per_text = (self.queries or _EDITS_QUERIES) + STEP_PASSES * (2 + self.clean_share)
+        return self.texts_to_attack(len(samples)) * per_text
 
     def train(self, model: Reader, data: Texts) -> None:
         specs = self.attack if isinstance(self.attack, list | tuple) else [self.attack]
-        attacks = [self._cheap(build("attack", spec, Rewriter)) for spec in specs]
-        for each in attacks:
-            each.check()
+        attacks = [self._with_few_queries(build("attack", spec, Rewriter)) for spec in specs]
+        for attack in attacks:
+            attack.check()
         _RoundsLoop(self, model, data, attacks).run()
 
     def backward(self, reader: Reader, rows: Sequence[Tokens], labels: Tensor) -> Tensor:
@@ -66,38 +73,42 @@ class AttackRounds(TextTrainer):
         loss.backward()
         return loss.detach()
 
-    def _cheap(self, attack: Any) -> Any:
-        queries = self.queries or (2 if isinstance(attack, Edits) else 50)
-        return with_default(attack, "queries", queries)
+    def _with_few_queries(self, attack: Any) -> Any:
+        """Return `attack` with training's few queries, unless it sets its own number."""
+        default = _EDITS_QUERIES if isinstance(attack, Edits) else _OTHER_QUERIES
+        return with_default(attack, "queries", self.queries or default)
 
 
 class _RoundsLoop(FineTuningLoop):
-    """Each of its epochs is one round."""
+    """A fine-tuning loop in which each epoch is one round of attack and training."""
 
     label = "Fitting against the threat"
 
     def __init__(
         self, trainer: AttackRounds, reader: Reader, data: Texts, attacks: Sequence[Rewriter]
     ) -> None:
-        self.size = min(_ROUND, len(data), trainer.samples or _ROUND)
+        self.round_size = min(_ROUND, len(data), trainer.samples or _ROUND)
         super().__init__(
-            trainer, reader, data, ceil(trainer.texts_to_attack(len(data)) / self.size)
+            trainer, reader, data, ceil(trainer.texts_to_attack(len(data)) / self.round_size)
         )
         self.options, self.attacks, self.started = trainer, attacks, monotonic()
-        self.waiting, self.rounds = torch.zeros(0).long(), self.epochs
+        self.waiting = torch.zeros(0).long()
+        """The rows that this pass over the data has yet to attack."""
+        self.most_rounds = self.epochs
 
     def draw_examples(self) -> Texts:
-        if len(self.waiting) < self.size:
+        if len(self.waiting) < self.round_size:
             self.waiting = torch.randperm(len(self.data))
-        chosen, self.waiting = self.data.take(self.waiting[: self.size]), self.waiting[self.size :]
+        chosen = self.data.take(self.waiting[: self.round_size])
+        self.waiting = self.waiting[self.round_size :]
         attack = self.attacks[self.epoch % len(self.attacks)]
-        found = attack.rewrite(TextTarget.rough(self.reader), chosen.texts, chosen.labels)
-        clean = chosen.take(torch.arange(round(self.options.clean_share * self.size)))
+        rewritten = attack.rewrite(TextTarget.rough(self.reader), chosen.texts, chosen.labels)
+        clean = chosen.take(torch.arange(round(self.options.clean_share * self.round_size)))
         if self.options.minutes:  # plan as many rounds as fit at the pace so far
-            pace = (monotonic() - self.started) / (self.epoch + 0.6)
-            fit = int(60 * self.options.minutes / pace)
-            self.epochs = max(self.epoch + 1, min(self.rounds, fit))
-        return Texts.of([*found, *clean.texts], torch.cat([chosen.labels, clean.labels]))
+            seconds_per_round = (monotonic() - self.started) / (self.epoch + 0.6)
+            affordable_rounds = int(60 * self.options.minutes / seconds_per_round)
+            self.epochs = max(self.epoch + 1, min(self.most_rounds, affordable_rounds))
+        return Texts.of([*rewritten, *clean.texts], torch.cat([chosen.labels, clean.labels]))
 
     def state_dict(self) -> dict[str, Any]:
         plan = [self.waiting, self.epochs, monotonic() - self.started]
