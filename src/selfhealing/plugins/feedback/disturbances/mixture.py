@@ -12,9 +12,12 @@ from selfhealing.api.options import Number, Plugin
 from selfhealing.api.threat import Bounds
 from selfhealing.plugins.feedback.disturbances import columns, grids
 
-_LEAST_STRENGTH, _SECOND_STRENGTH = 0.3, 0.7
+_LEAST_STRENGTH = 0.3
+"""A sample's strength is drawn from this to 1."""
+_FURTHER_STRENGTH = 0.7
+"""The factor on the strength of any family but the sample's main one."""
 _FURTHER_FAMILIES = 0.7
-"""How many a sample meets beside its main one, on average."""
+"""How many families a sample meets beside its main one, on average."""
 
 
 class Disturbances(Plugin):
@@ -37,30 +40,42 @@ class Disturbances(Plugin):
     """The default is what `heal` finds the model to take, or else what the shape shows."""
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
-        last = (self.channels or apparent_channels(inputs)) == "last"
+        channels_last = (self.channels or apparent_channels(inputs)) == "last"
         x = inputs.float()
-        low, high = bounds or ((x.amin(0), x.amax(0)) if x.ndim == 2 else x.aminmax())
+        low, high = bounds or _value_range(x)
         span = torch.as_tensor(high - low).to(x).clamp(min=1e-12)
         x = (x - low) / span
-        x = self._damaged(x.movedim(-1, 1)).movedim(1, -1) if last else self._damaged(x)
+        x = self._damaged(x.movedim(-1, 1)).movedim(1, -1) if channels_last else self._damaged(x)
         return (x * span + low).to(inputs.dtype)
 
     def _damaged(self, x: Tensor) -> Tensor:
-        shape, on_grid = x.shape, 2 < x.ndim <= 5 and x.shape[2:].numel() > 1
+        """Damage each sample, from 0 to 1, by one main family and perhaps some further ones."""
+        shape = x.shape
+        on_grid = 2 < x.ndim <= 5 and shape[2:].numel() > 1
         known = grids.FAMILIES if on_grid else columns.FAMILIES
         for name in set(self.without) - known.keys():
             raise unknown("family of disturbances", name, known)
-        if not (families := [each for name, each in known.items() if name not in self.without]):
+        families = [family for name, family in known.items() if name not in self.without]
+        if not families:
             raise InputError("without leaves no family of disturbances")
         x = x.contiguous() if on_grid else x.flatten(1)
         main = torch.randint(len(families), (len(x),), device=x.device)
         for index in torch.randperm(len(families)).tolist():
             further = torch.rand_like(main, dtype=x.dtype) < _FURTHER_FAMILIES / len(families)
             strength = grids.uniform(x, _LEAST_STRENGTH) * self.strength
-            strength[main != index] *= _SECOND_STRENGTH
-            if (rows := (main == index) | further).any():
-                if on_grid:
-                    x[rows] = families[index](x[rows], strength[rows]).clamp(0, 1)
-                elif len(x) > 1:  # a column's spread comes from all the rows
-                    x[rows] = families[index](x, strength)[rows].clamp(0, 1)
+            strength[main != index] *= _FURTHER_STRENGTH
+            rows = (main == index) | further
+            if not rows.any():
+                continue
+            if on_grid:
+                x[rows] = families[index](x[rows], strength[rows]).clamp(0, 1)
+            elif len(x) > 1:  # a column's spread comes from all the rows
+                x[rows] = families[index](x, strength)[rows].clamp(0, 1)
         return x.reshape(shape)
+
+
+def _value_range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the lowest and highest value of each column of a table, or else of the whole batch."""
+    if x.ndim == 2:
+        return x.amin(0), x.amax(0)
+    return x.min(), x.max()
