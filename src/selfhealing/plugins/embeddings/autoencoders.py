@@ -45,41 +45,48 @@ class Autoencoder(Networks):
 
     def body(self, site: Site) -> nn.Module:
         if len(site.grid) != 2:
-            code = max(1, round(self.bottleneck * site.features))
+            code_size = max(1, round(self.bottleneck * site.features))
             return nn.Sequential(
-                nn.Linear(site.features, code), nn.ELU(), nn.Linear(code, site.features)
+                nn.Linear(site.features, code_size), nn.ELU(), nn.Linear(code_size, site.features)
             )
-        code = max(1, round(4 * self.bottleneck * site.features))
-        odd = tuple(1 - side % 2 for side in site.grid)
-        decode = nn.ConvTranspose2d(code, site.features, 3, 2, 1, output_padding=(odd[0], odd[1]))
-        return nn.Sequential(nn.Conv2d(site.features, code, 3, 2, 1), nn.ELU(), decode)
+        code_size = max(1, round(4 * self.bottleneck * site.features))
+        padding = tuple(1 - side % 2 for side in site.grid)
+        decode = nn.ConvTranspose2d(
+            code_size, site.features, 3, 2, 1, output_padding=(padding[0], padding[1])
+        )
+        return nn.Sequential(nn.Conv2d(site.features, code_size, 3, 2, 1), nn.ELU(), decode)
 
     def error(self, network: StateNetwork, difference: Tensor) -> Tensor:
-        """One site's term of the loss, given its reconstruction less its state."""
+        """Return one site's term of the loss, given its reconstruction less its state."""
         return (difference / network.std).square().mean()
 
     def phases(self) -> list[dict[str, Any]]:
-        """Each phase of training, as the options in which it differs."""
+        """Return each phase of training, as the options in which it differs."""
         return [{}]
 
     def learn(self, system: System, projections: Sequence[nn.Module]) -> None:
         if self.input_from is not None:
-            self._reuse(system.sites[0], projections[0])
-        loop = _Projected(system, projections, self.error)
-        own = self.model_dump(include={"epochs", "learning_rate", "batch_size", "model_weight"})
-        if any(weight.requires_grad for weight in loop.parameters()):
+            self._load_input_embedding(system.sites[0], projections[0])
+        projected = _Projected(system, projections, self.error)
+        options = self.model_dump(include={"epochs", "learning_rate", "batch_size", "model_weight"})
+        if any(weight.requires_grad for weight in projected.parameters()):
             for phase in self.phases():
-                _Equation34(**own | phase).train(loop, system.data())
-        loop.eval()
+                _Equation34(**options | phase).train(projected, system.data())
+        projected.eval()
 
-    def _reuse(self, site: Site, projection: nn.Module) -> None:
+    def _load_input_embedding(self, site: Site, projection: nn.Module) -> None:
+        """Load the input embedding of the controller in `input_from`, and freeze it."""
         if site.name != "input":
             raise InputError("input_from needs 'input' among the sites")
         prefix = "law.projections.0."
         try:
             saved = safetensors.torch.load_file(str(self.input_from)).items()
             projection.load_state_dict(
-                {k.removeprefix(prefix): v for k, v in saved if k.startswith(prefix)}
+                {
+                    name.removeprefix(prefix): tensor
+                    for name, tensor in saved
+                    if name.startswith(prefix)
+                }
             )
         except (OSError, SafetensorError, RuntimeError) as error:
             raise InputError(
@@ -102,6 +109,7 @@ class FCN(Autoencoder):
         return self.image_network(site.features)
 
     def image_network(self, channels: int) -> nn.Module:
+        """Build the network that reconstructs the input images."""
         return _FCN(channels, self.width)
 
 
@@ -112,8 +120,8 @@ class SegNet(FCN):
         return _SegNet(channels, self.width)
 
 
-def _stage(before: int, after: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(before, after, 3, stride, 1), nn.ELU())
+def _stage(in_channels: int, out_channels: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(in_channels, out_channels, 3, stride, 1), nn.ELU())
 
 
 class _FCN(nn.Module):
@@ -145,10 +153,10 @@ class _SegNet(nn.Module):
         pooled = []
         for stage in self.encoder:
             size = images.shape[2:]
-            images, places = functional.max_pool2d(stage(images), 2, return_indices=True)
-            pooled.append((places, size))
-        for stage, (places, size) in zip(self.decoder, reversed(pooled), strict=True):
-            images = stage(functional.max_unpool2d(images, places, (2, 2), output_size=size))
+            images, indices = functional.max_pool2d(stage(images), 2, return_indices=True)
+            pooled.append((indices, size))
+        for stage, (indices, size) in zip(self.decoder, reversed(pooled), strict=True):
+            images = stage(functional.max_unpool2d(images, indices, (2, 2), output_size=size))
         return images
 
 
@@ -162,30 +170,33 @@ class _Projected(nn.Module):
         self.system, self.projections, self.error = system, nn.ModuleList(projections), error
 
     def train(self, mode: bool = True) -> "_Projected":
-        """A reused embedding keeps its normalisations' statistics."""
+        """Set the mode. A frozen, reused embedding stays in eval mode, to keep its statistics."""
         for projection in self.projections:
-            projection.train(mode and any(each.requires_grad for each in projection.parameters()))
+            trainable = any(weight.requires_grad for weight in projection.parameters())
+            projection.train(mode and trainable)
         return self
 
     def forward(self, inputs: Tensor, controlled: bool = True) -> tuple[object, Tensor]:
         errors = []
 
         def project(index: int, state: Tensor) -> Tensor:
-            projection, fixed = self.projections[index], state.detach()
+            projection, detached = self.projections[index], state.detach()
             nearest: Tensor = projection(state)
             # The error trains its own site only: earlier ones must not shrink states to ease it.
-            own = projection(fixed) if state.requires_grad else nearest
-            errors.append(self.error(projection, own - fixed))
+            reconstruction = projection(detached) if state.requires_grad else nearest
+            errors.append(self.error(projection, reconstruction - detached))
             return nearest if controlled else state
 
         return self.system.rollout(inputs)(project), torch.stack(errors).sum()
 
 
 class _Equation34(ERM):
+    """Trains on the reconstruction error plus `model_weight` times the model's own loss."""
+
     model_weight: float
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, data: Splits, done: float) -> Tensor:
         output, error = model(x, self.model_weight > 0)
-        own = data.task.output_loss(output, y).mean() if self.model_weight else 0.0
-        total: Tensor = error + self.model_weight * own
+        model_loss = data.task.output_loss(output, y).mean() if self.model_weight else 0.0
+        total: Tensor = error + self.model_weight * model_loss
         return total

@@ -11,10 +11,10 @@ from selfhealing.api.options import Plugin
 from selfhealing.plugins.embeddings.spectrum import check_positions
 
 _LEAST_VARIANCE = 0.25
-"""Of the features' mean variance. One that is dead on clean data may wake under attack, and must
-not blow up then."""
+"""The floor on a feature's variance, as a share of the features' mean one. A feature that is dead
+on clean data may wake under attack, and must not blow up then."""
 _LEAST_STD = 1e-6
-"""For a site at which every feature is constant."""
+"""The floor for a site at which every feature is constant."""
 
 
 class StateNetwork(nn.Module):
@@ -40,7 +40,7 @@ class StateNetwork(nn.Module):
         return torch.addcmul(self.mean, values, self.std)
 
     def extra_repr(self) -> str:
-        return f"{self.site.name}: {sum(each.numel() for each in self.parameters()):,} weights"
+        return f"{self.site.name}: {sum(weight.numel() for weight in self.parameters()):,} weights"
 
 
 class Networks(Plugin):
@@ -51,7 +51,7 @@ class Networks(Plugin):
         return True
 
     def body(self, site: Site) -> nn.Module:
-        """A fresh network from standardised states to standardised states."""
+        """Build a fresh network from standardised states to standardised states."""
         raise NotImplementedError
 
     def start(self, site: Site) -> Fit:
@@ -69,7 +69,7 @@ class Networks(Plugin):
 
 
 class ScaleFit:
-    """Each feature's mean and variance.
+    """Accumulates each feature's mean and variance over a stream of states.
 
     `make` builds the projection from those, in float64, and a tensor of its own type and device.
     """
@@ -84,10 +84,11 @@ class ScaleFit:
         self._sums = self._sums + torch.stack([rows.sum(0), rows.square().sum(0)])
 
     def projection(self, share: float) -> nn.Module:
-        mean, square = self._sums / self._count
-        variance = (square - mean.square()).clamp(min=0)
+        mean, mean_square = self._sums / self._count
+        variance = (mean_square - mean.square()).clamp(min=0)
         return self._make(mean, variance, self._like).to(self._like)
 
 
 def floored_std(variance: Tensor) -> Tensor:
+    """Return each feature's standard deviation, raised to a floor so that it can be divided by."""
     return variance.maximum(_LEAST_VARIANCE * variance.mean()).sqrt().clamp(min=_LEAST_STD)

@@ -35,7 +35,7 @@ class PCA(Linear):
     state up to 4,096 values, except for tokens, whose number may change."""
 
     def start(self, site: Site) -> "_PCAFit":
-        whole = self._whole(site)
+        whole = self._spans_whole_state(site)
         if whole and site.tokens:
             raise InputError('texts differ in length, so pca takes over = "features" on them')
         advice = 'use over = "features", or the tucker embedding' if whole else "leave it out"
@@ -45,10 +45,11 @@ class PCA(Linear):
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
         return Subspace(site, tensors["mean"], tensors["basis"])
 
-    def _whole(self, site: Site) -> bool:
-        tokens = len(site.grid) == 1 and site.name != "input"
-        small = site.size <= _MOST_WHOLE and not tokens
-        return self.over == "state" or (self.over == "auto" and small)
+    def _spans_whole_state(self, site: Site) -> bool:
+        if self.over != "auto":
+            return self.over == "state"
+        has_tokens = len(site.grid) == 1 and site.name != "input"
+        return site.size <= _MOST_WHOLE and not has_tokens
 
 
 class Subspace(LinearProjection):
@@ -71,20 +72,24 @@ class Subspace(LinearProjection):
 
 class _PCAFit:
     def __init__(self, options: PCA, site: Site, whole: bool) -> None:
-        self._options, self._site, self._whole = options, site, whole
+        self._options, self._site, self._spans_whole_state = options, site, whole
         self._moments = Moments(lambda rows: [rows.T], options.centred)
 
     def update(self, state: Tensor) -> None:
         self._like = state.new_zeros(())
-        self._moments.update(_rows(state, self._site, self._whole).flatten(0, 1))
+        self._moments.update(_rows(state, self._site, self._spans_whole_state).flatten(0, 1))
 
     def projection(self, share: float) -> nn.Module:
         basis = self._moments.basis(0, self._options.rank, self._options.variance or share)
-        tensors = (rounded(each, self._like) for each in (self._moments.mean, basis.contiguous()))
+        tensors = (
+            rounded(tensor, self._like) for tensor in (self._moments.mean, basis.contiguous())
+        )
         return Subspace(self._site, *tensors)
 
 
 def _rows(state: Tensor, site: Site, whole: bool) -> Tensor:
-    if whole:
-        check_positions(state, site)
-    return state.reshape(state.shape[0], 1, site.size) if whole else state
+    """Return the vectors that the subspace lies among: one per sample, or one per position."""
+    if not whole:
+        return state
+    check_positions(state, site)
+    return state.reshape(state.shape[0], 1, site.size)

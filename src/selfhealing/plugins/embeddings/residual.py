@@ -42,14 +42,19 @@ class Residual(Networks):
         return self.form == "affine"
 
     def for_model(self, summary: ModelSummary) -> "Residual":
-        untouched = (self.channels, self.hidden) == (Residual().channels, Residual().hidden)
-        asked = self.rank is not None or self.subspace is not None
-        if self.form == "network" or (
-            self.form == "auto" and not asked and not (summary.deep and untouched)
-        ):
+        if not self._is_affine_on(summary):
             return self.model_copy(update={"form": "network"})
         rank = self.rank or rank_within(summary.sites, self.size * summary.weights)
         return self.model_copy(update={"form": "affine", "rank": rank})
+
+    def _is_affine_on(self, summary: ModelSummary) -> bool:
+        """Return whether `form` comes to `affine` on this model."""
+        if self.form != "auto":
+            return self.form == "affine"
+        if self.rank is not None or self.subspace is not None:
+            return True
+        default = Residual()
+        return summary.deep and (self.channels, self.hidden) == (default.channels, default.hidden)
 
     def start(self, site: Site) -> Fit:
         return _AffineFit(self, site) if self.form == "affine" else super().start(site)
@@ -93,8 +98,8 @@ class _Corrected(nn.Module):
     def __init__(self, shape: list[int], change: nn.Module) -> None:
         super().__init__()
         self.keep, self.change = nn.Parameter(torch.ones(shape)), change
-        last = [each for each in change.modules() if isinstance(each, nn.Linear | nn.Conv2d)][-1]
-        for weight in last.parameters():
+        layers = [layer for layer in change.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        for weight in layers[-1].parameters():  # so that it starts as the identity
             nn.init.zeros_(weight)
 
     def forward(self, values: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ _MOST_FOLDED = 512
 
 
 def check_dimensions(count: int, site: str, advice: str) -> None:
+    """Refuse a basis in more than `MOST_DIMENSIONS` dimensions."""
     if count > MOST_DIMENSIONS:
         raise InputError(
             f"the site {site!r} needs a basis in {count} dimensions, "
@@ -29,6 +30,7 @@ def check_dimensions(count: int, site: str, advice: str) -> None:
 
 
 def check_positions(state: Tensor, site: Site) -> None:
+    """Refuse a state with another number of positions than the site was fitted on."""
     if state.shape[1] != site.positions:
         raise InputError(
             f"the site {site.name!r} was fitted on {site.positions} positions, not "
@@ -46,7 +48,7 @@ class Linear(Plugin):
     """Whether the subspace passes through the mean state, or else through zero."""
 
     @model_validator(mode="after")
-    def _one_size(self) -> "Linear":
+    def _check_rank_or_variance(self) -> "Linear":
         if self.rank is not None and self.variance is not None:
             raise ValueError("give rank or variance, not both")
         return self
@@ -56,7 +58,7 @@ class Linear(Plugin):
         return self.rank is not None or self.variance is not None
 
     def share_apart(self) -> tuple["Linear", float]:
-        """The embedding without its `variance`, and that, so that one fit serves any share."""
+        """Return the embedding and its `variance` apart, so that one fit serves any share."""
         return self.model_copy(update={"variance": None}), self.variance or 1.0
 
 
@@ -75,12 +77,14 @@ class Moments:
 
     def update(self, samples: Tensor) -> None:
         samples = samples.cpu()
+        # Without centring, the factor `_centred` keeps the origin and the total at zero.
         if not self._count:
             self._origin = samples.mean(0, dtype=torch.float64) * self._centred
         for piece in samples.split(max(1, _PIECE_VALUES // samples[0].numel())):
             shifted = piece.double() - self._origin
             matrices = self._unfold(shifted)
-            self._grams = self._grams or [m.new_zeros(len(m), len(m)) for m in matrices]
+            if not self._grams:
+                self._grams = [matrix.new_zeros(len(matrix), len(matrix)) for matrix in matrices]
             for gram, matrix in zip(self._grams, matrices, strict=True):
                 gram.addmm_(matrix, matrix.T)
             self._total = self._total + shifted.sum(0) * self._centred
@@ -92,6 +96,7 @@ class Moments:
 
     @cached_property
     def _spectra(self) -> list[tuple[Tensor, Tensor]]:
+        """Each mode's eigenvalues and eigenvectors about the mean, the largest first."""
         shifts = self._unfold(self._total[None])
         for gram, shift in zip(self._grams, shifts, strict=True):
             gram.addmm_(shift, shift.T, alpha=-1 / self._count)
@@ -100,14 +105,14 @@ class Moments:
         return [(values.flip(0).clamp(min=0), vectors.flip(1)) for values, vectors in pairs]
 
     def basis(self, mode: int, rank: int | None, share: float, power: float = 1.0) -> Tensor:
-        """The leading directions of one mode, as columns. This ends the stream."""
-        return leading(*self._spectra[mode], rank, share, power)
+        """Return the leading directions of one mode, as columns. This ends the stream."""
+        return leading_directions(*self._spectra[mode], rank, share, power)
 
 
-def leading(
+def leading_directions(
     values: Tensor, vectors: Tensor, rank: int | None, share: float, power: float
 ) -> Tensor:
-    """The first `rank` eigenvectors.
+    """Return the first `rank` eigenvectors.
 
     Without a `rank`, they are the fewest whose eigenvalues, raised to `power`, sum to `share` of
     the whole. A share of 1 keeps every direction, so it changes no state.
@@ -119,11 +124,12 @@ def leading(
 
 
 def project_last(values: Tensor, basis: Tensor) -> Tensor:
-    """values·V·Vᵀ on the last axis of a 3-D tensor, in its own memory layout."""
+    """Return values·V·Vᵀ on the last axis of a 3-D tensor, in the tensor's own memory layout."""
     size, rank = basis.shape
     if rank == size:
         return values
-    factors = [basis @ basis.T] if 2 * rank > size and size <= _MOST_FOLDED else [basis, basis.T]
+    one_matrix_is_quicker = 2 * rank > size and size <= _MOST_FOLDED
+    factors = [basis @ basis.T] if one_matrix_is_quicker else [basis, basis.T]
     for factor in factors:
         if values.stride(1) == 1 and values.shape[1] > 1:
             values = torch.bmm(factor.T.expand(values.shape[0], -1, -1), values.mT).mT

@@ -22,7 +22,11 @@ class TokenGram:
         self._counts[:length] += len(state)
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
-        """Per text that reaches them, or the rare late positions would be the first to go."""
+        """Return the eigenvalues and eigenvectors, the largest first.
+
+        Each position is scaled by the number of texts that reach it, or the rare late positions
+        would be the first to go.
+        """
         seen = int((self._counts > 0).sum())
         scale = self._counts[:seen].rsqrt()
         values, vectors = torch.linalg.eigh(self._gram[:seen, :seen] * scale * scale[:, None])
@@ -43,10 +47,13 @@ class TokenSubspace(Subspace, PositionProjection):
         return super().idle and self.tokens.shape[1] == len(self.tokens)
 
     def across(self, state: Tensor) -> Tensor:
-        real, known = real_positions(state), len(self.tokens)
-        places = (real.cumsum(1) - 1).where(real, known).clamp(max=known)
-        basis = functional.pad(self.tokens, (0, 0, 0, 1))[places]
-        return torch.where((places < known)[..., None], basis @ (basis.mT @ state), state)
+        real, fitted_length = real_positions(state), len(self.tokens)
+        # Padding and tokens past the fitted length index an added row of zeros, and are kept.
+        positions = (real.cumsum(1) - 1).where(real, fitted_length).clamp(max=fitted_length)
+        basis = functional.pad(self.tokens, (0, 0, 0, 1))[positions]
+        return torch.where(
+            (positions < fitted_length)[..., None], basis @ (basis.mT @ state), state
+        )
 
     def forward(self, state: Tensor) -> Tensor:
         return self.across(super().forward(state))

@@ -20,7 +20,7 @@ from selfhealing.plugins.embeddings.spectrum import (
     Moments,
     check_dimensions,
     check_positions,
-    leading,
+    leading_directions,
 )
 from selfhealing.plugins.embeddings.tokens import TokenGram, TokenSubspace
 
@@ -47,20 +47,29 @@ class Tucker(Linear):
     def start(self, site: Site) -> "_ModesFit | _FeatureFit":
         if site.causal and self.modes == "all":
             raise InputError("the token mode mixes later tokens in, which a decoder must not see")
-        apart = site.tokens or self.modes == "features"
-        check_dimensions(site.features if apart else max(_modes(site)), site.name, "leave it out")
-        return _FeatureFit(self, site) if apart else _ModesFit(self, site)
+        features_apart = site.tokens or self.modes == "features"
+        check_dimensions(
+            site.features if features_apart else max(_mode_sizes(site)), site.name, "leave it out"
+        )
+        return _FeatureFit(self, site) if features_apart else _ModesFit(self, site)
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
         if "basis" in tensors:
             return (TokenSubspace if "tokens" in tensors else Subspace)(site, **tensors)
-        bases = [tensors[f"basis{mode}"] for mode in range(len(_modes(site)))]
+        bases = [tensors[f"basis{mode}"] for mode in range(len(_mode_sizes(site)))]
         return ModeSubspaces(site, tensors["mean"], bases)
 
-    def size(self, features: bool, share: float) -> tuple[int | None, float, float]:
-        """One mode's rank, share of the spectrum, and power of the eigenvalues."""
-        rank = self.rank[features] if isinstance(self.rank, tuple) else self.rank
-        return rank, self.variance or share, 1.0 if self.measure == "variance" else 0.5
+    def truncation(self, features: bool, share: float) -> tuple[int | None, float, float]:
+        """Return the rank, the share of the spectrum and the power of the eigenvalues for a mode.
+
+        That is the feature mode, or else a mode of the positions.
+        """
+        rank = self.rank
+        if isinstance(rank, tuple):
+            position_rank, feature_rank = rank
+            rank = feature_rank if features else position_rank
+        power = 1.0 if self.measure == "variance" else 0.5
+        return rank, self.variance or share, power
 
 
 class ModeSubspaces(PositionProjection):
@@ -81,7 +90,7 @@ class ModeSubspaces(PositionProjection):
 
     @property
     def basis(self) -> Tensor:  # type: ignore[override]
-        """That of the features."""
+        """The basis of the feature mode."""
         return self.bases[-1]
 
     @property
@@ -97,8 +106,9 @@ class ModeSubspaces(PositionProjection):
 
     def _projected(self, state: Tensor, bases: Sequence[Tensor]) -> Tensor:
         values = _by_mode(state, self.site) - self.mean
-        cut = [(axis, v) for axis, v in enumerate(bases, 1) if v.shape[1] < len(v)]
-        for axis, factor in [*cut, *((axis, basis.T) for axis, basis in cut)]:
+        down = [(axis, basis) for axis, basis in enumerate(bases, 1) if basis.shape[1] < len(basis)]
+        up = [(axis, basis.T) for axis, basis in down]
+        for axis, factor in down + up:  # to the core tensor and back, in the truncated modes
             values = (values.movedim(axis, -1) @ factor).movedim(-1, axis)
         return (values + self.mean).reshape(state.shape)
 
@@ -117,12 +127,12 @@ class _ModesFit:
         self._moments.update(_by_mode(state, self._site))
 
     def projection(self, share: float) -> nn.Module:
-        last = len(_modes(self._site)) - 1
+        last = len(_mode_sizes(self._site)) - 1
         bases = [
-            self._moments.basis(mode, *self._options.size(mode == last, share))
+            self._moments.basis(mode, *self._options.truncation(mode == last, share))
             for mode in range(last + 1)
         ]
-        mean, *bases = (rounded(each, self._like) for each in (self._moments.mean, *bases))
+        mean, *bases = (rounded(tensor, self._like) for tensor in (self._moments.mean, *bases))
         return ModeSubspaces(self._site, mean, bases)
 
 
@@ -141,25 +151,30 @@ class _FeatureFit:
             self._tokens.update(state)
 
     def projection(self, share: float) -> nn.Module:
-        basis = self._moments.basis(0, *self._options.size(True, share))
+        basis = self._moments.basis(0, *self._options.truncation(True, share))
         tensors = {"mean": self._moments.mean, "basis": basis.contiguous()}
         if self._tokens is not None:
             values, vectors = self._tokens.spectrum()
-            tensors["tokens"] = leading(values, vectors, *self._options.size(False, share))
-        tensors = {name: rounded(each, self._like) for name, each in tensors.items()}
+            tensors["tokens"] = leading_directions(
+                values, vectors, *self._options.truncation(False, share)
+            )
+        tensors = {name: rounded(tensor, self._like) for name, tensor in tensors.items()}
         return self._options.restore(self._site, tensors)
 
 
 def _unfoldings(samples: Tensor) -> list[Tensor]:
+    """Return the matrix unfolding along each mode but that of the samples."""
     with tensorly.backend_context("pytorch", local_threadsafe=True):
         return [tensorly.unfold(samples, mode) for mode in range(1, samples.ndim)]
 
 
-def _modes(site: Site) -> tuple[int, ...]:
+def _mode_sizes(site: Site) -> tuple[int, ...]:
+    """Return the size of each mode, with the features last."""
     joint = site.positions <= _MOST_JOINT_POSITIONS
     return (site.positions, site.features) if joint else (*site.grid, site.features)
 
 
 def _by_mode(state: Tensor, site: Site) -> Tensor:
+    """Reshape a state to one axis for each mode."""
     check_positions(state, site)
-    return state.reshape(state.shape[0], *_modes(site))
+    return state.reshape(state.shape[0], *_mode_sizes(site))

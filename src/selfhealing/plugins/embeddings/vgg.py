@@ -19,7 +19,9 @@ from selfhealing.plugins.embeddings.networks import StateNetwork
 _VGG16 = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 """Each stage's channels, as a multiple of the first one's, and its number of convolutions."""
 _HIDDEN_WEIGHT = 10
+"""The author's weight on the squared error at a site other than the input."""
 _WARM_UP_RATE = 0.005
+"""The peak rate of the passes that learn reconstruction alone."""
 
 
 class VGGFCN(FCN):
@@ -43,8 +45,9 @@ class VGGFCN(FCN):
     def body(self, site: Site) -> nn.Module:
         if site.grid:
             return super().body(site)
-        shares = (1, (1 + self.bottleneck) / 2, self.bottleneck)
-        sizes = [max(1, round(share * site.features)) for share in (*shares, *shares[1::-1])]
+        halfway = (1 + self.bottleneck) / 2
+        shares = (1, halfway, self.bottleneck, halfway, 1)
+        sizes = [max(1, round(share * site.features)) for share in shares]
         layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ELU())]
         return nn.Sequential(*layers[:-1])
 
@@ -56,7 +59,8 @@ class VGGFCN(FCN):
         return [first, {}] if self.warm_up else [{}]
 
     def error(self, network: StateNetwork, difference: Tensor) -> Tensor:
-        return difference.square().mean() * (1 if network.site.name == "input" else _HIDDEN_WEIGHT)
+        weight = 1 if network.site.name == "input" else _HIDDEN_WEIGHT
+        return difference.square().mean() * weight
 
 
 class _Network(nn.Module):
@@ -69,10 +73,10 @@ class _Network(nn.Module):
             widths = [sizes[-1], *[multiple * width] * count]
             self.down.append(nn.Sequential(*(_convolution(*pair) for pair in pairwise(widths))))
             sizes.append(widths[-1])
-        rising = [*sizes[:0:-1], max(channels, width // 2)]
-        self.up = nn.ModuleList(nn.ConvTranspose2d(*pair, 3, 2, 1) for pair in pairwise(rising))
-        self.norms = nn.ModuleList(map(nn.BatchNorm2d, rising[1:]))
-        self.last = nn.Conv2d(rising[-1], channels, 1)
+        up_sizes = [*reversed(sizes[1:]), max(channels, width // 2)]
+        self.up = nn.ModuleList(nn.ConvTranspose2d(*pair, 3, 2, 1) for pair in pairwise(up_sizes))
+        self.norms = nn.ModuleList(map(nn.BatchNorm2d, up_sizes[1:]))
+        self.last = nn.Conv2d(up_sizes[-1], channels, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         states = [images]
@@ -82,12 +86,16 @@ class _Network(nn.Module):
         for up, norm in zip(self.up, self.norms, strict=True):
             skipped = states.pop()
             state = norm(functional.relu(up(state, skipped.shape[2:])))
-            state = state + skipped if states else state
+            if states:  # the input itself is not added
+                state = state + skipped
         restored: Tensor = self.last(state)
         return restored
 
 
-def _convolution(before: int, after: int) -> nn.Module:
-    """The author starts from ImageNet's weights. From random ones, VGG needs the normalisation."""
-    convolution = nn.Conv2d(before, after, 3, 1, 1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
+def _convolution(in_channels: int, out_channels: int) -> nn.Module:
+    """Build a convolution with batch normalisation and a ReLU.
+
+    The author starts from ImageNet's weights. From random ones, VGG needs the normalisation.
+    """
+    convolution = nn.Conv2d(in_channels, out_channels, 3, 1, 1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
