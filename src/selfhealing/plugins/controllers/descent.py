@@ -18,7 +18,7 @@ _LEAST_RETREAT, _MOST_RETREAT = 0.02, 0.5
 
 
 class RowDescent:
-    """Each row's best point so far. Its cost never rises."""
+    """Holds each row's best point so far, so that its cost never rises."""
 
     def __init__(
         self, evaluate: Callable[[Tensor], tuple[Tensor, Tensor]], start: Tensor, tolerance: float
@@ -26,53 +26,62 @@ class RowDescent:
         self._evaluate, self.point = evaluate, start
         self.cost, self.gradient = evaluate(start)
         self.costs = [self.cost]
-        self._small = tolerance * (2 * self.cost).sqrt()
-        self.tried_cost, self.tried = self.cost, self.gradient
+        self._converged_norm = tolerance * (2 * self.cost).sqrt()
+        self.tried_cost, self.tried_gradient = self.cost, self.gradient
         """The cost and gradient at the latest proposal, accepted or not."""
 
     @property
     def converged(self) -> Tensor:
-        return self.gradient.square().sum(1).sqrt() <= self._small
+        return self.gradient.square().sum(1).sqrt() <= self._converged_norm
 
     def offer(self, proposal: Tensor) -> Tensor:
-        """Move the unconverged rows whose cost falls, and say which they were."""
-        cost, self.tried = self._evaluate(proposal)
-        self.tried_cost, better = cost, (cost < self.cost) & ~self.converged
+        """Move the unconverged rows whose cost falls, and return which they were."""
+        self.tried_cost, self.tried_gradient = self._evaluate(proposal)
+        better = (self.tried_cost < self.cost) & ~self.converged
         self.point = torch.where(better[:, None], proposal, self.point)
-        self.gradient = torch.where(better[:, None], self.tried, self.gradient)
-        self.cost = torch.where(better, cost, self.cost)
+        self.gradient = torch.where(better[:, None], self.tried_gradient, self.gradient)
+        self.cost = torch.where(better, self.tried_cost, self.cost)
         self.costs.append(self.cost)
         return better
 
     def retreat(self, refused: Tensor) -> Tensor:
-        """The share of a refused step at which a parabola through its cost is lowest."""
+        """Return the share of a refused step at which a parabola through its cost is lowest."""
         slope = _dot(self.gradient, refused - self.point)
         share = -slope / (2 * ((self.tried_cost - self.cost)[:, None] - slope))
         return share.nan_to_num(0.0).clamp(_LEAST_RETREAT, _MOST_RETREAT)
 
 
 def quasi_newton(descent: RowDescent, iterations: int) -> None:
-    """L-BFGS with one evaluation per iteration. A refused step still teaches the curvature."""
+    """Run L-BFGS with one evaluation per iteration. A refused step still teaches the curvature."""
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_MEMORY)
     scale = torch.full_like(descent.cost, _FIRST_SCALE)[:, None]
     trust = torch.ones_like(scale)
     for _ in range(iterations):
         if descent.converged.all():
             break
-        direction, weights = descent.gradient, []
-        for step, change, inverse in reversed(history):
-            weights.append(inverse * _dot(step, direction))
-            direction = direction.addcmul(weights[-1], change, value=-1)
-        direction = scale * direction
-        for step, change, inverse in history:
-            direction.addcmul_(weights.pop() - inverse * _dot(change, direction), step)
-        step, before = -trust * direction, descent.gradient
+        gradient = descent.gradient
+        step = -trust * _inverse_hessian_times(gradient, history, scale)
         accepted = descent.offer(descent.point + step)[:, None]
-        change = (descent.tried - before).nan_to_num(0.0, 0.0, 0.0)
-        curved = (curvature := _dot(step, change)) > 1e-30
+        change = (descent.tried_gradient - gradient).nan_to_num(0.0, 0.0, 0.0)
+        curvature = _dot(step, change)
+        curved = curvature > 1e-30
         history.append((step, change, torch.where(curved, 1 / curvature, 0)))
         scale = torch.where(curved, curvature / _dot(change, change), scale)
         trust = torch.where(accepted, (2 * trust).clamp(max=1), trust / 2)
+
+
+def _inverse_hessian_times(
+    gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]], scale: Tensor
+) -> Tensor:
+    """Run the two-loop recursion of L-BFGS over (step, change of gradient, 1 / curvature)."""
+    direction, weights = gradient, []
+    for step, change, inverse_curvature in reversed(history):
+        weights.append(inverse_curvature * _dot(step, direction))
+        direction = direction.addcmul(weights[-1], change, value=-1)
+    direction = scale * direction
+    for step, change, inverse_curvature in history:
+        direction.addcmul_(weights.pop() - inverse_curvature * _dot(change, direction), step)
+    return direction
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Regularised(Plugin):
 
 class _Scheduled(Regularised):
     def gains(self, sites: int) -> list[float]:
-        """The gain at each of `sites` sites."""
+        """Return the gain at each of `sites` sites."""
         raise NotImplementedError
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
@@ -62,14 +62,14 @@ class Riccati(_Scheduled):
     """
 
     def lambdas(self, sites: int) -> list[float]:
-        """λ₀ to λ_T, from λ_T = 0 and λₜ = c(1 + λₜ₊₁)/(1 + λₜ₊₁ + c)."""
+        """Return λ₀ to λ_T, from λ_T = 0 and λₜ = c(1 + λₜ₊₁)/(1 + λₜ₊₁ + c)."""
         values = [0.0]
         for _ in range(sites):
             values.append(self.c * (1 + values[-1]) / (1 + values[-1] + self.c))
         return values[::-1]
 
     def gains(self, sites: int) -> list[float]:
-        return [1 - self.c / (1 + later + self.c) for later in self.lambdas(sites)[1:]]
+        return [1 - self.c / (1 + next_lambda + self.c) for next_lambda in self.lambdas(sites)[1:]]
 
 
 class _LearnedGains(Law):

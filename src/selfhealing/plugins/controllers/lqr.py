@@ -55,7 +55,7 @@ class LQR(Regularised):
                     f"lqr takes states of up to {MOST_VALUES} values, and the site {site.name!r} "
                     f"has {site.size}: choose smaller sites, or the riccati controller"
                 )
-        means, sample = _survey(system, self.samples)
+        means, sample = _means_and_sample(system, self.samples)
         jacobians = _mean_jacobians(system, sample)
         return lambda projections: self._solve(system.sites, projections, means, jacobians)
 
@@ -69,31 +69,32 @@ class LQR(Regularised):
         means: Sequence[Tensor],
         jacobians: Sequence[Tensor],
     ) -> Law:
+        """Run the Riccati recursion from the last site to the first, and return its law."""
         tensors: dict[str, Tensor] = {}
-        ahead: Tensor | float = 0.0  # 2θᵀPθ
+        cost_to_go: Tensor | float = 0.0  # 2θᵀPθ
         for t in reversed(range(len(sites))):
             centre = projections[t](means[t][None])
-            values, vectors = torch.linalg.eigh(_off_subspace(projections[t], centre) + ahead)
+            values, vectors = torch.linalg.eigh(_off_subspace(projections[t], centre) + cost_to_go)
             noise = _ROUNDING * torch.finfo(centre.dtype).eps * values.max().clamp(min=1)
             gains = torch.where(values > noise, values / (values + self.c), 0)
             gain = (vectors * gains) @ vectors.T
             tensors |= {f"gain{t}": rounded(gain, centre), f"centre{t}": centre.flatten()}
             if t:
-                ahead = self.c * jacobians[t - 1].T @ gain @ jacobians[t - 1]
+                cost_to_go = self.c * jacobians[t - 1].T @ gain @ jacobians[t - 1]
         return Feedback(projections, tensors)
 
 
 def _off_subspace(projection: nn.Module, centre: Tensor) -> Tensor:
-    """Q as a matrix: the identity less the projection's Jacobian."""
+    """Return Q as a matrix: the identity less the projection's Jacobian."""
     identity = torch.eye(centre.numel(), dtype=centre.dtype, device=centre.device)
     with torch.enable_grad():
         copies = centre.repeat(len(identity), 1, 1).requires_grad_()
-        (kept,) = torch.autograd.grad(projection(copies).flatten(1), copies, identity)
-    return exact(identity) - exact(kept.flatten(1))
+        (jacobian,) = torch.autograd.grad(projection(copies).flatten(1), copies, identity)
+    return exact(identity) - exact(jacobian.flatten(1))
 
 
-def _survey(system: System, count: int) -> tuple[list[Tensor], Tensor]:
-    """The mean state at each site, and a uniform sample of `count` inputs."""
+def _means_and_sample(system: System, count: int) -> tuple[list[Tensor], Tensor]:
+    """Return the mean state at each site, and a uniform sample of `count` inputs."""
     totals = [torch.zeros(()) for _ in system.sites]
     like: dict[int, Tensor] = {}
     sample: list[Tensor] = []
@@ -107,13 +108,14 @@ def _survey(system: System, count: int) -> tuple[list[Tensor], Tensor]:
     for inputs, _ in system.batches():
         system.rollout(inputs)(add)
         seen += len(inputs)
+        # Reservoir sampling: keep the inputs with the highest random keys.
         keys, rows = torch.cat([keys, torch.rand(len(inputs))]).topk(min(count, seen))
         sample = [torch.cat([*sample, inputs])[rows]]
     return [rounded(total / seen, like[t]) for t, total in enumerate(totals)], sample[0]
 
 
 def _mean_jacobians(system: System, inputs: Tensor) -> list[Tensor]:
-    """θₜ = ∂xₜ₊₁/∂xₜ, averaged over `inputs`, with the graph cut at every site."""
+    """Return θₜ = ∂xₜ₊₁/∂xₜ, averaged over `inputs`, with the graph cut at every site."""
     arriving: list[Tensor] = []
     leaving: list[Tensor] = []
 

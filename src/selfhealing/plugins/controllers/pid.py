@@ -27,6 +27,9 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.plugins.controllers.gains import Regularised
 
+_P, _I, _D = range(3)
+"""The kinds of term, in the order of a site's subspaces."""
+
 
 class PID(Regularised):
     """The history runs over consecutive sites of one shape. The first of them has only P."""
@@ -42,21 +45,28 @@ class PID(Regularised):
     `averaged` scales each site's gains in that to sum to 1, as the author's code does."""
 
     @model_validator(mode="after")
-    def _acts(self) -> "PID":
+    def _check_some_gain(self) -> "PID":
         if not self.kp + self.ki + self.kd:
             raise ValueError("kp, ki and kd are all 0, so nothing would be controlled")
         return self
 
     def signal_sites(self, sites: Sequence[Site]) -> list[int]:
+        """Return each site that has a history twice: for its sum, and for its change."""
         shapes = [(site.grid, site.features) for site in sites]
-        return [t for t in range(1, len(sites)) if shapes[t] == shapes[t - 1] for _ in "ID"]
+        with_history = [t for t in range(1, len(sites)) if shapes[t] == shapes[t - 1]]
+        return [t for t in with_history for _ in (_I, _D)]
 
     def signals(self, sites: Sequence[Site], states: Sequence[Tensor]) -> list[Tensor]:
-        found, later, total = [], self.signal_sites(sites), states[0]
+        """Return the running sum and the change of the state, at each site that has a history."""
+        with_history = self.signal_sites(sites)
+        signals, total = [], states[0]
         for t in range(1, len(states)):
-            total = total + states[t] if t in later else states[t]
-            found += [total, states[t] - states[t - 1]] if t in later else []
-        return found
+            if t in with_history:
+                total = total + states[t]
+                signals += [total, states[t] - states[t - 1]]
+            else:
+                total = states[t]
+        return signals
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
         return lambda projections: self.restore(projections, {})
@@ -68,31 +78,39 @@ class PID(Regularised):
                 raise InputError("pid needs linear subspaces: use the pca or tucker embedding")
             by_site.setdefault(projection.site.name, []).append(projection)
         weight = self.kp if self.form == "exact" else 1.0
-        steps, ahead = [], 0.0
+        steps, cost_to_go = [], 0.0
         for subspaces in reversed(by_site.values()):
-            alpha = self.c / (weight + ahead + self.c) if weight else 1.0
-            steps.append(_Step(subspaces, self, ahead, 1 - alpha))
-            ahead = (weight + ahead) * alpha
+            alpha = self.c / (weight + cost_to_go + self.c) if weight else 1.0
+            steps.append(_Step(subspaces, self, cost_to_go, 1 - alpha))
+            cost_to_go = (weight + cost_to_go) * alpha
         return _PIDLaw(projections, steps[::-1])
 
 
 @dataclass(frozen=True)
 class _Term:
-    which: int
-    """0 for P, 1 for I and 2 for D."""
+    """One of the three squared distances that a site's control minimises."""
+
+    kind: int
+    """`_P`, `_I` or `_D`."""
     gain: float
     mean: Tensor
     basis: Tensor
-    kept: bool
+    spans_subspace: bool
     """Whether `basis` spans the subspace, or else its complement."""
 
+    @property
+    def signed_gain(self) -> float:
+        return -self.gain if self.spans_subspace else self.gain
+
     @classmethod
-    def of(cls, which: int, gain: float, mean: Tensor, basis: Tensor) -> "_Term":
+    def of(cls, kind: int, gain: float, mean: Tensor, basis: Tensor) -> "_Term":
+        """Build the term with the thinner of `basis` and its orthogonal complement."""
         size, rank = basis.shape
-        basis, kept = exact(basis), 2 * rank <= size
-        if not kept:
+        basis = exact(basis)
+        spans_subspace = 2 * rank <= size
+        if not spans_subspace:
             basis = torch.linalg.qr(basis, mode="complete").Q[:, rank:]
-        return cls(which, gain, exact(mean).reshape(-1, size), basis, kept)
+        return cls(kind, gain, exact(mean).reshape(-1, size), basis, spans_subspace)
 
 
 class _Step(nn.Module):
@@ -103,54 +121,80 @@ class _Step(nn.Module):
     pull: Tensor
     offset: Tensor
 
-    def __init__(self, subspaces: Sequence[Any], options: PID, ahead: float, gain: float) -> None:
+    def __init__(
+        self, subspaces: Sequence[Any], options: PID, cost_to_go: float, gain: float
+    ) -> None:
         super().__init__()
-        self.gain, self.exact, self.first = gain, options.form == "exact", len(subspaces) == 1
-        gains = [options.kp + self.exact * ahead, options.ki, options.kd]
-        if options.form == "averaged":  # at a first site, the sum and the change are the state
-            gains = [1.0] if self.first else [each / sum(gains) for each in gains]
-        terms = [
-            _Term.of(which, gains[which], subspaces[which * self.exact].mean, each.basis)
-            for which, each in enumerate(subspaces)
-            if gains[which] or not which
-        ]
-        terms = [term for term in terms if term.gain] or [_idle(terms[0])]
+        self.gain = gain
+        self.exact = options.form == "exact"
+        self.first = len(subspaces) == 1
+        """Whether the site begins a history, and so has only P."""
+        terms = self._terms(subspaces, options, cost_to_go)
+        spanning = [term for term in terms if term.spans_subspace]
+
+        # In the module's formula, `down` is U and `signed_gains` is the diagonal of D.
         down = torch.cat([term.basis for term in terms], 1)
-        signed = down.new_tensor([-t.gain if t.kept else t.gain for t in terms for _ in t.basis.T])
-        k = options.c + sum(term.gain for term in terms if term.kept)
+        signed_gains = down.new_tensor(
+            [term.signed_gain for term in terms for _ in range(term.basis.shape[1])]
+        )
+        k = options.c + sum(term.gain for term in spanning)
         if self.exact:
-            up = torch.linalg.pinv(torch.diag(k / signed) + down.T @ down, hermitian=True) @ down.T
+            inner = torch.diag(k / signed_gains) + down.T @ down
+            up = torch.linalg.pinv(inner, hermitian=True) @ down.T
+            shares = [term.gain / k for term in spanning]
         else:
-            up = gain * signed[:, None] * down.T
-        self.widths = [(term.which, term.basis.shape[1]) for term in terms]
-        kept = [(t, t.gain / k if self.exact else t.gain * gain) for t in terms if t.kept]
-        self.shares = [(term.which, share) for term, share in kept]
-        pull = sum((share * term.mean for term, share in kept), 0 * terms[0].mean)
+            up = gain * signed_gains[:, None] * down.T
+            shares = [term.gain * gain for term in spanning]
+
+        self.widths = [(term.kind, term.basis.shape[1]) for term in terms]
+        self.shares = []
+        pull = 0 * terms[0].mean
+        for term, share in zip(spanning, shares, strict=True):
+            self.shares.append((term.kind, share))
+            pull = pull + share * term.mean
         offset = torch.cat([term.mean @ term.basis for term in terms], 1)
-        for name, each in {"down": down, "up": -up, "pull": pull, "offset": offset}.items():
-            self.register_buffer(name, rounded(each, subspaces[0].basis), persistent=False)
+        for name, tensor in {"down": down, "up": -up, "pull": pull, "offset": offset}.items():
+            self.register_buffer(name, rounded(tensor, subspaces[0].basis), persistent=False)
+
+    def _terms(self, subspaces: Sequence[Any], options: PID, cost_to_go: float) -> list[_Term]:
+        """Return the terms whose gain isn't 0, or else one term that does nothing."""
+        kp = options.kp + cost_to_go if self.exact else options.kp
+        gains = [kp, options.ki, options.kd]
+        if options.form == "averaged":  # at a first site, the sum and the change are the state
+            gains = [1.0] if self.first else [gain / sum(gains) for gain in gains]
+        terms = []
+        for kind, subspace in enumerate(subspaces):
+            if gains[kind] or kind == _P:
+                mean = subspace.mean if self.exact else subspaces[_P].mean
+                terms.append(_Term.of(kind, gains[kind], mean, subspace.basis))
+        return [term for term in terms if term.gain] or [_idle(terms[_P])]
 
     def forward(self, state: Tensor, total: Tensor | None, previous: Tensor | None) -> Tensor:
-        def signal(values: Tensor, which: int) -> Tensor:
-            past = (None, total, previous)[which] if self.exact else None
-            return values if past is None else values.add(past, alpha=1 if which == 1 else -1)
+        def signal(values: Tensor, kind: int) -> Tensor:
+            """Return the state, its running sum or its change, as the term's kind asks."""
+            if self.exact and kind == _I and total is not None:
+                return values + total
+            if self.exact and kind == _D and previous is not None:
+                return values - previous
+            return values
 
         if not (self.shares or self.down.numel()):  # ONNX can't reshape the empty products
             return state
         g = state + self.pull if self.shares else state
-        for which, share in self.shares:
-            g = g.add(signal(state, which), alpha=-share)
+        for kind, share in self.shares:
+            g = g.add(signal(state, kind), alpha=-share)
         bases = self.down.split([width for _, width in self.widths], 1)
         parts = [
-            signal(g if self.exact else state, which) @ basis
-            for (which, _), basis in zip(self.widths, bases, strict=True)
+            signal(g if self.exact else state, kind) @ basis
+            for (kind, _), basis in zip(self.widths, bases, strict=True)
         ]
-        strayed = (torch.cat(parts, -1) - self.offset).flatten(0, 1)
-        return g.flatten(0, 1).addmm(strayed, self.up).reshape(state.shape)
+        errors = (torch.cat(parts, -1) - self.offset).flatten(0, 1)
+        return g.flatten(0, 1).addmm(errors, self.up).reshape(state.shape)
 
 
 def _idle(term: _Term) -> _Term:
-    return _Term(0, 1.0, term.mean, term.basis[:, :0], kept=False)
+    """Return a term of the same size with an empty basis, which changes no state."""
+    return _Term(_P, 1.0, term.mean, term.basis[:, :0], spans_subspace=False)
 
 
 class _PIDLaw(Law):
@@ -158,28 +202,30 @@ class _PIDLaw(Law):
         super().__init__(projections)
         self._steps, self.steps = tuple(steps), nn.ModuleList(steps)
         self.gains = tuple(step.gain for step in steps)
-        self._sums = any(which == 1 for step in steps for which, _ in step.widths)
+        self._has_integral = any(kind == _I for step in steps for kind, _ in step.widths)
 
     def site_gains(self) -> list[float]:
         """Return the share of what lies off the subspace that each site removes."""
         return list(self.gains)
 
     def forward(self, rollout: Rollout) -> Any:
-        past: list[Tensor | None] = [None, None]
+        total: Tensor | None = None
+        previous: Tensor | None = None
 
         def steer(index: int, state: Tensor) -> Tensor:
-            step = self._steps[index]
+            nonlocal total, previous
+            step, projection = self._steps[index], self.projections[index]
             if step.first:
-                past[:] = None, None
+                total = previous = None
             with without_autocast(state.device):
                 rows = state.to(step.down.dtype).reshape(state.shape[0], -1, len(step.down))
-                steered: Tensor = step(rows, *past).reshape(state.shape)
-                if isinstance(projection := self.projections[index], PositionProjection):
+                steered: Tensor = step(rows, total, previous).reshape(state.shape)
+                if isinstance(projection, PositionProjection):
                     steered = steered.lerp(projection.across(steered), step.gain)
-            # A copy, unless tokens: an in-place activation may follow, which would rewrite it.
-            kept = steered.reshape(rows.shape)
-            kept = kept if rollout.tokens else kept.clone()
-            past[:] = (kept if past[0] is None or not self._sums else past[0] + kept), kept
+            previous = steered.reshape(rows.shape)
+            if not rollout.tokens:  # an in-place activation may follow, which would rewrite it
+                previous = previous.clone()
+            total = total + previous if self._has_integral and total is not None else previous
             return steered
 
         return rollout(steer)

@@ -61,8 +61,11 @@ class Status:
 
 
 class Pontryagin(Gains):
-    """The controls are solved for without a graph. Gradients pass through them as they would
-    through the greedy ones, which the solution stays close to."""
+    """Solves for each batch's controls, without a graph.
+
+    Gradients pass through the controls as they would through the greedy ones, which the solution
+    stays close to.
+    """
 
     iterative = True
 
@@ -70,7 +73,7 @@ class Pontryagin(Gains):
         super().__init__(projections, [1 / (1 + options.c)] * len(projections))
         self.options = options
         self.status: Status | None = None
-        """That of the latest call."""
+        """How the solver ended in the latest call."""
 
     def forward(self, rollout: Rollout) -> Any:
         # An attack that changes the model's operations must not change the solver's.
@@ -90,15 +93,17 @@ class Pontryagin(Gains):
         return rollout(apply)
 
     def _solve(self, problem: "Problem") -> RowDescent:
+        """Run the solver that the options name, from the greedy controls."""
         options = self.options
         descent = RowDescent(problem.cost_and_gradient, problem.start, options.tolerance)
         if options.solver == "lbfgs":
             quasi_newton(descent, options.iterations)
             return descent
         rate = torch.full_like(descent.cost, options.learning_rate)[:, None]
-        whole = options.solver == "msa" and problem.rollout.stages is None
-        for _ in range(options.outer * (options.inner if whole else 1)):
-            if whole:
+        whole_rollouts = options.solver == "msa" and problem.rollout.stages is None
+        iterations = options.outer * options.inner if whole_rollouts else options.outer
+        for _ in range(iterations):
+            if whole_rollouts:
                 proposal = descent.point - rate * descent.gradient
             elif options.solver == "linearised-msa":
                 proposal = problem.linearised_sweep(descent, rate, options.inner)
@@ -127,18 +132,22 @@ class Problem:
         self.start = torch.cat([control.flatten(1) for control in controls], 1)
 
     def split(self, flat: Tensor) -> list[Tensor]:
+        """Cut the flat rows into the control at each site."""
         parts = flat.split([shape[1:].numel() for shape in self._shapes], 1)
         return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def running_loss(self, index: int, state: Tensor, control: Tensor) -> Tensor:
-        off = self.law.projections[index](state + control) - (state + control)
-        losses: Tensor = (off.square() + self.law.options.c * control.square()).sum(2) / 2
+        """Return each sample's term of J at one site."""
+        error = self.law.projections[index](state + control) - (state + control)
+        losses: Tensor = (error.square() + self.law.options.c * control.square()).sum(2) / 2
         return (losses * real_positions(state)).sum(1)
 
     def cost_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's J and its gradient, from one differentiated rollout."""
         losses = []
         with torch.enable_grad():
-            controls = self.split(flat := flat.detach().requires_grad_())
+            flat = flat.detach().requires_grad_()
+            controls = self.split(flat)
 
             def apply(index: int, state: Tensor) -> Tensor:
                 losses.append(self.running_loss(index, state, controls[index]))
@@ -149,7 +158,7 @@ class Problem:
             return cost.detach(), torch.autograd.grad(cost.sum(), flat)[0]
 
     def states(self, flat: Tensor) -> list[Tensor]:
-        """The state at each site, before its control."""
+        """Return the state at each site, before its control."""
         controls = self.split(flat)
         states: list[Tensor] = []
 
@@ -162,19 +171,21 @@ class Problem:
         return states
 
     def linearised_sweep(self, descent: RowDescent, rate: Tensor, steps: int) -> Tensor:
-        """Steps on every Hamiltonian, in which the later layers' term is linear in the control."""
-        states, flat, later = self.states(descent.point), descent.point, None
+        """Take steps on every Hamiltonian, with the later layers' term linear in the control."""
+        states, flat, later_gradient = self.states(descent.point), descent.point, None
         for _ in range(steps):
             with torch.enable_grad():
-                controls = self.split(flat := flat.detach().requires_grad_())
+                flat = flat.detach().requires_grad_()
+                controls = self.split(flat)
                 losses = map(self.running_loss, range(len(states)), states, controls)
-                (own,) = torch.autograd.grad(torch.stack(list(losses)).sum(), flat)
-            later = descent.gradient - own if later is None else later
-            flat = flat.detach() - rate * (own + later)
+                (local_gradient,) = torch.autograd.grad(torch.stack(list(losses)).sum(), flat)
+            if later_gradient is None:  # measured at the first step, and held for the rest
+                later_gradient = descent.gradient - local_gradient
+            flat = flat.detach() - rate * (local_gradient + later_gradient)
         return flat
 
     def sweep(self, flat: Tensor, rate: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
-        """One outer iteration of Algorithm 1: the new controls, and the adjoint states pₜ."""
+        """Run one outer iteration of Algorithm 1. Return the new controls and the adjoints pₜ."""
         controls, states, stages = self.split(flat), self.states(flat), self.rollout.stages or ()
         adjoints: list[Tensor] = []
         for t in reversed(range(len(controls))):
@@ -184,8 +195,8 @@ class Problem:
                     hamiltonian = -self.running_loss(t, x, u).sum()
                     if adjoints:
                         hamiltonian = hamiltonian + (adjoints[0] * stages[t](x + u)).sum()
-                    (slope,) = torch.autograd.grad(hamiltonian, u if step < steps else x)
+                    (gradient,) = torch.autograd.grad(hamiltonian, u if step < steps else x)
                 if step < steps:
-                    controls[t] = u.detach() + rate[:, :, None] * slope
-            adjoints.insert(0, slope)
+                    controls[t] = u.detach() + rate[:, :, None] * gradient
+            adjoints.insert(0, gradient)
         return torch.cat([control.flatten(1) for control in controls], 1), adjoints
