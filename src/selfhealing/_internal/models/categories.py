@@ -15,6 +15,7 @@ from selfhealing._internal.models.estimators import booster_of, library_of, stag
 from selfhealing.api.errors import InputError
 
 _ESTIMATOR_METHODS = ("transform", "predict", "predict_proba")
+"""An object whose class has one of these is taken for an estimator."""
 
 
 class _Seen(NamedTuple):
@@ -45,9 +46,14 @@ def with_categories(frame: pd.DataFrame, known: Mapping[Any, Sequence[Any]]) -> 
     frame = frame.copy(deep=False)
     for name, categories in known.items():
         if frame[name].dtype == "category":
-            own = frame[name].cat.categories
-            added = [each for each in categories if pd.notna(each) and each not in own]
-            frame[name] = frame[name].cat.add_categories(added) if added else frame[name]
+            present = frame[name].cat.categories
+            added = [
+                category
+                for category in categories
+                if pd.notna(category) and category not in present
+            ]
+            if added:
+                frame[name] = frame[name].cat.add_categories(added)
     return frame
 
 
@@ -66,13 +72,14 @@ def xgboost_categories(booster: Any) -> list[list[Any] | None]:
             features.append(None)
         elif offsets:
             text = bytes(values).decode()
-            features.append([text[a:b] for a, b in pairwise(offsets)])
+            features.append([text[start:end] for start, end in pairwise(offsets)])
         else:
             features.append(values)
     return features
 
 
 def _xgboost_model(booster: Any) -> dict[str, Any]:
+    """Return the part of a booster's JSON that holds its trees."""
     dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
     return dict(dumped.get("gbtree", dumped)["model"])
 
@@ -84,18 +91,25 @@ def _stored_categories(booster: Any) -> list[dict[str, Any]]:
 
 
 def _plain_name(name: Any) -> str:
-    """LightGBM writes an underscore for each space in a name."""
+    """Return the name as LightGBM writes it, with an underscore for each space."""
     return re.sub(r"\s", "_", str(name))
 
 
 def _column_of(feature: Any, columns: Mapping[str, Any]) -> str | None:
-    """A `ColumnTransformer` puts the name of its part and two underscores before a column's."""
+    """Return the key in `columns` that a feature's name stands for, if there is one.
+
+    A `ColumnTransformer` puts the name of its part and two underscores before a column's.
+    """
     name = _plain_name(feature)
-    return next((each for each in (name, name.partition("__")[2]) if each in columns), None)
+    without_prefix = name.partition("__")[2]
+    return next((key for key in (name, without_prefix) if key in columns), None)
 
 
 def _seen_by(part: Any, names: Any, raw: bool, cells: Mapping[str, Any]) -> Iterator[_Seen]:
-    """`names` are those of the features that reach `part`, for one that doesn't record them."""
+    """Yield the categories that `part`, or any estimator inside it, was fitted on.
+
+    `names` are those of the features that reach `part`, for one that doesn't record them.
+    """
     if isinstance(part, Pipeline):
         names = getattr(part, "feature_names_in_", names)
         for step in stages(part):
@@ -126,7 +140,10 @@ def _estimators_in(value: Any) -> Iterator[Any]:
 
 
 def _seen_by_lightgbm(booster: Any, cells: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
-    """It stores the names of pandas' categories in the columns' order, and codes by feature."""
+    """Yield the name and the categories of each categorical feature of a LightGBM booster.
+
+    It stores the names of pandas' categories in the columns' order, and codes by feature.
+    """
     dumped = booster.dump_model(1)
     columns = {name: cells.get(_column_of(name, cells) or "") for name in dumped["feature_names"]}
     named = [
@@ -142,9 +159,14 @@ def _seen_by_lightgbm(booster: Any, cells: Mapping[str, Any]) -> Iterator[tuple[
 
 
 def _seen_by_xgboost(booster: Any, cells: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the categories of each categorical feature of an XGBoost booster.
+
+    Where the categories aren't stored, the highest code in a split shows how many there are at
+    least.
+    """
     if not booster.feature_names or "c" not in (booster.feature_types or ()):
         return
-    counts = np.array([len(each.get("offsets", ())[1:]) for each in _stored_categories(booster)])
+    counts = np.array([len(entry.get("offsets", ())[1:]) for entry in _stored_categories(booster)])
     for tree in _xgboost_model(booster).get("trees", ()):
         features = np.array(tree["split_indices"])[np.array(tree["categories_nodes"], int)]
         codes = np.array(tree["categories"], int)

@@ -21,29 +21,35 @@ _DECISION_LEVELS = {
     **dict.fromkeys(("binary", "cross_entropy", "multiclass", "multiclassova"), 0.0),
     **dict.fromkeys(("binary:logitraw", "reg:squarederror", "regression"), 0.5),
 }
-"""By objective. Both libraries' classifiers cut its output at 0.5, even if it is no probability."""
+"""The raw score at which the class changes, by objective. Both libraries' classifiers cut the
+objective's output at 0.5, even if it is no probability."""
 
 
 def library_of(estimator: Any) -> str:
-    """The package whose `predict` it runs."""
+    """Return the name of the package whose `predict` the estimator runs."""
     predict = getattr(type(estimator), "predict", None)
     return str(getattr(predict, "__module__", "")).partition(".")[0]
 
 
 def stages(estimator: Any) -> list[Any]:
-    """The steps of a pipeline in order, however it is nested. A search stands for its best."""
+    """Return the steps of a pipeline in order, however it is nested.
+
+    A search stands for its best estimator.
+    """
     estimator = getattr(estimator, "best_estimator_", estimator)
     if not isinstance(estimator, Pipeline):
         return [] if estimator in (None, "passthrough", "drop") else [estimator]
-    return [each for _, step in estimator.steps for each in stages(step)]
+    return [stage for _, step in estimator.steps for stage in stages(step)]
 
 
 def transformers(steps: list[Any]) -> Iterator[Any]:
-    """`steps`, with each `ColumnTransformer` replaced by what it applies."""
+    """Yield `steps`, with each `ColumnTransformer` replaced by what it applies."""
     for step in steps:
         if isinstance(step, ColumnTransformer):
-            used = [each for _, each, columns in step.transformers_ if np.size(columns)]
-            yield from transformers([part for each in used for part in stages(each)])
+            used = [
+                transformer for _, transformer, columns in step.transformers_ if np.size(columns)
+            ]
+            yield from transformers([part for transformer in used for part in stages(transformer)])
         else:
             yield step
 
@@ -65,9 +71,11 @@ def decision_level(classifier: Any) -> float | None:
 
     It is 0 wherever the highest score wins.
     """
-    if (booster := booster_of(classifier)) is None or booster is classifier:
+    booster = booster_of(classifier)
+    if booster is None or booster is classifier:
         return 0.0
-    return _DECISION_LEVELS.get(_objective(booster)[0].partition(" ")[0])
+    objective, _ = _objective(booster)
+    return _DECISION_LEVELS.get(objective.partition(" ")[0])
 
 
 def _objective(booster: Any) -> tuple[str, int]:
@@ -80,7 +88,7 @@ def _objective(booster: Any) -> tuple[str, int]:
 
 
 def classes_of(estimator: Any) -> list[Any] | None:
-    """None for a regressor."""
+    """Return a classifier's classes, or None for a regressor. Refuse one that isn't fitted."""
     if type(estimator).__name__ != "Booster":
         try:
             if hasattr(estimator, "fit") and hasattr(estimator, "get_params"):
@@ -96,8 +104,10 @@ def classes_of(estimator: Any) -> list[Any] | None:
 
 
 class Estimator(Outside):
+    """A fitted estimator or pipeline, as a module that returns scores."""
+
     def __init__(self, estimator: Any, form: Callable[[Tensor], Any]) -> None:
-        """`form` turns a tensor into the array or the DataFrame that `estimator` takes."""
+        """Wrap `estimator`. `form` turns a tensor into the array or DataFrame that it takes."""
         super().__init__()
         self.estimator, self.form, self.classes = estimator, form, classes_of(estimator)
         *self.steps, self.last = stages(estimator)
@@ -105,26 +115,26 @@ class Estimator(Outside):
         self.level = decision_level(self.last) if self.classes else 0.0
 
     def features(self, inputs: Tensor) -> Any:
-        """What the last step is given."""
+        """Return the features that the last step is given."""
         return self._transformed(self.form(inputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return as_tensor(self.scores(self.form(inputs)), inputs)
 
     def scores(self, batch: Any) -> Any:
-        """A regressor's amounts, or scores in which the predicted class always leads."""
+        """Return a regressor's amounts, or scores in which the predicted class always leads."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*feature names")
             features, last = self._transformed(batch), self.last
             if self.classes is None:
                 return np.asarray(self._predict(features), float)
-            scores, count = self._confidence(features), len(self.classes)
+            scores, class_count = self._raw_scores(features), len(self.classes)
             if type(last).__name__ == "Booster":
                 return scores
-            chosen = np.equal.outer(np.ravel(last.predict(features)), self.classes)
-        if scores is None or scores.shape[1] != count:
-            return chosen.astype(float)
-        return with_lead(scores, chosen.argmax(1))
+            predicted = np.equal.outer(np.ravel(last.predict(features)), self.classes)
+        if scores is None or scores.shape[1] != class_count:
+            return predicted.astype(float)
+        return with_lead(scores, predicted.argmax(1))
 
     def _transformed(self, batch: Any) -> Any:
         for step in self.steps:
@@ -138,11 +148,13 @@ class Estimator(Outside):
             features = DMatrix(features, enable_categorical=True)
         return self.last.predict(features, **options)
 
-    def _confidence(self, features: Any) -> Any:
-        """Scores from before any sigmoid or softmax, where the estimator has them."""
-        raw = {"xgboost": "output_margin", "lightgbm": "raw_score"}.get(library_of(self.last))
-        if raw:
-            scores = self._predict(features, **{raw: True})
+    def _raw_scores(self, features: Any) -> Any:
+        """Return the scores from before any sigmoid or softmax, where the estimator has them."""
+        raw_option = {"xgboost": "output_margin", "lightgbm": "raw_score"}.get(
+            library_of(self.last)
+        )
+        if raw_option:
+            scores = self._predict(features, **{raw_option: True})
         elif hasattr(self.last, "decision_function") and (
             getattr(self.last, "decision_function_shape", "") != "ovo"
         ):

@@ -46,6 +46,7 @@ def spread(values: Tensor) -> Tensor:
 
 
 def _named_tensors(part: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor inside `part`, with its dotted name below `name`."""
     if isinstance(part, Tensor):
         yield name, part
         return

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfhealing._internal.models.prepared import Prepared
+from selfhealing._internal.models.prepared import Prepared, full_batches
 from selfhealing._internal.torch.memory import is_out_of_memory
 from selfhealing.api.errors import InputError, brief
 
 
 class Outside(nn.Module):
-    """It can be evaluated, but has no states that a controller could reach."""
+    """A model that can be evaluated, but has no states that a controller could reach."""
 
     described = "a model that isn't torch code"
     black_box = True
@@ -33,25 +33,28 @@ class Outside(nn.Module):
 
 
 def outside_of(model: Any) -> Outside | None:
-    """`model`, or what it prepares inputs for, if that is no torch code."""
+    """Return `model`, or the model that it prepares inputs for, if that is no torch code."""
     while isinstance(model, Prepared):
         model = model.unprepared
     return model if isinstance(model, Outside) else None
 
 
 def described(model: Any) -> str:
-    if found := outside_of(model):
-        return found.described
+    """Return a few words that name the model in a message."""
+    if outside := outside_of(model):
+        return outside.described
     if isinstance(model, str | PathLike):
         return f"the file or name {fspath(model)!r}"
     return "a function" if isroutine(model) else type(model).__name__
 
 
 def is_black_box(model: Any) -> bool:
-    return (found := outside_of(model)) is not None and found.black_box
+    outside = outside_of(model)
+    return outside is not None and outside.black_box
 
 
 def twin_of(model: nn.Module) -> nn.Module | None:
+    """Return the torch version of a model that is no torch code, with the same preparation."""
     if not isinstance(model, Prepared):
         return model.twin if isinstance(model, Outside) else None
     inner = twin_of(model.unprepared)
@@ -63,14 +66,14 @@ def as_array(inputs: Tensor) -> Any:
 
 
 def as_tensor(output: Any, like: Tensor) -> Tensor:
-    """An array, a list or a DataFrame of numbers, on the device of `like`."""
+    """Convert an array, a list or a DataFrame of numbers to a tensor on the device of `like`."""
     if not isinstance(output, Tensor):
         values = np.asarray(output)
         if values.dtype.kind not in "biuf" or not values.ndim:
             raise InputError(f"the model must return an array of scores, not {repr(output)[:40]}")
         output = torch.tensor(np.ascontiguousarray(values))
-    wide = output.dtype == torch.float64 and not like.is_cpu
-    return output.to(like.device, like.dtype if wide else None)  # type: ignore[no-any-return]
+    must_narrow = output.dtype == torch.float64 and not like.is_cpu
+    return output.to(like.device, like.dtype if must_narrow else None)  # type: ignore[no-any-return]
 
 
 def with_lead(scores: Any, answers: Any) -> Any:
@@ -87,19 +90,24 @@ def with_lead(scores: Any, answers: Any) -> Any:
 def in_batches_of(
     shape: Sequence[int | None], run: Callable[[list[Tensor]], list[Any]], inputs: list[Tensor]
 ) -> list[Any]:
-    """The outputs of a graph whose first input has `shape`, which may fix the batch's size too."""
-    own, count = inputs[0].shape[1:], len(inputs[0])
-    if shape and (
-        len(own) != len(shape[1:])
-        or any(a not in (None, b) for a, b in zip(shape[1:], own, strict=True))
-    ):
-        wanted = ", ".join(str(each or "any") for each in shape[1:])
-        raise InputError(f"the file's model takes samples of shape ({wanted}), not {tuple(own)}")
-    if shape and (size := shape[0]):
-        rows = torch.arange(-(-count // size) * size, device=inputs[0].device) % count
-        parts = [run([each[part] for each in inputs]) for part in rows.split(size)]
-        return [_joined(each, size, count) for each in zip(*parts, strict=True)]
-    return run(inputs)
+    """Run a graph whose first input has `shape`, which may fix the batch's size too."""
+    if not shape:
+        return run(inputs)
+    batch_size, *wanted_shape = shape
+    sample_shape, count = inputs[0].shape[1:], len(inputs[0])
+    fits = len(sample_shape) == len(wanted_shape) and all(
+        wanted in (None, size) for wanted, size in zip(wanted_shape, sample_shape, strict=True)
+    )
+    if not fits:
+        sizes = ", ".join(str(size or "any") for size in wanted_shape)
+        raise InputError(
+            f"the file's model takes samples of shape ({sizes}), not {tuple(sample_shape)}"
+        )
+    if not batch_size:
+        return run(inputs)
+    batches = full_batches(count, batch_size, inputs[0].device)
+    passes = [run([tensor[rows] for tensor in inputs]) for rows in batches]
+    return [_joined(parts, batch_size, count) for parts in zip(*passes, strict=True)]
 
 
 def _joined(parts: Sequence[Any], size: int, count: int) -> Any:
@@ -114,14 +122,19 @@ class Function(Outside):
     described = "a function"
 
     def __init__(self, function: Callable[[Any], Any], *forms: Callable[[Tensor], Any]) -> None:
-        """Each of `forms` turns a tensor into a batch. The first that `function` takes is kept."""
+        """Wrap `function`. Each of `forms` turns a tensor into a batch of some type.
+
+        The first form that `function` takes is kept.
+        """
         super().__init__()
         self._function, self._forms = (function,), forms
         # It has no weights, so this shows the device that its batches go to.
         self.register_buffer("anchor", torch.zeros(0, dtype=torch.bool))
 
     def forward(self, inputs: Tensor) -> Any:
-        inputs, faults = inputs.detach() if self.black_box else inputs, []
+        if self.black_box:
+            inputs = inputs.detach()
+        faults = []
         for form in self._forms:
             try:
                 output = self._function[0](form(inputs))
@@ -130,18 +143,16 @@ class Function(Outside):
                     raise
                 faults.append(error)
                 continue
+            self._forms = (form,)
             # Only torch's operations on a tensor can carry a gradient.
-            self._forms, self.black_box = (
-                (form,),
-                not isinstance(output, Tensor) or form is as_array,
-            )
+            self.black_box = not isinstance(output, Tensor) or form is as_array
             several = isinstance(output, tuple | dict)
-            return _each(output, inputs) if several else as_tensor(output, inputs)
+            return _as_tensors(output, inputs) if several else as_tensor(output, inputs)
         message = f"the function fails on inputs of shape {tuple(inputs.shape)}"
         raise InputError(f"{message}: {brief(faults[0])}") from faults[0]
 
 
-def _each(output: Any, like: Tensor) -> Any:
+def _as_tensors(output: Any, like: Tensor) -> Any:
     if isinstance(output, dict):
         return {name: as_tensor(part, like) for name, part in output.items()}
     return tuple(as_tensor(part, like) for part in output)

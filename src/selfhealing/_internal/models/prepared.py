@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 from typing import Annotated, Any
 
 import numpy as np
@@ -19,20 +20,20 @@ Geometry = Callable[[Image.Image], Tensor]
 """Resizes and crops a picture as a model's publisher does, to (channels, height, width) bytes."""
 
 
-def _listed(given: Any) -> Any:
-    return None if given is None else np.ravel(np.asarray(given, dtype=object)).tolist()
+def _as_flat_list(values: Any) -> Any:
+    return None if values is None else np.ravel(np.asarray(values, dtype=object)).tolist()
 
 
 class Normalisation(Options):
-    mean: Annotated[tuple[Number, ...] | None, BeforeValidator(_listed)] = None
+    mean: Annotated[tuple[Number, ...] | None, BeforeValidator(_as_flat_list)] = None
     """Subtracted from inputs inside the model: one number, or one for each channel or feature."""
-    std: Annotated[tuple[Annotated[Number, Field(gt=0)], ...] | None, BeforeValidator(_listed)] = (
-        None
-    )
+    std: Annotated[
+        tuple[Annotated[Number, Field(gt=0)], ...] | None, BeforeValidator(_as_flat_list)
+    ] = None
     """What inputs are then divided by."""
 
     @model_validator(mode="after")
-    def _both(self) -> "Normalisation":
+    def _check_both_given(self) -> "Normalisation":
         if (self.mean is None) != (self.std is None):
             raise ValueError("give both mean and std")
         return self
@@ -64,12 +65,13 @@ class Conventions(Normalisation):
     """The name of each of its outputs, in order. The data's classes are matched to them."""
 
     def applied(self, network: nn.Module, **published: Any) -> nn.Module:
-        """`network` under these conventions, which overrule the `published` ones."""
-        given = {name: getattr(self, name) for name in Conventions.model_fields}
-        stated = {name: each for name, each in given.items() if each is not None}
-        inner = preparation_of(network)  # what goes by the outermost model must stay in sight
-        kept = {"labels": inner.labels, "geometry": inner.geometry, "shape": inner.shape}
-        preparation = Preparation(**{**kept, **published, **stated})
+        """Return `network` under these conventions, which overrule the `published` ones."""
+        options = {name: getattr(self, name) for name in Conventions.model_fields}
+        stated = {name: value for name, value in options.items() if value is not None}
+        # Callers read these from the outermost model, so they are carried over from an inner one.
+        inner = preparation_of(network)
+        inherited = {"labels": inner.labels, "geometry": inner.geometry, "shape": inner.shape}
+        preparation = Preparation(**{**inherited, **published, **stated})
         return runnable(network) if preparation == Preparation() else Prepared(network, preparation)
 
 
@@ -91,15 +93,16 @@ class Preparation:
 
 
 class Prepared(nn.Module):
-    """Takes raw inputs, so budgets stay in the data's units. It shares the network's weights.
+    """A network behind its preprocessing, whose weights it shares.
 
-    Its submodules and weights have the names that they have in the network.
+    It takes raw inputs, so budgets stay in the data's units. Its submodules and weights have the
+    names that they have in the network.
     """
 
     def __init__(self, network: nn.Module, preparation: Preparation) -> None:
         super().__init__()
         self._parts = network, preparation  # in a tuple, the network doesn't become a submodule
-        self._fixed_batch, self.training = _fixed_batch(network), network.training
+        self._fixed_batch_size, self.training = _fixed_batch_size(network), network.training
         for name, child in network.named_children():
             self.add_module(name, child)
         for name, weight in network.named_parameters(recurse=False):
@@ -122,24 +125,31 @@ class Prepared(nn.Module):
         return self
 
     def forward(self, inputs: Tensor, *others: Any, **named: Any) -> Any:
-        network, how = self._parts
+        network, preparation = self._parts
         for name, buffer in self.named_buffers(recurse=False):  # `to` replaces only ours
-            own = getattr(network, name)
-            if (own.device, own.dtype) != (buffer.device, buffer.dtype):
+            original = getattr(network, name)
+            if (original.device, original.dtype) != (buffer.device, buffer.dtype):
                 setattr(network, name, buffer)
-        inputs = _normalised(inputs, how)
-        if size := self._fixed_batch:
-            rows = torch.arange(-(-len(inputs) // size) * size, device=inputs.device) % len(inputs)
-            outputs = [named_output(network(part), how.scores) for part in inputs[rows].split(size)]
-            output = torch.cat([score_tensor(each) for each in outputs])[: len(inputs)]
+        inputs = _normalised(inputs, preparation)
+        if self._fixed_batch_size:
+            batches = full_batches(len(inputs), self._fixed_batch_size, inputs.device)
+            outputs = [named_output(network(inputs[rows]), preparation.scores) for rows in batches]
+            output = torch.cat([score_tensor(part) for part in outputs])[: len(inputs)]
         else:
-            output = named_output(network(inputs, *others, **named), how.scores)
-        return _logits(score_tensor(output)) if how.probabilities else output
+            output = named_output(network(inputs, *others, **named), preparation.scores)
+        return _as_logits(score_tensor(output)) if preparation.probabilities else output
+
+
+def full_batches(count: int, batch_size: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Return the rows of `count` samples in batches. The first samples fill up the last batch."""
+    padded_count = ceil(count / batch_size) * batch_size
+    rows = torch.arange(padded_count, device=device) % count
+    return torch.split(rows, batch_size)
 
 
 def runnable(model: nn.Module) -> nn.Module:
-    """`model`, made to take any number of samples if `torch.export` fixed that number."""
-    return Prepared(model, Preparation()) if _fixed_batch(model) else model
+    """Return `model`, made to take any number of samples if `torch.export` fixed that number."""
+    return Prepared(model, Preparation()) if _fixed_batch_size(model) else model
 
 
 def preparation_of(model: nn.Module) -> Preparation:
@@ -147,14 +157,14 @@ def preparation_of(model: nn.Module) -> Preparation:
 
 
 def config_of(model: nn.Module) -> Any:
-    """The Hugging Face config of `model`, or of the network that it wraps. None if it has none."""
+    """Return the Hugging Face config of `model` or of the network that it wraps, or None."""
     while not hasattr(model, "config") and isinstance(model, nn.Module):
         model = getattr(model, "unprepared", getattr(model, "model", None))  # type: ignore[assignment]
     return getattr(model, "config", None)
 
 
 def along_channels(values: tuple[float, ...], inputs: Tensor) -> Tensor:
-    """`values`, shaped to broadcast over the channels or features of a batch."""
+    """Return `values`, shaped to broadcast over the channels or features of a batch."""
     if len(values) not in (1, inputs.shape[1]):
         raise InputError(
             f"mean and std have {len(values)} values, but inputs of shape "
@@ -163,21 +173,26 @@ def along_channels(values: tuple[float, ...], inputs: Tensor) -> Tensor:
     return inputs.new_tensor(values).reshape(-1, *[1] * (inputs.ndim - 2))
 
 
-def _normalised(inputs: Tensor, how: Preparation) -> Tensor:
-    if how.shape is not None and inputs.shape[1:] != how.shape:
+def _normalised(inputs: Tensor, preparation: Preparation) -> Tensor:
+    """Check the inputs' shape, order their channels, and apply the mean and std."""
+    if preparation.shape is not None and inputs.shape[1:] != preparation.shape:
         raise InputError(
-            f"the model takes inputs of shape {how.shape}, not {tuple(inputs.shape[1:])}: "
+            f"the model takes inputs of shape {preparation.shape}, not {tuple(inputs.shape[1:])}: "
             "give the data as a path, so that it is resized as the model's publisher does"
         )
-    if how.channels is not None and list(how.channels) != sorted(how.channels):
-        inputs = inputs[:, list(how.channels)]
-    if how.mean is None or how.std is None:
+    if preparation.channels is not None and list(preparation.channels) != sorted(
+        preparation.channels
+    ):
+        inputs = inputs[:, list(preparation.channels)]
+    if preparation.mean is None or preparation.std is None:
         return inputs
-    return (inputs - along_channels(how.mean, inputs)) / along_channels(how.std, inputs)
+    return (inputs - along_channels(preparation.mean, inputs)) / along_channels(
+        preparation.std, inputs
+    )
 
 
-def _logits(probabilities: Tensor) -> Tensor:
-    """The inverse of a softmax or, for a single output, of a sigmoid."""
+def _as_logits(probabilities: Tensor) -> Tensor:
+    """Invert a softmax or, for a single output, a sigmoid."""
     least = torch.finfo(probabilities.dtype).tiny
     logs = probabilities.clamp(min=least).log()
     one_map = probabilities.ndim == 3 and probabilities.shape[2] > 1
@@ -185,7 +200,8 @@ def _logits(probabilities: Tensor) -> Tensor:
     return logs - (1 - probabilities).clamp(min=least).log() if single else logs
 
 
-def _fixed_batch(model: nn.Module) -> int | None:
+def _fixed_batch_size(model: nn.Module) -> int | None:
+    """Return the batch size that `torch.export` fixed in the model's graph, if it did."""
     if not isinstance(model, torch.fx.GraphModule):
         return None
     examples = [node.meta.get("val") for node in model.graph.nodes if node.op == "placeholder"]

@@ -16,9 +16,11 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.scores import score_tensor
 
 _SQUASHING = ("sigmoid", "sigmoid_", "expit", "special_expit", "softmax")
+"""The names of the torch operations that turn logits into probabilities."""
 _ROUNDING = 0.01
-"""Enough for probabilities in half precision."""
+"""A tolerance that is wide enough for probabilities in half precision."""
 _FAR_FACTORS = (-1000.0, -10.0, 10.0, 1000.0)
+"""Inputs are multiplied by these, to see whether the score ever leaves 0 to 1."""
 
 
 class AsLogits(Prepared):
@@ -29,7 +31,7 @@ class AsLogits(Prepared):
 
 
 def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
-    """Whether the scores are a single probability, or a distribution over the classes.
+    """Return whether the scores are a single probability, or a distribution over the classes.
 
     `inputs` are a few that the model takes. Its modes and the random state are kept.
     """
@@ -43,7 +45,7 @@ def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
 
     with torch.no_grad(), seeded(0), in_eval_mode(module):
         with _Squashing(len(inputs)) as squashing:
-            output, last = model(inputs.clone()), squashing.last
+            output, squashed = model(inputs.clone()), squashing.last
         try:
             scores = score_tensor(output).reshape(len(inputs), -1)
         except InputError:  # which is for the caller to raise, if it needs class scores
@@ -52,18 +54,18 @@ def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
             return False
         if scores.shape[1] > 1:
             sums_to_1 = bool(((scores.float().sum(1) - 1).abs() < _ROUNDING).all())
-            return sums_to_1 and (last is not None or _script_ends_squashed(module))
-        if last is not None and (last == scores).all(0).any():
+            return sums_to_1 and (squashed is not None or _script_ends_squashed(module))
+        if squashed is not None and (squashed == scores).all(0).any():
             return True
         # The last step can't be seen, but no input takes a probability outside 0 to 1.
-        far = [scores]
+        far_scores = [scores]
         for factor in _FAR_FACTORS:
             with suppress(Exception):  # a model may refuse such inputs, in any way
-                far.append(scores_at(factor))
-    seen = torch.cat(far).nan_to_num(0.5)
-    saturates = bool(seen.min() < _ROUNDING and seen.max() > 1 - _ROUNDING)
-    narrow = is_black_box(model) or (last is not None and last.shape[1] <= 2)
-    return _from_0_to_1(seen) and (saturates or narrow or _script_ends_squashed(module))
+                far_scores.append(scores_at(factor))
+    all_scores = torch.cat(far_scores).nan_to_num(0.5)
+    saturates = bool(all_scores.min() < _ROUNDING and all_scores.max() > 1 - _ROUNDING)
+    narrow = is_black_box(model) or (squashed is not None and squashed.shape[1] <= 2)
+    return _from_0_to_1(all_scores) and (saturates or narrow or _script_ends_squashed(module))
 
 
 class _Squashing(Intercept):
@@ -86,7 +88,7 @@ def _from_0_to_1(scores: Tensor) -> bool:
 
 
 def _script_ends_squashed(model: nn.Module) -> bool:
-    """Whether TorchScript in `model` has a sigmoid or softmax after its last weighted layer."""
+    """Return whether TorchScript in `model` has a sigmoid or softmax after its last weights."""
     model = model.unprepared if isinstance(model, Prepared) else model
     if not isinstance(model, torch.jit.ScriptModule):
         return any(map(_script_ends_squashed, model.children()))

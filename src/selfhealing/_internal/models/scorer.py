@@ -52,14 +52,14 @@ class Scorer:
     @classmethod
     def reading(cls, model: nn.Module, inputs: Tensor, read: Callable[[Any], Tensor]) -> "Scorer":
         """Make the scorer of a task whose scores are no class scores."""
-        inputs = _few(inputs)
+        inputs = _few_inputs(inputs)
         scores = _checked_scores(read(run_checked(model, inputs)), inputs)
         return cls(model, scores.shape[1], placement(model)[1] or inputs.dtype, read, "other")
 
     @classmethod
     def probe(cls, model: nn.Module, inputs: Tensor) -> "Scorer":
         """Make the scorer of a classifier or a segmenter, from its output on a few inputs."""
-        inputs = _few(inputs)
+        inputs = _few_inputs(inputs)
         output, dtype = run_checked(model, inputs), placement(model)[1] or inputs.dtype
         form: Literal["classes", "pixels"] = "pixels" if is_map(output) else "classes"
         read = pixel_scores if form == "pixels" else class_scores
@@ -70,8 +70,8 @@ class Scorer:
         # A single output stands for two classes.
         if not raw.is_floating_point():
             raise InputError("the model must return class scores, not predicted labels")
-        single = partial(_first_pixel, model) if form == "pixels" else model
-        threshold = 0.5 if gives_probabilities(single, inputs.to(dtype)) else 0.0
+        score_one_output = partial(_first_pixel, model) if form == "pixels" else model
+        threshold = 0.5 if gives_probabilities(score_one_output, inputs.to(dtype)) else 0.0
         return cls(model, 2, dtype, partial(read, threshold=threshold), form, threshold)
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -86,10 +86,11 @@ class Scorer:
 
 
 def _first_pixel(model: nn.Module, inputs: Tensor) -> Tensor:
+    """Return class 1's score at the first pixel, which stands for those of the whole map."""
     return pixel_scores(model(inputs))[:, 1].flatten(1)[:, :1]
 
 
-def _few(inputs: Tensor) -> Tensor:
+def _few_inputs(inputs: Tensor) -> Tensor:
     """Return two to four of the inputs: a model that ends in `squeeze()` needs two."""
     return inputs[:4] if len(inputs) > 1 else torch.cat([inputs, inputs])
 

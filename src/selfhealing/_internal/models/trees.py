@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn import ensemble, tree
+from sklearn import ensemble
+from sklearn.tree import BaseDecisionTree
 
 from selfhealing._internal.models.categories import xgboost_categories
 from selfhealing._internal.models.estimators import booster_of, library_of
@@ -55,19 +56,24 @@ class Forest:
         blanks: Blanks | None = None,
         rounding: float = _DOUBLE_ROUNDING,
     ) -> None:
-        """`numbers` rounds features as the library does. `unit` is one tree's whole vote."""
+        """Join the trees' nodes into one set of arrays.
+
+        `numbers` rounds features as the library does. `unit` is one tree's whole vote.
+        """
         self.numbers, self.unit, self.rounding = numbers, unit, rounding
         self.blanks = blanks or Blanks()
-        self.roots = np.cumsum([0, *(len(each.feature) for each in trees[:-1])])
-        placed = list(zip(trees, self.roots.tolist(), strict=True))
+        self.roots = np.cumsum([0, *(len(tree.feature) for tree in trees[:-1])])
+        rooted = list(zip(trees, self.roots.tolist(), strict=True))
         self.children = np.vstack(
-            [np.where(t.children < 0, -1, t.children + at) for t, at in placed]
+            [np.where(tree.children < 0, -1, tree.children + root) for tree, root in rooted]
         )
-        self.feature = np.concatenate([each.feature for each in trees])
-        self.threshold = np.concatenate([each.threshold for each in trees])
-        self.missing_left = np.concatenate([each.missing_left for each in trees]).astype(bool)
-        self.value = np.vstack([each.value for each in trees])
-        self.categories = {at + n: codes for t, at in placed for n, codes in t.categories.items()}
+        self.feature = np.concatenate([tree.feature for tree in trees])
+        self.threshold = np.concatenate([tree.threshold for tree in trees])
+        self.missing_left = np.concatenate([tree.missing_left for tree in trees]).astype(bool)
+        self.value = np.vstack([tree.value for tree in trees])
+        self.categories = {
+            root + node: codes for tree, root in rooted for node, codes in tree.categories.items()
+        }
         self.by_category = np.isin(np.arange(len(self.feature)), list(self.categories))
 
     def matrix(self, features: Any) -> Array:
@@ -76,21 +82,22 @@ class Forest:
         return values if among is None else np.where(among(features, values), np.nan, values)
 
     def goes_left(self, nodes: Array, values: Array) -> Array:
+        """Return whether each value goes left at its node."""
         left = values <= self.threshold[nodes]
-        for at in np.flatnonzero(self.by_category[nodes]):
-            left[at] = np.trunc(values[at]) in self.categories[nodes[at]]
+        for index in np.flatnonzero(self.by_category[nodes]):
+            left[index] = np.trunc(values[index]) in self.categories[nodes[index]]
         return np.where(np.isnan(values), self.missing_left[nodes], left)
 
     def sums(self, matrix: Array) -> Array:
-        """(rows, outputs): the sum of the leaves that each row reaches."""
+        """Return the sum of the leaves that each row reaches, as (rows, outputs)."""
         nodes = np.tile(self.roots, len(matrix))
         rows = np.repeat(np.arange(len(matrix)), len(self.roots))
-        while len(going := np.flatnonzero(self.children[nodes, 0] >= 0)):
-            at = nodes[going]
-            left = self.goes_left(at, matrix[rows[going], self.feature[at]])
-            nodes[going] = self.children[at, 1 - left]
-        found: Array = self.value[nodes].reshape(len(matrix), len(self.roots), -1).sum(1)
-        return found
+        while len(descending := np.flatnonzero(self.children[nodes, 0] >= 0)):
+            splits = nodes[descending]
+            left = self.goes_left(splits, matrix[rows[descending], self.feature[splits]])
+            nodes[descending] = self.children[splits, np.where(left, 0, 1)]
+        sums: Array = self.value[nodes].reshape(len(matrix), len(self.roots), -1).sum(1)
+        return sums
 
 
 def forest_of(model: Any, classes: int | None, example: Any) -> Forest | None:
@@ -98,21 +105,23 @@ def forest_of(model: Any, classes: int | None, example: Any) -> Forest | None:
 
     A regressor has no `classes`. `example` is some features, in the form that the model is given.
     """
-    if (library := library_of(model)) == "xgboost":
-        return _xgboost(model, classes, sparse.issparse(example))
-    reader = {"sklearn": _sklearn, "lightgbm": _lightgbm}.get(library)
+    library = library_of(model)
+    if library == "xgboost":
+        return _read_xgboost(model, classes, sparse.issparse(example))
+    reader = {"sklearn": _read_sklearn, "lightgbm": _read_lightgbm}.get(library)
     return reader(model, classes) if reader else None
 
 
 def _dense(features: Any, dtype: type = np.float32) -> Array:
-    """As float64, after rounding to the type that the library compares in."""
+    """Return the features as float64, after rounding to the type that the library compares in."""
     if isinstance(features, pd.DataFrame):
         features = features.apply(_codes).to_numpy(float, na_value=np.nan)
-    found = features.toarray() if hasattr(features, "toarray") else features
-    return np.asarray(found, dtype).astype(float)
+    dense = features.toarray() if hasattr(features, "toarray") else features
+    return np.asarray(dense, dtype).astype(float)
 
 
 def _codes(cells: Any) -> Any:
+    """Return a categorical column's codes, with NaN where it is missing, or any other as it is."""
     return cells.cat.codes.where(cells.notna()) if cells.dtype == "category" else cells
 
 
@@ -125,93 +134,113 @@ def _recoded(frame: pd.DataFrame, categories: Mapping[Any, Any]) -> pd.DataFrame
     return frame
 
 
-def _to_output(values: Any, output: int, outputs: int, classes: int | None) -> Array:
-    """A boosted tree's leaves. With two classes, one score is class 1's lead."""
-    column = np.eye(classes or outputs)[1 if classes and outputs == 1 else output]
-    return np.outer(values, column)
+def _leaf_scores(values: Any, output: int, outputs: int, classes: int | None) -> Array:
+    """Put a boosted tree's leaf values in its output's column, with zeros in the others."""
+    if classes and outputs == 1:  # with two classes, the one score is class 1's lead
+        output = 1
+    return np.outer(values, np.eye(classes or outputs)[output])
 
 
-def _plain(model: Any, value: Array, features: Array | None = None) -> Tree:
-    own = model.tree_
-    feature = own.feature if features is None else features[own.feature.clip(0)]
-    children = np.stack([own.children_left, own.children_right], 1)
-    return Tree(feature, own.threshold, children, own.missing_go_to_left, value)
+def _sklearn_tree(model: Any, value: Array, features: Array | None = None) -> Tree:
+    """Read one tree of scikit-learn. `features` are the columns that a bagged tree was given."""
+    nodes = model.tree_
+    feature = nodes.feature if features is None else features[nodes.feature.clip(0)]
+    children = np.stack([nodes.children_left, nodes.children_right], 1)
+    return Tree(feature, nodes.threshold, children, nodes.missing_go_to_left, value)
 
 
-def _sklearn(model: Any, classes: int | None) -> Forest | None:
+def _read_sklearn(model: Any, classes: int | None) -> Forest | None:
     if hasattr(model, "_predictors"):
-        return _histogram(model, classes)
+        return _read_histogram_boosting(model, classes)
     if isinstance(model, ensemble.GradientBoostingClassifier | ensemble.GradientBoostingRegressor):
         rate, outputs = model.learning_rate, model.estimators_.shape[1]
         trees = [
-            _plain(each, _to_output(rate * each.tree_.value[:, 0, 0], output, outputs, classes))
-            for (_, output), each in np.ndenumerate(model.estimators_)
+            _sklearn_tree(
+                member, _leaf_scores(rate * member.tree_.value[:, 0, 0], output, outputs, classes)
+            )
+            for (_, output), member in np.ndenumerate(model.estimators_)
         ]
         return Forest(trees, _dense) if model.init in (None, "zero") else None
     members = list(getattr(model, "estimators_", [model]))
-    if not all(isinstance(each, tree.BaseDecisionTree) for each in members):
+    if not all(isinstance(member, BaseDecisionTree) for member in members):
         return None
     if isinstance(model, ensemble.AdaBoostClassifier) and classes:
         votes = np.where(np.eye(classes), 1, -1 / (classes - 1)) / model.estimator_weights_.sum()
         pairs = zip(members, model.estimator_weights_, strict=False)
-        return Forest(
-            [_plain(t, w * votes[t.tree_.value[:, 0].argmax(1)]) for t, w in pairs], _dense
-        )
+        trees = [
+            _sklearn_tree(member, weight * votes[member.tree_.value[:, 0].argmax(1)])
+            for member, weight in pairs
+        ]
+        return Forest(trees, _dense)
     if not type(model).__module__.startswith(
         ("sklearn.tree", "sklearn.ensemble._forest", "sklearn.ensemble._bagging")
     ):
         return None
     subsets, trees = getattr(model, "estimators_features_", [None] * len(members)), []
-    for each, subset in zip(members, subsets, strict=True):
-        value = each.tree_.value[:, 0] if classes else each.tree_.value[:, :, 0]
+    for member, subset in zip(members, subsets, strict=True):
+        value = member.tree_.value[:, 0] if classes else member.tree_.value[:, :, 0]
         if classes and value.shape[1] != classes:  # a bagged tree may not have seen every class
-            value = value @ np.eye(classes)[each.classes_.astype(int)]
-        trees.append(_plain(each, value / len(members), subset))
+            value = value @ np.eye(classes)[member.classes_.astype(int)]
+        trees.append(_sklearn_tree(member, value / len(members), subset))
     return Forest(trees, _dense, 1 / len(members) if classes else None)
 
 
-def _histogram(model: Any, classes: int | None) -> Forest:
+def _read_histogram_boosting(model: Any, classes: int | None) -> Forest:
     trees = []
     for predictors in model._predictors:
-        for output, each in enumerate(predictors):
-            nodes = each.nodes
+        for output, predictor in enumerate(predictors):
+            nodes = predictor.nodes
             children = np.stack([nodes["left"], nodes["right"]], 1).astype(int)
             children[nodes["is_leaf"] > 0] = -1
-            bits = np.unpackbits(each.raw_left_cat_bitsets.view(np.uint8), 1, bitorder="little")
-            sets = {
-                int(at): np.flatnonzero(bits[nodes["bitset_idx"][at]])
-                for at in np.flatnonzero(nodes["is_categorical"])
+            bits = np.unpackbits(
+                predictor.raw_left_cat_bitsets.view(np.uint8), 1, bitorder="little"
+            )
+            left_codes = {
+                int(node): np.flatnonzero(bits[nodes["bitset_idx"][node]])
+                for node in np.flatnonzero(nodes["is_categorical"])
             }
-            value = _to_output(nodes["value"], output, len(predictors), classes)
-            given = nodes["feature_idx"], nodes["num_threshold"], children
-            trees.append(Tree(*given, nodes["missing_go_to_left"], value, sets))
+            value = _leaf_scores(nodes["value"], output, len(predictors), classes)
+            feature, threshold = nodes["feature_idx"], nodes["num_threshold"]
+            missing_left = nodes["missing_go_to_left"]
+            trees.append(Tree(feature, threshold, children, missing_left, value, left_codes))
     return Forest(trees, lambda rows: _dense(model._preprocess_X(rows, reset=False), float))
 
 
-def _xgboost(model: Any, classes: int | None, sparse_input: bool) -> Forest | None:
+def _read_xgboost(model: Any, classes: int | None, sparse_input: bool) -> Forest | None:
     booster = booster_of(model)
     categories = xgboost_categories(booster)
     if booster is not model and hasattr(model, "best_iteration"):
         booster = booster[: model.best_iteration + 1]
     dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-    own, missing = dumped.get("gbtree", dumped)["model"], getattr(model, "missing", None)
-    if not own.get("trees"):
+    dumped_model, missing = dumped.get("gbtree", dumped)["model"], getattr(model, "missing", None)
+    if not dumped_model.get("trees"):
         return None
-    trees, weights = [], dumped.get("weight_drop") or [1] * len(own["trees"])
-    for each, output, weight in zip(own["trees"], own["tree_info"], weights, strict=True):
-        conditions = np.array(each["split_conditions"], np.float32)
-        value = _to_output(
-            weight * conditions.astype(float), output, 1 + max(own["tree_info"]), classes
+    trees, weights = [], dumped.get("weight_drop") or [1] * len(dumped_model["trees"])
+    for tree, output, weight in zip(
+        dumped_model["trees"], dumped_model["tree_info"], weights, strict=True
+    ):
+        conditions = np.array(tree["split_conditions"], np.float32)
+        value = _leaf_scores(
+            weight * conditions.astype(float), output, 1 + max(dumped_model["tree_info"]), classes
         )
-        children = np.array([each["left_children"], each["right_children"]]).T
-        missing_left, sets = np.array(each["default_left"], bool), {}
-        spans = (each[f"categories_{key}"] for key in ("nodes", "segments", "sizes"))
+        children = np.array([tree["left_children"], tree["right_children"]]).T
+        missing_left, left_codes = np.array(tree["default_left"], bool), {}
+        spans = (tree[f"categories_{key}"] for key in ("nodes", "segments", "sizes"))
         for node, start, size in zip(*spans, strict=True):  # these go right, so sides are swapped
-            sets[node] = np.array(each["categories"][start : start + size])
+            left_codes[node] = np.array(tree["categories"][start : start + size])
             children[node], missing_left[node] = children[node, ::-1].copy(), ~missing_left[node]
-        below = np.nextafter(conditions, np.float32(-np.inf)).astype(float)  # it compares with <
+        thresholds = np.nextafter(conditions, np.float32(-np.inf)).astype(
+            float
+        )  # it compares with <
         trees.append(
-            Tree(np.array(each["split_indices"]), below, children, missing_left, value, sets)
+            Tree(
+                np.array(tree["split_indices"]),
+                thresholds,
+                children,
+                missing_left,
+                value,
+                left_codes,
+            )
         )
 
     def numbers(features: Any) -> Array:
@@ -219,22 +248,22 @@ def _xgboost(model: Any, classes: int | None, sparse_input: bool) -> Forest | No
             features = _recoded(features, dict(zip(features, categories, strict=True)))
         return _dense(features)
 
-    marker = [] if pd.isna(missing) else [float(np.float32(missing))]
+    missing_markers = [] if pd.isna(missing) else [float(np.float32(missing))]
 
-    def among(features: Any, values: Array) -> Array:
+    def is_blank(features: Any, values: Array) -> Array:
         blank = np.full(values.shape, sparse_input)
         if sparse_input:  # what a sparse matrix doesn't store counts as missing
             stored = features.tocoo()
             blank[stored.row, stored.col] = False
-        blank |= np.isin(values, marker)
+        blank |= np.isin(values, missing_markers)
         return blank
 
-    blank_numbers = tuple({*marker, 0.0} if sparse_input else marker)
-    blanks = Blanks(blank_numbers, among) if blank_numbers else None
+    blank_numbers = tuple({*missing_markers, 0.0} if sparse_input else missing_markers)
+    blanks = Blanks(blank_numbers, is_blank) if blank_numbers else None
     return Forest(trees, numbers, None, blanks, _SINGLE_ROUNDING)
 
 
-def _lightgbm(model: Any, classes: int | None) -> Forest | None:
+def _read_lightgbm(model: Any, classes: int | None) -> Forest | None:
     booster = booster_of(model)
     dumped, trees = booster.dump_model(), []
     zero_is_missing = np.zeros(booster.num_feature(), bool)
@@ -243,31 +272,12 @@ def _lightgbm(model: Any, classes: int | None) -> Forest | None:
         nodes = list(_nodes(info["tree_structure"]))
         if any("leaf_coeff" in node for node in nodes):
             return None
-        place = {id(node): at for at, node in enumerate(nodes)}
-        sides = [
-            [place.get(id(n.get(s)), -1) for s in ("left_child", "right_child")] for n in nodes
-        ]
-        sets = {
-            at: np.array(str(node["threshold"]).split("||"), int)
-            for at, node in enumerate(nodes)
-            if node.get("decision_type") == "=="
-        }
-        cuts = np.array(
-            [0 if at in sets else n.get("threshold", 0) for at, n in enumerate(nodes)], float
-        )
-        # Where it saw no missing value in training, it reads one as 0.
-        missing_left = [
-            at not in sets
-            and (n["default_left"] if n.get("missing_type", "None") != "None" else cuts[at] >= 0)
-            for at, n in enumerate(nodes)
-        ]
-        value = _to_output(
-            [n.get("leaf_value", 0) for n in nodes], number % outputs, outputs, classes
-        )
-        features = np.array([node.get("split_feature", 0) for node in nodes])
-        for at, node in enumerate(nodes):
-            zero_is_missing[features[at]] |= node.get("missing_type") == "Zero" and at not in sets
-        trees.append(Tree(features, cuts, np.array(sides), np.array(missing_left), value, sets))
+        leaves = [node.get("leaf_value", 0) for node in nodes]
+        tree = _lightgbm_tree(nodes, _leaf_scores(leaves, number % outputs, outputs, classes))
+        for index, node in enumerate(nodes):
+            if node.get("missing_type") == "Zero" and index not in tree.categories:
+                zero_is_missing[tree.feature[index]] = True
+        trees.append(tree)
 
     def numbers(features: Any) -> Array:
         if isinstance(features, pd.DataFrame):
@@ -281,8 +291,33 @@ def _lightgbm(model: Any, classes: int | None) -> Forest | None:
     return Forest(trees, numbers, None, blanks if zero_is_missing.any() else None)
 
 
-def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    waiting = [node]
+def _lightgbm_tree(nodes: list[dict[str, Any]], value: Array) -> Tree:
+    """Read one tree from the nodes of LightGBM's dump, the root first."""
+    index_of = {id(node): index for index, node in enumerate(nodes)}
+    children = [
+        [index_of.get(id(node.get(side)), -1) for side in ("left_child", "right_child")]
+        for node in nodes
+    ]
+    thresholds, missing_left = np.zeros(len(nodes)), np.zeros(len(nodes), bool)
+    left_codes = {}
+    for index, node in enumerate(nodes):
+        if node.get("decision_type") == "==":
+            left_codes[index] = np.array(str(node["threshold"]).split("||"), int)
+            continue
+        thresholds[index] = node.get("threshold", 0)
+        if node.get("missing_type", "None") == "None":
+            # Where it saw no missing value in training, it reads one as 0.
+            missing_left[index] = thresholds[index] >= 0
+        else:
+            missing_left[index] = node["default_left"]
+    features = np.array([node.get("split_feature", 0) for node in nodes])
+    return Tree(features, thresholds, np.array(children), missing_left, value, left_codes)
+
+
+def _nodes(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield all nodes of a tree in LightGBM's dump, the root first."""
+    waiting = [root]
     while waiting:
-        yield (node := waiting.pop())
+        node = waiting.pop()
+        yield node
         waiting += [node[side] for side in ("left_child", "right_child") if side in node]
