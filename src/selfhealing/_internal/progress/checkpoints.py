@@ -8,7 +8,7 @@ from torch import nn
 
 class Checkpoint(Protocol):
     def load(self) -> dict[str, Any] | None:
-        """The state that this same work last saved, if any."""
+        """Return the state that this same work last saved, if any."""
 
     def save(self, state: dict[str, Any]) -> None:
         """Keep tensors, numbers and strings, nested in lists and mappings."""
@@ -16,7 +16,10 @@ class Checkpoint(Protocol):
 
 class Checkpoints(Protocol):
     def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
-        """The checkpoint of `work` (options and data) on `model`, whose outputs are `start`."""
+        """Return the checkpoint of `work` on `model`, whose first outputs are `start`.
+
+        `work` is the options and the data.
+        """
 
 
 active_checkpoints: ContextVar[Checkpoints | None] = ContextVar("checkpoints", default=None)

@@ -45,6 +45,7 @@ def announce(work: str, seconds: float) -> None:
 
 @contextmanager
 def progress_bar(label: str, total: int | None = None, done: int = 0) -> Iterator["tqdm[Any]"]:
+    """Show a loop's progress during the block: redrawn on a terminal, or as lines in a log."""
     shown = _what_is_shown()
     in_log = shown != "nothing" and not sys.stderr.isatty()
     file: Any = _Log() if in_log else sys.stderr
@@ -58,7 +59,7 @@ def progress_bar(label: str, total: int | None = None, done: int = 0) -> Iterato
 
 
 def track(items: Iterable[_Item], label: str) -> Iterator[_Item]:
-    """`items`, with their progress shown under `label`."""
+    """Yield `items`, and show their progress under `label`."""
     with progress_bar(label, length_hint(items) or None) as bar:
         for item in items:
             yield item
@@ -67,6 +68,7 @@ def track(items: Iterable[_Item], label: str) -> Iterator[_Item]:
 
 @contextmanager
 def showing(shown: _Shown) -> Iterator[None]:
+    """Set how much progress is shown, for the length of the block."""
     token = _shown.set(shown)
     try:
         yield

@@ -29,9 +29,8 @@ class FunctionCorruption:
         name = self.settings["name"]
         try:
             corrupted = self.function(inputs.clone())
-            corrupted = (
-                corrupted if isinstance(corrupted, Tensor) else torch.tensor(np.array(corrupted))
-            )
+            if not isinstance(corrupted, Tensor):
+                corrupted = torch.tensor(np.array(corrupted))
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
             raise InputError(f"the corruption {name} fails on a batch: {brief(error)}") from error
         if corrupted.shape != inputs.shape or not corrupted.isfinite().all():
@@ -56,3 +55,4 @@ Corruptions = Annotated[
     BeforeValidator(listed),
     Field(min_length=1),
 ]
+"""An option that lists corruptions: by name and options, or as plain functions."""

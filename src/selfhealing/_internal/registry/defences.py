@@ -15,7 +15,7 @@ from selfhealing.api.scores import placement
 
 
 def defended(defence: Any, model: nn.Module, data: Splits, seed: int) -> nn.Module:
-    """What `defence` makes of a copy of `model`, in eval mode and on the model's device."""
+    """Return what `defence` makes of a copy of `model`, in eval mode on the model's device."""
     defend = defence.defend if isinstance(defence, Defence) else defence
     if not callable(defend):
         raise InputError("a defence is a function of (model, data), or has such a `defend`")
@@ -24,8 +24,10 @@ def defended(defence: Any, model: nn.Module, data: Splits, seed: int) -> nn.Modu
     except Exception as error:  # each class refuses in its own way
         raise InputError(f"the model can't be copied: {brief(error)}") from error
     with seeded(seed), torch.enable_grad():
-        found = defend(copy, replace(data, test=data.train, undivided=None, held_out=None))
-    if not isinstance(found, nn.Module):
-        raise InputError(f"a defence must return a torch.nn.Module, not {type(found).__name__}")
-    set_mode(found, False)
-    return found.to(placement(model)[0])
+        defended_model = defend(copy, replace(data, test=data.train, undivided=None, held_out=None))
+    if not isinstance(defended_model, nn.Module):
+        raise InputError(
+            f"a defence must return a torch.nn.Module, not {type(defended_model).__name__}"
+        )
+    set_mode(defended_model, False)
+    return defended_model.to(placement(model)[0])

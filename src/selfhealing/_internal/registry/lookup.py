@@ -56,7 +56,7 @@ class Entry:
         return f"the {self.kind} {self.ref.name!r}"
 
 
-def _plain(name: str) -> str:
+def _normalised_name(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
@@ -113,6 +113,7 @@ class Registry:
         self.add_source(path.name, path.read_bytes(), str(path))
 
     def add_source(self, name: str, source: bytes, file: str | None = None) -> None:
+        """Run the code of a local plugin file as a module, and register its hooks."""
         module = ModuleType(f"{PROJECT}_local_{Path(name).stem}")
         sys.modules[module.__name__], module.__file__ = module, file or name
         try:
@@ -125,11 +126,11 @@ class Registry:
         self.sources[name] = source
 
     def has(self, kind: str, name: str) -> bool:
-        return name in self.entries[kind] or _plain(name) in self.entries[kind]
+        return name in self.entries[kind] or _normalised_name(name) in self.entries[kind]
 
     def find(self, kind: str, name: str) -> Entry:
         named = self.entries[kind]
-        entry = named.get(name) or named.get(_plain(name))
+        entry = named.get(name) or named.get(_normalised_name(name))
         if entry is None:
             raise unknown(kind, name, sorted(named))
         return entry
@@ -137,9 +138,12 @@ class Registry:
 
 @cache
 def installed() -> Registry:
-    """Everything in the `selfhealing` entry point group, ours first."""
+    """Return the registry of everything in the `selfhealing` entry point group, ours first."""
     registry = Registry()
-    points = [(p.dist.name if p.dist else p.module, p) for p in entry_points(group=PROJECT)]
+    points = [
+        (point.dist.name if point.dist else point.module, point)
+        for point in entry_points(group=PROJECT)
+    ]
     for origin, point in sorted(points, key=lambda pair: (pair[0] != PROJECT, pair[0])):
         try:
             registry.add(point.load(), origin)
@@ -149,6 +153,7 @@ def installed() -> Registry:
 
 
 def plugin_kind(typed: str) -> str:
+    """Return the kind of plugin that the user typed, in the singular or the plural."""
     for kind, hook in HOOKS.items():
         if typed.lower() in (kind, hook.removeprefix("register_")):
             return kind
@@ -156,7 +161,7 @@ def plugin_kind(typed: str) -> str:
 
 
 def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
-    """The plugin that `spec` stands for, checked against `protocol`."""
+    """Return the plugin that `spec` stands for, checked against `protocol`."""
     if isinstance(spec, str):
         spec = {"name": spec}
     plugin = spec
@@ -170,8 +175,10 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
             plugin = parse(factory, options, name)
         elif options:
             raise InputError(f"the {kind} {name!r} takes no options")
+        elif kind == "defence" and not isinstance(factory, type):
+            plugin = factory  # a defence may be a plain function
         else:
-            plugin = factory if kind == "defence" and not isinstance(factory, type) else factory()
+            plugin = factory()
     if protocol is not None and (isinstance(plugin, type) or not isinstance(plugin, protocol)):
         raise InputError(
             f"{repr(spec)[:60]} is no {protocol.__name__}: give a name, a mapping with `name`, "
@@ -188,14 +195,14 @@ def options_of(kind: str, name: str) -> frozenset[str]:
 
 
 def name_of(kind: str, plugin: object) -> str:
-    """The name under which the plugin's class or function is registered, or else where that is."""
+    """Return the registered name of the plugin's class or function, or else its import path."""
     cls = plugin if isinstance(plugin, FunctionType) else type(plugin)
     target = f"{cls.__module__}:{cls.__qualname__}"
     entries = installed().entries[kind].items()
-    return next((name for name, each in entries if each.ref.target in (target, cls)), target)
+    return next((name for name, entry in entries if entry.ref.target in (target, cls)), target)
 
 
 def describe(kind: str, plugin: object) -> dict[str, Any]:
-    """The mapping from which `build` makes `plugin` again, if its class is registered."""
+    """Return the mapping from which `build` makes `plugin` again, if its class is registered."""
     options = plugin.model_dump(mode="json") if isinstance(plugin, BaseModel) else {}
     return {"name": name_of(kind, plugin), **options}

@@ -15,7 +15,7 @@ class Union:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"union": [threat_settings(each) for each in self.members]}
+        return {"union": [threat_settings(member) for member in self.members]}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class WithTarget:
 
 
 def members(threat: Any) -> tuple[Any, ...]:
+    """Return the threats of a union, or else the threat alone."""
     return threat.members if isinstance(threat, Union) else (threat,)
 
 

@@ -22,8 +22,8 @@ def joined(parts: Sequence[Any]) -> Any:
 
 def batch_size_for(inputs: Tensor) -> int:
     """Return a batch size that keeps the device busy, and is smaller for large inputs."""
-    most, values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
-    return max(4, min(most, values // inputs[0].numel()))
+    most_samples, most_values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
+    return max(4, min(most_samples, most_values // inputs[0].numel()))
 
 
 def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:

@@ -90,6 +90,8 @@ class _GreyConvolution(Intercept):
 
 
 class _GradientByFold(torch.autograd.Function):
+    """A convolution whose gradient to its input is a matrix product and a fold."""
+
     @staticmethod
     def forward(context: Any, images: Tensor, run: Callable[..., Tensor], rest: Any) -> Tensor:
         context.size, context.rest = images.shape[2:], rest

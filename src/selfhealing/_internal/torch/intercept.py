@@ -24,4 +24,4 @@ class Intercept(TorchFunctionMode):
         if name == "__get__":  # a property, such as `data`
             name = getattr(getattr(func, "__self__", None), "__name__", name)
         name = name.partition(".")[0]  # an ATen overload, such as `relu.default`
-        return self.handle(name, lambda *given: func(*given, **(kwargs or {})), args)
+        return self.handle(name, lambda *operands: func(*operands, **(kwargs or {})), args)

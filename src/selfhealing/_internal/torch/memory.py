@@ -11,16 +11,17 @@ _REFUSALS = ("MPS backend out of memory", "Invalid buffer size", "DefaultCPUAllo
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that a device has no room, so that a smaller batch may run."""
+    """Return whether `error` says that a device has no room, so that a smaller batch may run."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _REFUSALS)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, and rarely fits the next batch into one.
+    """Hand freed memory back to the system, where glibc would keep it.
 
-    A pass over many large batches would then grow by about half a batch with each.
+    glibc keeps freed blocks of up to 32 MiB, and rarely fits the next batch into one. A pass over
+    many large batches would then grow by about half a batch with each.
     """
     if _malloc_trim is not None:
         _malloc_trim(0)

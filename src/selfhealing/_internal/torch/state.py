@@ -22,7 +22,7 @@ def seed_all(seed: int) -> None:
 
 
 def random_state() -> dict[str, Any]:
-    """The state of those generators, as tensors and plain values."""
+    """Return the state of the global generators, as tensors and plain values."""
     name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -34,7 +34,9 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any]) -> None:
-    (version, words, gaussian), (name, keys, *rest) = state["python"], state["numpy"]
+    """Put the global generators back in a state that `random_state` returned."""
+    version, words, gaussian = state["python"]
+    name, keys, *rest = state["numpy"]
     random.setstate((version, tuple(words), gaussian))
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["cpu"])
@@ -55,7 +57,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def set_mode(model: nn.Module, training: bool) -> None:
-    """`model.train(training)`. A module from `torch.export` refuses that: its graph is fixed."""
+    """Call `model.train(training)`, or set the flags of an exported module, which refuses that."""
     try:
         model.train(training)
     except NotImplementedError:
@@ -85,7 +87,8 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         if training:
             set_mode(model, False)
-        with backend_settings(*[(torch.backends.cudnn, "enabled", False)] * recurrent):
+        without_cudnn = [(torch.backends.cudnn, "enabled", False)] if recurrent else []
+        with backend_settings(*without_cudnn):
             yield
     finally:
         # `train` rather than the flag alone: some modules merge or split weights in it.
@@ -97,15 +100,19 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def own_random_stream(device: torch.device) -> Iterator[None]:
     """Keep a model that seeds torch's generators from deciding what is drawn after the block."""
-    apart = None if device.type == "cpu" else torch.get_device_module(device)
-    own, other = torch.get_rng_state(), apart and apart.get_rng_state(device)
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    cpu_state = torch.get_rng_state()
+    device_state = accelerator.get_rng_state(device) if accelerator else None
     try:
         yield
     finally:
-        if not torch.get_rng_state().equal(own) or (
-            apart and not apart.get_rng_state(device).equal(other)
-        ):
-            torch.set_rng_state(own)
-            torch.default_generator.manual_seed(following := int(torch.randint(2**62, ())))
-            if apart:
-                getattr(apart, "manual_seed_all", apart.manual_seed)(following)
+        changed = not torch.get_rng_state().equal(cpu_state)
+        if accelerator and not changed:
+            changed = not accelerator.get_rng_state(device).equal(device_state)
+        if changed:
+            # What follows is seeded from the state before the block, whatever the model did.
+            torch.set_rng_state(cpu_state)
+            seed = int(torch.randint(2**62, ()))
+            torch.default_generator.manual_seed(seed)
+            if accelerator:
+                getattr(accelerator, "manual_seed_all", accelerator.manual_seed)(seed)
