@@ -37,7 +37,10 @@ class PassCounter:
     backward: int = 0
 
     def batched(self, count: int, work: Callable[[slice], Sequence[Tensor]]) -> list[Tensor]:
-        """`work` over `count` rows, joined. Running out of device memory halves the batch."""
+        """Run `work` over `count` rows, and join the results.
+
+        Running out of device memory halves the batch.
+        """
         parts, start = [], 0
         while start < count:
             size = min(self.batch_size, count - start)
@@ -50,9 +53,9 @@ class PassCounter:
                 if size == 1:
                     raise InputError("the device runs out of memory on a single sample") from None
                 self.batch_size = size // 2
-        return (
-            list(parts[0]) if len(parts) == 1 else [torch.cat(p) for p in zip(*parts, strict=True)]
-        )
+        if len(parts) == 1:
+            return list(parts[0])
+        return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -74,15 +77,19 @@ class Target:
         return self if self.cheap is None else replace(self, forward=self.cheap, cheap=None)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """Differentiable scores of one batch, for attacks written against a plain module."""
+        """Return differentiable scores of one batch, for attacks written against a module."""
         return _mean([self._once(inputs)[0] for _ in range(self.draws)])
 
     def scores(self, inputs: Tensor) -> Tensor:
+        """Return the scores of any number of inputs, without a graph."""
         with torch.no_grad():
             return self.counter.batched(len(inputs), lambda rows: [self(inputs[rows])])[0]
 
     def margins(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Positive where the model is wrong. A random model's is in its own standard deviations."""
+        """Return each sample's margin, which is positive where the model is wrong.
+
+        A random model's margin is in its own standard deviations.
+        """
         single = replace(self, draws=1)
 
         def work(rows: slice) -> list[Tensor]:
@@ -94,26 +101,30 @@ class Target:
         return drawn[0] if count == 1 else drawn.mean(0) / drawn.std(0).clamp(min=1e-20)
 
     def gradient(self, inputs: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
-        """The scores, and the gradient of each sample's loss. Where none flows, it is zero."""
+        """Return the scores, and the gradient of each sample's loss: zero where none flows."""
 
         def work(rows: slice) -> list[Tensor]:
-            points, part = inputs[rows].detach().requires_grad_(), goal[rows]
-            drawn, slopes = [], []
+            points, goals = inputs[rows].detach().requires_grad_(), goal[rows]
+            drawn_scores, gradients = [], []
             for _ in range(self.draws):
                 with torch.enable_grad():
                     scores, cost = self._once(points)
-                    loss = (self.criterion.loss(scores, part) - cost).sum()
+                    loss = (self.criterion.loss(scores, goals) - cost).sum()
                 if loss.requires_grad:
-                    (slope,) = torch.autograd.grad(loss, points, materialize_grads=True)
-                    slopes.append(slope.nan_to_num(0.0, 0.0, 0.0))
+                    (gradient_draw,) = torch.autograd.grad(loss, points, materialize_grads=True)
+                    gradients.append(gradient_draw.nan_to_num(0.0, 0.0, 0.0))
                     self.counter.backward += len(points)
-                drawn.append(scores.detach())
-            return [_mean(drawn), _mean(slopes) if slopes else torch.zeros_like(points)]
+                drawn_scores.append(scores.detach())
+            return [
+                _mean(drawn_scores),
+                _mean(gradients) if gradients else torch.zeros_like(points),
+            ]
 
         scores, gradient = self.counter.batched(len(inputs), work)
         return scores, gradient
 
     def _once(self, inputs: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Run one counted pass, and return its scores and its cost."""
         self.counter.forward += len(inputs)
         output = self.forward(inputs)
         scores, cost = output if isinstance(output, tuple) else (output, 0.0)
@@ -129,7 +140,7 @@ class Attack(Protocol):
     """Proposes inputs. The judge alone decides whether they fool the model."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        """One point of `region` per sample. The caller seeds torch's global generator."""
+        """Return one point of `region` per sample. The caller seeds torch's global generator."""
 
 
 @runtime_checkable
@@ -147,7 +158,7 @@ class Refiner(Protocol):
     def refine(
         self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
     ) -> Tensor:
-        """The best points of a run from `start`, whose first step is `size` of the longest."""
+        """Return the best points of a run from `start`, with a first step `size` of the longest."""
 
 
 @runtime_checkable
@@ -155,4 +166,4 @@ class MinimumNorm(Protocol):
     """An attack that also looks past the budget, and so gives accuracy at every budget."""
 
     def nearest(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        """Per sample, the closest point found within the bounds that fools the model."""
+        """Return each sample's closest point found within the bounds that fools the model."""

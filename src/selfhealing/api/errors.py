@@ -26,7 +26,7 @@ class AttackError(RuntimeError):
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that isn't one of `known`, with the nearest match."""
+    """Return the error for a name that isn't one of `known`, with the nearest match."""
     names = list(known)
     if close := get_close_matches(str(name).lower(), names, n=1):
         return UnknownNameError(f"unknown {what} {name!r}: did you mean {close[0]!r}?", what)
@@ -35,6 +35,6 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
 
 
 def brief(error: BaseException) -> str:
-    """Someone else's exception as one line, for use inside our own message."""
+    """Return someone else's exception as one line, for use inside our own message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

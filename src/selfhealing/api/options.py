@@ -31,23 +31,23 @@ def relative_to(folder: Path) -> Iterator[None]:
 
 
 def user_path(path: PurePath) -> Path:
-    """`path` made absolute, counting from the experiment file when there is one."""
+    """Return `path` made absolute, counting from the experiment file when there is one."""
     return (_base_folder.get() / Path(path).expanduser()).resolve()
 
 
-def _number(value: Any) -> Any:
+def _parse_fraction(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if not (isinstance(value, str) and "/" in value):
         return value
-    top, _, bottom = value.partition("/")
+    numerator, _, denominator = value.partition("/")
     try:
-        return float(top) / float(bottom)
+        return float(numerator) / float(denominator)
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"{value!r} is neither a number nor a fraction like '8/255'") from None
 
 
-Number = Annotated[float, BeforeValidator(_number)]
+Number = Annotated[float, BeforeValidator(_parse_fraction)]
 """A finite float, which may be written as a fraction: `"8/255"`."""
 
 UserPath = Annotated[Path, AfterValidator(user_path)]
@@ -68,11 +68,11 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
+    def _refuse_unknown_keys(cls, options: Any) -> Any:
+        for key in options if isinstance(options, Mapping) else ():
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
-        return given
+        return options
 
     @classmethod
     def has_option(cls, name: str) -> bool:
@@ -110,7 +110,7 @@ def parse(schema: type[_Parsed], given: Mapping[str, Any], where: str = "") -> _
         return schema.model_validate(dict(given))
     except ValidationError as error:
         # A misspelt key also leaves a required one missing, and the misspelling is the cause.
-        fault = min(error.errors(), key=lambda each: each["type"] == "missing")
+        fault = min(error.errors(), key=lambda candidate: candidate["type"] == "missing")
         cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "missing":
             cause = "this key is required"

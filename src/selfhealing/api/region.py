@@ -13,7 +13,7 @@ Edges = tuple[float, float] | tuple[Tensor, Tensor]
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """One value per sample, shaped to broadcast against `like`."""
+    """Reshape one value per sample to broadcast against `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
@@ -44,51 +44,53 @@ class Norm(str):
     """The area of a random search's patch, as a share of its area under Linf."""
 
     def size(self, vectors: Tensor) -> Tensor:
-        """Each sample's norm."""
+        """Return each sample's norm."""
         raise NotImplementedError
 
     def dual_size(self, vectors: Tensor) -> Tensor:
-        """Each sample's dual norm, which minimum-norm attacks need."""
+        """Return each sample's dual norm, which minimum-norm attacks need."""
         raise NotImplementedError
 
     def project(self, region: "Region", points: Tensor) -> Tensor:
-        """The nearest points of `region`, in the Euclidean sense."""
+        """Return the nearest points of `region`, in the Euclidean sense."""
         raise NotImplementedError
 
     def furthest(self, region: "Region", direction: Tensor) -> Tensor:
-        """The points of `region` that lie furthest along `direction`."""
+        """Return the points of `region` that lie furthest along `direction`."""
         raise NotImplementedError
 
     def direction(self, region: "Region", points: Tensor, gradient: Tensor) -> Tensor:
-        """The step up `gradient` for a step size of 1, which is about one radius long."""
+        """Return the step up `gradient` for a step size of 1, which is about one radius long."""
         raise NotImplementedError
 
     def sample(self, region: "Region") -> Tensor:
-        """Points drawn uniformly from the ball, then clipped to the bounds."""
+        """Draw points uniformly from the ball, and clip them to the bounds."""
         raise NotImplementedError
 
     def start(self, region: "Region") -> Tensor:
-        """Random points to start a search from."""
+        """Draw random points to start a search from."""
         return self.sample(region)
 
     def ascend(self, region: "Region", points: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """One step of projected gradient ascent."""
+        """Return the points after one step of projected gradient ascent."""
         step = self.direction(region, points, gradient)
         return self.project(region, points.add(step, alpha=size))
 
     def reach(self, radius: Tensor) -> Tensor:
-        """The most that any one value may change by."""
+        """Return the most that any one value may change by."""
         return radius
 
     def mutate(self, region: "Region", points: Tensor, patch: Tensor, area: float) -> Tensor:
-        """A random search's next try: `points` with `patch`, a square of random signs, added."""
-        weight = region.radius * (0.15 + 0.5 * area**0.5) * (0.3 + torch.rand_like(region.radius))
-        change = points - region.centre + patch * per_sample(weight / self.size(patch), patch)
-        scale = region.radius / self.size(change).clamp(min=1e-30)
-        return region.centre + (change * per_sample(scale, change)).clamp(*region.box)
+        """Return a random search's next try: `points` plus `patch`, a square of random signs."""
+        patch_norm = (
+            region.radius * (0.15 + 0.5 * area**0.5) * (0.3 + torch.rand_like(region.radius))
+        )
+        change = points - region.centre + patch * per_sample(patch_norm / self.size(patch), patch)
+        to_radius = region.radius / self.size(change).clamp(min=1e-30)
+        return region.centre + (change * per_sample(to_radius, change)).clamp(*region.box)
 
     def longest(self, region: "Region") -> Tensor:
-        """An upper bound on the L2 length of a change in `region`, for certificates."""
+        """Return an upper bound on the L2 length of a change in `region`, for certificates."""
         low, high = region.box
         return torch.maximum(-low, high).flatten(1).square().sum(1).sqrt()
 
@@ -119,11 +121,11 @@ class Region:
         return replace(self, centre=self.centre[rows], radius=self.radius[rows])
 
     def resized(self, factor: float) -> "Region":
-        """The same region with `factor` times the budget."""
+        """Return the same region with `factor` times the budget."""
         return replace(self, radius=self.radius * factor)
 
     def size(self, vectors: Tensor, dual: bool = False) -> Tensor:
-        """Each sample's norm, or its dual norm."""
+        """Return each sample's norm, or its dual norm."""
         return self.norm.dual_size(vectors) if dual else self.norm.size(vectors)
 
     def distance(self, points: Tensor) -> Tensor:
@@ -154,41 +156,41 @@ class Region:
         return per_sample(self.norm.reach(self.radius), self.centre)
 
     def room(self, direction: Tensor) -> Tensor:
-        """How far each value may move the way that `direction` points."""
+        """Return how far each value may move the way that `direction` points."""
         low, high = self.box
         sign = direction.sign()
         return torch.maximum(sign * high, sign * low).nan_to_num_(0, inf)
 
     def project(self, points: Tensor) -> Tensor:
-        """The nearest points of the region, in the Euclidean sense."""
+        """Return the nearest points of the region, in the Euclidean sense."""
         return self.norm.project(self, points)
 
     def furthest(self, direction: Tensor) -> Tensor:
-        """The points that lie furthest along `direction`: the optimum of a linear model."""
+        """Return the points that lie furthest along `direction`: a linear model's optimum."""
         return self.norm.furthest(self, direction)
 
     def direction(self, points: Tensor, gradient: Tensor) -> Tensor:
-        """The step up `gradient` for a step size of 1, which is about one radius long."""
+        """Return the step up `gradient` for a step size of 1, which is about one radius long."""
         return self.norm.direction(self, points, gradient)
 
     def ascend(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """The points after one step of projected gradient ascent, of `size` radii."""
+        """Return the points after one step of projected gradient ascent, of `size` radii."""
         return self.norm.ascend(self, points, gradient, size)
 
     def random(self) -> Tensor:
-        """Random points: uniform for Linf, and a random direction at full radius otherwise."""
+        """Draw points: uniform for Linf, and in a random direction at full radius otherwise."""
         return self.norm.start(self)
 
     def uniform(self) -> Tensor:
-        """Points drawn uniformly from the ball, then clipped to the bounds."""
+        """Draw points uniformly from the ball, and clip them to the bounds."""
         return self.norm.sample(self)
 
     def mutate(self, points: Tensor, patch: Tensor, area: float) -> Tensor:
-        """A random search's next try, from a square `patch` that covers the share `area`."""
+        """Return a random search's next try, from a square `patch` that covers the share `area`."""
         return self.norm.mutate(self, points, patch, area)
 
     def longest(self) -> Tensor:
-        """An upper bound on the L2 length of each sample's change."""
+        """Return an upper bound on the L2 length of each sample's change."""
         return self.norm.longest(self)
 
 
@@ -208,6 +210,7 @@ class WeightedRegion(Region):
 
     @cached_property
     def _plain(self) -> Region:
+        """The region of changes, in units of each value's budget."""
         low, high = (
             ((edge - self.centre) / self._units).where(self.weights > 0, 0)
             for edge in self.bounds or (-inf, inf)
@@ -222,6 +225,7 @@ class WeightedRegion(Region):
         return (points - self.centre) / self._units
 
     def _restored(self, change: Tensor) -> Tensor:
+        """Return the points that a change in units of the budgets leads to."""
         return self.centre + change * self.weights
 
     @cached_property
@@ -234,8 +238,9 @@ class WeightedRegion(Region):
         return self._plain.size(scaled, dual)
 
     def project(self, points: Tensor) -> Tensor:
-        """A value that needn't move stays exactly as it is, without the rounding of the units."""
-        projected = self._plain.project(change := self._in_units(points))
+        change = self._in_units(points)
+        projected = self._plain.project(change)
+        # A value that needn't move stays exactly as it is, without the rounding of the units.
         return points.where(projected == change, self._restored(projected))
 
     def furthest(self, direction: Tensor) -> Tensor:

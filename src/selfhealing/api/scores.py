@@ -25,12 +25,13 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.labels import IGNORED
 
 _SCORE_NAMES = ("logit", "scores", "class_scores", "probs", "probabilities", "log_probs")
+"""The names, other than `logits`, under which models return their class scores."""
 P_VALUE = "p_value"
 """The output of an export with `detect=True`."""
 
 
 def main_tensor(output: Any) -> Tensor | None:
-    """The tensor that matters in a module's output: `logits`, or else the first one."""
+    """Return the tensor that matters in a module's output: `logits`, or else the first one."""
     if isinstance(output, Tensor):
         return output
     if isinstance(logits := getattr(output, "logits", None), Tensor):
@@ -44,7 +45,7 @@ def main_tensor(output: Any) -> Tensor | None:
 
 
 def score_tensor(output: Any) -> Tensor:
-    """The class scores in a model's output. Where two tensors could be them, it refuses."""
+    """Return the class scores in a model's output. Refuse if two tensors could be them."""
     if isinstance(output, Tensor):
         return output
     parts = _parts(output)
@@ -55,18 +56,27 @@ def score_tensor(output: Any) -> Tensor:
             "the model returns hidden states and no class scores: load it with its classification "
             "head, as with AutoModelForSequenceClassification or AutoModelForImageClassification"
         )
-    found: dict[Any, Tensor] = {key: each for key, each in parts.items() if _could_be_scores(each)}
-    found = {key: each for key, each in found.items() if not _is_side_output(key)} or found
-    if not found:
+    candidates: dict[Any, Tensor] = {
+        key: part for key, part in parts.items() if _could_be_scores(part)
+    }
+    if not all(map(_is_side_output, candidates)):
+        candidates = {key: part for key, part in candidates.items() if not _is_side_output(key)}
+    if not candidates:
         kind = type(output).__name__
         raise InputError(f"the model must return class scores as (batch, classes), not {kind}")
-    named = [key for key in found if str(key).lower() in _SCORE_NAMES]
-    first, *others = (max(2, each.shape[1:].numel()) for each in found.values())
+    named = [key for key in candidates if str(key).lower() in _SCORE_NAMES]
+    if len(named) == 1:
+        return candidates[named[0]]
+    # A single score stands for two classes.
+    widths = {key: max(2, part.shape[1:].numel()) for key, part in candidates.items()}
+    first, *others = candidates
     # Scores usually come first and are the narrowest. Where both hold, nothing else is likely.
-    if len(named) == 1 or all(first < width for width in others):
-        return found[named[0] if len(named) == 1 else next(iter(found))]
-    listed = " and ".join(f"{key!r} of shape {tuple(each.shape)}" for key, each in found.items())
-    likeliest = min(found, key=lambda key: max(2, found[key].shape[1:].numel()))
+    if all(widths[first] < widths[other] for other in others):
+        return candidates[first]
+    listed = " and ".join(
+        f"{key!r} of shape {tuple(part.shape)}" for key, part in candidates.items()
+    )
+    likeliest = min(widths, key=lambda key: widths[key])
     raise InputError(
         f"the model returns {listed}: say which holds the class scores, as in "
         f"sh.pretrained(model, scores={likeliest!r}), or with `scores` in the model's table"
@@ -74,19 +84,20 @@ def score_tensor(output: Any) -> Tensor:
 
 
 def named_output(output: Any, name: int | str | None) -> Any:
-    """The part of `output` at that position, key or attribute."""
+    """Return the part of `output` at that position, key or attribute."""
     if name is None:
         return output
     parts = _parts(output)
     if isinstance(name, int) and -len(parts) <= name < len(parts):
         return list(parts.values())[name]
     if name not in parts:
-        has = ", ".join(map(repr, parts)) or "one tensor only"
-        raise InputError(f"scores is {name!r}, but the model's output has {has}")
+        available = ", ".join(map(repr, parts)) or "one tensor only"
+        raise InputError(f"scores is {name!r}, but the model's output has {available}")
     return parts[name]
 
 
 def _parts(output: Any) -> dict[Any, Any]:
+    """Return the entries of a mapping, a sequence or an object, by key, position or name."""
     if isinstance(output, Mapping):
         return dict(output)
     if isinstance(output, tuple | list):
@@ -104,11 +115,11 @@ def _could_be_scores(part: Any) -> bool:
 
 
 def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
-    """A model's output as (batch, classes). One score above `threshold` means class 1."""
+    """Return a model's output as (batch, classes). One score above `threshold` means class 1."""
     scores = score_tensor(output)
     if scores.ndim == 0 or any(size != 1 for size in scores.shape[2:]):
-        found = f"shape {tuple(scores.shape)}"
-        raise InputError(f"the model must return class scores as (batch, classes), not {found}")
+        shape = f"shape {tuple(scores.shape)}"
+        raise InputError(f"the model must return class scores as (batch, classes), not {shape}")
     scores = scores.reshape(len(scores), -1)
     if scores.dtype != torch.float64:
         scores = scores.float()
@@ -118,14 +129,14 @@ def class_scores(output: Any, threshold: float = 0.0) -> Tensor:
 
 
 def amount_scores(output: Any) -> Tensor:
-    """A regressor's outputs as (batch, amounts), followed by their negatives."""
-    amounts = _single(output)
+    """Return a regressor's outputs as (batch, amounts), followed by their negatives."""
+    amounts = _float_scores(output)
     amounts = amounts.reshape(len(amounts), -1)
     return torch.cat([amounts, -amounts], 1)
 
 
 def is_map(output: Any) -> bool:
-    """Whether `output` has scores for each pixel, and none for the whole sample."""
+    """Return whether `output` has scores for each pixel, and none for the whole sample."""
     parts = [output] if isinstance(output, Tensor) else _parts(output).values()
     main = main_tensor(output)
     if main is None or "last_hidden_state" in _parts(output) or any(map(_could_be_scores, parts)):
@@ -134,28 +145,32 @@ def is_map(output: Any) -> bool:
 
 
 def pixel_scores(output: Any, threshold: float = 0.0) -> Tensor:
-    """A segmenter's output as (batch, classes, height, width), with one score read as above."""
-    scores = _single(main_tensor(output))
+    """Return a segmenter's output as (batch, classes, height, width).
+
+    One score above `threshold` means class 1.
+    """
+    scores = _float_scores(main_tensor(output))
     scores = scores[:, None] if scores.ndim == 3 else scores
     if scores.shape[1] > 1:
         return scores
     return torch.cat([torch.full_like(scores, threshold), scores], 1)
 
 
-def _single(output: Any) -> Tensor:
-    """The output's scores, in at least single precision."""
+def _float_scores(output: Any) -> Tensor:
+    """Return the output's scores, in at least single precision."""
     scores = score_tensor(output)
     return scores if scores.dtype == torch.float64 else scores.float()
 
 
 def margin(scores: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong score less the true class's: positive where the model is wrong."""
-    own = labels[:, None]
-    return scores.scatter(1, own, -torch.inf).amax(1) - scores.gather(1, own)[:, 0]
+    """Return the best wrong score less the true class's: positive where the model is wrong."""
+    true_class = labels[:, None]
+    best_wrong = scores.scatter(1, true_class, -torch.inf).amax(1)
+    return best_wrong - scores.gather(1, true_class)[:, 0]
 
 
 def task_loss(scores: Tensor, labels: Tensor, per_sample: bool = False) -> Tensor:
-    """Cross-entropy; with a 0 or 1 per class as labels, the sum of the binary ones."""
+    """Return the cross-entropy or, with a 0 or 1 per class as labels, the summed binary ones."""
     if labels.ndim == 1:
         losses = functional.cross_entropy(scores, labels, reduction="none")
     else:
@@ -164,7 +179,7 @@ def task_loss(scores: Tensor, labels: Tensor, per_sample: bool = False) -> Tenso
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
-    """Where a model's weights are, and their floating type if it has any."""
+    """Return the device of a model's weights, and their floating type if it has any."""
     tensors = list(chain(model.parameters(), model.buffers()))
-    dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
     return (tensors[0].device if tensors else torch.device("cpu")), dtype

@@ -13,7 +13,7 @@ from selfhealing.api.reader import Reader, Text, TextTarget
 
 
 def label_name(cell: object) -> str:
-    """One spelling for labels that differ in case, spaces, quotes or a closing mark."""
+    """Return one spelling for labels that differ in case, spaces, quotes or a closing mark."""
     return folded(folded(cell).strip("\"'“”‘’").rstrip(" .,;:!。") or cell)
 
 
@@ -37,7 +37,7 @@ class Texts:
         return Texts([self.texts[row] for row in rows.tolist()], self.labels[rows], self.ids[rows])
 
     def split(self, count: int, seed: int) -> tuple["Texts", "Texts"]:
-        """A seeded random subset of `count` texts and the rest, both in their first order."""
+        """Return a seeded random subset of `count` texts and the rest, each in its old order."""
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         return self.take(order[:count].sort().values), self.take(order[count:].sort().values)
 
@@ -56,11 +56,15 @@ class TextSplits:
     """All texts, where the data came without parts. It is the test set if nothing is fitted."""
 
     def relabelled(self, columns: Sequence[int], classes: Sequence[str]) -> "TextSplits":
-        """The same task with label i as `columns[i]`."""
-        new = torch.tensor(columns)
-        train, test = (replace(part, labels=new[part.labels]) for part in (self.train, self.test))
-        whole = self.undivided and replace(self.undivided, labels=new[self.undivided.labels])
-        return TextSplits(train, test, tuple(classes), undivided=whole)
+        """Return the same task with label i as `columns[i]`."""
+        new_labels = torch.tensor(columns)
+        train, test = (
+            replace(part, labels=new_labels[part.labels]) for part in (self.train, self.test)
+        )
+        undivided = self.undivided and replace(
+            self.undivided, labels=new_labels[self.undivided.labels]
+        )
+        return TextSplits(train, test, tuple(classes), undivided=undivided)
 
 
 @runtime_checkable
@@ -76,7 +80,10 @@ class TextModel(Protocol):
     """A model plugin that classifies texts."""
 
     def reader(self, classes: Sequence[str], training: bool) -> Reader:
-        """The model and its tokenizer. Only for `training` may it get a new head for `classes`."""
+        """Return the model with its tokenizer.
+
+        Only for `training` may it get a new head for `classes`.
+        """
 
 
 @runtime_checkable
@@ -91,7 +98,7 @@ class Rewriter(Protocol):
         """Raise `InputError`, saying what to install, if a resource is missing."""
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
-        """One proposal per text. The caller seeds the global generators."""
+        """Return one proposal per text. The caller seeds the global generators."""
 
 
 @runtime_checkable

@@ -34,17 +34,18 @@ __all__ = [
 _NUMBER: TypeAdapter[float] = TypeAdapter(Number, config={"allow_inf_nan": False})
 
 
-def _limits(given: Any) -> Any:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, list | tuple):
-        return _NUMBER.validate_python(given)
-    rows = tuple(map(_limits, given))
+def _parse_limits(limits: Any) -> Any:
+    """Return a number as it is, and an array as nested tuples."""
+    limits = limits.tolist() if hasattr(limits, "tolist") else limits
+    if not isinstance(limits, list | tuple):
+        return _NUMBER.validate_python(limits)
+    rows = tuple(map(_parse_limits, limits))
     if len({np.shape(row) if isinstance(row, tuple) else () for row in rows}) != 1:
         raise ValueError("an array must have rows of one length, and can't be empty")
     return rows
 
 
-Limits = Annotated[Any, PlainValidator(_limits)]
+Limits = Annotated[Any, PlainValidator(_parse_limits)]
 """A number, or an array that broadcasts over one sample. An array is kept as nested tuples."""
 
 Bounds = tuple[Any, Any] | None
@@ -52,23 +53,24 @@ Bounds = tuple[Any, Any] | None
 
 
 def over_sample(limits: Any, inputs: Tensor, what: str) -> Tensor:
-    """`limits` with the shape of one sample of `inputs`."""
+    """Broadcast `limits` to the shape of one sample of `inputs`."""
     values, shape = torch.as_tensor(limits, dtype=inputs.dtype).to(inputs), tuple(inputs.shape[1:])
     try:
         return values.expand(1, *shape)[0]
     except RuntimeError:
-        hint = (len(values), *[1] * (len(shape) - 1))
-        raise InputError(
+        message = (
             f"{what} has shape {tuple(values.shape)}, which doesn't broadcast over a sample's "
             f"{shape}"
-            + f": for a value per channel, give shape {hint}"
-            * (values.shape == shape[:1])
-        ) from None
+        )
+        if values.shape == shape[:1]:
+            per_channel = (len(values), *[1] * (len(shape) - 1))
+            message += f": for a value per channel, give shape {per_channel}"
+        raise InputError(message) from None
 
 
 def edges(bounds: Bounds, inputs: Tensor) -> Edges | None:
-    """`bounds` in a form that `inputs.clamp` takes."""
-    if bounds is None or all(isinstance(each, int | float) for each in bounds):
+    """Return `bounds` in a form that `inputs.clamp` takes."""
+    if bounds is None or all(isinstance(bound, int | float) for bound in bounds):
         return bounds
     return over_sample(bounds[0], inputs, "bounds"), over_sample(bounds[1], inputs, "bounds")
 
@@ -78,7 +80,7 @@ class Threat(Protocol):
     """What an attacker may do to a tensor."""
 
     def around(self, inputs: Tensor, bounds: Bounds) -> Region:
-        """The points that each input may become. Raises `InputError` if it doesn't apply."""
+        """Return the points that each input may become. Raise `InputError` if it doesn't apply."""
 
 
 @runtime_checkable
@@ -86,7 +88,7 @@ class Corruption(Protocol):
     """A change to inputs that doesn't depend on the model."""
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
-        """The corrupted batch. The caller seeds torch's generator, and clips to the bounds."""
+        """Return the corrupted batch. The caller seeds torch's generator and clips the result."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Precomputed(Protocol):
     """A threat whose inputs are fixed copies of a test set, so that nothing is searched."""
 
     def sets(self, test: Samples, seed: int) -> Sequence[CorruptedSet]:
-        """Copies of the same samples, in the same order. They may be made from `test`."""
+        """Return copies of the same samples, in the same order. They may be made from `test`."""
 
 
 @runtime_checkable
@@ -128,7 +130,8 @@ class SelfDescribing(Protocol):
         """JSON values that tell it from other threats. A `label` among them is its title."""
 
 
-def _norm(name: Any) -> Norm:
+def _parse_norm(name: Any) -> Norm:
+    """Return the norm that `name` spells, such as `Linf`, `l_2` or `1`."""
     plain = str(name).lower().replace("_", "").replace("-", "").replace("∞", "inf")
     for norm in NORMS:
         if plain in (norm, norm[1:]):
@@ -139,13 +142,13 @@ def _norm(name: Any) -> Norm:
 class Ball(OnImages):
     """The attacker may move an input by up to `eps` in `norm`."""
 
-    norm: Annotated[Any, PlainValidator(_norm), PlainSerializer(str)] = _norm("linf")
+    norm: Annotated[Any, PlainValidator(_parse_norm), PlainSerializer(str)] = _parse_norm("linf")
     """`linf`, `l2`, `l1` or `l0`."""
     eps: Limits
     """The budget, in the data's own units. An array gives each value its own: ‖δ / eps‖ ≤ 1."""
 
     @model_validator(mode="after")
-    def _usable(self) -> "Ball":
+    def _check_budget(self) -> "Ball":
         if np.min(self.eps) < 0:
             raise ValueError(f"eps: a budget must be 0 or more, not {np.min(self.eps):g}")
         if isinstance(self.norm, Sparse) and (np.ndim(self.eps) or self.eps % 1):
@@ -159,7 +162,9 @@ class Ball(OnImages):
         if isinstance(self.norm, Sparse):
             needs_bounds(bounds, self.norm)
         elif bounds and self.norm.order == np.inf:
-            (low, _), (_, high), (_, most) = map(_extremes, (*bounds, self.eps))
+            low, _ = _extremes(bounds[0])
+            _, high = _extremes(bounds[1])
+            _, most = _extremes(self.eps)
             if most > high - low:
                 raise InputError(
                     f"eps={most:g} is more than the whole range {low:g} to {high:g}: "
@@ -177,6 +182,7 @@ class Ball(OnImages):
 
 
 def needs_bounds(bounds: Bounds, what: str) -> None:
+    """Refuse a threat that has no limit of its own on a value, if there are no bounds."""
     if bounds is None:
         raise InputError(f"{what} lets a value become anything within the bounds: give bounds")
 

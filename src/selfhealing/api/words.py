@@ -20,10 +20,11 @@ UNSPACED = re.compile(f"[{_UNSPACED}]")
 WORD = re.compile(rf"[{_UNSPACED}]|{_LETTER}+(?:['’-]{_LETTER}+)*")
 """What an attack edits. In a script without spaces, each character is a word."""
 _COUNTED = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+"""What the limit counts as a word: what stands between spaces, or an unspaced character."""
 
 
 def within_share(original: Sequence[str], changed: Sequence[str], share: float) -> bool:
-    """Whether at most `share` of the words, or else one, were replaced, added or removed.
+    """Return whether at most `share` of the words, or else one, were replaced, added or removed.
 
     A word is what stands between spaces, or one character of a script that has none. In a pair,
     both texts' words count.
@@ -36,4 +37,5 @@ def within_share(original: Sequence[str], changed: Sequence[str], share: float) 
 
 
 def most_edits(text: Sequence[str], share: float) -> int:
+    """Return how many words of a text or a pair may change, which is at least one."""
     return max(1, int(share * sum(len(_COUNTED.findall(part)) for part in text) + 1e-9))

@@ -38,9 +38,9 @@ class Extent(Sparse):
         """Mostly new content for some of the patch, and sometimes a new place for all of it."""
         change, low, fresh = points - region.centre, region.box[0], self.fresh(region)
         if torch.rand(()) < 0.25:
-            return self._chosen(region, fresh, torch.rand_like(low))
+            return self._on_best_support(region, fresh, torch.rand_like(low))
         redrawn = torch.rand_like(low) < area**0.5 / 2 + 1 / region.radius.max() ** 2
-        return self._chosen(region, fresh.where(redrawn, change), change.abs())
+        return self._on_best_support(region, fresh.where(redrawn, change), change.abs())
 
     def _planes(self, values: Tensor) -> Tensor:
         """As (samples, 1, height, width), summed over channels. A vector is one row."""
