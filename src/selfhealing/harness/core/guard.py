@@ -17,7 +17,7 @@ _MOST_COPIED = 2**26
 
 
 def shard_seed(seed: int, start: int) -> int:
-    """The seed of the shard that starts at the sample `start`, wherever and whenever it runs."""
+    """Return the seed of the shard that starts at the sample `start`, wherever it runs."""
     return int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
 
 
@@ -39,35 +39,41 @@ def frozen(model: nn.Module, seed: int) -> Iterator[None]:
 
 @contextmanager
 def restored(model: nn.Module) -> Iterator[Callable[[], list[str]]]:
-    """Undo what `model` does to its own tensors. The value lists those changed so far, by name."""
-    kept = dict(model.named_buffers())
+    """Undo what `model` does to its own tensors inside the block.
+
+    It yields a function that lists the names of those changed so far.
+    """
+    watched = dict(model.named_buffers())
     if sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED:
-        kept |= model.named_parameters()
-    before = {name: each.detach().to("cpu", copy=True) for name, each in kept.items()}
+        watched |= model.named_parameters()
+    before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in watched.items()}
 
     def changed() -> list[str]:
-        now = dict(chain(model.named_buffers(), model.named_parameters()))
-        return [name for name, old in before.items() if not _same(now.get(name), old)]
+        current = dict(chain(model.named_buffers(), model.named_parameters()))
+        return [name for name, old in before.items() if not _is_unchanged(current.get(name), old)]
 
     try:
         yield changed
     finally:
         for name in changed():
             holder, _, attribute = name.rpartition(".")
-            kept[name].data = before[name].to(kept[name].device)
-            setattr(model.get_submodule(holder), attribute, kept[name])
+            watched[name].data = before[name].to(watched[name].device)
+            setattr(model.get_submodule(holder), attribute, watched[name])
 
 
-def _same(now: Tensor | None, old: Tensor) -> bool:
-    if now is None or now.shape != old.shape:
+def _is_unchanged(current: Tensor | None, old: Tensor) -> bool:
+    """Return whether a tensor still has its old values, where NaN is equal to NaN."""
+    if current is None or current.shape != old.shape:
         return False
-    found, old = now.detach().cpu().to_dense(), old.to_dense()
-    return found.equal(old) or bool(((found == old) | (found.isnan() & old.isnan())).all())
+    new, old = current.detach().cpu().to_dense(), old.to_dense()
+    return new.equal(old) or bool(((new == old) | (new.isnan() & old.isnan())).all())
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Float32 products may otherwise be rounded to 10 bits or fewer, which can change an answer.
+    """Keep float32 products at full precision inside the block.
+
+    They may otherwise be rounded to 10 bits or fewer, which can change an answer.
 
     torch has `fp32_precision` settings beside its older flags, and reading an older one
     raises an error while the two disagree. `torch.export` and `cudnn.flags` read them, so inside
@@ -79,9 +85,9 @@ def without_tf32() -> Iterator[None]:
         # Parents come first: while they are "none", each child shows its own value.
         levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
         levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-        stack.callback(_inherit_again, [(each, each.fp32_precision) for each in levels])
-        for each in levels:
-            stack.enter_context(backend_settings((each, "fp32_precision", "none")))
+        stack.callback(_inherit_again, [(level, level.fp32_precision) for level in levels])
+        for level in levels:
+            stack.enter_context(backend_settings((level, "fp32_precision", "none")))
         try:
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         except RuntimeError:  # it disagrees with "none", so it is on
@@ -93,12 +99,16 @@ def without_tf32() -> Iterator[None]:
 
 
 def _inherit_again(before: list[tuple[Any, str]]) -> None:
-    """cuDNN's default follows its parent until it is first set, and can't be set back."""
+    """Have each setting that didn't get its old value back follow its parent again.
+
+    cuDNN's default follows its parent until it is first set, and can't be set back.
+    """
     for level, precision in before:
         if level.fp32_precision != precision:
             level.fp32_precision = "none"
 
 
 def repeatable_kernels() -> AbstractContextManager[None]:
+    """Have cuDNN use deterministic kernels inside the block."""
     cudnn = torch.backends.cudnn
     return backend_settings((cudnn, "deterministic", True), (cudnn, "benchmark", False))

@@ -30,13 +30,19 @@ from selfhealing.api.text import Texts
 from selfhealing.harness.core import provenance
 
 _UNIDENTIFIED = "unidentified-"
+"""The start of the random key that stands in for the hash of what can't be identified."""
 _PLAIN = (bool, int, float, str, type(None))
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that every module has, such as its tables of hooks."""
 _VALUES_AT_ONCE = 2**23
+"""Samples are hashed in batches of about this many values."""
 
 
 def digest(*parts: Any) -> str:
-    """A hash of anything. For JSON values and tensors it never changes: stored files hold it."""
+    """Return a hash of anything.
+
+    For JSON values and tensors it never changes, since stored files hold it.
+    """
     try:
         return _hashed(_Description().of(parts))
     except (_Opaque, RecursionError) as error:
@@ -46,21 +52,21 @@ def digest(*parts: Any) -> str:
 
 
 def identified(key: str) -> bool:
-    """Whether `digest` can ever give `key` again."""
+    """Return whether `digest` can ever give `key` again."""
     return not key.startswith(_UNIDENTIFIED)
 
 
 def weights_digest(model: nn.Module) -> str:
-    """A hash of a model's named weights and buffers alone."""
+    """Return a hash of a model's named weights and buffers alone."""
     state = model.state_dict()
-    return digest({name: each for name, each in state.items() if isinstance(each, Tensor)})
+    return digest({name: value for name, value in state.items() if isinstance(value, Tensor)})
 
 
 @cache
 def package_digest() -> str:
-    """A hash of this package's source and torch's version: an upgrade recomputes results."""
+    """Return a hash of this package's source and torch's version, which an upgrade changes."""
     files = sorted(provenance.PACKAGE.rglob("*.py"))
-    return digest(str(torch.__version__), [provenance.file_digest(each) for each in files])
+    return digest(str(torch.__version__), [provenance.file_digest(file) for file in files])
 
 
 def _hashed(description: Any) -> str:
@@ -80,6 +86,7 @@ class _Description:
         self._depth = 0
 
     def of(self, part: Any) -> Any:
+        """Describe any object. One that holds itself is described as a cycle at that place."""
         if type(part) in _PLAIN:
             return part
         if isinstance(part, Tensor):
@@ -92,21 +99,22 @@ class _Description:
         return self._seen[id(part)][1]
 
     def held(self, part: Any) -> Any:
-        """A value that code can reach. A text may name a file that the code reads."""
-        if type(part) in (list, tuple) and all(type(each) is str for each in part):
-            return [self.held(each) for each in part]
-        named = type(part) is str and provenance.file_digest(part)
-        return [part, named] if named else self.of(part)
+        """Describe a value that code can reach. A text may name a file that the code reads."""
+        if type(part) in (list, tuple) and all(type(item) is str for item in part):
+            return [self.held(item) for item in part]
+        file_hash = provenance.file_digest(part) if type(part) is str else None
+        return [part, file_hash] if file_hash else self.of(part)
 
     def _value(self, part: Any) -> Any:
+        """Describe a container, bytes, an array or a path by content, and all else by a hash."""
         if type(part) in (list, tuple):
-            return [self.of(each) for each in part]
+            return [self.of(item) for item in part]
         if type(part) in (dict, OrderedDict, MappingProxyType):
             if all(type(key) is str for key in part):
-                return {key: self.of(each) for key, each in part.items()}
+                return {key: self.of(item) for key, item in part.items()}
             return ["pairs", self.of(list(part.items()))]
         if isinstance(part, set | frozenset):
-            return ["set", sorted(_hashed(self.of(each)) for each in part)]
+            return ["set", sorted(_hashed(self.of(item)) for item in part)]
         if isinstance(part, bytes | bytearray):
             return ["bytes", hashlib.sha256(part).hexdigest()]
         if isinstance(part, np.ndarray) and not part.dtype.hasobject:
@@ -116,10 +124,15 @@ class _Description:
         return _hashed(self._code(part) or self._object(part))
 
     def _code(self, part: Any) -> Any:
+        """Describe a function, a class or a Python module. Return None for anything else."""
         if isinstance(part, FunctionType):
             return self._function(part)
         if isinstance(part, CodeType):
-            return [part.co_code.hex(), part.co_names, [self.held(c) for c in part.co_consts]]
+            return [
+                part.co_code.hex(),
+                part.co_names,
+                [self.held(constant) for constant in part.co_consts],
+            ]
         if isinstance(part, MethodType):
             return self.of([part.__func__, part.__self__])
         if isinstance(part, staticmethod | classmethod):
@@ -133,17 +146,17 @@ class _Description:
     def _function(self, function: FunctionType) -> Any:
         code = function.__code__
         reached = provenance.captured(function)
-        found = [function.__qualname__, provenance.source_digest(code.co_filename)]
+        source = [function.__qualname__, provenance.source_digest(code.co_filename)]
         if not provenance.is_installed(code.co_filename):
             reached |= provenance.referred_to(function)
-            found.append(self.of(code))
-        return [found, {name: self.held(each) for name, each in reached.items()}]
+            source.append(self.of(code))
+        return [source, {name: self.held(value) for name, value in reached.items()}]
 
     def _class(self, cls: type) -> Any:
         name, file = [cls.__module__, cls.__qualname__], provenance.file_of(cls)
         if file is not None and provenance.is_installed(file):
             return [name, provenance.source_digest(file)]
-        members = {key: self.held(each) for key, each in provenance.members(cls).items()}
+        members = {key: self.held(member) for key, member in provenance.members(cls).items()}
         return [name, members, self.of(cls.__bases__)]
 
     def _object(self, part: Any) -> Any:
@@ -160,34 +173,36 @@ class _Description:
         if isinstance(part, optim.Optimizer):
             return self.of([type(part), part.defaults])
         if hasattr(type(part), "get_vocab"):  # a tokenizer, which keeps notes of its last call
-            settings = {key: each for key, each in vars(part).items() if type(each) in _PLAIN}
+            settings = {key: value for key, value in vars(part).items() if type(value) in _PLAIN}
             return [self.of(type(part)), settings, part.get_vocab()]
         return self.reduced(part)
 
     def module(self, module: nn.Module) -> Any:
+        """Describe a torch module by its code and all its attributes, apart from its mode."""
         if "_orig_mod" in module._modules:  # the wrapper that `torch.compile` returns
             return ["compiled", self.of(module._modules["_orig_mod"])]
         if isinstance(module, torch.jit.ScriptModule):
             graph = str(getattr(module, "inlined_graph", ""))
             names = sorted(set(re.findall(r'GetAttr\[name="(\w+)"', graph)) - {"training"})
-            read = [getattr(each, name, None) for each in module.modules() for name in names]
-            values = [each for each in read if not isinstance(each, nn.Module)]
+            read = [getattr(child, name, None) for child in module.modules() for name in names]
+            values = [value for value in read if not isinstance(value, nn.Module)]
             return [graph, weights_digest(module), self.of(values)]
-        fields = {name: each for name, each in vars(module).items() if name != "training"}
+        fields = {name: value for name, value in vars(module).items() if name != "training"}
         for name in fields.keys() & _BOOKKEEPING:  # hooks are keyed by a counter of the process
             if isinstance(fields[name], Mapping):
-                fields[name] = [(k if type(k) is str else 0, v) for k, v in fields[name].items()]
+                pairs = fields[name].items()
+                fields[name] = [(key if type(key) is str else 0, value) for key, value in pairs]
         if isinstance(module, torch.fx.GraphModule):
-            tensors = {name: each for name, each in fields.items() if isinstance(each, Tensor)}
-            own = [dict(module.named_buffers()), tensors, list(module.children())]
-            return [module.code, weights_digest(module), self.of(own)]
+            tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+            content = [dict(module.named_buffers()), tensors, list(module.children())]
+            return [module.code, weights_digest(module), self.of(content)]
         return [self.of(type(module)), self._attributes(fields)]
 
     def _attributes(self, fields: Mapping[str, Any]) -> Any:
-        return {name: self.held(each) for name, each in fields.items()}
+        return {name: self.held(value) for name, value in fields.items()}
 
     def reduced(self, part: Any) -> Any:
-        """What `copy` would rebuild it from, which is how an object states its content."""
+        """Describe what `copy` would rebuild `part` from, which is how it states its content."""
         if isinstance(part, weakref.ref):  # as recurrent layers keep of their own weights
             return self.of(part())
         if isinstance(part, re.Pattern):
@@ -199,12 +214,14 @@ class _Description:
         if isinstance(recipe, str):  # a global name, such as that of a cached function
             wrapped = self.of(getattr(part, "__wrapped__", None))
             return [getattr(part, "__module__", None), recipe, wrapped]
+        # Only the first two of the recipe's entries are always there.
         make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
         content = self._attributes(state) if type(state) is dict else self.of(state)
         return [self.of([make, arguments, list(items or ()), list(pairs or ())]), content]
 
 
 def _tensor(tensor: Tensor) -> list[Any]:
+    """Describe a tensor by its type, its shape and a hash of its bytes."""
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return ["lazy"]
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

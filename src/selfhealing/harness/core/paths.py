@@ -9,7 +9,7 @@ _MOST_PARTS = 32
 
 
 def short_paths(labels: Sequence[str], whole: bool = False) -> list[str]:
-    """`labels`, with as few last parts of each absolute path as keep different labels apart.
+    """Cut each absolute path in `labels` to as few last parts as keep different labels apart.
 
     With `whole`, each label is one path, whatever it holds.
     """
@@ -18,7 +18,10 @@ def short_paths(labels: Sequence[str], whole: bool = False) -> list[str]:
         def tail(path: str) -> str:
             return "/".join(_SEPARATOR.split(path)[-parts:])
 
-        return tail(label) if whole else _ABSOLUTE.sub(lambda found: tail(found[0]), label)
+        return tail(label) if whole else _ABSOLUTE.sub(lambda match: tail(match[0]), label)
 
-    tries = ([cut(label, parts) for label in labels] for parts in range(1, _MOST_PARTS))
-    return next((each for each in tries if len(set(each)) == len(set(labels))), list(labels))
+    for parts in range(1, _MOST_PARTS):
+        short = [cut(label, parts) for label in labels]
+        if len(set(short)) == len(set(labels)):
+            return short
+    return list(labels)

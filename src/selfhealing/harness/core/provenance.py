@@ -19,13 +19,13 @@ _LONGEST_PATH = 4096
 
 
 def is_installed(file: str) -> bool:
-    """Whether `file` is Python's, ours or a library's, and so not the user's own."""
+    """Return whether `file` is Python's, ours or a library's, and so not the user's own."""
     homes = (sysconfig.get_path("stdlib") + os.sep, f"{PACKAGE}{os.sep}", "<frozen ")
     return file.startswith(homes) or not _LIBRARY_FOLDERS.isdisjoint(Path(file).parts)
 
 
 def file_of(cls: type) -> str | None:
-    """The file of the class's module. Built-in modules count as files of Python's library."""
+    """Return the file of the class's module. Built-in modules count as Python's library."""
     if cls.__module__ in sys.builtin_module_names:
         return "<frozen builtin>"
     home = sys.modules.get(cls.__module__) or sys.modules.get(cls.__module__.partition(".")[0])
@@ -33,14 +33,14 @@ def file_of(cls: type) -> str | None:
 
 
 def file_digest(path: str | Path) -> str | None:
-    """A hash of the file's bytes, or None if `path` names no file that can be read."""
+    """Return a hash of the file's bytes, or None if `path` names no file that can be read."""
     with suppress(OSError, ValueError):
         if len(str(path)) < _LONGEST_PATH and Path(path).is_file():
-            found = hashlib.sha256()
+            hasher = hashlib.sha256()
             with Path(path).open("rb") as file:
                 while block := file.read(2**20):
-                    found.update(block)
-            return found.hexdigest()
+                    hasher.update(block)
+            return hasher.hexdigest()
     return None
 
 
@@ -48,62 +48,77 @@ _installed_digest = cache(file_digest)
 
 
 def source_digest(file: str | None) -> str | None:
+    """Return a hash of a Python source file, or None for any other file and for our own."""
     if file is None or not file.endswith(".py") or file.startswith(str(PACKAGE)):
         return None
     return _installed_digest(file) if is_installed(file) else file_digest(file)
 
 
 def captured(function: FunctionType) -> dict[str, Any]:
-    """A function's default arguments and the variables of its closure."""
-    found = {f"default {n}": each for n, each in enumerate(function.__defaults__ or ())}
-    found |= {f"default {name}": each for name, each in (function.__kwdefaults__ or {}).items()}
+    """Return a function's default arguments and the variables of its closure."""
+    values = {
+        f"default {position}": value for position, value in enumerate(function.__defaults__ or ())
+    }
+    values |= {f"default {name}": value for name, value in (function.__kwdefaults__ or {}).items()}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a variable that has no value yet
-            found[name] = cell.cell_contents
-    return found
+            values[name] = cell.cell_contents
+    return values
 
 
 def referred_to(function: FunctionType) -> dict[str, Any]:
-    """The globals that a function reads, its imports, and what it takes from the user's modules."""
-    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
-    names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-    found = {f"attribute {name}": each for name, each in vars(function).items()}
-    for step in steps:
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
-            found[step.argval] = function.__globals__[step.argval]
-        elif step.opname == "IMPORT_NAME":
+    """Return a function's globals and imports, and what it takes from the user's modules."""
+    instructions = [
+        instruction
+        for code in _with_nested_code(function.__code__)
+        for instruction in dis.get_instructions(code)
+    ]
+    names = sorted(
+        {name for code in _with_nested_code(function.__code__) for name in code.co_names}
+    )
+    referents = {f"attribute {name}": value for name, value in vars(function).items()}
+    for instruction in instructions:
+        if (
+            instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            and instruction.argval in function.__globals__
+        ):
+            referents[instruction.argval] = function.__globals__[instruction.argval]
+        elif instruction.opname == "IMPORT_NAME":
             package = function.__globals__.get("__package__")
-            for name in (step.argval, f".{step.argval}"):
+            for name in (instruction.argval, f".{instruction.argval}"):
                 with suppress(Exception):  # the function meets the same fault, if it gets there
-                    found[f"import {name}"] = import_module(name, package)
-    modules = [each for each in (found | captured(function)).values() if _is_own_module(each)]
+                    referents[f"import {name}"] = import_module(name, package)
+    modules = [
+        value for value in (referents | captured(function)).values() if _is_users_module(value)
+    ]
     for module in modules:  # which grows by the submodules that are reached
         for name in (name for name in names if name in vars(module)):
-            found[f"{module.__name__}.{name}"] = each = vars(module)[name]
-            if _is_own_module(each) and each not in modules:
-                modules.append(each)
-    return found
+            value = vars(module)[name]
+            referents[f"{module.__name__}.{name}"] = value
+            if _is_users_module(value) and value not in modules:
+                modules.append(value)
+    return referents
 
 
 def members(cls: type) -> dict[str, Any]:
-    """The methods and class attributes that were written in a class's body."""
+    """Return the methods and class attributes that were written in a class's body."""
     return {
-        name: each
-        for name, each in vars(cls).items()
-        if (isinstance(each, FunctionType) or not name.startswith("__"))
-        and type(each).__module__ != "_abc"
+        name: member
+        for name, member in vars(cls).items()
+        if (isinstance(member, FunctionType) or not name.startswith("__"))
+        and type(member).__module__ != "_abc"
     }
 
 
-def _is_own_module(value: Any) -> bool:
+def _is_users_module(value: Any) -> bool:
     if not isinstance(value, ModuleType):
         return False
     places = [getattr(value, "__file__", None), *getattr(value, "__path__", ())]
     return any(place and not is_installed(place) for place in places)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _nested(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested_code(constant)

@@ -12,7 +12,10 @@ from scipy import stats
 from torch import Tensor
 
 CONFIDENCE = 0.95
-_MOST_PAIRS, _RESAMPLES = 200, 400
+_MOST_PAIRS = 200
+"""The most pairs of timings behind a ratio."""
+_RESAMPLES = 400
+"""The bootstrap's number of resamples."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,12 @@ class Interval:
 
     @staticmethod
     def of_mean(values: Tensor, least: float = -inf, most: float = inf) -> "Interval":
-        """Student's interval, cut to the range that the mean is known to lie in."""
+        """Return Student's interval, cut to the range that the mean is known to lie in."""
         values = values.cpu().double()
         n, mean = len(values), float(values.mean())
         quantile = float(stats.t.ppf((1 + CONFIDENCE) / 2, max(1, n - 1)))
-        half = quantile * float(values.std()) / sqrt(n) if n > 1 else abs(mean)
-        return Interval(mean, max(least, mean - half), min(most, mean + half), n)
+        half_width = quantile * float(values.std()) / sqrt(n) if n > 1 else abs(mean)
+        return Interval(mean, max(least, mean - half_width), min(most, mean + half_width), n)
 
     def __str__(self) -> str:
         return f"{self.value:.3g} [{self.low:.3g}, {self.high:.3g}]"
@@ -46,20 +49,22 @@ class Share(Interval):
 
     @classmethod
     def of(cls, successes: Tensor) -> "Share":
-        """Wilson's interval, from a value per sample: 0 or 1, or a random model's success rate.
+        """Return Wilson's interval, from a 0, a 1 or a random model's success rate per sample.
 
         Rates vary less than coin flips with the same mean, so the interval still covers.
         SciPy's own takes whole counts only.
         """
         n, p = len(successes), float(successes.cpu().double().mean())
-        pull = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) ** 2 / n
-        centre = (p + pull / 2) / (1 + pull)
-        half = sqrt(pull * p * (1 - p) + pull**2 / 4) / (1 + pull)
-        return cls(p, min(p, max(0.0, centre - half)), max(p, min(1.0, centre + half)), n)
+        z2_over_n = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) ** 2 / n
+        centre = (p + z2_over_n / 2) / (1 + z2_over_n)
+        half_width = sqrt(z2_over_n * p * (1 - p) + z2_over_n**2 / 4) / (1 + z2_over_n)
+        return cls(
+            p, min(p, max(0.0, centre - half_width)), max(p, min(1.0, centre + half_width)), n
+        )
 
     @classmethod
     def resampled(cls, statistic: Callable[[Tensor], float], n: int) -> "Share":
-        """The bootstrap interval of `statistic`, a function of which of the `n` rows it is on."""
+        """Return the bootstrap interval of `statistic`, a function of some of the `n` rows."""
         drawn = torch.from_numpy(np.random.default_rng(0).choice(n, (_RESAMPLES, n)))
         tail, value = (1 - CONFIDENCE) / 2, statistic(torch.arange(n))
         low, high = np.quantile([statistic(rows) for rows in drawn], [tail, 1 - tail]).tolist()
@@ -80,7 +85,7 @@ class Comparison:
 
     @classmethod
     def of(cls, before: Tensor, after: Tensor) -> "Comparison":
-        """From a value per sample: 0 or 1, or a rate of success."""
+        """Run the test on a value per sample: 0 or 1, or a rate of success."""
         before, after = _outcomes(before), _outcomes(after)
         gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
         p_value = float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
@@ -92,32 +97,39 @@ class Comparison:
 
 
 def _outcomes(rates: Tensor) -> Tensor:
-    """A test needs outcomes. Each place always gets the same draw, so equal rates never differ."""
+    """Draw a success or a failure from each rate, since the test needs outcomes.
+
+    Each place always gets the same draw, so equal rates never differ.
+    """
     return rates > torch.rand(len(rates), generator=torch.Generator().manual_seed(0))
 
 
 def unpaired(before: Interval, after: Interval) -> float:
-    """The p-value of Welch's test, from two estimates and the widths of their intervals."""
+    """Return the p-value of Welch's test, from two estimates and the widths of their intervals."""
     if min(before.n, after.n) < 2:
         return 1.0
-    spreads = [
-        max(each.high - each.value, each.value - each.low)
-        * sqrt(each.n)
-        / stats.t.ppf((1 + CONFIDENCE) / 2, each.n - 1)
-        for each in (before, after)
-    ]
-    if not any(spreads):
+    std_before, std_after = _implied_std(before), _implied_std(after)
+    if not (std_before or std_after):
         return float(before.value == after.value)
-    first, second = (before.value, spreads[0], before.n), (after.value, spreads[1], after.n)
-    return float(stats.ttest_ind_from_stats(*first, *second, equal_var=False).pvalue)
+    test = stats.ttest_ind_from_stats(
+        before.value, std_before, before.n, after.value, std_after, after.n, equal_var=False
+    )
+    return float(test.pvalue)
+
+
+def _implied_std(interval: Interval) -> float:
+    """Return the standard deviation at which Student's interval is as wide as its wider side."""
+    half_width = max(interval.high - interval.value, interval.value - interval.low)
+    quantile = stats.t.ppf((1 + CONFIDENCE) / 2, interval.n - 1)
+    return float(half_width * sqrt(interval.n) / quantile)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's adjustment, which allows for the number of tests whatever their dependence."""
+    """Adjust p-values by Holm's method, for the number of tests, whatever their dependence."""
     order, adjusted = np.argsort(p_values), np.empty(len(p_values))
     scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
     adjusted[order] = np.maximum.accumulate(scaled).clip(max=1)
-    return [float(each) for each in adjusted]
+    return [float(p_value) for p_value in adjusted]
 
 
 def p_text(p_value: float) -> str:
@@ -125,13 +137,13 @@ def p_text(p_value: float) -> str:
 
 
 def time_ratio(first: Callable[[], object], second: Callable[[], object], seconds: float) -> float:
-    """`first`'s time over `second`'s: the median of alternating pairs, for about `seconds`."""
+    """Return `first`'s time over `second`'s: the median of pairs timed for about `seconds`."""
 
     def timed(work: Callable[[], object]) -> float:
         start = perf_counter()
         work()
         return perf_counter() - start
 
-    fitting = int(seconds / (timed(first) + timed(second)))  # this first pair also warms up
-    pairs = min(_MOST_PAIRS, max(3, fitting)) if fitting else 1
+    affordable = int(seconds / (timed(first) + timed(second)))  # this first pair also warms up
+    pairs = min(_MOST_PAIRS, max(3, affordable)) if affordable else 1
     return median(timed(first) / timed(second) for _ in range(pairs))

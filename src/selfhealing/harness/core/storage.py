@@ -21,6 +21,7 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.harness.core.identity import digest
 
 PARTIAL = ".partial"
+"""The suffix of a file that is still being written."""
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -58,23 +59,27 @@ def write_result(path: Path, content: bytes, ours: bool, overwrite: bool = False
             if not ours:
                 raise InputError(f"{path} exists and isn't ours: name another file, or overwrite")
             names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
-            kept = path.rename(next(each for each in names if not each.exists()))
+            earlier = path.rename(next(name for name in names if not name.exists()))
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
-        warnings.warn(f"the earlier {path.name} is kept as {kept}", stacklevel=1)
+        warnings.warn(f"the earlier {path.name} is kept as {earlier}", stacklevel=1)
     write_atomically(path, content)
 
 
 def starts_with_mark(path: Path, mark: str) -> bool:
-    """Whether `mark` is near the start of the file, as it is in those that we write."""
+    """Return whether `mark` is near the start of the file, as it is in those that we write."""
     with suppress(OSError), path.open("rb") as file:
         return mark.encode() in file.read(400)
     return False
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors whose names start with `prefix`, without it."""
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    """Return the tensors whose names start with `prefix`, without that prefix."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,10 @@ class Record:
     notes: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
-        tensors = {name: t.detach().cpu().contiguous().clone() for name, t in self.tensors.items()}
+        tensors = {
+            name: tensor.detach().cpu().contiguous().clone()
+            for name, tensor in self.tensors.items()
+        }
         notes = json.dumps(self.notes)
         metadata = {"selfhealing": notes, "checksum": digest(tensors, notes)}
         write_atomically(path, safetensors.torch.save(tensors, metadata))
@@ -94,15 +102,15 @@ class Record:
         """Write where a user asks. Only an earlier file of this kind, with `note`, is replaced."""
         file, replaceable = Path(path).expanduser(), False
         with suppress(InputError):
-            replaceable = (
-                not (file.is_file() and file.stat().st_size) or note in self.read(file).notes
-            )
+            has_content = file.is_file() and file.stat().st_size > 0
+            replaceable = not has_content or note in self.read(file).notes
         if not replaceable:
             raise InputError(f"{path} exists and holds something else: name another file")
         self.write(file)
 
     @classmethod
     def read(cls, path: Path) -> "Record":
+        """Read a file that we wrote, and check its checksum."""
         try:
             with safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}
@@ -145,15 +153,18 @@ class Store:
     workers: Workers | None = None
 
     def within(self, *inputs: Any) -> "Store":
-        """The store for work that also depends on `inputs`, which are hashed by content."""
+        """Return the store for work that also depends on `inputs`, which are hashed by content."""
         return self if self.folder is None else replace(self, scope=digest(self.scope, inputs))
 
     def fetch(self, compute: Callable[[], Record], *inputs: Any) -> Record:
-        """The shard for `inputs`. It is computed in this process if it is missing or damaged."""
-        return _fetched(compute, self._path(inputs))
+        """Return the shard for `inputs`, computed in this process if it is missing or damaged."""
+        return _read_or_compute(compute, self._path(inputs))
 
     def start_all(self, jobs: Sequence[Job], label: str) -> Callable[[], Iterator[Finished]]:
-        """Hand the missing shards to the workers, if any. The result collects them in order."""
+        """Hand the missing shards to the workers, if any.
+
+        Return a function that collects all the shards in order.
+        """
         placed = [(compute, self._path(inputs)) for compute, inputs in jobs]
         for compute, path in placed:
             if self.workers and path and not path.exists():
@@ -163,9 +174,9 @@ class Store:
             for compute, path in track(placed, label):
                 if self.workers and path:
                     self.workers.wait(path)
-                read = partial(_fetched, compute, path)
-                again = read if path else cache(read)
-                yield again(), again
+                read = partial(_read_or_compute, compute, path)
+                read_again = read if path else cache(read)
+                yield read_again(), read_again
 
         return collect
 
@@ -173,10 +184,12 @@ class Store:
         return [record for record, _ in self.start_all(jobs, label)()]
 
     def _path(self, inputs: Sequence[Any]) -> Path | None:
-        return self.folder and self.folder / f"{self.within(*inputs).scope[:40]}.safetensors"
+        if self.folder is None:
+            return None
+        return self.folder / f"{self.within(*inputs).scope[:40]}.safetensors"
 
 
-def _fetched(compute: Callable[[], Record], path: Path | None) -> Record:
+def _read_or_compute(compute: Callable[[], Record], path: Path | None) -> Record:
     if path is None:
         return compute()
     with suppress(InputError):

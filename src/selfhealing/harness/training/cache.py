@@ -22,7 +22,7 @@ from selfhealing.harness.training.checkpoints import checkpointing
 
 
 def cache_folder() -> Path:
-    """The folder that `SELFHEALING_CACHE` names, or else the platform's cache."""
+    """Return the folder that `SELFHEALING_CACHE` names, or else the platform's cache."""
     named = os.environ.get("SELFHEALING_CACHE")
     return Path(named).expanduser() if named else user_cache_path("selfhealing")
 
@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 def prepared_model(
     architecture: Model, trainer: Trainer | None, data: Splits, seed: int, device: torch.device
 ) -> nn.Module:
-    """The model in eval mode on `device`, trained if there is a trainer."""
+    """Build the model on `device`, train it if there is a trainer, and put it in eval mode."""
     with seeded(seed):
         model = architecture.build(data).to(device)
     if trainer is not None:

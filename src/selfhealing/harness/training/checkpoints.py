@@ -56,8 +56,12 @@ class _CheckpointFolder:
     opened: list[Path] = field(default_factory=list)
 
     def open(self, model: nn.Module, work: Any, start: Any) -> Checkpoint:
-        with _without_trained_weights(model) if self.any_start else nullcontext(start) as known:
-            content = (self.inputs, work, model, known)
+        with (
+            _without_trained_weights(model)
+            if self.any_start
+            else nullcontext(start) as start_identity
+        ):
+            content = (self.inputs, work, model, start_identity)
             key = digest(package_digest(), placement(model)[0].type, content)
         self.opened.append(self.folder / f"{key[:40]}.checkpoint")
         return _CheckpointFile(self.opened[-1])
@@ -65,15 +69,15 @@ class _CheckpointFolder:
 
 @contextmanager
 def _without_trained_weights(model: nn.Module) -> Iterator[list[list[int]]]:
-    """Empty the weights that training replaces, and give their shapes."""
-    weights = [(each, each.data) for each in model.parameters() if each.requires_grad]
+    """Empty the weights that training replaces inside the block, and yield their shapes."""
+    weights = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
     try:
-        for each, values in weights:
-            each.data = values.new_zeros(0)
+        for weight, values in weights:
+            weight.data = values.new_zeros(0)
         yield [list(values.shape) for _, values in weights]
     finally:
-        for each, values in weights:
-            each.data = values
+        for weight, values in weights:
+            weight.data = values
 
 
 @dataclass
@@ -99,18 +103,20 @@ class _CheckpointFile:
 
 
 def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON, with its tensors moved to `tensors`."""
+    """Return `value` as JSON, with its tensors moved to `tensors`."""
     if isinstance(value, Tensor):
-        tensors[name := str(len(tensors))] = value
+        name = str(len(tensors))
+        tensors[name] = value
         return {"tensor": name}
     if isinstance(value, Mapping):  # as pairs, since an optimiser's keys are numbers
-        return {"pairs": [[name, _packed(each, tensors)] for name, each in value.items()]}
-    return [_packed(each, tensors) for each in value] if isinstance(value, list | tuple) else value
+        return {"pairs": [[name, _packed(item, tensors)] for name, item in value.items()]}
+    return [_packed(item, tensors) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _unpacked(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Undo `_packed`."""
     if isinstance(value, dict) and "tensor" in value:
         return tensors[value["tensor"]]
     if isinstance(value, dict):
-        return {name: _unpacked(each, tensors) for name, each in value["pairs"]}
-    return [_unpacked(each, tensors) for each in value] if isinstance(value, list) else value
+        return {name: _unpacked(item, tensors) for name, item in value["pairs"]}
+    return [_unpacked(item, tensors) for item in value] if isinstance(value, list) else value
