@@ -54,8 +54,14 @@ def register_attacks() -> Iterator[Ref]:
         heavy=True,
     )
     for name, target, summary in _THROUGH_TEXTATTACK:
-        needs = ("textattack",), extra("textattack")
-        yield Ref(name, f"{__name__}.text.{target}", f"Texts: {summary}", *needs, heavy=True)
+        yield Ref(
+            name,
+            f"{__name__}.text.{target}",
+            f"Texts: {summary}",
+            needs=("textattack",),
+            install=extra("textattack"),
+            heavy=True,
+        )
 
 
 @hookimpl

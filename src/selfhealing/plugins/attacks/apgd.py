@@ -12,6 +12,11 @@ from selfhealing.api.options import Plugin
 from selfhealing.api.threat import Region, per_sample
 from selfhealing.plugins.attacks.steps import Best
 
+_STEP_WEIGHT = 0.75
+"""The weight of the new step beside the previous move, as published."""
+_LEAST_RISING = 0.75
+"""The step halves unless more than this share of a period's steps raised the loss, as published."""
+
 
 class APGD(Plugin):
     """A run on cross-entropy, then one per rival class on the samples that are left.
@@ -32,43 +37,54 @@ class APGD(Plugin):
         rivals = target.criterion.rivals(target.scores(region.centre), labels, self.targets)
         for restart in range(self.restarts):
             for goal in (Goal(labels), *(Goal(labels, rival) for rival in rivals.T)):
-                rows = (best.values <= 0).nonzero()[:, 0]
+                rows = best.unbroken()
                 if len(rows):
-                    found = self._run(target, region[rows], goal[rows], restart > 0)
-                    best.offer_at(rows, found.points, found.values)
+                    worst = self._run(target, region[rows], goal[rows], restart > 0)
+                    best.offer_at(rows, worst.points, worst.values)
         return best.points
 
     def _run(self, target: Target, region: Region, goal: Goal, at_random: bool) -> Best:
+        """Make one run, and return the points with the highest margin on its way."""
         if at_random:
             points = region.random()
         else:
-            points = region.furthest(target.gradient(region.centre, goal)[1])
-        worst, peak, criterion = Best(points), Best(points), target.criterion
+            _, gradient = target.gradient(region.centre, goal)
+            points = region.furthest(gradient)
+        criterion = target.criterion
+        by_margin, by_loss = Best(points), Best(points)
         previous, size = points, torch.full_like(region.radius, 2.0)
         halved = torch.ones_like(size, dtype=torch.bool)
         for begin, end in pairwise(_checkpoints(self.steps)):
-            rises, record, last = torch.zeros_like(size), peak.values, peak.values
+            rises = torch.zeros_like(size)
+            best_loss_before = last_loss = by_loss.values
             for _ in range(begin, end):
                 scores, gradient = target.gradient(points, goal)
                 loss = criterion.loss(scores, goal)
-                worst.offer(points, criterion.margin(scores, goal.labels))
-                peak.offer(points, loss)
-                rises, last = rises + (loss > last), loss
+                by_margin.offer(points, criterion.margin(scores, goal.labels))
+                by_loss.offer(points, loss)
+                rises = rises + (loss > last_loss)
+                last_loss = loss
                 step = per_sample(size, points) * region.direction(points, gradient)
-                ahead = region.project(points + step) - points
-                moved = points + 0.75 * ahead + 0.25 * (points - previous)
+                step = region.project(points + step) - points
+                moved = points + _STEP_WEIGHT * step + (1 - _STEP_WEIGHT) * (points - previous)
                 previous, points = points, region.project(moved)
-            halved = (rises <= 0.75 * (end - begin)) | (~halved & (peak.values <= record))
+            oscillating = rises <= _LEAST_RISING * (end - begin)
+            stalled = ~halved & (by_loss.values <= best_loss_before)
+            halved = oscillating | stalled
             size = torch.where(halved, size / 2, size)
-            worst.offer(points, criterion.margin(target.scores(points), goal.labels))
-            points = torch.where(per_sample(halved, points), peak.points, points)
-        return worst
+            by_margin.offer(points, criterion.margin(target.scores(points), goal.labels))
+            points = torch.where(per_sample(halved, points), by_loss.points, points)
+        return by_margin
 
 
 def _checkpoints(steps: int) -> Iterator[int]:
-    """Periods of 22% of the steps, shrinking by 3 points each time, down to 6%."""
+    """Yield the steps at which the step size may halve.
+
+    The periods between them start at 22% of the steps, and shrink by 3 points each time, to 6%.
+    """
     done, share = 0, 0.22
     while done < steps:
         yield done
-        done, share = done + max(1, round(share * steps)), max(0.06, share - 0.03)
+        done += max(1, round(share * steps))
+        share = max(0.06, share - 0.03)
     yield steps

@@ -39,7 +39,7 @@ class AutoAttack(Plugin):
         if min(model.inputs.shape[2:]) < 3:  # its Square needs room for a patch
             attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "square"]
         with torch.enable_grad():
-            found, _ = attack.run_standard_evaluation(
+            adversarial, _ = attack.run_standard_evaluation(
                 model.inputs, labels, batch_size=target.counter.batch_size
             )
-        return region.project(model.restored(found.detach()))
+        return region.project(model.restored(adversarial.detach()))

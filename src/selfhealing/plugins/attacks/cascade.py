@@ -121,18 +121,18 @@ class _Search:
 
     def run(self, plan: Schedule) -> None:
         """Make the untargeted run, and take its survivors through the rounds."""
-        everyone = torch.arange(len(self.labels), device=self.labels.device)
-        self._climb(everyone, self.untargeted, None, Round(0, plan.opening))
-        alive = everyone[self.best.values <= 0]
+        all_rows = torch.arange(len(self.labels), device=self.labels.device)
+        self._climb(all_rows, self.untargeted, None, Round(0, plan.opening))
+        alive = all_rows[self.best.values <= 0]
         if not len(alive):
             return
         criterion = self.target.criterion
         if not criterion.decisive:  # every sample has further to go, so all get a long run
-            self._climb(everyone, self.untargeted, self.best.points, Round(0, 4 * plan.opening))
+            self._climb(all_rows, self.untargeted, self.best.points, Round(0, 4 * plan.opening))
             return
         rivals = criterion.rivals(self.clean[alive], self.labels[alive], plan.rivals)
-        room = _MOST_VALUES // (self.region.centre[0].numel() * max(1, rivals.shape[1]))
-        for part in torch.arange(len(alive), device=alive.device).split(max(1, room)):
+        samples_at_once = _MOST_VALUES // (self.region.centre[0].numel() * max(1, rivals.shape[1]))
+        for part in torch.arange(len(alive), device=alive.device).split(max(1, samples_at_once)):
             self._rounds(plan, alive[part], rivals[part])
 
     def _rounds(self, plan: Schedule, alive: Tensor, rivals: Tensor) -> None:
@@ -156,9 +156,10 @@ class _Search:
                 if not len(chosen):
                     break
                 chosen = chosen.repeat(max(1, stage.restarts))
-                start = (
-                    self._diverse_starts(rows[chosen]) if stage.restarts else pairs.points[chosen]
-                )
+                if stage.restarts:
+                    start = self._diverse_starts(rows[chosen])
+                else:
+                    start = pairs.points[chosen]
                 points, values = self._climb(rows[chosen], goal[chosen], start, stage)
                 before = pairs.values[chosen]
                 if stage.precise:  # its first point was the pair's best, now valued exactly
@@ -180,15 +181,16 @@ class _Search:
             if rival is not None:
                 scores = self.target.scores(start)
                 ranked = self.target.criterion.rivals(scores, goal.labels, rival + 1)
-                goal = Goal(goal.labels, ranked[:, -1]) if ranked.shape[1] else goal
+                if ranked.shape[1]:
+                    goal = Goal(goal.labels, ranked[:, -1])
             points, _ = climb(self.target, self.region[rows], goal, start, steps, 0.3)
             self.best.offer_at(rows, points, self.target.margins(points, goal.labels))
 
     def _hopeful_pairs(
-        self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, most: float
+        self, rows: Tensor, gap: Tensor, rise: Tensor, gain: Tensor, allowed_gap: float
     ) -> Tensor:
         """Return the unbroken pairs that are near, or whose last round suggests they will be."""
-        hopeful = (gap <= most * rise) | (gap <= 2 * gain)
+        hopeful = (gap <= allowed_gap * rise) | (gap <= 2 * gain)
         return (hopeful & (self.best.values[rows] <= 0)).nonzero()[:, 0]
 
     def _diverse_starts(self, rows: Tensor) -> Tensor:
@@ -196,8 +198,8 @@ class _Search:
         region, classes = self.region[rows], self.clean.shape[1]
         random_class = torch.randint_like(rows, classes)
         rival = (random_class + torch.randint_like(rows, 1, classes)) % classes
-        plain = replace(self.target.rough, criterion=Classes())
-        _, gradient = plain.gradient(region.random(), Goal(random_class, rival))
+        class_view = replace(self.target.rough, criterion=Classes())
+        _, gradient = class_view.gradient(region.random(), Goal(random_class, rival))
         return region.project((region.furthest(gradient) + region.random()) / 2)
 
     def _climb(
@@ -207,7 +209,8 @@ class _Search:
         target = self.target if stage.precise else self.target.rough
         steps = stage.steps * self.region.norm.slowness
         points, values = climb(target, self.region[rows], goal, start, steps, stage.size)
-        if target is not self.target and (crossed := values > 0).any():
+        crossed = values > 0
+        if target is not self.target and crossed.any():
             exact = self.target.margins(points[crossed], goal.labels[crossed])
             values[crossed] = exact.to(self.best.values)
         self.best.offer_at(rows, points, values)

@@ -36,24 +36,24 @@ def climb(
     size *= region.norm.longest_step
 
     def work(rows: slice) -> tuple[Tensor, Tensor]:
-        part, aim = region[rows], goal[rows]
+        part, part_goal = region[rows], goal[rows]
         points = part.centre if start is None else start[rows]
         best, velocity, ball = Best(points), torch.zeros_like(points), part
         for step in range(steps):
-            scores, gradient = target.gradient(points, aim)
+            scores, gradient = target.gradient(points, part_goal)
             if ball is part:  # a point of a widened ball isn't allowed
-                best.offer(points, progress(target, scores, aim))
-            wider = widening * max(0, 1 - step / (_NARROWED_BY * steps))
-            ball = part.resized(1 + wider) if wider else part
+                best.offer(points, progress(target, scores, part_goal))
+            extra_radii = widening * max(0, 1 - step / (_NARROWED_BY * steps))
+            ball = part.resized(1 + extra_radii) if extra_radii else part
             velocity = blended(velocity, gradient, part)
             if start is None and not step:
                 points = ball.furthest(gradient)
             else:
                 points = ball.ascend(points, velocity, size * (1 + cos(pi * step / steps)) / 2)
-        last = progress(target, target.scores(points), aim)
+        last_values = progress(target, target.scores(points), part_goal)
         if target.draws > 1:  # the best of many noisy values is merely the luckiest
-            return points, last.to(best.values)
-        best.offer(points, last)
+            return points, last_values.to(best.values)
+        best.offer(points, last_values)
         return best.points, best.values
 
     points, values = target.counter.batched(len(region), work)

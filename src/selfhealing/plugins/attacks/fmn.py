@@ -16,6 +16,10 @@ from selfhealing.plugins.attacks.steps import Best, blended, needs_classes
 
 _SCREENED = 9
 """The leading wrong classes among which the nearest are looked for."""
+_SETTLED_BY = 0.85
+"""The share of a run in which the direction settles, which leaves the rest to the radius alone."""
+_OVERSHOOT, _MORE_OVERSHOOT = 1.0003, 0.003
+"""The radius aims past the boundary by this factor, and by more if the last step fell short."""
 
 
 class FMN(Plugin):
@@ -51,7 +55,8 @@ class FMN(Plugin):
         )
         distances = []
         for rival in ranked.T:
-            scores, gradient = target.rough.gradient(region.centre, goal := Goal(labels, rival))
+            goal = Goal(labels, rival)
+            scores, gradient = target.rough.gradient(region.centre, goal)
             distances.append(-goal(scores) / region.size(gradient, dual=True).clamp(min=1e-30))
         return ranked.gather(1, torch.stack(distances, 1).argsort(1)[:, : self.targets])
 
@@ -64,8 +69,7 @@ class FMN(Plugin):
             wrong, distance = margin(scores, goal.labels) > 0, region.distance(points)
             best.offer(points, torch.where(wrong, -distance, -torch.inf))
             has_example = has_example | wrong
-            # The direction settles first, which leaves the last steps to the radius alone.
-            fade = (1 + cos(pi * min(1, step / (0.85 * steps)))) / 2
+            fade = (1 + cos(pi * min(1, step / (_SETTLED_BY * steps)))) / 2
             if not step:
                 radius = _radius(region, distance, -goal(scores), region.size(gradient, dual=True))
                 leap = replace(region, radius=radius).furthest(gradient)
@@ -74,15 +78,13 @@ class FMN(Plugin):
             change = points - region.centre
             slope = (gradient * change).flatten(1).sum(1) / distance.clamp(min=1e-30)
             radius = _radius(region, distance, -goal(scores), slope)
-            # Aim past the boundary, by more whenever the last step fell short of it.
-            ball = replace(region, radius=radius * (1.0003 + 0.003 * ~wrong))
-            grown = region.centre + change * per_sample(
-                ball.radius / distance.clamp(min=1e-30), change
-            )
+            overshoot = _OVERSHOOT + _MORE_OVERSHOOT * ~wrong
+            ball = replace(region, radius=radius * overshoot)
+            growth = per_sample(ball.radius / distance.clamp(min=1e-30), change)
+            rescaled = region.centre + change * growth
             velocity = blended(velocity, gradient, region)
-            points = ball.project(
-                grown + region.norm.longest_step * fade * ball.direction(points, velocity)
-            )
+            turn = region.norm.longest_step * fade * ball.direction(points, velocity)
+            points = ball.project(rescaled + turn)
 
 
 def _radius(region: Region, distance: Tensor, gap: Tensor, slope: Tensor) -> Tensor:

@@ -29,12 +29,14 @@ class UnitImages(nn.Module):
         self.target, self.region = target, region
         self.low, self.span = region.bounds[0], float(region.bounds[1] - region.bounds[0])
         self.eps = float(region.radius.max()) / (self.span if region.norm.order else 1)
-        self.targeted, shape = isinstance(target.criterion, Targeted), region.centre.shape
+        self.targeted = isinstance(target.criterion, Targeted)
         unit = ((region.centre - self.low) / self.span).float()
-        self.inputs = unit.reshape(len(region), -1, *(1, *shape[1:])[-2:])
+        last_two_axes = (1, *region.centre.shape[1:])[-2:]  # a vector is an image of height 1
+        self.inputs = unit.reshape(len(region), -1, *last_two_axes)
         self.eval()
 
     def restored(self, unit: Tensor) -> Tensor:
+        """Return images from 0 to 1 in the range and the shape of the real inputs."""
         centre = self.region.centre
         return (unit * self.span + self.low).reshape(-1, *centre.shape[1:]).to(centre)
 
@@ -56,7 +58,7 @@ class _Foreign(Plugin):
     """Arguments for that class. The budget comes from the threat."""
 
     @model_validator(mode="after")
-    def _known(self) -> "_Foreign":
+    def _check_names(self) -> "_Foreign":
         names = [name for name in dir(import_module(self.library)) if name[0].isupper()]
         if self.attack not in names:
             raise unknown("attack", self.attack, names)
@@ -70,14 +72,15 @@ class _Foreign(Plugin):
         return getattr(import_module(self.library), self.attack)
 
     def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Run the library's attack on one batch, and return its examples."""
         raise NotImplementedError
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
         model = UnitImages(target, region)
-        (found,) = target.counter.batched(
+        (adversarial,) = target.counter.batched(
             len(region), lambda rows: [self.run(model, model.inputs[rows], labels[rows]).detach()]
         )
-        return region.project(model.restored(found))
+        return region.project(model.restored(adversarial))
 
 
 class Foolbox(_Foreign):
@@ -89,12 +92,12 @@ class Foolbox(_Foreign):
         attack, norm = self.factory(**self.options), model.region.norm
         if attack.distance.p != norm.order:
             raise InputError(f"{self.attack} works in another norm than the threat's {norm}")
-        wrapped = import_module("foolbox").PyTorchModel(model, (0, 1), device=inputs.device)
-        aim = (
-            import_module("foolbox").TargetedMisclassification(labels) if model.targeted else labels
-        )
-        found: Tensor = attack(wrapped, inputs, aim, epsilons=model.eps if norm.order else None)[1]
-        return found
+        foolbox = import_module("foolbox")
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=inputs.device)
+        criterion = foolbox.TargetedMisclassification(labels) if model.targeted else labels
+        eps = model.eps if norm.order else None
+        clipped: Tensor = attack(wrapped, inputs, criterion, epsilons=eps)[1]
+        return clipped
 
 
 class TorchAttacks(_Foreign):
@@ -103,16 +106,19 @@ class TorchAttacks(_Foreign):
     library = "torchattacks"
 
     def run(self, model: UnitImages, inputs: Tensor, labels: Tensor) -> Tensor:
-        known = signature(self.factory).parameters
-        given = {"eps": model.eps, "norm": model.region.norm.capitalize()}
-        given["n_classes"] = model.target.scores(model.region.centre[:1]).shape[1]
-        if "alpha" in known and "eps" in known:  # its default step suits only its default budget
-            given["alpha"] = known["alpha"].default * model.eps / known["eps"].default
+        parameters = signature(self.factory).parameters
+        from_threat = {"eps": model.eps, "norm": model.region.norm.capitalize()}
+        from_threat["n_classes"] = model.target.scores(model.region.centre[:1]).shape[1]
+        if (
+            "alpha" in parameters and "eps" in parameters
+        ):  # its default step suits only its default budget
+            from_threat["alpha"] = (
+                parameters["alpha"].default * model.eps / parameters["eps"].default
+            )
         model.anchor = nn.Parameter(inputs.new_zeros(0))  # from which it takes the device
-        attack = self.factory(
-            model, **{k: v for k, v in given.items() if k in known} | self.options
-        )
+        accepted = {name: value for name, value in from_threat.items() if name in parameters}
+        attack = self.factory(model, **accepted | self.options)
         if model.targeted:
             attack.set_mode_targeted_by_label(quiet=True)
-        found: Tensor = attack(inputs, labels)
-        return found
+        adversarial: Tensor = attack(inputs, labels)
+        return adversarial

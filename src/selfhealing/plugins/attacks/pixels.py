@@ -16,7 +16,7 @@ from selfhealing.plugins.attacks.climb import climb
 from selfhealing.plugins.attacks.steps import Best
 
 _STEPS = {"quick": 10, "standard": 25, "thorough": 100}
-"""In each stage of a run."""
+"""The steps in each stage of a run."""
 
 
 class StillRight(Masks):
@@ -45,17 +45,22 @@ _RUNS: tuple[tuple[tuple[Masks, float, float], ...], ...] = (
     ((StillRight(), 2, 1), (StillRight(), 1.5, 0.5), (StillRight(), 1, 0.3)),
 )
 """Each stage's loss, its radius in budgets, and its first step."""
+_REFINEMENTS = ((0.15, 0.2), (0.05, 0.05))
+"""The width of the loss and the first step, in each of the last runs at full precision."""
 
 
 def attack(target: Target, region: Region, labels: Tensor, effort: str) -> Tensor:
-    best, goal, steps = Best(region.centre), Goal(labels), _STEPS[effort] * region.norm.slowness
-    for run in _RUNS[: 1 if effort == "quick" else None]:
+    """Return the points of `region` at which the most pixels were found to be wrong."""
+    best, goal = Best(region.centre), Goal(labels)
+    steps = _STEPS[effort] * region.norm.slowness
+    runs = _RUNS[:1] if effort == "quick" else _RUNS
+    for run in runs:
         points = region.centre
         for loss, widening, size in run:
             ball, view = region.resized(widening), replace(target.rough, criterion=loss)
             points, values = climb(view, ball, goal, ball.project(points), steps, size)
         best.offer(points, values)
-    for width, size in ((0.15, 0.2), (0.05, 0.05)):
+    for width, size in _REFINEMENTS:
         view = replace(target, criterion=Wavering(width=width))
         best.points, _ = climb(view, region, goal, best.points, steps, size)
     return best.points

@@ -8,7 +8,7 @@ runs move values to the bounds, so sweeps and a last ascent look at what lies be
 """
 
 from math import cos, pi
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,16 +22,34 @@ from selfhealing.plugins.attacks.square import Square
 from selfhealing.plugins.attacks.steps import Best
 from selfhealing.plugins.attacks.sweep import Sweep
 
-_PLANS = {"quick": (8, 2, 1, 0), "standard": (16, 9, 3, 2500), "thorough": (40, 30, 10, 10_000)}
-"""The steps of a run, the rival classes, the rounds in a row that may break nothing, and the
-queries of a last random search from nothing, which reaches sets that no gradient points to."""
+
+class _Plan(NamedTuple):
+    """The search at one level of effort."""
+
+    steps: int
+    """The steps of a run."""
+    rivals: int
+    """The most wrong classes to aim at."""
+    patience: int
+    """The rounds in a row that may break nothing."""
+    random_queries: int
+    """The queries of a last random search, which reaches sets that no gradient points to."""
+    sweep_queries: int
+    """The queries that a sweep may take to try each value alone. Beyond that it groups them."""
+
+
+_PLANS = {
+    "quick": _Plan(steps=8, rivals=2, patience=1, random_queries=0, sweep_queries=1400),
+    "standard": _Plan(steps=16, rivals=9, patience=3, random_queries=2500, sweep_queries=5500),
+    "thorough": _Plan(
+        steps=40, rivals=30, patience=10, random_queries=10_000, sweep_queries=70_000
+    ),
+}
 _MOST_ROUNDS = 40
 _MEMORY = 0.9
 """The share of the summed gradients that each step keeps."""
 _SWAP_ROUNDS, _SWAPS = 4, 12
 """In each round: the gradients that are taken, and the sets that are tried for each."""
-_SWEPT = {"quick": 1400, "standard": 5500, "thorough": 70_000}
-"""The queries that a sweep may take to try each value alone. Beyond that it groups them."""
 _SMALL, _MOST_SWEEPS = 64, 4
 """Up to this many values, sweeps are cheap enough to build a set value by value."""
 _AREA = 0.02
@@ -45,111 +63,137 @@ class SparseSearch(Plugin):
     """How long the runs are, and how many there are."""
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        steps, most, patience, queries = _PLANS[self.effort]
+        plan = _PLANS[self.effort]
         best, clean = Best(region.centre), target.scores(region.centre)
-        rivals = target.criterion.rivals(clean, labels, most)
+        rivals = target.criterion.rivals(clean, labels, plan.rivals)
 
-        def run(rows: Tensor, rival: Tensor | None, start: Tensor | None, length: int) -> None:
+        def run(rows: Tensor, rival: Tensor | None, start: Tensor | None, steps: int) -> None:
             if len(rows):
                 goal = Goal(labels[rows], rival)
-                points = _run(target.rough, region[rows], goal, start, length, 1)
+                points = _dual_averaging(target.rough, region[rows], goal, start, steps, 1)
                 best.offer_at(rows, points, target.margins(points, goal.labels))
 
-        def alive() -> Tensor:
-            return (best.values <= 0).nonzero()[:, 0]
-
-        run(alive(), None, None, steps)
+        run(best.unbroken(), None, None, plan.steps)
         for rival in rivals.T:
-            run(rows := alive(), rival[rows], None, steps // 3)
-        idle = 0
+            rows = best.unbroken()
+            run(rows, rival[rows], None, plan.steps // 3)
+
+        idle_rounds = 0
+        swap_rounds = _SWAP_ROUNDS if target.draws == 1 else 0
         for _ in range(_MOST_ROUNDS):
-            if idle >= patience or not len(rows := alive()):
+            rows = best.unbroken()
+            if idle_rounds >= plan.patience or not len(rows):
                 break
-            run(rows, None, region[rows].random(), steps)
-            for _ in range(_SWAP_ROUNDS if target.draws == 1 else 0):
-                if len(left := alive()):
-                    _swap(target, region, labels, best, left)
-            idle = 0 if len(alive()) < len(rows) else idle + 1
-        if queries and len(rows := alive()):
-            search = Square(queries=max(1, queries // target.draws))
+            run(rows, None, region[rows].random(), plan.steps)
+            for _ in range(swap_rounds):
+                _swap(target, region, labels, best)
+            broke_some = len(best.unbroken()) < len(rows)
+            idle_rounds = 0 if broke_some else idle_rounds + 1
+
+        rows = best.unbroken()
+        if plan.random_queries and len(rows):
+            search = Square(queries=max(1, plan.random_queries // target.draws))
             points = search.propose(target, region[rows], labels[rows])
             best.offer_at(rows, points, target.margins(points, labels[rows]))
-        _between_the_bounds(target, region, labels, best, _SWEPT[self.effort] // target.draws)
+        _between_the_bounds(target, region, labels, best, plan.sweep_queries // target.draws)
         return best.points
 
     def refine(
         self, target: Target, region: Region, goal: Goal, start: Tensor, steps: int, size: float
     ) -> Tensor:
-        return _run(target, region, goal, start, steps, size)
+        return _dual_averaging(target, region, goal, start, steps, size)
 
 
 def _between_the_bounds(
     target: Target, region: Region, labels: Tensor, best: Best, queries: int
 ) -> None:
-    if not len(rows := (best.values <= 0).nonzero()[:, 0]):
+    """Try values between the bounds for the unbroken samples, and offer the results to `best`.
+
+    That is done on each sample's best set so far, and on a new set that sweeps build.
+    """
+    rows = best.unbroken()
+    if not len(rows):
         return
-    part, aims, small = region[rows], labels[rows], region.centre[0].numel() <= _SMALL
-    grown = part.centre
-    for _ in range(int(part.radius.max().clamp(1, _MOST_SWEEPS)) if small else 1):
-        grown = Sweep(queries=queries).search(target, part, aims, grown)
-    for points in (best.points[rows], grown):
-        held = cast(Sparse, part.norm).support((points - part.centre).abs(), part.radius) > 0
-        for _ in range(min(_MOST_SWEEPS, int(held.expand_as(points)[0].sum())) * small):
-            points = Sweep(queries=queries // 16).search(target, part, aims, points, held)
-        points = _ascended(target, part, Goal(aims), points, held)
-        best.offer_at(rows, points, target.margins(points, aims))
+    part, part_labels = region[rows], labels[rows]
+    small = region.centre[0].numel() <= _SMALL
+    swept = part.centre
+    building_sweeps = int(part.radius.max().clamp(1, _MOST_SWEEPS)) if small else 1
+    for _ in range(building_sweeps):
+        swept = Sweep(queries=queries).search(target, part, part_labels, swept)
+    for points in (best.points[rows], swept):
+        support = cast(Sparse, part.norm).support((points - part.centre).abs(), part.radius) > 0
+        if small:
+            support_size = int(support.expand_as(points)[0].sum())
+            for _ in range(min(_MOST_SWEEPS, support_size)):
+                sweep = Sweep(queries=queries // 16)
+                points = sweep.search(target, part, part_labels, points, support)
+        points = _ascend_on_support(target, part, Goal(part_labels), points, support)
+        best.offer_at(rows, points, target.margins(points, part_labels))
 
 
-def _ascended(target: Target, region: Region, goal: Goal, points: Tensor, held: Tensor) -> Tensor:
-    """The best point of an ascent that moves only the `held` values, in ever shorter steps."""
-    best, (low, high), steps = Best(points), region.corners, 12
+def _ascend_on_support(
+    target: Target, region: Region, goal: Goal, points: Tensor, support: Tensor
+) -> Tensor:
+    """Ascend in ever shorter steps, moving only the values in `support`. Return the best point."""
+    best, steps = Best(points), 12
+    low, high = region.corners
     for step in range(steps):
         scores, gradient = target.gradient(points, goal)
         best.offer(points, progress(target, scores, goal))
         size = (1 + cos(pi * step / steps)) ** 2 / 16
-        points = (points + size * (high - low) * gradient.sign() * held).clamp(low, high)
+        points = (points + size * (high - low) * gradient.sign() * support).clamp(low, high)
     return best.points
 
 
-def _swap(target: Target, region: Region, labels: Tensor, best: Best, rows: Tensor) -> None:
-    """Give up a few changed values for others, and keep what helps.
+def _swap(target: Target, region: Region, labels: Tensor, best: Best) -> None:
+    """Give up a few of each unbroken sample's changed values for others, and keep what helps.
 
     A value changes by its whole range, over which the gradient only roughly ranks the choices.
     So a third of the new values are ones that it favours, and the rest are drawn at random.
     """
+    rows = best.unbroken()
+    if not len(rows):
+        return
     part, points = region[rows], best.points[rows]
     _, gradient = target.rough.gradient(points, Goal(labels[rows]))
     gradient = gradient / per_sample(gradient.flatten(1).abs().amax(1), gradient).clamp(min=1e-37)
     change = points - part.centre
     pixel = cast(Sparse, part.norm).pixels(change[:1])
-    lost = per_sample(1 / part.size(change).clamp(min=1), pixel).clamp(min=0.1)
-    unused, firm = gradient * (change == 0), 1e3 * change.sign()
+    dropped_share = per_sample(1 / part.size(change).clamp(min=1), pixel).clamp(min=0.1)
+    unchanged_gradient = gradient * (change == 0)
+    keep_priority = (
+        1e3 * change.sign()
+    )  # far above the scaled gradient, so a kept value stays in the set
     for _ in range(_SWAPS):
-        kept = (torch.rand_like(pixel) - lost).gt_(0)
-        tried = part.furthest((firm * kept).addcmul_(unused, torch.rand_like(pixel) ** 8))
+        kept = (torch.rand_like(pixel) - dropped_share).gt_(0)
+        tried = part.furthest(
+            (keep_priority * kept).addcmul_(unchanged_gradient, torch.rand_like(pixel) ** 8)
+        )
         best.offer_at(rows, tried, target.margins(tried, labels[rows]))
     for _ in range(2 * _SWAPS):
         tried = part.mutate(best.points[rows], change, _AREA)
         best.offer_at(rows, tried, target.margins(tried, labels[rows]))
 
 
-def _run(
+def _dual_averaging(
     target: Target, region: Region, goal: Goal, start: Tensor | None, steps: int, size: float
 ) -> Tensor:
+    """Make one run of dual averaging, and return the best points on its way."""
+
     def work(rows: slice) -> list[Tensor]:
-        part, aim = region[rows], goal[rows]
+        part, part_goal = region[rows], goal[rows]
         points = part.centre if start is None else start[rows]
         best, change = Best(points), points - part.centre
-        total, held = change.sign(), change != 0
+        gradient_sum, start_support = change.sign(), change != 0
         for step in range(steps):
-            scores, gradient = target.gradient(points, aim)
-            best.offer(points, progress(target, scores, aim))
+            scores, gradient = target.gradient(points, part_goal)
+            best.offer(points, progress(target, scores, part_goal))
             steepest = per_sample(gradient.flatten(1).abs().amax(1), gradient).clamp(min=1e-37)
-            total = _MEMORY * total + size * gradient / steepest
+            gradient_sum = _MEMORY * gradient_sum + size * gradient / steepest
             # The first steps stay on the random set that they were given, to give it a chance.
-            keep = start is not None and size >= 1 and step < steps // 3
-            points = part.furthest(total * held if keep else total)
-        best.offer(points, progress(target, target.scores(points), aim))
+            stays = start is not None and size >= 1 and step < steps // 3
+            points = part.furthest(gradient_sum * start_support if stays else gradient_sum)
+        best.offer(points, progress(target, target.scores(points), part_goal))
         return [best.points]
 
     return target.counter.batched(len(region), work)[0]

@@ -21,6 +21,7 @@ from selfhealing.plugins.attacks.steps import Best
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 """Of every 10,000 queries, those after which the patch's area halves."""
 _FIRST_AREA = 0.8
+"""The share of the input that the first patches cover."""
 _STRETCH = 25
 """Queries between looks at which samples are broken."""
 
@@ -33,9 +34,10 @@ class Square(Plugin):
     uses_gradients: ClassVar[bool] = False
 
     def propose(self, target: Target, region: Region, labels: Tensor) -> Tensor:
-        images = region.centre.movedim(axis := _channel_axis(region), 1)
-        channels, _, width = _picture(images)
-        stripes = _signs(images, channels, 1, width).expand(-1, *_picture(images))
+        axis = _channel_axis(region)
+        images = region.centre.movedim(axis, 1)
+        channels, _, width = _image_shape(images)
+        stripes = _random_signs(images, channels, 1, width).expand(-1, *_image_shape(images))
         # Under L1 and L0, ties would put the whole budget in the first rows.
         weights = 1 + torch.rand_like(region.centre)
         start = region.furthest(stripes.reshape(images.shape).movedim(1, axis) * weights)
@@ -44,27 +46,29 @@ class Square(Plugin):
     def search(
         self, target: Target, region: Region, labels: Tensor, start: Tensor, area: float
     ) -> Tensor:
-        """The search from `start`, with patches that first cover the share `area` of the input."""
+        """Search from `start`, with patches that first cover the share `area` of the input."""
         best, margin = Best(start), target.criterion.margin
         best.offer(start, margin(target.scores(start), labels))
         axis, patch = _channel_axis(region), start
-        placed = not isinstance(region.norm, Sparse)  # which picks its own places
-        least = min(area / 2, _FIRST_AREA / 2 ** len(_HALVINGS))
+        needs_patch = not isinstance(region.norm, Sparse)  # a sparse norm picks its own places
+        last_area = min(area / 2, _FIRST_AREA / 2 ** len(_HALVINGS))
         for first in range(1, self.queries, _STRETCH):
-            rows = (best.values <= 0).nonzero()[:, 0]
+            rows = best.unbroken()
             if not len(rows):
                 break
-            part, aims, kept = region[rows], labels[rows], Best(best.points[rows])
-            kept.values = best.values[rows]
+            part, part_labels, part_best = region[rows], labels[rows], Best(best.points[rows])
+            part_best.values = best.values[rows]
             for query in range(first, min(first + _STRETCH, self.queries)):
                 halvings = bisect_left(_HALVINGS, 10_000 * query / self.queries)
-                now = area * (least / area) ** (halvings / len(_HALVINGS))
-                if placed:
-                    patch = _patch(kept.points.movedim(axis, 1), now * region.norm.patch_share)
+                current_area = area * (last_area / area) ** (halvings / len(_HALVINGS))
+                if needs_patch:
+                    patch = _random_patch(
+                        part_best.points.movedim(axis, 1), current_area * region.norm.patch_share
+                    )
                     patch = patch.movedim(1, axis)
-                tried = part.mutate(kept.points, patch, now)
-                kept.offer(tried, margin(target.scores(tried), aims), ties=True)
-            best.points[rows], best.values[rows] = kept.points, kept.values
+                tried = part.mutate(part_best.points, patch, current_area)
+                part_best.offer(tried, margin(target.scores(tried), part_labels), ties=True)
+            best.points[rows], best.values[rows] = part_best.points, part_best.values
         return best.points
 
 
@@ -72,19 +76,19 @@ def _channel_axis(region: Region) -> int:
     return 3 if apparent_channels(region.centre) == "last" else 1
 
 
-def _picture(inputs: Tensor) -> tuple[int, int, int]:
-    """Any input as (channels, height, width)."""
+def _image_shape(inputs: Tensor) -> tuple[int, int, int]:
+    """Return a shape (channels, height, width) that any input can be seen in."""
     height, width = (1, 1, *inputs.shape[1:])[-2:]
     return inputs[0].numel() // (height * width), height, width
 
 
-def _signs(like: Tensor, *shape: int) -> Tensor:
+def _random_signs(like: Tensor, *shape: int) -> Tensor:
     return torch.randint(2, (len(like), *shape), device=like.device, dtype=like.dtype) * 2 - 1
 
 
-def _patch(like: Tensor, area: float) -> Tensor:
-    """A random square per sample, with a random sign per channel."""
-    channels, height, width = _picture(like)
+def _random_patch(like: Tensor, area: float) -> Tensor:
+    """Draw a square for each sample, with a random sign for each channel."""
+    channels, height, width = _image_shape(like)
     side = area * width if height == 1 else (area * height * width) ** 0.5
     spans = []
     for length in (height, width):
@@ -92,5 +96,5 @@ def _patch(like: Tensor, area: float) -> Tensor:
         corner = torch.randint(length - size + 1, (len(like), 1), device=like.device)
         offsets = torch.arange(length, device=like.device) - corner
         spans.append((offsets >= 0) & (offsets < size))
-    rows = spans[0][:, None, :, None] * _signs(like, channels, 1, 1)
+    rows = spans[0][:, None, :, None] * _random_signs(like, channels, 1, 1)
     return (rows * spans[1][:, None, None, :].to(like)).reshape(like.shape)

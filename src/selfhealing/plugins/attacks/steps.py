@@ -30,6 +30,10 @@ class Best:
         self.points = points.clone()
         self.values = points.new_full((len(points),), -torch.inf)
 
+    def unbroken(self) -> Tensor:
+        """Return the rows whose best margin so far doesn't fool the model."""
+        return (self.values <= 0).nonzero()[:, 0]
+
     def offer(self, points: Tensor, values: Tensor, ties: bool = False) -> Tensor:
         """Keep the points that are better, and say which they were."""
         better = values >= self.values if ties else values > self.values
