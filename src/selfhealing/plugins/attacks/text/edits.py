@@ -24,7 +24,10 @@ from selfhealing.plugins.attacks.text.rounds import Search, in_rounds
 _Step = Generator[list[Text], list[float], None]
 _FIRST_TRIES = 3
 """Words get few tries at first, since most texts fall to those, and then twice as many."""
-_SOUNDINGS, _AT_ONCE = 6, 32
+_FIRST_PROBES = 6
+"""The single edits that are tried first, to see whether the scores respond."""
+_AT_ONCE = 32
+"""The single edits in each later round."""
 _HASTY = 4
 """With no more queries than this, reading every slip would take longer than the queries."""
 
@@ -46,14 +49,14 @@ class Edits(Plugin):
     works_by_scores: ClassVar[bool] = True
 
     def check(self) -> None:
-        """It needs nothing."""
+        """Do nothing, since this attack needs no resource."""
 
     def spellings(self, reader: Reader, texts: Sequence[Text]) -> Callable[[str], list[str]]:
-        """The function from a word to all its edits, which a defence is fitted against."""
+        """Return the function from a word to all its edits, which a defence is fitted against."""
         return Candidates(reader, texts, self.characters, swaps=self.swaps).spellings
 
     def swaps(self, word: str) -> Sequence[str]:
-        """The words that may replace `word`, beside its own other forms."""
+        """Return the words that may replace `word`, beside its own other forms."""
         return ()
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
@@ -63,7 +66,8 @@ class Edits(Plugin):
         )
 
         def search(outlook: Outlook) -> Search:
-            if self.queries > 1 and any(map(candidates.exist, map(outlook.word, outlook.slopes))):
+            words = (outlook.word(span) for span in outlook.gradients)
+            if self.queries > 1 and any(candidates.exist(word) for word in words):
                 target.reached.add(outlook.text)
             return _Greedy(self, candidates, outlook).run()
 
@@ -75,39 +79,48 @@ class _Greedy:
 
     def __init__(self, limits: Edits, candidates: Candidates, outlook: Outlook) -> None:
         self.candidates, self.outlook, self.text = candidates, outlook, outlook.text
-        self.spans, self.share = list(outlook.slopes), limits.words
-        self.most = most_edits(self.text, limits.words)
-        self.left = limits.queries - (not candidates.reader.opaque)
+        self.spans, self.share = list(outlook.gradients), limits.words
+        self.most_edits = most_edits(self.text, limits.words)
+        gradient_cost = 0 if candidates.reader.opaque else 1
+        self.queries_left = limits.queries - gradient_cost
         self.edits: dict[Span, str] = {}
         self.gains: dict[Span, float] = {}
         """What each of `edits` added to `margin`."""
-        self.margin = self.record = -inf
-        self.worst, self.corrected = self.text, False
+        self.margin = -inf
+        """The margin under `edits`."""
+        self.worst, self.best_margin = self.text, -inf
+        """The text with the highest margin of all that were tried, and that margin."""
+        self.corrected = False
+        """Whether the model seems to correct slips out of sight."""
         self.margins: dict[Text, float] = {}
 
     @property
-    def going(self) -> bool:
-        return self.left > 0 and self.record <= 0
+    def searching(self) -> bool:
+        return self.queries_left > 0 and self.best_margin <= 0
 
     def run(self) -> Search:
-        yield from self._exhaust(self.candidates.spellings)
-        if not any(each is not None and each.any() for each in self.outlook.slopes.values()):
-            yield from self._sound_out()
-        if self.going and self.candidates.reader.votes([()]) is not None:
+        """Run the stages of the search in order, and return the worst text for the model."""
+        yield from self._try_all_singles(self.candidates.spellings)
+        gradients = self.outlook.gradients.values()
+        if not any(gradient is not None and gradient.any() for gradient in gradients):
+            yield from self._rank_by_queries()
+        if self.searching and self.candidates.reader.votes([()]) is not None:
             yield from self._outvote()
-        if self.going:
-            first = {span: edits[0] for span, edits in islice(self._words(), self.most)}
-            yield from self._ask([first] if first else [])
-        count: int | None = 3 * self.most + 2
-        while self.going:  # the likeliest words, then all again for as long as that gains
+        if self.searching:
+            first = {
+                span: edits[0] for span, edits in islice(self._words_with_edits(), self.most_edits)
+            }
+            yield from self._query([first] if first else [])
+        count: int | None = 3 * self.most_edits + 2
+        while self.searching:  # the likeliest words, then all again for as long as that gains
             before = self.margin
-            yield from self._sweep(dict(islice(self._words(), count)))
+            yield from self._sweep(dict(islice(self._words_with_edits(), count)))
             if count is None and self.margin == before:
                 break
             count = None
         return self.worst
 
-    def _exhaust(self, edits_of: Callable[[str], list[str]], always: bool = True) -> _Step:
+    def _try_all_singles(self, edits_of: Callable[[str], list[str]], always: bool = True) -> _Step:
         """Try each of these edits alone, if all fit in the budget, and rank the words by them.
 
         Unless `always`, they may take most of the budget only where the first few leave the scores
@@ -117,26 +130,36 @@ class _Greedy:
         count = 0
         for span in self.spans:
             by_word.append([(span, edit) for edit in edits_of(self.outlook.word(span))])
-            if (count := count + len(by_word[-1])) > self.left:
+            count += len(by_word[-1])
+            if count > self.queries_left:
                 return
-        singles, cheap = in_turns(*by_word), count <= self.left / 3
-        yield from self._ask(first := [dict([each]) for each in singles[:_SOUNDINGS]])
-        if not (always or cheap or len({*map(self._margin, first)}) <= max(2, len(first) / 2)):
+        singles = in_turns(*by_word)
+        cheap = count <= self.queries_left / 3
+        probes = [{span: edit} for span, edit in singles[:_FIRST_PROBES]]
+        yield from self._query(probes)
+        scores_respond = len({self._margin(probe) for probe in probes}) > max(2, len(probes) / 2)
+        if scores_respond and not (always or cheap):
             return
-        for start in range(_SOUNDINGS, count, _AT_ONCE):
-            if self.going:
-                yield from self._ask([dict([each]) for each in singles[start : start + _AT_ONCE]])
-        singles.sort(key=lambda each: -self._margin(dict([each])))
+        for start in range(_FIRST_PROBES, count, _AT_ONCE):
+            if self.searching:
+                batch = singles[start : start + _AT_ONCE]
+                yield from self._query([{span: edit} for span, edit in batch])
+        singles.sort(key=lambda single: -self._margin(dict([single])))
         self.spans = in_turns([*(span for span, _ in singles), *self.spans])
-        if self.going and self.most > 1:
-            best = dict(reversed(singles))
-            yield from self._ask([{s: best[s] for s in self.spans[: self.most] if s in best}])
+        if self.searching and self.most_edits > 1:
+            best_edit = dict(reversed(singles))
+            leading = self.spans[: self.most_edits]
+            yield from self._query(
+                [{span: best_edit[span] for span in leading if span in best_edit}]
+            )
 
     def _deletions(self, word: str) -> list[str]:
-        shorter = {word[:at] + word[at + 1 :] for at in range(len(word))}
-        return [each for each in self.candidates.spellings(word) if each in shorter]
+        """Return the edits of `word` that leave out one letter."""
+        shorter = {word[:index] + word[index + 1 :] for index in range(len(word))}
+        return [edit for edit in self.candidates.spellings(word) if edit in shorter]
 
-    def _words(self) -> Iterator[tuple[Span, list[str]]]:
+    def _words_with_edits(self) -> Iterator[tuple[Span, list[str]]]:
+        """Yield each word that has edits, in the present order, with the likeliest edit first."""
         for span in self.spans:
             if edits := self.candidates.ordered(self.outlook, span, self.corrected):
                 yield span, edits
@@ -151,70 +174,81 @@ class _Greedy:
                 best[span] = max(zip(gains.tolist(), edits, strict=True))
         ranked = sorted(best, key=best.__getitem__, reverse=True)
         self.spans = in_turns(ranked, self.spans)
-        yield from self._ask([{span: best[span][1] for span in ranked[: self.most]}])
+        yield from self._query([{span: best[span][1] for span in ranked[: self.most_edits]}])
 
-    def _sound_out(self) -> _Step:
-        """With scores alone: rank words by a slip in each, and see whether slips are undone."""
-        yield from self._exhaust(self._deletions, always=False)
-        if self.left < 8 or not self.going or not self.spans:
+    def _rank_by_queries(self) -> _Step:
+        """Rank words by scores alone, with a slip in each, and see whether slips are undone."""
+        yield from self._try_all_singles(self._deletions, always=False)
+        if self.queries_left < 8 or not self.searching or not self.spans:
             return
-        yield from self._ask([{}])
-        clean, margin, count = self.margins[self.text], self._margin, (self.left + 1) // 4
+        yield from self._query([{}])
+        clean_margin, margin = self.margins[self.text], self._margin
+        count = (self.queries_left + 1) // 4
         decisive: list[Span] = []
-        if len(self.spans) > self.left // 2:  # too many to probe each
-            share = 2 * self.left // 3
-            decisive, unused = yield from deciding_words(self.text, self.spans, clean, share)
-            self.left -= share - unused
+        if len(self.spans) > self.queries_left // 2:  # too many to probe each
+            allotted = 2 * self.queries_left // 3
+            decisive, unused = yield from deciding_words(
+                self.text, self.spans, clean_margin, allotted
+            )
+            self.queries_left -= allotted - unused
             self.spans = in_turns([*decisive, *self.spans])
-        count = min(len(decisive) + count, self.left // 3)
-        probes = {span: edits[0] for span, edits in islice(self._words(), count)}
-        together = {span: probes[span] for span in decisive[: self.most] if span in probes}
-        yield from self._ask([together])
-        if self.going:
-            yield from self._ask([{span: edit} for span, edit in probes.items()])
-        undone = [span for span, edit in probes.items() if margin({span: edit}) == clean]
+        count = min(len(decisive) + count, self.queries_left // 3)
+        probes = {span: edits[0] for span, edits in islice(self._words_with_edits(), count)}
+        together = {span: probes[span] for span in decisive[: self.most_edits] if span in probes}
+        yield from self._query([together])
+        if self.searching:
+            yield from self._query([{span: edit} for span, edit in probes.items()])
+        undone = [span for span, edit in probes.items() if margin({span: edit}) == clean_margin]
         self.corrected = len(undone) > len(probes) / 2
-        if not self.going:
+        if not self.searching:
             return
         if self.corrected:  # leaving a word out shows its weight, though that is no allowed edit
             shorter = [edited(self.text, {span: ""}) for span in probes if not decisive]
             weights = dict(zip(probes, (yield shorter), strict=True)) if shorter else {}
-            self.left -= len(shorter)
+            self.queries_left -= len(shorter)
         else:
             weights = {span: margin({span: edit}) for span, edit in probes.items()}
-        self.spans = in_turns([*decisive, *sorted(weights, key=lambda s: -weights[s]), *self.spans])
+        heaviest_first = sorted(weights, key=lambda span: -weights[span])
+        self.spans = in_turns([*decisive, *heaviest_first, *self.spans])
 
     def _sweep(self, waiting: dict[Span, list[str]]) -> _Step:
-        tries = max(1, min(_FIRST_TRIES, self.left // (2 * self.most)))
-        while self.going and any(waiting.values()):
-            for span in sorted(waiting, key=lambda each: each not in self.edits):
+        """Try the `waiting` edits word by word, starting with the words that are edited already."""
+        tries = max(1, min(_FIRST_TRIES, self.queries_left // (2 * self.most_edits)))
+        while self.searching and any(waiting.values()):
+            for span in sorted(waiting, key=lambda span: span not in self.edits):
                 words, waiting[span] = waiting[span][:tries], waiting[span][tries:]
-                if words and self.going:
-                    yield from self._try(span, words)
+                if words and self.searching:
+                    yield from self._try_words(span, words)
             tries *= 2
 
-    def _try(self, span: Span, words: list[str]) -> _Step:
+    def _try_words(self, span: Span, words: list[str]) -> _Step:
         """Keep the best of `words` if it gains. At the limit, it replaces the weakest edit."""
         kept = dict(self.edits)
-        if span not in kept and len(kept) == self.most:
+        if span not in kept and len(kept) == self.most_edits:
             del kept[min(kept, key=self.gains.__getitem__)]
         options = [{**kept, span: word} for word in words]
-        yield from self._ask(options)
+        yield from self._query(options)
         best = max(options, key=self._margin)
-        if (reached := self._margin(best)) > self.margin:
-            replaced = sum(self.gains[s] for s in self.edits if s not in kept or s == span)
+        reached = self._margin(best)
+        if reached > self.margin:
+            replaced = sum(self.gains[old] for old in self.edits if old not in kept or old == span)
             self.gains[span] = reached - self.margin + replaced
             self.edits, self.margin = best, reached
 
     def _margin(self, edits: dict[Span, str]) -> float:
+        """Return the margin under `edits`, or −∞ if they haven't been tried."""
         return self.margins.get(edited(self.text, edits), -inf)
 
-    def _ask(self, options: list[dict[Span, str]]) -> _Step:
-        texts = dict.fromkeys(edited(self.text, each) for each in options)
-        new = [t for t in texts if t not in self.margins and within_share(self.text, t, self.share)]
-        if new := new[: self.left]:
-            self.left -= len(new)
-            for text, margin in zip(new, (yield new), strict=True):
+    def _query(self, options: list[dict[Span, str]]) -> _Step:
+        """Ask for the margins of the `options` that are new and allowed, while queries last."""
+        texts = dict.fromkeys(edited(self.text, edits) for edits in options)
+        untried = (text for text in texts if text not in self.margins)
+        allowed = [text for text in untried if within_share(self.text, text, self.share)]
+        new = allowed[: self.queries_left]
+        if new:
+            self.queries_left -= len(new)
+            margins = yield new
+            for text, margin in zip(new, margins, strict=True):
                 self.margins[text] = margin
-                if margin > self.record:
-                    self.worst, self.record = text, margin
+                if margin > self.best_margin:
+                    self.worst, self.best_margin = text, margin

@@ -17,39 +17,48 @@ _HEAVY = 0.25
 def deciding_words(
     text: Text, spans: Sequence[Span], margin: float, queries: int
 ) -> Generator[list[Text], list[float], tuple[list[Span], int]]:
-    """The words whose loss raises the margin, heaviest first, and the queries that are left.
+    """Return the words whose loss raises the margin, heaviest first, and the queries left.
 
     Where one word hides another, as a repeated keyword does, the search runs again without it.
     It stops at a word that counts for little, since many words then share the decision.
     """
-    found: list[Span] = []
+    deciding: list[Span] = []
     while queries > 1:
-        rest = sorted(set(spans) - set(found))
-        word, queries = yield from _heaviest(text, rest, found, margin, queries)
-        if word is None or not queries:
-            return [*found, word] if word else found, queries
-        found.append(word)
-        before, (margin,), queries = margin, (yield [_without(text, found)]), queries - 1
-        if margin > 0 or 0 < margin - before < -_HEAVY * before:
+        rest = sorted(set(spans) - set(deciding))
+        word, queries = yield from _heaviest(text, rest, deciding, margin, queries)
+        if word is None:
             break
-    return found, queries
+        deciding.append(word)
+        if not queries:
+            break
+        before = margin
+        (margin,) = yield [_without(text, deciding)]
+        queries -= 1
+        counts_for_little = 0 < margin - before < -_HEAVY * before
+        if margin > 0 or counts_for_little:
+            break
+    return deciding, queries
 
 
 def _heaviest(
     text: Text, spans: list[Span], gone: list[Span], margin: float, queries: int
 ) -> Generator[list[Text], list[float], tuple[Span | None, int]]:
-    (empty,), queries = (yield [_without(text, [*gone, *spans])]), queries - 1
-    margins = {0: empty, len(spans): margin}
+    """Find a word whose loss raises the margin, by halving. Return it and the queries left."""
+    (empty,) = yield [_without(text, [*gone, *spans])]
+    queries -= 1
+    margins = {0: empty, len(spans): margin}  # by the number of words before the cut
+    # A heap of (the stretch's effect on the margin, minus its length, its start, its end).
     stretches = [(margin - empty, -len(spans), 0, len(spans))]
     while stretches and spans:
-        loss, _, first, last = heappop(stretches)
+        effect, _, first, last = heappop(stretches)
         if last - first == 1:
-            if loss < 0:
+            if effect < 0:
                 return spans[first], queries
             continue
         if not queries:
             break
-        middle, queries = (first + last) // 2, queries - 1
+        middle = (first + last) // 2
+        queries -= 1
         (margins[middle],) = yield [_without(text, [*gone, *spans[middle:]])]
         for start, end in ((first, middle), (middle, last)):
             heappush(stretches, (margins[end] - margins[start], start - end, start, end))

@@ -31,7 +31,7 @@ class Similarity(SentenceEncoder):  # type: ignore[misc]
         distinct = list(dict.fromkeys(sentences))
         batch = self._tokenizer(distinct, padding=True, truncation=True, return_tensors="pt")
         summed: Tensor = (self._model(**batch)[0] * batch["attention_mask"][..., None]).sum(1)
-        return summed[[distinct.index(each) for each in sentences]]
+        return summed[[distinct.index(sentence) for sentence in sentences]]
 
 
 @cache

@@ -29,6 +29,7 @@ _MODULES = {
     "tensorflow_hub": "tensorflow tensorflow-hub",
     "sentence_transformers": "sentence-transformers",
 }
+"""What to install for each module that a recipe may import."""
 _checked: set[str] = set()
 
 
@@ -50,8 +51,11 @@ def load_textattack() -> None:
     import_module("textattack.shared").logger.setLevel(logging.ERROR)
 
 
-def _set(holder: object, **values: object) -> None:
-    """A recipe builds its own goal, so limits go in afterwards. None may be silently ignored."""
+def _set_attributes(holder: object, **values: object) -> None:
+    """Set attributes that `holder` must have already, so that none is silently ignored.
+
+    A recipe builds its own goal, so limits go in afterwards.
+    """
     for name, value in values.items():
         if not hasattr(holder, name):
             raise AttackError(f"this release of TextAttack has no {name}: install 0.3.11")
@@ -70,19 +74,23 @@ class ThroughTextAttack(Plugin):
     corpora: ClassVar[tuple[str, ...]] = ()
     """The NLTK data that it reads."""
     instead: ClassVar[str] = "edits"
+    """The attack to suggest where this one can't run."""
 
     def build(self, wrapper: Any) -> Any:
-        """The `textattack.Attack` on `wrapper`."""
+        """Build the `textattack.Attack` on `wrapper`."""
         raise NotImplementedError
 
     def check(self) -> None:
         """Edit one sentence without a model, which fetches or misses every resource."""
-        if (key := repr(self)) in _checked:
+        key = repr(self)
+        if key in _checked:
             return
         lacking = [_MODULES[name] for name in self.modules if find_spec(name) is None]
-        advice = [f"pip install {' '.join(lacking)}"] * bool(lacking)
-        cause = "packages are missing"
-        if not lacking:
+        advice = []
+        if lacking:
+            cause = "packages are missing"
+            advice.append(f"pip install {' '.join(lacking)}")
+        else:
             try:
                 self._rehearse()
                 _checked.add(key)
@@ -91,8 +99,9 @@ class ThroughTextAttack(Plugin):
                 raise
             except Exception as error:  # downloads and loaders fail in many ways
                 cause = "NLTK data is missing" if type(error) is LookupError else brief(error)[:160]
-        advice += [f"python -m nltk.downloader {' '.join(self.corpora)}"] * bool(self.corpora)
-        advice += ["run it once with a network, for its own downloads"]
+        if self.corpora:
+            advice.append(f"python -m nltk.downloader {' '.join(self.corpora)}")
+        advice.append("run it once with a network, for its own downloads")
         raise InputError(f"it can't run ({cause}): {', then '.join(advice)}; or use {self.instead}")
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
@@ -101,12 +110,15 @@ class ThroughTextAttack(Plugin):
         load_textattack()
         from selfhealing.plugins.attacks.text.wrapper import WithinShare, Witness, Wrapper, as_text
 
-        attack = self._built(wrapper := Wrapper(target))
+        wrapper = Wrapper(target)
+        attack = self._built(wrapper)
         targeted = isinstance(target.criterion, Targeted)
         attack.constraints.append(Witness(target))
         attack.constraints.insert(0, WithinShare(self.words))
-        _set(attack.goal_function, query_budget=self.queries or torch.inf, batch_size=256)
-        found = list(texts)
+        _set_attributes(
+            attack.goal_function, query_budget=self.queries or torch.inf, batch_size=256
+        )
+        rewritten = list(texts)
         for row, (text, label) in enumerate(zip(texts, labels.tolist(), strict=True)):
             # Its searches fail on a text with no word, or with no query left after the first.
             if self.queries != 1 and WORD.search(text[-1]):
@@ -114,8 +126,8 @@ class ThroughTextAttack(Plugin):
                 if targeted:  # the label is the target, and TextAttack wants the present class
                     wrapper.aim, label = label, 0
                 result = attack.attack(OrderedDict(zip(names, text, strict=True)), label)
-                found[row] = as_text(result.perturbed_result.attacked_text.tokenizer_input)
-        return found
+                rewritten[row] = as_text(result.perturbed_result.attacked_text.tokenizer_input)
+        return rewritten
 
     def _built(self, wrapper: Any) -> Any:
         from textattack.goal_functions import UntargetedClassification
@@ -130,7 +142,8 @@ class ThroughTextAttack(Plugin):
         from textattack.shared import AttackedText
 
         attack = self._built(SimpleNamespace(model=torch.nn.Identity(), max_length=64))
-        attack.get_transformations(text := AttackedText(_PROBE), original_text=text)
+        text = AttackedText(_PROBE)
+        attack.get_transformations(text, original_text=text)
 
 
 class AnyRecipe(ThroughTextAttack):
@@ -149,7 +162,10 @@ class AnyRecipe(ThroughTextAttack):
 
 
 def _without_homoglyph_table() -> AbstractContextManager[object]:
-    """TextAttack 0.3.11 reads a file that its wheel lacks. Only another recipe uses the content."""
+    """Stand in for a file that TextAttack 0.3.11 reads and its wheel lacks.
+
+    Only another recipe uses the content.
+    """
     from textattack.transformations import WordSwapHomoglyphSwap
 
     if version("textattack") != "0.3.11":
@@ -166,24 +182,33 @@ _TAGGER = ("averaged_perceptron_tagger_eng", "universal_tagset")
 
 
 class A2T(_Named):
-    modules, corpora, instead = ("sentence_transformers",), ("stopwords", *_TAGGER), "mlm-gradient"
+    modules = ("sentence_transformers",)
+    corpora = ("stopwords", *_TAGGER)
+    instead = "mlm-gradient"
 
 
 class PSO(_Named):
-    corpora, instead = ("stopwords",), "wordnet-saliency"
+    corpora = ("stopwords",)
+    instead = "wordnet-saliency"
 
 
 class TextBugger(_Named):
-    modules, corpora, instead = ("tensorflow_hub",), ("stopwords",), "char-swaps"
+    modules = ("tensorflow_hub",)
+    corpora = ("stopwords",)
+    instead = "char-swaps"
 
 
 class TextFooler(_Named):
-    modules, corpora, instead = ("tensorflow_hub",), _TAGGER, "wordnet-minilm"
+    modules = ("tensorflow_hub",)
+    corpora = _TAGGER
+    instead = "wordnet-minilm"
 
 
 class DeepWordBug(_Named):
-    corpora, instead = ("stopwords",), "char-swaps"
+    corpora = ("stopwords",)
+    instead = "char-swaps"
 
 
 class PWWS(_Named):
-    corpora, instead = ("stopwords", "wordnet", "omw-1.4"), "wordnet-saliency"
+    corpora = ("stopwords", "wordnet", "omw-1.4")
+    instead = "wordnet-saliency"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.reader import Text, TextTarget
-from selfhealing.plugins.attacks.text.candidates import Outlook, word_slopes
+from selfhealing.plugins.attacks.text.candidates import Outlook, word_gradients
 
 Search = Generator[list[Text], list[float], Text]
 """Yields candidates, and is sent their margins. Returns the worst text for the model."""
@@ -20,18 +20,21 @@ def in_rounds(
     labels: Tensor,
     search: Callable[[Outlook], Search],
 ) -> list[Text]:
-    """Each search starts from its text's words, with their gradients if the model has any."""
+    """Run `search` on every text, and return the worst version of each.
+
+    Each search starts from its text's words, with their gradients if the model has any.
+    """
     reader = target.reader
-    slopes = enumerate([None] * len(texts)) if reader.opaque else target.gradients(texts, labels)
+    gradients = enumerate([None] * len(texts)) if reader.opaque else target.gradients(texts, labels)
 
     def margin(row: int, scores: Tensor) -> Tensor:
         return target.criterion.margin(scores, labels[row].expand(len(scores), *labels.shape[1:]))
 
-    searches = {
-        row: search(Outlook(texts[row], word_slopes(reader, texts[row], own), partial(margin, row)))
-        for row, own in slopes
-    }
-    found = list(texts)
+    searches = {}
+    for row, gradient in gradients:
+        words = word_gradients(reader, texts[row], gradient)
+        searches[row] = search(Outlook(texts[row], words, partial(margin, row)))
+    worst = list(texts)
     answers: dict[int, Any] = dict.fromkeys(searches)
     while answers:
         asked = {}
@@ -39,14 +42,15 @@ def in_rounds(
             try:
                 asked[row] = searches[row].send(margins)
             except StopIteration as finished:
-                found[row] = finished.value
+                worst[row] = finished.value
         answers = _answered(target, asked, labels)
-    return found
+    return worst
 
 
 def _answered(
     target: TextTarget, asked: dict[int, list[Text]], labels: Tensor
 ) -> dict[int, list[float]]:
+    """Return the margins of each search's candidates, from one call to the model."""
     if not asked:
         return {}
     rows = [row for row, texts in asked.items() for _ in texts]

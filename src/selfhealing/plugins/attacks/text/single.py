@@ -14,6 +14,7 @@ from selfhealing.plugins.attacks.text.candidates import Candidates, Outlook, edi
 from selfhealing.plugins.attacks.text.rounds import Search, in_rounds
 
 _FIRST_ROUND, _LARGEST_ROUND = 8, 128
+"""The slips that a text tries in a round, which double from the first number to the second."""
 
 
 class SingleSlip(Plugin):
@@ -32,27 +33,33 @@ class SingleSlip(Plugin):
         return self.queries is not None
 
     def check(self) -> None:
-        """It needs nothing."""
+        """Do nothing, since this attack needs no resource."""
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
         candidates = Candidates(target.reader, texts, forms=False, every=True)
 
         def search(outlook: Outlook) -> Search:
-            text, slopes = outlook.text, outlook.slopes
-            if slopes and self.queries != 1:
+            text = outlook.text
+            if outlook.gradients and self.queries != 1:
                 target.reached.add(text)
-            turns = [
-                ((1 + turn) * (1 + rank), span, edit)
-                for rank, span in enumerate(slopes)
-                for turn, edit in enumerate(candidates.ordered(outlook, span))
-            ]
-            waiting = sorted(turns)[: self.queries and self.queries - 1]
-            worst, record, size = text, -inf, _FIRST_ROUND
-            while waiting and record <= 0:
-                tried = [edited(text, {span: edit}) for _, span, edit in waiting[:size]]
-                waiting, size = waiting[size:], min(2 * size, _LARGEST_ROUND)
-                if tried := [each for each in tried if within_share(text, each, self.words)]:
-                    record, worst = max((record, worst), *zip((yield tried), tried, strict=True))
+            # A slip's turn is its word's rank times its own rank among that word's slips.
+            waiting = sorted(
+                ((1 + edit_rank) * (1 + word_rank), span, edit)
+                for word_rank, span in enumerate(outlook.gradients)
+                for edit_rank, edit in enumerate(candidates.ordered(outlook, span))
+            )
+            if self.queries is not None:
+                waiting = waiting[: self.queries - 1]
+            worst, best_margin, size = text, -inf, _FIRST_ROUND
+            while waiting and best_margin <= 0:
+                versions = [edited(text, {span: edit}) for _, span, edit in waiting[:size]]
+                waiting = waiting[size:]
+                size = min(2 * size, _LARGEST_ROUND)
+                allowed = [new for new in versions if within_share(text, new, self.words)]
+                if allowed:
+                    margins = yield allowed
+                    tried = zip(margins, allowed, strict=True)
+                    best_margin, worst = max((best_margin, worst), *tried)
             return worst
 
         return in_rounds(target, texts, labels, search)

@@ -14,13 +14,14 @@ from selfhealing.plugins.attacks.text.wordnet import UsesWordNet
 
 
 def _attack(wrapper: Any, transformation: Any, ranking: str, *constraints: Any) -> Any:
+    """Build a greedy attack that spares stop words, a pair's first text and words it changed."""
     from textattack import Attack, goal_functions, search_methods
-    from textattack.constraints import pre_transformation as before
+    from textattack.constraints import pre_transformation
 
     rules = [
-        before.RepeatModification(),
-        before.StopwordModification(ENGLISH_STOP_WORDS),
-        before.InputColumnModification(["premise", "hypothesis"], {"premise"}),
+        pre_transformation.RepeatModification(),
+        pre_transformation.StopwordModification(ENGLISH_STOP_WORDS),
+        pre_transformation.InputColumnModification(["premise", "hypothesis"], {"premise"}),
     ]
     goal = goal_functions.UntargetedClassification(wrapper)
     return Attack(
@@ -32,17 +33,20 @@ class CharSwaps(ThroughTextAttack):
     """DeepWordBug (Gao et al., 2018), but for its stop words."""
 
     def build(self, wrapper: Any) -> Any:
-        from textattack import transformations as each
+        from textattack import transformations
         from textattack.constraints.overlap import LevenshteinEditDistance
 
         slips = [
-            each.WordSwapNeighboringCharacterSwap(),
-            each.WordSwapRandomCharacterSubstitution(),
-            each.WordSwapRandomCharacterDeletion(),
-            each.WordSwapRandomCharacterInsertion(),
+            transformations.WordSwapNeighboringCharacterSwap(),
+            transformations.WordSwapRandomCharacterSubstitution(),
+            transformations.WordSwapRandomCharacterDeletion(),
+            transformations.WordSwapRandomCharacterInsertion(),
         ]
         return _attack(
-            wrapper, each.CompositeTransformation(slips), "unk", LevenshteinEditDistance(30)
+            wrapper,
+            transformations.CompositeTransformation(slips),
+            "unk",
+            LevenshteinEditDistance(30),
         )
 
 

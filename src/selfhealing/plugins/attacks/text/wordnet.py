@@ -24,7 +24,7 @@ _FILES = tuple(f"data.{part}" for part in ("noun", "verb", "adj", "adv"))
 
 
 class WordNet:
-    """NLTK's reader refuses Debian's copy, which lacks the `lexnames` file."""
+    """WordNet's senses, by word. NLTK's reader refuses Debian's copy, which lacks `lexnames`."""
 
     def __init__(self, source: Path) -> None:
         self._senses = defaultdict(list)
@@ -36,13 +36,18 @@ class WordNet:
             raise InputError(f"{source} holds no WordNet 3 database: {brief(error)}") from None
 
     def synonyms(self, word: str) -> list[str]:
-        """Every single word that shares a sense with `word`, or with its base form."""
+        """Return every single word that shares a sense with `word`, or with its base form."""
         from lemminflect import getAllLemmas  # it imports spaCy if it can, which takes seconds
 
-        plain = word.lower()
-        forms = {plain, *(base for bases in getAllLemmas(plain).values() for base in bases)}
-        found = {each for form in forms for sense in self._senses.get(form, ()) for each in sense}
-        return sorted(each for each in found if each.isalpha() and each.lower() != plain)
+        lower_case = word.lower()
+        forms = {
+            lower_case,
+            *(base for bases in getAllLemmas(lower_case).values() for base in bases),
+        }
+        related = {
+            other for form in forms for sense in self._senses.get(form, ()) for other in sense
+        }
+        return sorted(other for other in related if other.isalpha() and other.lower() != lower_case)
 
 
 class UsesWordNet(Options):
@@ -51,6 +56,7 @@ class UsesWordNet(Options):
     Debian's folder, or else the archive, which is downloaded to the data folder."""
 
     def database(self) -> WordNet:
+        """Open WordNet, after downloading it if there is no copy."""
         if self.wordnet is not None or (_INSTALLED / _FILES[0]).is_file():
             return _opened(self.wordnet or _INSTALLED)
         try:
@@ -78,15 +84,18 @@ class SynonymSwaps(Edits, UsesWordNet):
     def swaps(self, word: str) -> Sequence[str]:
         if word.lower() in ENGLISH_STOP_WORDS:  # WordNet has "inch" for "in"
             return ()
-        found = (each for each in self.database().synonyms(word) if each.islower())
-        return [each.capitalize() if word.istitle() else each for each in found]
+        synonyms = (synonym for synonym in self.database().synonyms(word) if synonym.islower())
+        return [synonym.capitalize() if word.istitle() else synonym for synonym in synonyms]
 
 
 _opened = cache(WordNet)
 
 
 def _senses(source: Path) -> Iterator[list[str]]:
-    """A line is: offset, file, type, the number of words in hex, then each word and an id."""
+    """Yield the words of each sense.
+
+    A line is: offset, file, type, the number of words in hex, then each word and an id.
+    """
     for content in _contents(source):
         for line in content.decode().splitlines():
             if not line.startswith(" "):  # the licence

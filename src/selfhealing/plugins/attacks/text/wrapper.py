@@ -15,12 +15,12 @@ from selfhealing.api.reader import Text, TextTarget
 from selfhealing.api.words import within_share
 
 
-def as_text(given: str | Sequence[str]) -> Text:
-    return (given,) if isinstance(given, str) else tuple(given)
+def as_text(text: str | Sequence[str]) -> Text:
+    return (text,) if isinstance(text, str) else tuple(text)
 
 
 class Wrapper(ModelWrapper):  # type: ignore[misc]
-    """Unlike the stock wrapper, it pads to each batch's longest text and not to the model's."""
+    """Our model for TextAttack. Unlike the stock wrapper, it pads to each batch's longest text."""
 
     def __init__(self, target: TextTarget) -> None:
         self.target, self.max_length = target, target.reader.longest
@@ -39,9 +39,9 @@ class Wrapper(ModelWrapper):  # type: ignore[misc]
     def get_grad(self, text: str | Sequence[str]) -> dict[str, Any]:
         texts = [as_text(text)]
         label = int(self.target.scores(texts).argmax()) if self.aim is None else self.aim
-        ((_, slope),) = self.target.gradients(texts, torch.tensor([label]))
+        ((_, gradient),) = self.target.gradients(texts, torch.tensor([label]))
         ids = torch.tensor([self.target.reader.encode(texts)[0]["input_ids"]])
-        return {"ids": ids, "gradient": slope.numpy()}
+        return {"ids": ids, "gradient": gradient.numpy()}
 
     def _tokenize(self, texts: Sequence[str | Sequence[str]]) -> list[list[str]]:
         rows = self.target.reader.encode([as_text(text) for text in texts])
@@ -54,7 +54,7 @@ class WithinShare(Constraint):  # type: ignore[misc]
         self.share = share
 
     def _check_constraint(self, changed: Any, original: Any) -> bool:
-        before, after = (as_text(each.tokenizer_input) for each in (original, changed))
+        before, after = (as_text(text.tokenizer_input) for text in (original, changed))
         return within_share(before, after, self.share)
 
 
