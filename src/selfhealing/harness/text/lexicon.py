@@ -26,6 +26,7 @@ _TELLING, _PRIOR_TEXTS = 30.0, 2.0
 """A word that settles the class weighs up to this many times its count, since attacks go for it.
 Its classes are smoothed with this many average texts."""
 _LONGEST = 40
+"""A longer spelling is neither mended nor kept as a word."""
 
 
 @dataclass(frozen=True)
@@ -43,29 +44,32 @@ class Lexicon:
         return Lexicon, (self.weights, self.capture, self.drop, self.mend)
 
     def read(self, spelling: str) -> list[str]:
-        """The words that `spelling` stands for: as a rule one, but two if they ran together."""
+        """Return the words that `spelling` stands for: one, or two if they ran together."""
         if not self.mend or len(spelling) > _LONGEST:
             return [] if self.drop else [spelling]
-        own = self.weights.get(spelling)
-        weight, word = max(self._near(spelling), default=(0.0, ""))
-        if own is not None:
-            return [word if weight > self.capture * own else spelling]
-        if word:
-            return self.read(word)
-        return self._parted(spelling) or ([] if self.drop else [spelling])
+        spelling_weight = self.weights.get(spelling)
+        neighbour_weight, neighbour = max(self._neighbours(spelling), default=(0.0, ""))
+        if spelling_weight is not None:
+            return [neighbour if neighbour_weight > self.capture * spelling_weight else spelling]
+        if neighbour:
+            return self.read(neighbour)
+        return self._split_in_two(spelling) or ([] if self.drop else [spelling])
 
     def reached(self, word: str, spellings: Sequence[str]) -> set[str]:
-        """What `spellings` of `word` are read as. Only those near another word are looked up."""
+        """Return what `spellings` of `word` are read as. Only those near another word are read."""
         alike = self._by_letter.get(word[0], [])
         near = process.extract(word, alike, scorer=OSA.distance, score_cutoff=2, limit=None)
-        others = [each for each, _, _ in near if each != word]
+        others = [other for other, _, _ in near if other != word]
         close = process.cdist(spellings, others, scorer=OSA.distance, score_cutoff=1) <= 1
-        pairs = zip(spellings, close.sum(1).tolist(), strict=True)
-        unclear = [each for each, flag in pairs if flag or each in self.weights]
-        return {next(iter(self.read(each)), "") for each in (*unclear, *spellings[:1])}
+        unclear = [
+            spelling
+            for spelling, neighbours in zip(spellings, close.sum(1).tolist(), strict=True)
+            if neighbours or spelling in self.weights
+        ]
+        return {next(iter(self.read(spelling)), "") for spelling in (*unclear, *spellings[:1])}
 
     def numbered(self, words: Iterable[str]) -> list[int]:
-        """Each word's place in the lexicon, from 1, or else 0."""
+        """Return each word's place in the lexicon, from 1, or else 0."""
         return [self._numbers.get(word, 0) for word in words]
 
     @cached_property
@@ -74,15 +78,18 @@ class Lexicon:
 
     @cached_property
     def _by_letter(self) -> dict[str, list[str]]:
-        return {first: list(own) for first, own in groupby(sorted(self.weights), itemgetter(0))}
+        return {first: list(words) for first, words in groupby(sorted(self.weights), itemgetter(0))}
 
-    def _near(self, spelling: str) -> Iterator[tuple[float, str]]:
-        for word in {each for key in _keys(spelling) for each in self._index.get(key, ())}:
+    def _neighbours(self, spelling: str) -> Iterator[tuple[float, str]]:
+        """Yield the weight and the word of each neighbour that is one slip from `spelling`."""
+        for word in {
+            candidate for key in _deletion_keys(spelling) for candidate in self._index.get(key, ())
+        }:
             if OSA.distance(word, spelling) == 1:
                 yield self.weights[word] * (1 if word[0] == spelling[0] else _FIRST_LETTER), word
 
-    def _parted(self, spelling: str) -> list[str]:
-        """Two words of the training texts, with nothing or one stray letter between them."""
+    def _split_in_two(self, spelling: str) -> list[str]:
+        """Split `spelling` into two words of the training texts, with at most a letter between."""
         cuts = [(at, at + gap) for at in range(2, len(spelling) - 2) for gap in (0, 1)]
         pairs = [[spelling[:end], spelling[start:]] for end, start in cuts]
         weighed = [(min(self.weights.get(word, 0) for word in pair), pair) for pair in pairs]
@@ -91,10 +98,10 @@ class Lexicon:
 
     @cached_property
     def _index(self) -> dict[str, list[str]]:
-        """Two spellings within one slip share a key."""
+        """The words by their keys. Two spellings within one slip share a key."""
         index = defaultdict(list)
         for word in self.weights:
-            for key in _keys(word):
+            for key in _deletion_keys(word):
                 index[key].append(word)
         return dict(index)
 
@@ -120,15 +127,16 @@ def word_weights(
     holders = Counter(word for words in distinct for word in words)
     prior = np.bincount(labels, minlength=classes) / len(labels)
     weights = dict.fromkeys(vocabulary, _UNSEEN)
-    for word, own in counts.items():
+    for word, class_counts in counts.items():
         if word not in weights and holders[word] < FEWEST_HOLDERS and not getAllLemmas(word):
             continue
         shares = _PRIOR_TEXTS * prior
-        shares[list(own)] += list(own.values())
-        telling = float(np.abs(shares / shares.sum() - prior).sum()) ** 2
-        weights[word] = round(own.total() * (1 + _TELLING * min(1, telling)), 2)
+        shares[list(class_counts)] += list(class_counts.values())
+        informativeness = float(np.abs(shares / shares.sum() - prior).sum()) ** 2
+        weights[word] = round(class_counts.total() * (1 + _TELLING * min(1, informativeness)), 2)
     return {word: weights[word] for word in sorted(weights) if len(word) <= _LONGEST}
 
 
-def _keys(word: str) -> set[str]:
+def _deletion_keys(word: str) -> set[str]:
+    """Return `word`, and each way to write it with one letter left out."""
     return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)))}

@@ -16,7 +16,7 @@ from selfhealing.harness.inputs.texts import labelled_texts, numbered_labels
 
 
 def matched_texts(data: TextSplits, names: Sequence[str]) -> TextSplits:
-    """`data` with the numbers of the model's classes `names`."""
+    """Return `data` with the numbers of the model's classes `names`."""
     columns = columns_by_name(data.classes, list(map(label_name, names)), data.ordered)
     return data.relabelled(columns, names)
 
@@ -30,37 +30,36 @@ def as_samples(texts: Texts) -> Samples:
 
 
 def texts_or_tokens(data: Any, names: Sequence[str]) -> tuple[Sequence[Any], Tensor | None]:
-    """Each sample's text or its unpadded tokens, and the labels."""
-    if not _tokenized(data):
+    """Return each sample's text or its unpadded tokens, and the labels."""
+    if not _is_tokenized(data):
         return labelled_texts(data, names)
     rows: list[Tokens] = []
-    given: list[Any] = []
+    labels: list[Any] = []
     batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
     for batch in map(_fields, batches):
-        single = np.ndim(batch["input_ids"][0]) == 0
-        batch = {key: [each] for key, each in batch.items()} if single else batch
-        given += [_listed(each) for each in batch.get("labels", batch.get("label", []))]
+        if np.ndim(batch["input_ids"][0]) == 0:  # a single sample
+            batch = {key: [value] for key, value in batch.items()}
+        labels += [_listed(label) for label in batch.get("labels", batch.get("label", []))]
+        keys = sorted(batch.keys() & {"input_ids", "token_type_ids"})
         for row, ids in enumerate(batch["input_ids"]):
-            real = (
-                _listed(batch["attention_mask"][row])
-                if "attention_mask" in batch
-                else [1] * len(ids)
-            )
-            keys = batch.keys() & {"input_ids", "token_type_ids"}
-            rows.append({k: list(compress(_listed(batch[k][row]), real)) for k in sorted(keys)})
-    return rows, numbered_labels(given or None, len(rows), names)
+            has_mask = "attention_mask" in batch
+            mask = _listed(batch["attention_mask"][row]) if has_mask else [1] * len(ids)
+            rows.append({key: list(compress(_listed(batch[key][row]), mask)) for key in keys})
+    return rows, numbered_labels(labels or None, len(rows), names)
 
 
-def _tokenized(data: Any) -> bool:
+def _is_tokenized(data: Any) -> bool:
     first = next(iter(data), None) if isinstance(data, DataLoader | Dataset) else data
     first = first[0] if isinstance(first, tuple | list) and len(first) else first
     return isinstance(first, Tensor) or (isinstance(first, Mapping) and "input_ids" in first)
 
 
 def _fields(batch: Any) -> dict[str, Any]:
+    """Name the parts of a batch: (tokens), (tokens, labels) or (tokens, mask, labels)."""
     first, *rest = batch if isinstance(batch, tuple | list) else [batch]
     fields = dict(first) if isinstance(first, Mapping) else {"input_ids": first}
-    return fields | dict(zip(("attention_mask", "labels")[len(rest) < 2 :], rest, strict=False))
+    names = ["labels"] if len(rest) < 2 else ["attention_mask", "labels"]
+    return fields | dict(zip(names, rest, strict=False))
 
 
 def _listed(values: Any) -> Any:

@@ -15,7 +15,10 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.words import UNSPACED
 from selfhealing.harness.text.lexicon import Lexicon
 
-_MOST_CACHED, _MOST_BYTES = 2**17, 2**28
+_MOST_CACHED = 2**17
+"""The most words whose mended tokens are remembered."""
+_MOST_BYTES = 2**28
+"""The most that a saved lexicon is decompressed to."""
 _MARK_BYTES = re.compile("[â\\u0100-\\u0120]")
 """How a byte-level token starts if it is a dash, a curly quote, a line break or the like."""
 
@@ -24,16 +27,16 @@ class Pieces:
     """A fast tokenizer's tokens, as parts of words."""
 
     def __init__(self, definition: str) -> None:
-        """`definition` is the tokenizer's JSON."""
+        """Sort the tokens of the tokenizer whose JSON is `definition`."""
         from tokenizers import Tokenizer
 
         self.definition, self._tokenizer = definition, Tokenizer.from_str(definition)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        inner = getattr(self._tokenizer.model, "continuing_subword_prefix", None)
+        continuation_prefix = getattr(self._tokenizer.model, "continuing_subword_prefix", None)
         vocabulary = self._tokenizer.get_vocab()
         in_bytes = "Ġ" in vocabulary
-        if not (inner or any(token[:1] in ("Ġ", "▁") for token in vocabulary)):
+        if not (continuation_prefix or any(token[:1] in ("Ġ", "▁") for token in vocabulary)):
             raise InputError("this tokenizer doesn't mark where words start, so none can be mended")
         added = self._tokenizer.get_added_tokens_decoder()
         self.letters: dict[int, str] = {}
@@ -42,8 +45,13 @@ class Pieces:
         self.foreign: set[int] = set()
         """Bytes of other letters than English ones. A word that has any is left alone."""
         for token, number in vocabulary.items():
-            letters = token.removeprefix(inner) if inner else token.lstrip("Ġ▁")
-            if (letters == token) == bool(inner):
+            if continuation_prefix:  # the tokens that continue a word are marked
+                letters = token.removeprefix(continuation_prefix)
+                starts_word = letters == token
+            else:  # the tokens that start one are
+                letters = token.lstrip("Ġ▁")
+                starts_word = letters != token
+            if starts_word:
                 self.starts.add(number)
             if number in added or UNSPACED.search(letters):
                 continue
@@ -65,39 +73,47 @@ class Pieces:
         return cls(json.dumps({**settings, "truncation": None, "padding": None}))
 
     def runs(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The start and end of each word, and of each other token."""
+        """Yield the start and the end of each word, and of each other token."""
         start, letters = 0, self.letters
-        for at in range(1, len(ids)):
-            if ids[at] in self.starts or ids[at] not in letters or ids[at - 1] not in letters:
-                yield start, at
-                start = at
+        for index in range(1, len(ids)):
+            if (
+                ids[index] in self.starts
+                or ids[index] not in letters
+                or ids[index - 1] not in letters
+            ):
+                yield start, index
+                start = index
         if len(ids):
             yield start, len(ids)
 
     def word(self, run: Sequence[int]) -> str:
-        """The word that a run spells. It is empty for a number or a mark."""
+        """Return the word that a run of tokens spells. It is empty for a number or a mark."""
         if run[0] not in self.letters or not self.foreign.isdisjoint(run):
             return ""
-        word = "".join(self.letters[each] for each in run)
-        return word if word.isalpha() or sum(map(str.isdigit, word)) == 1 < len(word) - 2 else ""
+        word = "".join(self.letters[token] for token in run)
+        has_stray_digit = len(word) > 3 and sum(map(str.isdigit, word)) == 1
+        return word if word.isalpha() or has_stray_digit else ""
 
     def words(self, ids: Sequence[int]) -> list[str]:
-        return [word.lower() for a, b in self.runs(ids) if (word := self.word(ids[a:b]))]
+        """Return the words that `ids` spell, in lower case."""
+        spelled = (self.word(ids[start:end]) for start, end in self.runs(ids))
+        return [word.lower() for word in spelled if word]
 
     def whole_words(self) -> set[str]:
-        return {word.lower() for each in self.starts if (word := self.word([each]))}
+        """Return the words that are one token, in lower case."""
+        spelled = (self.word([token]) for token in self.starts)
+        return {word.lower() for word in spelled if word}
 
     def encoded(self, text: str, spaced: bool) -> list[int]:
-        """The ids of `text`, after a space or not."""
+        """Return the ids of `text`, as it is read after a space or at the very start."""
         lead, whole = ("a", f"a {text}") if spaced else ("", text)
-        before, ids = (
-            self._tokenizer.encode(t, add_special_tokens=False).ids for t in (lead, whole)
-        )
-        return list(ids[len(before) :])
+        lead_ids = self._tokenizer.encode(lead, add_special_tokens=False).ids
+        ids = self._tokenizer.encode(whole, add_special_tokens=False).ids
+        return list(ids[len(lead_ids) :])
 
 
 class Speller:
-    """A word that the lexicon reads as it stands keeps its very tokens."""
+    """Mends the words in a row of ids. One that the lexicon reads as it stands keeps its tokens."""
 
     def __init__(self, pieces: Pieces, lexicon: Lexicon) -> None:
         self.pieces, self.lexicon = pieces, lexicon
@@ -108,28 +124,37 @@ class Speller:
         return Speller, (self.pieces, self.lexicon)
 
     def __call__(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The new ids, and for each the position in `ids` that it comes from."""
-        found, places = list[int](), list[int]()
+        """Return the new ids, and for each the position in `ids` that it comes from."""
+        new_ids: list[int] = []
+        positions: list[int] = []
         for start, end in self.pieces.runs(ids):
-            new = self._mended(run := tuple(ids[start:end]))
-            found += run if new is None else new
-            places += range(start, end) if new is None else [start] * len(new)
-        return found, places
+            run = tuple(ids[start:end])
+            mended = self._mended(run)
+            if mended is None:
+                new_ids += run
+                positions += range(start, end)
+            else:
+                new_ids += mended
+                positions += [start] * len(mended)
+        return new_ids, positions
 
     def _mend(self, run: tuple[int, ...]) -> list[int] | None:
-        if not (word := self.pieces.word(run)):
+        """Return the ids of what the run's word was meant to be, or None if it stands as it is."""
+        word = self.pieces.word(run)
+        if not word:
             return None
         meant = " ".join(self.lexicon.read(word.lower()))
         if not meant:
             return []
-        if meant == word.lower() and (word.isupper() or word[1:] == word[1:].lower()):
+        usual_case = word.isupper() or word[1:] == word[1:].lower()
+        if meant == word.lower() and usual_case:
             return None
         if word[0].isupper():
             meant = meant.upper() if len(word) > 1 and word.isupper() else meant.capitalize()
         return self._encoded(meant, run[0] in self.pieces.starts)
 
     def packed(self) -> Tensor:
-        """Compressed JSON, as bytes."""
+        """Return the tokenizer and the lexicon as compressed JSON, in a tensor of bytes."""
         lexicon = self.lexicon
         capture = None if lexicon.capture == inf else lexicon.capture
         settings = capture, lexicon.drop, lexicon.mend

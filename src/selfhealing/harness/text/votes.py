@@ -16,9 +16,13 @@ from selfhealing.api.cost import Allowance, CleanCost
 from selfhealing.harness.text.lexicon import Lexicon
 
 _STEPS, _RATE, _DECAY = 100, 0.025, 1.0
+"""Adam's steps and first rate, and the weight of the votes' squared norm in the summed loss."""
 _ATTACKED = 0.8
 """The weight of the loss under the worst edits, beside that on clean texts."""
-_MOST_WORDS, _MOST_VALUES = 256, 2**22
+_MOST_WORDS = 256
+"""The words of each text that the fit counts."""
+_MOST_VALUES = 2**22
+"""The most votes in a batch, over all its texts, words and classes."""
 _SCALES = (0.0, *(2 ** (step / 8) for step in range(-40, 25)))
 """The weights to try, in units of the model's usual lead."""
 _OVERCONFIDENCE = 2
@@ -47,7 +51,7 @@ class Ballots:
         return Ballots(self.words[rows], self.labels[rows], self.budgets[rows])
 
     def tallies(self, votes: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
-        """The sums of votes, and the same with each wrong class as far ahead as edits can put it.
+        """Return the sums of votes, clean and with each wrong class as far ahead as edits allow.
 
         Each column of `reach` is a word and one that an edit turns it into. With more than two
         classes the second is an upper bound.
@@ -66,29 +70,32 @@ class Ballots:
 def reach_of(
     lexicon: Lexicon, ballots: Sequence[Ballots], spellings: Callable[[str], Sequence[str]]
 ) -> Tensor:
-    """Each word of `ballots` beside every word that its other `spellings` are read as."""
+    """Pair each word of `ballots` with every word that its other `spellings` are read as."""
     words, pairs = ["", *lexicon.weights], [(0, 0)]
-    for number in torch.cat([each.words.unique() for each in ballots]).unique().tolist()[1:]:
+    for number in torch.cat([part.words.unique() for part in ballots]).unique().tolist()[1:]:
         read = lexicon.reached(words[number], spellings(words[number]))
         pairs += [(number, other) for other in sorted(set(lexicon.numbered(read)))]
     return torch.tensor(pairs).T
 
 
 def robust_votes(ballots: Ballots, reach: Tensor, words: int, classes: int) -> Tensor:
-    """(1 + words, classes) votes of least cross-entropy on clean texts and their worst edits."""
-    free = torch.zeros(words, classes, requires_grad=True)
-    optimiser, count = torch.optim.Adam([free], _RATE), len(ballots.labels)
-    size = max(64, _MOST_VALUES // (ballots.words.shape[1] * classes))
+    """Fit the votes with the least cross-entropy on clean texts and on their worst edits.
+
+    They have the shape (1 + words, classes), where the first row is padding's and stays 0.
+    """
+    votes = torch.zeros(words, classes, requires_grad=True)
+    optimiser, count = torch.optim.Adam([votes], _RATE), len(ballots.labels)
+    batch_size = max(64, _MOST_VALUES // (ballots.words.shape[1] * classes))
     for step in range(_STEPS):
-        some = ballots.take(torch.randperm(count)[:size])
+        batch = ballots.take(torch.randperm(count)[:batch_size])
         with torch.enable_grad():
-            tallies = some.tallies(functional.pad(free, (0, 0, 1, 0)), reach)
-            clean, worst = (functional.cross_entropy(each, some.labels) for each in tallies)
-            loss = count * torch.lerp(clean, worst, _ATTACKED) + _DECAY * free.square().sum()
-            (free.grad,) = torch.autograd.grad(loss, free)
+            tallies = batch.tallies(functional.pad(votes, (0, 0, 1, 0)), reach)
+            clean, worst = (functional.cross_entropy(tally, batch.labels) for tally in tallies)
+            loss = count * torch.lerp(clean, worst, _ATTACKED) + _DECAY * votes.square().sum()
+            (votes.grad,) = torch.autograd.grad(loss, votes)
         optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
         optimiser.step()
-    return functional.pad(free.detach(), (0, 0, 1, 0))
+    return functional.pad(votes.detach(), (0, 0, 1, 0))
 
 
 def best_scale(
@@ -98,15 +105,16 @@ def best_scale(
     cost: Callable[[Tensor], CleanCost],
     allowance: Allowance,
 ) -> float:
-    """The weight of the votes beside the model's `scores`, chosen on held-out texts.
+    """Choose the weight of the votes beside the model's `scores`, on held-out texts.
 
     A text counts as protected if its worst tally outvotes a model that is wrong with half its
     usual lead. Among the weights that are safe, the best protects most texts beyond those that it
     spoils. A weight is safe if `allowance` accepts the `cost` of the scores at it and below it, and
     if twice the weight loses no more than `max_drop` either.
     """
-    (clean, worst), lead = tallies, float(scores.topk(2, dim=1).values.diff().abs().median())
-    own = functional.one_hot(labels, scores.shape[1])
+    clean, worst = tallies
+    lead = float(scores.topk(2, dim=1).values.diff().abs().median())
+    true_class = functional.one_hot(labels, scores.shape[1])
 
     def is_safe(scale: float) -> bool:
         votes = scale * lead * clean
@@ -116,7 +124,7 @@ def best_scale(
         )
 
     def worth(scale: float) -> float:
-        protected = (scale * worst - own / 2).argmax(1) == labels
+        protected = (scale * worst - true_class / 2).argmax(1) == labels
         right = (scores + scale * lead * clean).argmax(1) == labels
         return float((protected & right).sum() + right.sum())
 

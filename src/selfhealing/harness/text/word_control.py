@@ -41,12 +41,13 @@ class WordControl(OuterControl):
         return cls(Speller.unpacked(stored[_SPELLER]), stored.get(_VOTES))
 
     def stored(self) -> dict[str, Tensor]:
-        return {_SPELLER: self.speller.packed()} | (
-            {} if self.votes is None else {_VOTES: self.votes}
-        )
+        tensors = {_SPELLER: self.speller.packed()}
+        if self.votes is not None:
+            tensors[_VOTES] = self.votes
+        return tensors
 
     def tally(self, rows: Sequence[Sequence[int]]) -> Tensor | None:
-        """The votes of each row of mended ids, as (rows, classes), if words vote at all."""
+        """Return the votes of each row of mended ids, as (rows, classes), if words vote at all."""
         if self.votes is None:
             return None
         lexicon, pieces = self.speller.lexicon, self.speller.pieces
@@ -56,12 +57,13 @@ class WordControl(OuterControl):
         return functional.embedding_bag(flat, self.votes, starts, mode="sum")
 
     def respelled(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-        """The ids that the model gets for `ids`, and each one's position in those."""
+        """Return the ids that the model gets for `ids`, and the position that each comes from."""
         new, places = self.speller(ids)
         if not new:  # a decoder's text has no special token to be left with
             return ids, range(len(ids))
         room = getattr(getattr(self.healed.model, "config", None), "max_position_embeddings", 0)
-        if room > 2 and len(new) > (most := max(len(ids), room - 2)):
+        most = max(len(ids), room - 2)
+        if room > 2 and len(new) > most:
             # The end token, or the end of a prompt, must stay: the middle gives way.
             head, tail = most - most // 2, len(new) - most // 2
             return new[:head] + new[tail:], places[:head] + places[tail:]
@@ -76,33 +78,41 @@ class WordControl(OuterControl):
         return vote(inputs, self.healed.controlled(**inputs))
 
     def _voted(self, inputs: Mapping[str, Any], output: Any) -> Any:
+        """Return `output` with the words' votes added to its scores."""
         rows = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].tolist(), strict=True)
-        if (tally := self.tally([list(compress(*row)) for row in rows])) is None:
+        tally = self.tally([list(compress(ids, mask)) for ids, mask in rows])
+        if tally is None:
             return output
         scores = main_tensor(output)
         assert scores is not None
-        tally = tally.diff() if scores.shape[-1] == 1 else tally
+        if scores.shape[-1] == 1:  # a single score is class 1's lead
+            tally = tally.diff()
         return with_main_tensor(output, scores + tally.to(scores.device))
 
     def description(self) -> list[str]:
         lexicon = self.speller.lexicon
-        does = ["mend slips"] * lexicon.mend + ["vote"] * (self.votes is not None)
-        return [f"words: {len(lexicon.weights):,}, which {' and '.join(does) or 'do nothing'}"]
+        actions = []
+        if lexicon.mend:
+            actions.append("mend slips")
+        if self.votes is not None:
+            actions.append("vote")
+        return [f"words: {len(lexicon.weights):,}, which {' and '.join(actions) or 'do nothing'}"]
 
     def model_inputs(self, inputs: Any) -> dict[str, Any]:
         inputs = {"input_ids": inputs} if isinstance(inputs, Tensor) else inputs
         ids = inputs.get("input_ids")
         if ids is None or inputs.get("position_ids") is not None:
             raise InputError("this model mends words, so give it input_ids, and no position_ids")
-        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        given |= {key: inputs[key] for key in _PER_TOKEN if inputs.get(key) is not None}
-        columns = {key: each.tolist() for key, each in given.items()}
+        per_token = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        per_token |= {key: inputs[key] for key in _PER_TOKEN if inputs.get(key) is not None}
+        columns = {key: tensor.tolist() for key, tensor in per_token.items()}
         reader, rows = Reader(self.healed.model, None), []
         for row, mask in enumerate(columns["attention_mask"]):
-            real = [at for at, on in enumerate(mask) if on] or [0]
-            new, places = self.respelled([columns["input_ids"][row][at] for at in real])
-            own = {key: [each[row][real[at]] for at in places] for key, each in columns.items()}
-            rows.append({**own, "input_ids": new})
+            real = [position for position, attended in enumerate(mask) if attended] or [0]
+            new_ids, places = self.respelled([columns["input_ids"][row][at] for at in real])
+            sources = [real[place] for place in places]
+            fields = {key: [column[row][at] for at in sources] for key, column in columns.items()}
+            rows.append({**fields, "input_ids": new_ids})
         # Texts of equal length may differ now, and only a model that reads its last position
         # needs their padding on the left.
         pad = getattr(reader.config, "pad_token_id", None) or 0
