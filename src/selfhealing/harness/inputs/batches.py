@@ -41,6 +41,7 @@ def batches(data: Any, model: nn.Module, size: int = 128, gaps: bool = False) ->
 
 
 def _raw_batches(data: Any, size: int) -> Iterator[Any]:
+    """Return an iterator over the batches of `data`, as the user's own types."""
     if isinstance(data, Samples):
         return data.batches(size)
     if isinstance(data, DataLoader):
@@ -61,10 +62,12 @@ def _raw_batches(data: Any, size: int) -> Iterator[Any]:
 def _pair(batch: Any) -> Batch:
     """Return a batch's inputs, and its labels if it has any, as tensors."""
     if isinstance(batch, Mapping):
-        named = [key for key in batch if str(key).lower() in ("y", "label", "labels", "target")]
-        if len(batch) - len(named) != 1 or len(named) > 1:
+        label_keys = [
+            key for key in batch if str(key).lower() in ("y", "label", "labels", "target")
+        ]
+        if len(batch) - len(label_keys) != 1 or len(label_keys) > 1:
             raise InputError(f"a batch must hold one input and its label, not {list(batch)}")
-        inputs_first = [key for key in batch if key not in named] + named
+        inputs_first = [key for key in batch if key not in label_keys] + label_keys
         batch = [batch[key] for key in inputs_first]
     parts = batch if isinstance(batch, tuple | list) else [batch]
     inputs, *rest = (_tensor(part) for part in parts[:2])

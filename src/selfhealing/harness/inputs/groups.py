@@ -20,7 +20,8 @@ def read_groups(groups: Any, data: Any, count: int) -> "pd.Series[Any]":
     table = _columns(groups, inputs)
     if len(table) != count or not table.shape[1]:
         raise InputError(f"there are {count} samples, but groups has shape {table.shape}")
-    if empty := np.flatnonzero(table.isna().any(axis=1)).tolist():
+    empty = np.flatnonzero(table.isna().any(axis=1)).tolist()
+    if empty:
         raise InputError(f"{len(empty)} samples have no group: the first is row {empty[0]}")
     first = table.iloc[:, 0].reset_index(drop=True)
     if table.shape[1] == 1 and not pd.api.types.infer_dtype(first).startswith("mixed"):
@@ -29,6 +30,7 @@ def read_groups(groups: Any, data: Any, count: int) -> "pd.Series[Any]":
 
 
 def _columns(groups: Any, inputs: Any) -> pd.DataFrame:
+    """Return `groups` as a table. It may name a column of `inputs`."""
     if isinstance(groups, str):
         if not isinstance(inputs, pd.DataFrame):
             raise InputError("groups names a column, but the inputs are no DataFrame")

@@ -65,7 +65,9 @@ def output_columns(
             )
         columns = _distinct(classes, [int(name) for name in classes])
     known = dict(zip(columns, classes, strict=True))
-    return columns, tuple(known.get(n, str(n)) for n in range(max(outputs, len(classes))))
+    return columns, tuple(
+        known.get(column, str(column)) for column in range(max(outputs, len(classes)))
+    )
 
 
 def columns_by_name(classes: Sequence[str], names: Sequence[str], ordered: bool) -> list[int]:
@@ -73,14 +75,14 @@ def columns_by_name(classes: Sequence[str], names: Sequence[str], ordered: bool)
 
     `ordered` classes may go by position, if the model's outputs have no names.
     """
-    if _is_imagenet(names[1:]) and not {_BACKGROUND, "1000"} & set(map(_plain, classes)):
+    if _is_imagenet(names[1:]) and not {_BACKGROUND, "1000"} & set(map(_normalised_name, classes)):
         return [1 + column for column in columns_by_name(classes, names[1:], ordered)]
     index = _index(names)
     matches = [sorted(index.get(_key(name), ())) for name in classes]
     is_number = [name.isdecimal() and int(name) < len(names) for name in classes]
     if all(is_number) and not all(matches):
         return _distinct(classes, [int(name) for name in classes])
-    outputs_numbered = all(re.fullmatch(r"(label)?\d+", _plain(name)) for name in names)
+    outputs_numbered = all(re.fullmatch(r"(label)?\d+", _normalised_name(name)) for name in names)
     if ordered and outputs_numbered and len(classes) == len(names) and not all(matches):
         return list(range(len(names)))
     for name, candidates in zip(classes, matches, strict=True):
@@ -131,6 +133,7 @@ def _index(names: Sequence[str]) -> dict[str, set[int]]:
 
 
 def _is_imagenet(names: Sequence[str]) -> bool:
+    """Return whether `names` are ImageNet's classes, in their usual order."""
     if len(names) != len(_imagenet()):
         return False
     agreeing = sum(
@@ -152,7 +155,11 @@ def _imagenet() -> dict[str, str]:
 
 
 def _nameless(names: Sequence[str]) -> bool:
-    return all(re.fullmatch(rf"(label)?{n}", _plain(name)) for n, name in enumerate(names))
+    """Return whether the names are only the outputs' numbers, as in `LABEL_0`."""
+    return all(
+        re.fullmatch(rf"(label)?{column}", _normalised_name(name))
+        for column, name in enumerate(names)
+    )
 
 
 def _without_id(name: str) -> str:
@@ -162,14 +169,14 @@ def _without_id(name: str) -> str:
 def _key(name: str) -> str:
     """Return what a name is matched by: for one such as `n01440764-tench`, its WordNet id."""
     wordnet_id = _WORDNET_ID.match(name.strip())
-    return _plain(wordnet_id[0] if wordnet_id else name)
+    return _normalised_name(wordnet_id[0] if wordnet_id else name)
 
 
 def as_trained(samples: Samples, model: nn.Module) -> Samples:
     """Give `samples` a 0 or 1 for each class, if the model's config says that it is multi-label."""
     config = config_of(model)
-    several = getattr(config, "problem_type", None) == "multi_label_classification"
-    if not several or samples.labels.ndim != 1 or config.num_labels < 2:
+    multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+    if not multi_label or samples.labels.ndim != 1 or config.num_labels < 2:
         return samples
     check_labels(samples.labels, config.num_labels)
     return replace(samples, labels=nn.functional.one_hot(samples.labels, config.num_labels))
@@ -183,13 +190,16 @@ def check_order(predictions: Tensor, labels: Tensor, names: Sequence[str]) -> No
     before, after = predictions == labels, predictions == order[labels]
     accuracy, best = float(before.float().mean()), float(after.float().mean())
     chance = float(confusion.sum(1).max()) / len(labels)
-    if accuracy <= chance + NEAR_CHANCE < best and Comparison.of(before, after).p_value < 0.01:
-        moves = ", ".join(f"{a} → {b} ({names[b]})" for a, b in enumerate(order.tolist()) if a != b)
+    at_chance_until_permuted = accuracy <= chance + NEAR_CHANCE < best
+    if at_chance_until_permuted and Comparison.of(before, after).p_value < 0.01:
+        moves = ", ".join(
+            f"{old} → {new} ({names[new]})" for old, new in enumerate(order.tolist()) if old != new
+        )
         raise InputError(
             f"accuracy is {accuracy:.0%}, but {best:.0%} with the labels permuted as {moves}: "
             "the data and the model number their classes differently, so give labels by name"
         )
 
 
-def _plain(name: str) -> str:
+def _normalised_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.casefold())

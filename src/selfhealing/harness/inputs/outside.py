@@ -67,16 +67,17 @@ def as_tensors(arguments: Arguments, amounts: bool) -> Arguments:
     """Make the model a module, and the data tensors. `amounts` says that there is a tolerance."""
     model, data = arguments.model, arguments.data
     paired = isinstance(data, tuple | list) and len(data) == 2
-    inputs, fitted = data[0] if paired else None, not callable(model)
+    inputs = data[0] if paired else None
+    is_estimator = not callable(model)
     if isinstance(model, nn.Module):
         threat, bounds = for_frame(arguments.threat, arguments.bounds, data)
         return replace(_with_file_classes(arguments, paired), threat=threat, bounds=bounds)
-    if fitted and not hasattr(model, "predict"):
+    if is_estimator and not hasattr(model, "predict"):
         raise InputError(
             "the model must be a torch.nn.Module, a function, a fitted estimator or the path of "
             f"an ONNX or .pt2 file, not {type(model).__name__}"
         )
-    if fitted:
+    if is_estimator:
         module: nn.Module = Estimator(model, as_array)
         arguments = _with_class_numbers(arguments, module, paired, amounts)  # type: ignore[arg-type]
     else:
@@ -84,17 +85,18 @@ def as_tensors(arguments: Arguments, amounts: bool) -> Arguments:
             (as_array, torch.clone) if isinstance(inputs, np.ndarray) else (torch.clone, as_array)
         )
         module = Function(model, *forms).to(_device_of(inputs if paired else data))
-    framed = isinstance(inputs, pd.DataFrame)
+    is_frame = isinstance(inputs, pd.DataFrame)
     # A Pipeline picks a DataFrame's columns by name, even if they hold texts.
-    maybe_texts = not (fitted and framed) and not sparse.issparse(inputs)
-    reader = as_module(module.scores if fitted else model, data) if maybe_texts else None
-    if isinstance(reader, nn.Module):
-        return replace(arguments, model=reader)
-    rows = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2
-    if not (framed or sparse.issparse(inputs) or (rows and fitted)):
+    maybe_texts = not (is_estimator and is_frame) and not sparse.issparse(inputs)
+    text_model = as_module(module.scores if is_estimator else model, data) if maybe_texts else None
+    if isinstance(text_model, nn.Module):
+        return replace(arguments, model=text_model)
+    is_matrix = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 2
+    is_table = is_frame or sparse.issparse(inputs) or (is_matrix and is_estimator)
+    if not is_table:
         return replace(arguments, model=module)
     table = _table_of(inputs, module if isinstance(module, Estimator) else None)
-    module = Estimator(model, table) if fitted else Function(model, table, as_array)
+    module = Estimator(model, table) if is_estimator else Function(model, table, as_array)
     return _on_table(
         replace(arguments, model=module, data=(table.values, arguments.data[1])), table
     )
@@ -113,7 +115,9 @@ def _device_of(data: Any) -> torch.device:
 def _with_class_numbers(
     arguments: Arguments, model: Estimator, paired: bool, amounts: bool
 ) -> Arguments:
-    if (classes := model.classes) is None:
+    """Number the labels by an estimator's classes. Refuse a tolerance that doesn't suit it."""
+    classes = model.classes
+    if classes is None:
         if not amounts:
             raise InputError(
                 f"{model.described} is a regressor: give tolerance, the largest error that still "
@@ -128,7 +132,8 @@ def _with_class_numbers(
 def _with_file_classes(arguments: Arguments, paired: bool) -> Arguments:
     """Number the labels by the classes that a file lists, unless the user has renamed those."""
     outside = outside_of(arguments.model)
-    if not (classes := outside and outside.classes) or isinstance(arguments.data, str | PathLike):
+    classes = outside.classes if outside else None
+    if not classes or isinstance(arguments.data, str | PathLike):
         return arguments
     if preparation_of(arguments.model).labels != tuple(map(str, classes)):
         return arguments
@@ -151,26 +156,27 @@ def _numbered(arguments: Arguments, classes: list[Any], owner: str, paired: bool
         values = np.asarray(_on_cpu(values), object)
         positions = pd.Index(classes, dtype=object).get_indexer(pd.Index(values.ravel()))
         if (positions < 0).any():
-            odd = values.ravel()[positions < 0][0]
+            unmatched = values.ravel()[positions < 0][0]
             listed = ", ".join(map(repr, classes[:12]))
-            raise InputError(f"the {what} {odd!r} is none of the {owner}'s classes ({listed})")
+            raise InputError(
+                f"the {what} {unmatched!r} is none of the {owner}'s classes ({listed})"
+            )
         return positions.reshape(values.shape)
 
-    return replace(
-        arguments,
-        data=(arguments.data[0], numbered(arguments.data[1], "label"))
-        if paired
-        else arguments.data,
-        target=None if arguments.target is None else numbered(arguments.target, "target"),
-        classes=tuple(map(str, classes)),
-    )
+    data, target = arguments.data, arguments.target
+    if paired:
+        data = (data[0], numbered(data[1], "label"))
+    if target is not None:
+        target = numbered(target, "target")
+    return replace(arguments, data=data, target=target, classes=tuple(map(str, classes)))
 
 
 class _SparseTable(RawTable):
     """A sparse matrix. It reaches the model as one, since XGBoost reads its zeros as missing."""
 
     def __init__(self, matrix: Any) -> None:
-        if (values := matrix.shape[0] * matrix.shape[1]) > _MOST_DENSE:
+        values = matrix.shape[0] * matrix.shape[1]
+        if values > _MOST_DENSE:
             raise InputError(
                 f"a sparse matrix is attacked as a dense one, and this one would have {values:,} "
                 f"values, where the limit is {_MOST_DENSE:,}: evaluate fewer rows at a time"
@@ -183,19 +189,28 @@ class _SparseTable(RawTable):
 
 
 def _table_of(inputs: Any, estimator: Estimator | None) -> RawTable:
+    """Return the inputs as a table, with all the categories that `estimator` knows."""
     if sparse.issparse(inputs):
-        if estimator and not (stored := cast(Any, inputs).tocsr()).data.all():
-            (tidy := stored.copy()).eliminate_zeros()
-            if not np.array_equal(estimator.scores(stored), estimator.scores(tidy)):
-                raise InputError(
-                    "the sparse matrix stores some zeros, which the model tells from the others: "
-                    "call its eliminate_zeros(), or give an array with NaN for what is missing"
-                )
+        if estimator:
+            _check_stored_zeros(cast(Any, inputs).tocsr(), estimator)
         return _SparseTable(inputs)
     if estimator is None or not isinstance(inputs, pd.DataFrame) or not inputs.columns.is_unique:
         return RawTable(inputs, {})
     known = known_categories(estimator.estimator, inputs)
     return RawTable(with_categories(inputs, known), known)
+
+
+def _check_stored_zeros(matrix: Any, estimator: Estimator) -> None:
+    """Refuse a sparse matrix whose scores depend on which of its zeros it stores."""
+    if matrix.data.all():
+        return
+    without_zeros = matrix.copy()
+    without_zeros.eliminate_zeros()
+    if not np.array_equal(estimator.scores(matrix), estimator.scores(without_zeros)):
+        raise InputError(
+            "the sparse matrix stores some zeros, which the model tells from the others: "
+            "call its eliminate_zeros(), or give an array with NaN for what is missing"
+        )
 
 
 def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
@@ -213,8 +228,8 @@ def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
     if threat is not None and table.gaps:
         row = table.values[:1, : -len(table.gaps)]
 
-        def padded(limits: Any, last: float) -> list[float]:
-            return [*over_sample(limits, row, "a limit").tolist(), *[last] * len(table.gaps)]
+        def padded(limits: Any, mark_limit: float) -> list[float]:
+            return [*over_sample(limits, row, "a limit").tolist(), *[mark_limit] * len(table.gaps)]
 
         threat = each_threat(partial(_sparing_gaps, padded), parse_threat(threat))
         if bounds is not None and not isinstance(bounds, Mapping):

@@ -53,7 +53,7 @@ class Loadable(Protocol):
 
 
 def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Module:
-    """A trained model that takes raw inputs, so that budgets are in the data's own units.
+    """Return a trained model that takes raw inputs, so that budgets are in the data's units.
 
     Args:
         model: A module, which the result shares and whose submodules keep their names. Or a name
@@ -92,7 +92,8 @@ def read_for(model: nn.Module, data: str | PathLike[str]) -> Splits:
 def read_to_fit(model: nn.Module, data: str | PathLike[str]) -> "Samples | TorchDataset[Tensor]":
     """Return the training part of that data set or, if it has no labels, all its inputs."""
     source = build("dataset", data_table(fspath(data)), Dataset)
-    if samples := isinstance(source, MaybeUnlabelled) and source.unlabelled():
+    samples = _unlabelled(source)
+    if samples:
         return _WithoutLabels(with_geometry(samples, model))
     return matched(source.load(), model, training=False).train
 
@@ -107,9 +108,16 @@ def read_shifted(model: nn.Module, data: str | PathLike[str], shape: Sequence[in
     if pictures and not preparation_of(model).geometry:
         table |= {"size": tuple(shape[1:]), "colour": "rgb" if shape[0] == 3 else "grey"}
     source = build("dataset", table, Dataset)
-    if not (samples := isinstance(source, MaybeUnlabelled) and source.unlabelled()):
-        samples = (splits := source.load()).undivided or splits.test
+    samples = _unlabelled(source)
+    if not samples:
+        splits = source.load()
+        samples = splits.undivided or splits.test
     return with_geometry(samples, model)
+
+
+def _unlabelled(source: Dataset) -> Samples | None:
+    """Return all the samples of a data set, if it has no labels."""
+    return source.unlabelled() if isinstance(source, MaybeUnlabelled) else None
 
 
 class _WithoutLabels(TorchDataset[Tensor]):
@@ -125,7 +133,8 @@ class _WithoutLabels(TorchDataset[Tensor]):
 
 def with_geometry(samples: Samples, model: nn.Module) -> Samples:
     """Return `samples`, resized and cropped as the model's publisher does, if it has one."""
-    if not (preparation := preparation_of(model)).geometry:
+    preparation = preparation_of(model)
+    if not preparation.geometry:
         return samples
     return replace(samples, source=_resized(samples, preparation.geometry, preparation.shape))
 
@@ -134,7 +143,8 @@ def matched(data: Splits, model: nn.Module, training: bool) -> Splits:
     """Give `data` the model's own geometry and class numbers."""
     preparation = preparation_of(model)
     data = data.mapped(lambda part: with_geometry(part, model))
-    if not isinstance(first := data.test.take(slice(1))[0], Tensor):
+    first = data.test.take(slice(1))[0]
+    if not isinstance(first, Tensor):
         return data
     with frozen(model, 0), restored(model):
         outputs = Scorer.probe(model, first.to(placement(model)[0])).classes

@@ -11,7 +11,9 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, user_path
 
 _READERS = {".npz": "arrays", ".safetensors": "arrays", ".jsonl": "texts", ".ndjson": "texts"}
+"""The data set plugin that reads each kind of file."""
 _OF_ROWS = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
+"""The files of rows, which may hold texts or a table."""
 
 
 def as_table(spec: Any) -> dict[str, Any]:
@@ -30,7 +32,8 @@ def model_table(spec: Any) -> dict[str, Any]:
     name = str(table.get("name"))
     if installed().has("model", name):
         return _with_conventions(table, installed().find("model", name).load())
-    if (suffix := PurePath(name).suffix.lower()) in (".onnx", ".pt2"):
+    suffix = PurePath(name).suffix.lower()
+    if suffix in (".onnx", ".pt2"):
         return {**table, "name": suffix[1:], "path": name}
     if re.fullmatch(r".+:[\w.]+", name):
         return {**table, "name": "factory", "factory": name}

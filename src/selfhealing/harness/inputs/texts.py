@@ -31,7 +31,7 @@ def as_module(model: Any, data: Any) -> Any:
     if isinstance(model, nn.Module) or not callable(model):
         return model
     try:
-        example = _split(data)[0][0]
+        example = _texts_and_labels(data)[0][0]
     except InputError:
         return model
     return TextFunction(model, example)
@@ -41,11 +41,14 @@ def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
     """Join `model` with `tokenizer`, or else with the one that was published beside it."""
     if isinstance(model, TextFunction):
         return FunctionReader(model, tokenizer or getattr(model.function, "tokenizer", None))
-    plain = getattr(model, "model", model)  # under a controller
-    tokenizer = getattr(model, "prompt", getattr(plain, "prompt", tokenizer))
+    # A model with a template carries its own `prompt`. A healed model passes that on, and any other
+    # wrapper may hold such a model as its `model`.
+    wrapped = getattr(model, "model", model)
+    tokenizer = getattr(model, "prompt", getattr(wrapped, "prompt", tokenizer))
     if tokenizer is not None:
         return Reader(model, tokenizer)
-    if not (name := getattr(model, "name_or_path", "")):
+    name = getattr(model, "name_or_path", "")
+    if not name:
         raise InputError("the model has no name by which to find its tokenizer: give tokenizer=")
     if find_spec("transformers") is None:
         raise InputError(f"texts need transformers: {extra('text')}")
@@ -64,11 +67,12 @@ def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor 
     """Return the texts, and their labels as numbers of the model's classes `names`."""
     if isinstance(data, Texts):
         return list(data.texts), data.labels
-    texts, labels = _split(data)
+    texts, labels = _texts_and_labels(data)
     return texts, numbered_labels(labels, len(texts), names)
 
 
-def _split(data: Any) -> tuple[list[Text], Any]:
+def _texts_and_labels(data: Any) -> tuple[list[Text], Any]:
+    """Return the checked texts of `data`, and its labels as they are, or None."""
     if isinstance(data, Samples) and isinstance(data.source, Listed):
         return data.take()
     if isinstance(data, Texts):

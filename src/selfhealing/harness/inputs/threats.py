@@ -40,7 +40,9 @@ from selfhealing.api.threat import Ball, Bounds, Limits, edges
 from selfhealing.harness.core.paths import short_paths
 
 _KINDS = ("threat", "corruption")
+"""The kinds of plugin that a threat's name is looked up in, in order."""
 _UNNAMED = ("target", "bounds", "channels")
+"""The settings that a threat's name doesn't list with the others."""
 _RESIZING_ERROR = 1e-5
 """How far outside the bounds, as a share of their range, a value is put down to rounding."""
 
@@ -110,7 +112,8 @@ def threat_name(settings: Mapping[str, Any]) -> str:
         words = [str(settings["label"])]
     elif "union" in settings:
         words = ["union of", " and ".join(map(threat_name, settings["union"]))]
-    if (target := settings.get("target")) is not None:
+    target = settings.get("target")
+    if target is not None:
         words.append("to set targets" if np.ndim(target) else f"to class {target}")
     return " ".join(words)
 
@@ -130,7 +133,7 @@ def _shown(value: Any) -> str:
     return f"{pixels:g}/255" if in_255ths and not short_decimal else f"{value:.4g}"
 
 
-def _ordered(bounds: Bounds) -> Bounds:
+def _check_order(bounds: Bounds) -> Bounds:
     if bounds is None:
         return None
     low, high = map(np.asarray, bounds)
@@ -142,24 +145,27 @@ def _ordered(bounds: Bounds) -> Bounds:
 BoundsField = Annotated[
     tuple[Limits, Limits] | None,
     BeforeValidator(lambda spec: None if spec is False or str(spec) == "none" else spec),
-    AfterValidator(_ordered),
+    AfterValidator(_check_order),
 ]
 """`[low, high]`. TOML has no None, so there `"none"` or `false` stands for it."""
 
 
 def within(inputs: Tensor, bounds: Bounds) -> Tensor:
     """Return `inputs` without their rounding errors. Those outside `bounds` are refused."""
-    if (limits := edges(bounds, inputs)) is None:
+    limits = edges(bounds, inputs)
+    if limits is None:
         return inputs
     low, high = (torch.as_tensor(edge).to(inputs).expand(inputs.shape[1:]) for edge in limits)
     least, most = inputs.aminmax(dim=0)
     slack = _RESIZING_ERROR * (high - low)
-    if (outside := (least < low - slack) | (most > high + slack)).any():
+    outside = (least < low - slack) | (most > high + slack)
+    if outside.any():
         at = tuple(outside.nonzero()[0].tolist())
         # The message covers all values that have the same bounds as the first one outside.
         same = (low == low[at]) & (high == high[at])
+        where = "" if same.all() else f" at {list(at)}"
         raise InputError(
-            f"inputs{'' if same.all() else f' at {list(at)}'} run from {least[same].min():.3g} to "
+            f"inputs{where} run from {least[same].min():.3g} to "
             f"{most[same].max():.3g}, outside the bounds {low[at]:g} to {high[at]:g}: "
             "give bounds=(low, high) with eps in the same units, or, if the inputs are "
             "normalised, pass raw ones and move the normalisation into the model"
