@@ -13,6 +13,11 @@ def register_threats() -> Iterator[Ref]:
     yield Ref("columns", f"{__name__}.column_limits:Columns", summary, heavy=True)
     summary = "Corrupted copies of the test set, as in CIFAR-10-C or ImageNet-C"
     yield Ref("corrupted-sets", f"{__name__}.corrupted:CorruptedSets", summary, heavy=True)
-    target, summary = f"{__name__}.common_corruptions:CommonCorruptions", "15 kinds at 5 severities"
-    needs = ("imagecorruptions",), extra("corruptions")
-    yield Ref("common-corruptions", target, summary, *needs, heavy=True)
+    yield Ref(
+        "common-corruptions",
+        f"{__name__}.common_corruptions:CommonCorruptions",
+        "15 kinds at 5 severities",
+        needs=("imagecorruptions",),
+        install=extra("corruptions"),
+        heavy=True,
+    )

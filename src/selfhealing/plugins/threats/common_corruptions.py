@@ -53,8 +53,8 @@ class CommonCorruptions(Plugin, OnImages):
 
     @property
     def settings(self) -> dict[str, Any]:
-        chosen = self.corruptions or (), () if len(self.severities) == 5 else self.severities
-        label = " ".join(["common-corruptions", *(str(each) for part in chosen for each in part)])
+        severities = () if len(self.severities) == 5 else self.severities
+        label = " ".join(["common-corruptions", *(self.corruptions or ()), *map(str, severities)])
         return {"label": label, "name": "common-corruptions", **self.model_dump(mode="json")}
 
     def sets(self, test: Samples, seed: int) -> list[CorruptedSet]:
@@ -62,13 +62,14 @@ class CommonCorruptions(Plugin, OnImages):
         first = first[:, None] if isinstance(first, Tensor) and first.ndim == 3 else first
         if not isinstance(first, Tensor) or first.ndim != 4:
             raise InputError("the common corruptions are for pictures, with a height and a width")
-        channels, *sides = first.movedim(axis := self.axis(first), 1).shape[1:]
+        axis = self.axis(first)
+        channels, *sides = first.movedim(axis, 1).shape[1:]
         if channels not in (1, 3) or min(sides) < _LEAST_SIDE:
             raise InputError(
                 f"the common corruptions take grey or colour pictures of at least {_LEAST_SIDE} "
                 f"pixels a side, not shape {tuple(first.shape[1:])}"
             )
-        nearest: int = min((32, 64, 224), key=lambda each: abs(np.log(each / min(sides))))
+        nearest: int = min((32, 64, 224), key=lambda size: abs(np.log(size / min(sides))))
         side = self.side or nearest
         if side == 224 and min(sides) < 32:
             raise InputError("ImageNet-C's severities need pictures of at least 32 pixels a side")
@@ -82,7 +83,8 @@ class CommonCorruptions(Plugin, OnImages):
         ]
 
     def _kinds(self) -> list[str]:
-        keys = [corruption_key(each) for each in self.corruptions or FAMILIES]
+        """Return the kinds that `corruptions` names, with each family replaced by its kinds."""
+        keys = [corruption_key(name) for name in self.corruptions or FAMILIES]
         for key in set(keys) - {*_KINDS, *FAMILIES}:
             raise unknown("corruption", key, [*FAMILIES, *_KINDS])
         return list(dict.fromkeys(kind for key in keys for kind in FAMILIES.get(key, [key])))
@@ -90,7 +92,10 @@ class CommonCorruptions(Plugin, OnImages):
 
 @dataclass(frozen=True)
 class _Copies:
-    """Made when they are read. A picture's pixels are its seed, so order and batch don't count."""
+    """Corrupted pictures, which are made when they are read.
+
+    A picture's pixels are its seed, so neither its order nor its batch counts.
+    """
 
     clean: Samples
     kind: str
@@ -104,16 +109,16 @@ class _Copies:
         batch = clean[:, None] if clean.ndim == 3 else clean
         pictures = (255 * batch.movedim(self.axis, -1)).round().clamp(0, 255).byte().cpu().numpy()
         with seeded(0):
-            found = np.stack([*map(self._corrupted, pictures)])
-        return torch.from_numpy(found).movedim(-1, self.axis).reshape(clean.shape)
+            corrupted = np.stack([*map(self._corrupted, pictures)])
+        return torch.from_numpy(corrupted).movedim(-1, self.axis).reshape(clean.shape)
 
     def _corrupted(self, picture: Any) -> Any:
         content = crc32(picture.tobytes())
         np.random.seed([self.seed % 2**32, _KINDS.index(self.kind), self.severity, content])
         colour = picture.repeat(3 // picture.shape[2], 2)
         if self.side != 224:
-            found = small_corruptions.corrupted(colour, self.kind, self.severity, self.side)
+            corrupted = small_corruptions.corrupted(colour, self.kind, self.severity, self.side)
         else:
-            own = {"seed": np.random.randint(2**31)} if self.kind in _SEEDED_APART else {}
-            found = imagecorruptions.corrupt(colour, self.severity, self.kind, **own)
-        return found[..., 1:2] if picture.shape[2] == 1 else found
+            seed_option = {"seed": np.random.randint(2**31)} if self.kind in _SEEDED_APART else {}
+            corrupted = imagecorruptions.corrupt(colour, self.severity, self.kind, **seed_option)
+        return corrupted[..., 1:2] if picture.shape[2] == 1 else corrupted

@@ -69,7 +69,7 @@ class CorruptedSets(Plugin):
                 else:
                     samples, classes = self._from_array(places[name], level), ()
                 sets.append(CorruptedSet(name, level, samples, counted, classes))
-        if len({len(each.samples) for each in sets}) > 1:
+        if len({len(corrupted_set.samples) for corrupted_set in sets}) > 1:
             raise InputError(f"the corruptions in {self.path} have different numbers of images")
         return sets
 
@@ -79,8 +79,8 @@ class CorruptedSets(Plugin):
 
     @property
     def _arrays(self) -> dict[str, Path]:
-        files = (each for each in sorted(self.path.glob("*")) if each.suffix.lower() == ".npy")
-        return {corruption_key(each.stem): each for each in files}
+        files = (file for file in sorted(self.path.glob("*")) if file.suffix.lower() == ".npy")
+        return {corruption_key(file.stem): file for file in files}
 
     @property
     def _places(self) -> dict[str, Path]:
@@ -89,7 +89,8 @@ class CorruptedSets(Plugin):
         if arrays.pop("labels", None) and arrays:
             return arrays
         folders = corruption_folders(self.path, _LEVELS)
-        if not (places := {corruption_key(each.name): each for each in folders}):
+        places = {corruption_key(folder.name): folder for folder in folders}
+        if not places:
             raise InputError(
                 f"{self.path} must hold labels.npy and NAME.npy for each corruption, or pictures "
                 "as NAME/SEVERITY/CLASS/*.JPEG"
@@ -99,6 +100,7 @@ class CorruptedSets(Plugin):
         return places
 
     def _from_array(self, file: Path, level: int) -> Samples:
+        """Return the pictures of one severity, from a file in the layout of CIFAR-10-C."""
         labels = class_labels(torch.tensor(np.array(_opened(self._arrays["labels"]), np.float64)))
         images = _opened(file)
         count = len(images) // _LEVELS if images.ndim in (3, 4) else 0
@@ -123,6 +125,7 @@ class _Images:
 
 
 def corruption_key(name: str) -> str:
+    """Return one spelling for names that differ in case, hyphens or spaces."""
     return name.strip().lower().replace("-", "_").replace(" ", "_")
 
 

@@ -16,10 +16,10 @@ from selfhealing.datasets.pictures import Pictures, is_litter, visible
 
 def corruption_folders(root: Path, severities: int, depth: int = 2) -> list[Path]:
     """Return the folders that hold severities: `root` itself, or those up to `depth` below it."""
-    inner = [each for each in visible(root) if each.is_dir()] if root.is_dir() else []
-    if {each.name for each in inner} & {str(level + 1) for level in range(severities)}:
+    inner = [child for child in visible(root) if child.is_dir()] if root.is_dir() else []
+    if {child.name for child in inner} & {str(level + 1) for level in range(severities)}:
         return [root]
-    below = (corruption_folders(each, severities, depth - 1) for each in inner if depth)
+    below = (corruption_folders(child, severities, depth - 1) for child in inner if depth)
     return [folder for folders in below for folder in folders]
 
 
@@ -37,14 +37,16 @@ class CopiedFolders:
             raise InputError(f"there is no folder {folder}: name those you have as `severities`")
         if not self._checked:
             by_class = pictures_by_class(folder)
-            self._files = [path.relative_to(folder) for own in by_class.values() for path in own]
+            self._files = [
+                path.relative_to(folder) for paths in by_class.values() for path in paths
+            ]
             self._contents, self._classes = _contents(folder), tuple(by_class)
-            counts = torch.tensor([len(own) for own in by_class.values()])
+            counts = torch.tensor([len(paths) for paths in by_class.values()])
             self._labels = torch.arange(len(counts)).repeat_interleave(counts)
-        elif folder not in self._checked and (odd := _contents(folder) ^ self._contents):
+        elif folder not in self._checked and (unmatched := _contents(folder) ^ self._contents):
             raise InputError(
                 f"{folder} and {self._checked[0]} must hold the same pictures, but only one of "
-                f"them has {min(odd)}"
+                f"them has {min(unmatched)}"
             )
         self._checked.append(folder)
         pictures = Pictures(_Under(folder, self._files), "L" if grey else "RGB", None, keep=False)
@@ -53,7 +55,7 @@ class CopiedFolders:
 
 def _contents(folder: Path) -> set[str]:
     """Return the names of the files in the class folders, which is quicker than to make paths."""
-    classes = [each.name for each in visible(folder) if each.is_dir()]
+    classes = [child.name for child in visible(folder) if child.is_dir()]
     listed = ((name, file) for name in classes for file in os.listdir(folder / name))  # noqa: PTH208
     return {f"{name}/{file}" for name, file in listed if not is_litter(file)}
 

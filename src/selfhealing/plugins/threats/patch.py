@@ -27,15 +27,15 @@ class Extent(Sparse):
         planes = self._planes(gains)
         height, width = (int(radius.max().clamp(1, length)) for length in planes.shape[2:])
         totals = functional.avg_pool2d(functional.avg_pool2d(planes, (height, 1), 1), (1, width), 1)
-        best, places = totals.flatten(1).argmax(1, keepdim=True), totals.shape[3]
-        rows = torch.arange(planes.shape[2], device=gains.device) - best // places
-        columns = torch.arange(planes.shape[3], device=gains.device) - best % places
+        best, corners_per_row = totals.flatten(1).argmax(1, keepdim=True), totals.shape[3]
+        rows = torch.arange(planes.shape[2], device=gains.device) - best // corners_per_row
+        columns = torch.arange(planes.shape[3], device=gains.device) - best % corners_per_row
         rows, columns = (rows >= 0) & (rows < height), (columns >= 0) & (columns < width)
         inside = (rows[:, :, None] & columns[:, None, :]).to(gains)
         return inside.unsqueeze(self.axis) if gains.ndim == 4 else inside.view_as(gains)
 
     def mutate(self, region: Region, points: Tensor, patch: Tensor, area: float) -> Tensor:
-        """Mostly new content for some of the patch, and sometimes a new place for all of it."""
+        """Redraw some of the patch's content or, at times, move all of it to a new place."""
         change, low, fresh = points - region.centre, region.box[0], self.fresh(region)
         if torch.rand(()) < 0.25:
             return self._on_best_support(region, fresh, torch.rand_like(low))
@@ -43,7 +43,7 @@ class Extent(Sparse):
         return self._on_best_support(region, fresh.where(redrawn, change), change.abs())
 
     def _planes(self, values: Tensor) -> Tensor:
-        """As (samples, 1, height, width), summed over channels. A vector is one row."""
+        """Sum `values` over channels, to (samples, 1, height, width). A vector is one row."""
         if values.ndim == 4:
             return values.sum(self.axis)[:, None]
         return values.reshape(len(values), 1, -1, values.shape[-1])
@@ -60,7 +60,8 @@ class Patch(OnImages, Plugin):
         if inputs.ndim > 4:
             raise InputError(f"a patch needs images, not inputs of shape {tuple(inputs.shape[1:])}")
         axis = self.axis(inputs)
-        if self.size > min(sides := inputs.movedim(axis, 1).shape[1:][-2:]):
+        sides = inputs.movedim(axis, 1).shape[1:][-2:]
+        if self.size > min(sides):
             shown = "×".join(map(str, sides))
             raise InputError(f"a patch of size {self.size} is larger than the {shown} image")
         radius = inputs.new_full((len(inputs),), self.size)

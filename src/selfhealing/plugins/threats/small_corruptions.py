@@ -25,6 +25,7 @@ _SNOW = (
     (0.25, 0.3, 2.25, 0.6, 12, 6),
     (0.3, 0.3, 1.25, 0.65, 14, 12),
 )
+"""At each severity: the flakes' mean, spread, zoom and threshold, and their blur's radius and σ."""
 
 
 def _smoothed(x: Picture, sigma: float) -> Picture:
@@ -49,7 +50,7 @@ def _glass(x: Picture, sigma: float, reach: int, rounds: int) -> Picture:
 
 @cache
 def _zoom_matrix(size: int, factor: float) -> Any:
-    """Enlarges the middle of an axis by `factor`."""
+    """Return the matrix that enlarges the middle of an axis by `factor`."""
     kept = int(np.ceil(size / factor))
     rows = ndimage.zoom(np.eye(size)[(size - kept) // 2 :][:kept], (factor, 1), order=1)
     return rows[(len(rows) - size) // 2 :][:size]
@@ -63,7 +64,7 @@ def _zoomed(planes: Any, factor: float) -> Any:
 
 def _zoom(x: Picture, most: float) -> Picture:
     planes = x.transpose(2, 0, 1)
-    copies = [planes, *(_zoomed(planes, each) for each in np.arange(1, most, 0.01))]
+    copies = [planes, *(_zoomed(planes, factor) for factor in np.arange(1, most, 0.01))]
     return np.mean(copies, 0).transpose(1, 2, 0)
 
 
@@ -98,13 +99,14 @@ def _fog(x: Picture, amount: float, decay: float) -> Picture:
 
 
 def _brightness(x: Picture, added: float) -> Picture:
-    """Raises the value in HSV, which scales all three channels alike."""
+    """Raise the value in HSV, which scales all three channels alike."""
     value = x.max(2, keepdims=True)
     return np.where(value > 0, x / value.clip(1e-9), 1) * (value + added).clip(0, 1)
 
 
 def _elastic(x: Picture, size: int, *shares: float) -> Picture:
-    (strength, sigma, tilt), (height, width) = (size * each for each in shares), x.shape[:2]
+    strength, sigma, tilt = (size * share for share in shares)
+    height, width = x.shape[:2]
     corners = np.array([[1, 1], [1, -1], [-1, -1]]) * (min(height, width) // 3)
     corners = (corners + np.array([width // 2, height // 2])).astype(np.float32)
     moved = corners + np.random.uniform(-tilt, tilt, corners.shape).astype(np.float32)
@@ -116,7 +118,7 @@ def _elastic(x: Picture, size: int, *shares: float) -> Picture:
     )
     planes = x.transpose(2, 0, 1)
     return np.dstack(
-        [ndimage.map_coordinates(each, places, order=1, mode="reflect") for each in planes]
+        [ndimage.map_coordinates(plane, places, order=1, mode="reflect") for plane in planes]
     )
 
 
@@ -127,7 +129,8 @@ def _pixelate(x: Picture, share: float) -> Picture:
 
 
 def _jpeg(x: Picture, quality: int) -> Picture:
-    Image.fromarray(_bytes(x)).save(file := BytesIO(), "JPEG", quality=quality)
+    file = BytesIO()
+    Image.fromarray(_bytes(x)).save(file, "JPEG", quality=quality)
     return np.asarray(Image.open(file)) / 255
 
 
@@ -158,8 +161,8 @@ _KINDS: dict[str, tuple[Callable[..., Picture], Any, Any]] = {
         _snow, [*enumerate((0.95, 0.9, 0.9, 0.85, 0.8))], [*enumerate((0.8, 0.8, 0.7, 0.65, 0.6))]),
     "frost": (
         _frost,
-        [(*each, 0.2) for each in ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))],
-        [(*each, 0.3) for each in ((1, 0.3), (0.9, 0.4), (0.8, 0.45), (0.75, 0.5), (0.7, 0.55))]),
+        [(*row, 0.2) for row in ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))],
+        [(*row, 0.3) for row in ((1, 0.3), (0.9, 0.4), (0.8, 0.45), (0.75, 0.5), (0.7, 0.55))]),
     "fog": (
         _fog,
         ((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)),
@@ -170,9 +173,9 @@ _KINDS: dict[str, tuple[Callable[..., Picture], Any, Any]] = {
         (0.75, 0.5, 0.4, 0.3, 0.15), (0.4, 0.3, 0.2, 0.1, 0.05)),
     "elastic_transform": (
         _elastic,
-        [(32, *each) for each in ((0, 0, 0.08), (0.05, 0.2, 0.07), (0.08, 0.06, 0.06),
+        [(32, *row) for row in ((0, 0, 0.08), (0.05, 0.2, 0.07), (0.08, 0.06, 0.06),
                                   (0.1, 0.04, 0.05), (0.1, 0.03, 0.03))],
-        [(64, *each) for each in ((0, 0, 0.08), (0.05, 0.3, 0.06), (0.1, 0.08, 0.06),
+        [(64, *row) for row in ((0, 0, 0.08), (0.05, 0.3, 0.06), (0.1, 0.08, 0.06),
                                   (0.1, 0.03, 0.03), (0.16, 0.03, 0.02))]),
     "pixelate": (_pixelate, (0.95, 0.9, 0.85, 0.75, 0.65), (0.9, 0.8, 0.7, 0.6, 0.5)),
     "jpeg_compression": (_jpeg, (80, 65, 58, 50, 40), (65, 58, 50, 40, 25)),
@@ -182,8 +185,9 @@ _KINDS: dict[str, tuple[Callable[..., Picture], Any, Any]] = {
 
 
 def corrupted(picture: Picture, kind: str, severity: int, side: int) -> Picture:
-    """`picture`, as bytes, at the severities that were published for that `side`: 32 or 64."""
-    function, *tables = _KINDS[kind]
-    given = tables[side == 64][severity - 1]
-    found = function(picture / 255, *(given if isinstance(given, tuple) else [given]))
-    return _bytes(found.clip(0, 1))
+    """Corrupt a picture of bytes, at the severities published for that `side`: 32 or 64."""
+    function, for_32, for_64 = _KINDS[kind]
+    arguments = (for_64 if side == 64 else for_32)[severity - 1]
+    if not isinstance(arguments, tuple):
+        arguments = (arguments,)
+    return _bytes(function(picture / 255, *arguments).clip(0, 1))
