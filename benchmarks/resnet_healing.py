@@ -19,7 +19,7 @@ from benchmarks.measure import autoattack_survivors, header, parser, percent, ro
 from benchmarks.subjects import Published
 from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.state import seeded
-from selfhealing.api.data import Splits
+from selfhealing.api.data import Samples, Splits
 from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.trainers import erm
 from selfhealing.plugins.trainers.held_out import checked
@@ -118,7 +118,8 @@ def main():
 
 def short_pgd(model, x, y, threat):
     attack = build("trainer", {"name": "guarded-at", "steps": 1, **threat})
-    found = checked(model, zip(x.split(32), y.split(32), strict=True), attack, (0, 1))
+    samples = Samples.of(x, y)
+    found = checked(model, samples.batches(32), attack, Splits(samples, samples, ()))
     return f"clean {found.clean:.1%}", f"PGD-4 {found.attacked:.1%}"
 
 

@@ -28,5 +28,5 @@ def test_pgd_finds_the_closed_form_when_each_label_reads_its_own_feature():
     assert result.clean.value == 1
     assert result.robust.low < result.robust.value == pytest.approx(expected, abs=1e-6)
     assert "no significant difference: robust mean average precision" in result.verdict
-    with pytest.raises(sh.InputError, match="neither targets nor several labels"):
+    with pytest.raises(sh.InputError, match="is for the task classes"):
         sh.evaluate(model, (x, y), eps=0.1, attacks=["fmn"])
