@@ -12,6 +12,7 @@ from torch import nn
 import selfhealing as sh
 from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api import Method, Plugin, PredictionTask
+from selfhealing.api.tasks import Classes, Classifying
 from selfhealing.harness.healing import heal as healing
 from selfhealing.healers import Healer
 from selfhealing.testing import assert_conforms, problems
@@ -86,7 +87,20 @@ def test_an_experiment_names_an_outside_method_and_a_task(tmp_path, command):
     assert figures["top-two"]["none"] > figures["classes"]["none"]
 
 
-def test_an_outside_task_is_evaluated_as_brute_force_has_it():
+class TopTwoOfClasses(Classifying):
+    lead = TopTwo.lead
+
+
+def test_a_task_of_class_scores_is_healed_by_feedback(mlp, digits):
+    healed = sh.heal(mlp, digits.train, task=TopTwoOfClasses(), trainer={"samples": 6000})
+    faded = sh.evaluate(healed, digits.test, task=TopTwoOfClasses(), threat=lambda x: 0.4 + 0.2 * x)
+    assert faded.robust.value > faded.baseline.robust.value + 0.1
+    with pytest.raises(sh.InputError, match="subclasses Classifying"):
+        type("Stricter", (Classes,), {"lead": TopTwo.lead})
+
+
+@pytest.mark.parametrize("task", [TopTwo(), TopTwoOfClasses()])
+def test_an_outside_task_is_evaluated_as_brute_force_has_it(task):
     model, x, eps = nn.Linear(2, 4), torch.rand(200, 2), 0.15
     model.weight.data, model.bias.data = 4 * torch.randn(4, 2), torch.zeros(4)
     model.bias.data = -model(torch.full([2], 0.5)).detach()
@@ -94,7 +108,7 @@ def test_an_outside_task_is_evaluated_as_brute_force_has_it():
     grid = torch.cartesian_prod(*[torch.linspace(-eps, eps, 41)] * 2)
     top = model((x[:, None] + grid).clamp(0, 1)).topk(2, dim=2).indices
     survives = (top == y[:, None, None]).any(2).all(1)
-    result = sh.evaluate(model, (x, y), eps=eps, task=TopTwo())
+    result = sh.evaluate(model, (x, y), eps=eps, task=task)
     assert result.robust.value == pytest.approx(float(survives.float().mean()), abs=0.01)
     assert result.robust.value > sh.evaluate(model, (x, y), eps=eps).robust.value + 0.1
 

@@ -37,13 +37,14 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.labels import class_labels
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks.amounts import Amounts
-from selfhealing.api.tasks.classes import Classes, Targeted
+from selfhealing.api.tasks.classes import Classes, Classifying, Targeted
 from selfhealing.api.tasks.masks import Masks
 from selfhealing.api.tasks.several_labels import SeveralLabels
 
 __all__ = [
     "Amounts",
     "Classes",
+    "Classifying",
     "Masks",
     "SeveralLabels",
     "Targeted",

@@ -47,7 +47,10 @@ def divergence(scores: Tensor, reference: Tensor, temperature: float) -> Tensor:
 
 
 class Classifying(PredictionTask):
-    """What the tasks share whose scores are logits of classes."""
+    """The base of tasks whose scores are logits of classes, and whose labels are class numbers.
+
+    A subclass defines `lead`. It is trained on cross-entropy, and feedback can heal it.
+    """
 
     class_scores: ClassVar[bool] = True
 
@@ -66,15 +69,8 @@ class Classifying(PredictionTask):
             )
         check_labels(labels, scores.shape[1])
 
-    def loss(self, scores: Tensor, goal: Goal) -> Tensor:
-        return goal(scores)
-
     def training_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         return task_loss(scores, labels, per_sample=True)
-
-
-class Classes(Classifying):
-    """The model is wrong when any other class leads the true one."""
 
     def labels_from(self, given: Tensor, inputs: Tensor) -> Tensor:
         check_whole_numbers(given)
@@ -83,20 +79,31 @@ class Classes(Classifying):
     def own_labels(self, scores: Tensor) -> Tensor:
         return scores.argmax(1)
 
-    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return scores.argmax(1) == labels
-
-    def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
-        """Return the wrong classes with the highest scores, the highest first."""
-        wrong = scores.scatter(1, labels[:, None], -torch.inf)
-        return wrong.topk(min(most, scores.shape[1] - 1), dim=1).indices
-
     def distance(self, scores: Tensor, reference: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the Kullback-Leibler divergence of the softened probabilities."""
         return divergence(scores, reference, temperature).sum(1) * temperature
 
     def chance(self, labels: Tensor) -> float:
         return float(labels.bincount().max()) / len(labels)
+
+
+class Classes(Classifying):
+    """The model is wrong when any other class leads the true one."""
+
+    def __init_subclass__(cls) -> None:
+        # Its judging and its attacks' loss don't go by `lead`, so they would ignore another.
+        raise InputError("a task of your own subclasses Classifying or PredictionTask, not Classes")
+
+    def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return scores.argmax(1) == labels
+
+    def loss(self, scores: Tensor, goal: Goal) -> Tensor:
+        return goal(scores)
+
+    def rivals(self, scores: Tensor, labels: Tensor, most: int) -> Tensor:
+        """Return the wrong classes with the highest scores, the highest first."""
+        wrong = scores.scatter(1, labels[:, None], -torch.inf)
+        return wrong.topk(min(most, scores.shape[1] - 1), dim=1).indices
 
 
 class Targeted(Classifying):

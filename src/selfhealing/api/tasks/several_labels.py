@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from selfhealing.api.criterion import Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.labels import IGNORED
 from selfhealing.api.scores import task_loss
@@ -42,6 +43,9 @@ class SeveralLabels(Classifying):
 
     def correct(self, scores: Tensor, labels: Tensor) -> Tensor:
         return scores.new_ones(len(scores), dtype=torch.bool)
+
+    def loss(self, scores: Tensor, goal: Goal) -> Tensor:
+        return goal(scores)
 
     def worsened(self, before: Tensor, after: Tensor) -> Tensor:
         return after > (before / _LOSS_RISE).clamp(min=-1 / _SMALL_LOSS)
