@@ -50,6 +50,8 @@ RANK_ALLOWANCE = Allowance(0.02, risk=0.01)
 tried on the same samples."""
 STREAM_SHARE = 0.2
 """The share of a stream that is held out to choose ranks on."""
+MOST_HELD = 2000
+"""The most samples to hold out. The bound is then within about a point of the measured loss."""
 _HALVINGS = 5
 """Training that costs too much is taken back to within 1/32 of the most that can be kept."""
 _FOR_CLEAN_FITS = (

@@ -66,8 +66,10 @@ class Fitting(Protocol):
     data: FittingData
     """The data to fit on. A method may replace it by a part."""
     seed: int
-    modality: str
-    """The name of the modality of the model's inputs, such as `tensors` or `texts`."""
+
+    @property
+    def modality(self) -> str:
+        """The name of the modality of the model's inputs, such as `tensors` or `texts`."""
 
     def usual_sites(self) -> list[Site]:
         """Return the sites that the user named, or else the modality's own: the model's blocks."""

@@ -14,7 +14,7 @@ from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.layout import OnImages
 from selfhealing.api.norms import NORMS, Sparse
 from selfhealing.api.options import Number
-from selfhealing.api.region import Edges, Norm, Region, WeightedRegion, per_sample
+from selfhealing.api.region import Edges, Norm, Region, WeightedRegion, clipped, per_sample
 
 __all__ = [
     "Ball",
@@ -89,6 +89,12 @@ class Corruption(Protocol):
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
         """Return the corrupted batch. The caller seeds torch's generator and clips the result."""
+
+
+def corrupt(corruption: Corruption, inputs: Tensor, bounds: Bounds) -> Tensor:
+    """Apply `corruption` to `inputs`, and clip the result to the bounds."""
+    limits = edges(bounds, inputs)
+    return clipped(corruption.apply(inputs, limits), limits)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from torch import Tensor
 from selfhealing._internal.registry.lookup import build
 from selfhealing.api.control import Controller, DeadBandLaw, Embedding, PairedController
 from selfhealing.api.errors import brief
-from selfhealing.harness.healing.files import restored_law, to_record
+from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.healing.heal import heal
-from selfhealing.harness.healing.healed import Healed
 from selfhealing.testing import toys
 
 _UNSAVED = (
@@ -60,16 +59,13 @@ def _check_loop(embedding: Embedding, controller: Controller) -> Iterator[str]:
         yield "It leaves gradients on the model: use torch.autograd.grad, not backward."
     try:
         with torch.no_grad():
-            if not _close(together, _restored(healed, embedding, controller)(inputs)):
+            restored = from_record(
+                to_record(healed), model, embedding=embedding, controller=controller
+            )
+            if not _close(together, restored(inputs)):
                 yield f"It behaves differently after saving and loading: {_UNSAVED}"
     except Exception as error:  # whatever `restore` raises
         yield f"It can't be saved and loaded ({brief(error)}): {_UNSAVED}"
-
-
-def _restored(healed: Healed, embedding: Embedding, controller: Controller) -> Healed:
-    """What `load` makes of it, without asking that its classes be registered."""
-    law = restored_law(to_record(healed), healed.sites, embedding, controller)
-    return Healed(healed.model, healed.sites, law, healed.recipe)
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

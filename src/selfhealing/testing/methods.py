@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.heal_settings import ARGUMENTS
 from selfhealing.api.method import Method
 from selfhealing.api.scores import class_scores
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.healing.files import restored_law, to_record
+from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.healing.heal import heal
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.testing import toys
@@ -61,12 +60,7 @@ def _check_restored(method: Method, healed: Healed, inputs: dict[str, Tensor]) -
     """Rebuild the healed model as `load` does, without asking that the method be registered."""
     advice = "keep what it learns in the law, or rebuild it in `outer_control`."
     try:
-        record = to_record(healed)
-        embedding = build("embedding", healed.recipe.embedding)
-        controller = build("controller", healed.recipe.controller)
-        law = restored_law(record, healed.sites, embedding, controller)
-        outer = method.outer_control(healed.recipe, record.tensors)
-        restored = Healed(healed.model, healed.sites, law, healed.recipe).with_outer(outer)
+        restored = from_record(to_record(healed), healed.model, method=method)
         if not torch.allclose(_scores(healed, inputs), _scores(restored, inputs), atol=1e-5):
             yield f"It behaves differently after saving and loading: {advice}"
     except Exception as error:  # whatever the method raises

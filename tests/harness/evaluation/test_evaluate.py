@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from stand_ins import Apply, Proposing
 from torch import nn
 
 import selfhealing as sh
@@ -14,23 +15,6 @@ import selfhealing as sh
 @pytest.fixture
 def data(digits):
     return digits.test.take(slice(100))
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class Proposing:
-    def __init__(self, function):
-        self.function = function
-
-    def propose(self, target, region, labels):
-        return self.function(region)
 
 
 def test_normalised_images_are_refused_before_the_model_runs(data):

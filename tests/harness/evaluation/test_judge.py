@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from stand_ins import Apply, Proposing
 
 import selfhealing as sh
 
@@ -13,23 +13,6 @@ ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 @pytest.fixture
 def data(digits):
     return digits.test.take(slice(100))
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class Proposing:
-    def __init__(self, function):
-        self.function = function
-
-    def propose(self, target, region, labels):
-        return self.function(region)
 
 
 def test_robust_counts_the_samples_that_survive_both_attacks():

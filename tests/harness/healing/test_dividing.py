@@ -12,7 +12,7 @@ from selfhealing.harness.healing import hold_out as dividing
 @pytest.mark.parametrize("size", [1, 7, 500])
 @pytest.mark.parametrize("kind", ["labelled", "unlabelled", "texts"])
 def test_the_smallest_keys_are_held_and_every_other_sample_passes(monkeypatch, kind, size, count):
-    monkeypatch.setattr(dividing, "_MOST_HELD", 40)
+    monkeypatch.setattr(dividing, "MOST_HELD", 40)
     monkeypatch.setattr(dividing, "_LEAST_ROOM", 40)
     stream = [
         (

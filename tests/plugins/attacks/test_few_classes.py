@@ -1,18 +1,10 @@
 """Attacks that aim at the best few wrong classes also work where there are only one or two."""
 
 import pytest
+from stand_ins import Apply
 from torch import nn
 
 import selfhealing as sh
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize(

@@ -187,11 +187,17 @@ def build(kind: str, spec: Spec, protocol: type | None = None) -> Any:
     return plugin
 
 
-def options_of(kind: str, name: str) -> frozenset[str]:
-    """Return the names of the options that a registered plugin takes."""
-    factory = installed().find(kind, name).load()
-    has_options = isinstance(factory, type) and issubclass(factory, BaseModel)
-    return frozenset(factory.model_fields if has_options else ())
+def option_names(kind: str, spec: Spec) -> frozenset[str]:
+    """Name the options of the plugin that `spec` stands for.
+
+    They are its pydantic fields, so any other class or factory has none.
+    """
+    if isinstance(spec, Mapping):
+        spec = str(spec.get("name"))
+    factory = installed().find(kind, spec).load() if isinstance(spec, str) else type(spec)
+    if isinstance(factory, type) and issubclass(factory, BaseModel):
+        return frozenset(factory.model_fields)
+    return frozenset()
 
 
 def name_of(kind: str, plugin: object) -> str:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from selfhealing._internal.registry.threats import threat_settings
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.modality import Modality, bounds_of
-from selfhealing.api.region import Region, WeightedRegion, clipped, per_sample
+from selfhealing.api.region import Region, WeightedRegion, per_sample
 from selfhealing.api.scores import placement
-from selfhealing.api.threat import Bounds, Corruption, edges
+from selfhealing.api.threat import Bounds, Corruption, corrupt
 from selfhealing.harness.evaluation.settings import test_set
 from selfhealing.harness.inputs.threats import each_threat
 
@@ -126,8 +126,7 @@ class _Packed:
 
 class _PackedCorruption(_Packed):
     def apply(self, packed: Tensor, _: Bounds) -> Tensor:
-        limits = edges(self.bounds, packed[:, :-1])
-        changed = clipped(self.threat.apply(packed[:, :-1], limits), limits)
+        changed = corrupt(self.threat, packed[:, :-1], self.bounds)
         return torch.cat([changed, packed[:, -1:]], 1)
 
 

@@ -18,14 +18,14 @@ from selfhealing._internal.models.outputs import other_outputs, output_tensors, 
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
-from selfhealing.api.scores import placement
+from selfhealing.api.scores import P_VALUE, placement
 from selfhealing.harness.core.guard import frozen, without_tf32
 from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_for
 from selfhealing.harness.healing.traced import Traceable
 
-_INPUT, _SCORES, _P_VALUE = "input", "scores", "p_value"
+_INPUT, _SCORES = "input", "scores"
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 """Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
 _TOLERANCE, _ROUNDINGS = 1e-3, 16
@@ -99,7 +99,7 @@ class _PlainOutputs(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.detect:
             output, p_values = self.traceable.with_p_values(*args, **kwargs)
-            return {**_named_outputs(output), _P_VALUE: p_values}
+            return {**_named_outputs(output), P_VALUE: p_values}
         outputs = _named_outputs(output := self.traceable(*args, **kwargs))
         if len(outputs) == 1:
             return outputs[_SCORES]
@@ -123,9 +123,9 @@ def _named_outputs(output: Any) -> dict[str, Tensor]:
 def _expected(healed: Healed, inputs: _Inputs, detect: bool) -> dict[str, Tensor]:
     args, kwargs = _call(inputs)
     outputs = _named_outputs(healed(*args, **kwargs))
-    if detect and _P_VALUE in outputs:
-        raise InputError(f"the model has an output {_P_VALUE!r} of its own: export without detect")
-    return outputs | ({_P_VALUE: healed.detect(*args, **kwargs)} if detect else {})
+    if detect and P_VALUE in outputs:
+        raise InputError(f"the model has an output {P_VALUE!r} of its own: export without detect")
+    return outputs | ({P_VALUE: healed.detect(*args, **kwargs)} if detect else {})
 
 
 def check_format(file: Path) -> None:
@@ -229,7 +229,7 @@ def _check_agrees(healed: Healed, expected: dict[str, Tensor], outputs: list[Ten
 def _tolerance(name: str, wanted: Tensor) -> float:
     if not wanted.is_floating_point():
         return 0.0
-    if name == _P_VALUE:
+    if name == P_VALUE:
         return _P_TOLERANCE
     share = max(_TOLERANCE, _ROUNDINGS * torch.finfo(wanted.dtype).eps)
     return share * max(1.0, float(wanted.abs().max()))

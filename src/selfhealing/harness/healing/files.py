@@ -97,19 +97,23 @@ def to_record(healed: Healed) -> Record:
     return Record(tensors, notes)
 
 
-def from_record(record: Record, model: nn.Module) -> Healed:
-    """Rebuild the healed model that `to_record` was given, around `model`."""
+def from_record(record: Record, model: nn.Module, **unregistered: Any) -> Healed:
+    """Rebuild the healed model that `to_record` was given, around `model`.
+
+    A `method`, `embedding` or `controller` that isn't registered is given as an instance.
+    """
     recipe = stored_recipe(record.notes)
     sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
-    embedding = build("embedding", recipe.embedding, Embedding)
-    controller = build("controller", recipe.controller, Controller)
-    law = restored_law(record, sites, embedding, controller).to(placement(model)[0])
+    embedding = build("embedding", unregistered.get("embedding", recipe.embedding), Embedding)
+    controller = build("controller", unregistered.get("controller", recipe.controller), Controller)
+    law = _restored_law(record, sites, embedding, controller).to(placement(model)[0])
     healed = Healed(model, sites, law.requires_grad_(False), recipe)
-    outer = build("method", recipe.method, Method).outer_control(recipe, record.tensors)
+    method = build("method", unregistered.get("method", recipe.method), Method)
+    outer = method.outer_control(recipe, record.tensors)
     return healed.with_outer(outer) if outer else healed
 
 
-def restored_law(
+def _restored_law(
     record: Record, sites: Sequence[Site], embedding: Embedding, controller: Controller
 ) -> Law:
     tensors = under("law.", record.tensors)

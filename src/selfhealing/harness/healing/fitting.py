@@ -39,8 +39,11 @@ class ModelFitting:
     data: FittingData
     settings: HealSettings
     seed: int
-    modality: str
-    reused: Reused | None = None
+    reused: Reused | None
+
+    @property
+    def modality(self) -> str:
+        return self.healer.name
 
     def usual_sites(self) -> list[Site]:
         sites, self.settings = self.healer.sites(self.model, self.data, self.settings)

@@ -14,6 +14,7 @@ from selfhealing._internal.registry.lookup import Spec, name_of
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError
+from selfhealing.api.fitting_data import FittingData
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.method import Method
 from selfhealing.api.options import parse
@@ -160,8 +161,8 @@ def fit_controller(
     if shifted is not None:
         check_takes(method, "shifted", healer.name)
     with frozen(model, seed), without_autocast(placement(model)[0]):
-        fitting = _read(healer, model, data, shifted, settings, seed)
-        fitting.reused = reused
+        healer, read = _read(healer, model, data, shifted, settings)
+        fitting = ModelFitting(healer, model, read, settings, seed, reused)
         with seeded(seed):
             sites = method.sites(fitting)
         _announce_time(fitting, method.cost(fitting, sites))
@@ -183,8 +184,8 @@ def _check_can_be_healed(model: Any) -> None:
 
 
 def _read(
-    healer: Healer, model: nn.Module, given: Any, shifted: Any, settings: HealSettings, seed: int
-) -> ModelFitting:
+    healer: Healer, model: nn.Module, given: Any, shifted: Any, settings: HealSettings
+) -> tuple[Healer, FittingData]:
     """Read as much of the data as the method keeps, and find its task."""
     healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
     most = settings.method.most_samples(data.example)
@@ -193,7 +194,7 @@ def _read(
     healer.check_data(model, data, settings)
     if shifted is not None:
         data.shifted = healer.read_shifted(shifted, model, data.example, most)
-    return ModelFitting(healer, model, data, settings, seed, healer.name)
+    return healer, data
 
 
 def _announce_time(fitting: ModelFitting, passes: float | None) -> None:

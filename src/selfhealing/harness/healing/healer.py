@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from selfhealing._internal.registry.lookup import installed, name_of
 from selfhealing._internal.torch.batches import AnyBatch
 from selfhealing._internal.torch.state import own_random_stream
+from selfhealing.api.allowance import MOST_HELD
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import Rollout, Site
 from selfhealing.api.data import Samples
@@ -44,8 +45,7 @@ class Healer:
     modality: Modality
     held_share: ClassVar[float] = 0.1
     """The share of the data that training doesn't see, unless the allowance needs more."""
-    most_held: ClassVar[int] = 2000
-    """With this many held-out samples, a bound is within about a point of the loss seen."""
+    most_held: ClassVar[int] = MOST_HELD
 
     def __init_subclass__(cls) -> None:
         if steps := _STEPS_OF_A_METHOD & vars(cls).keys():

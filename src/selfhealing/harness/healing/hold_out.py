@@ -18,12 +18,10 @@ from torch import Tensor
 from selfhealing._internal.models.classes import are_rare, rare_class_members
 from selfhealing._internal.tables.copies import as_few_columns, originals
 from selfhealing._internal.torch.batches import AnyBatch, batch_size_for, joined
-from selfhealing.api.allowance import STREAM_SHARE
+from selfhealing.api.allowance import MOST_HELD, STREAM_SHARE
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples
 
-_MOST_HELD = 2000
-"""With this many, the bound is within about a point of the loss that was seen."""
 _MOST_BYTES, _LEAST_ROOM = 2**27, 256
 """Large inputs are held up to 128 MiB, but never too few for the default `max_drop`."""
 _ROOM_FOR_SPOILED = 20
@@ -82,7 +80,7 @@ def _of_rare_classes(labels: Tensor, held: Tensor, others: Tensor) -> Tensor:
     in_held, in_others = members[held].sum(0), members[others]
     wanted = ((in_held + in_others.sum(0)) // 2).clamp(max=_PER_RARE_CLASS) - in_held
     chosen = (in_others & (in_others.cumsum(0, dtype=torch.int32) <= wanted)).any(1)
-    return others[chosen][:_MOST_HELD]
+    return others[chosen][:MOST_HELD]
 
 
 class StreamSample:
@@ -178,8 +176,8 @@ class StreamSample:
 def _room_for(inputs: Any) -> int:
     """Return how many inputs like these are held out at most."""
     if not isinstance(inputs, Tensor):
-        return _MOST_HELD
-    return max(_LEAST_ROOM, min(_MOST_HELD, _MOST_BYTES // inputs[0].nbytes))
+        return MOST_HELD
+    return max(_LEAST_ROOM, min(MOST_HELD, _MOST_BYTES // inputs[0].nbytes))
 
 
 def _rows(inputs: Any, labels: Tensor | None, rows: Tensor) -> AnyBatch:

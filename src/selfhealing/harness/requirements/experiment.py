@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from selfhealing._internal.registry.constraints import Constraints, listed
 from selfhealing._internal.registry.fields import Built
-from selfhealing._internal.registry.lookup import build, describe
+from selfhealing._internal.registry.lookup import build, describe, option_names
 from selfhealing.api.data import Dataset, Model, Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTrainer
@@ -16,7 +16,6 @@ from selfhealing.api.threat import Ball, Corruption
 from selfhealing.harness.evaluation.settings import Effort
 from selfhealing.harness.inputs.shorthands import as_table, data_table, model_table
 from selfhealing.harness.requirements.clients import Clients
-from selfhealing.harness.requirements.fitting import trainer_option_names
 from selfhealing.harness.requirements.navigation.study import Navigation
 from selfhealing.harness.requirements.verdicts.decisions import Guarantee
 from selfhealing.harness.runs.kinds import Experiment
@@ -100,7 +99,7 @@ class Requirements(Experiment, Guarantee):
 
     def _trainer(self, spec: Mapping[str, Any]) -> Trainer:
         """Build a trainer, with those of the experiment's shared options that it takes."""
-        accepted = trainer_option_names(spec)
+        accepted = option_names("trainer", spec)
         shared = {"requirements": self.requirements, **self.training}
         shared = {key: value for key, value in shared.items() if key in accepted}
         trainer: Trainer = build("trainer", {**shared, **spec}, Trainer)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from selfhealing._internal.models.probabilities import AsLogits, gives_probabilities
 from selfhealing._internal.registry.constraints import constraints_of
-from selfhealing._internal.registry.lookup import Spec, build, installed
+from selfhealing._internal.registry.lookup import Spec, build, option_names
 from selfhealing.api.data import Trainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import ConstrainedTask, ConstrainedTrainer
@@ -37,7 +37,7 @@ def trainer_of(
     One that is given by name also gets those of `defaults` that it has and wasn't given.
     """
     named = {"name": spec} if isinstance(spec, str) else spec
-    accepted = trainer_option_names(named)
+    accepted = option_names("trainer", named)
     if requirements not in (None, (), []) and "requirements" in accepted:
         options = {**options, "requirements": requirements}
     _refuse_conflicts(named, options)
@@ -56,19 +56,6 @@ def trainer_of(
     if not texts and isinstance(build("trainer", trainer, Trainer), ConstrainedTrainer):
         return trainer, trainer.requirements
     return trainer, constraints_of(() if requirements is None else requirements)
-
-
-def trainer_option_names(trainer: object) -> set[str]:
-    """Name the options of a trainer, which is an instance or a mapping with its `name`.
-
-    A plugin's options are its pydantic fields, so any other class or factory has none.
-    """
-    factory: object = type(trainer)
-    if isinstance(trainer, Mapping):
-        factory = installed().find("trainer", str(trainer.get("name"))).load()
-    if isinstance(factory, type) and issubclass(factory, BaseModel):
-        return set(factory.model_fields)
-    return set()
 
 
 def _refuse_conflicts(trainer: object, options: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.table import ColumnThreat
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks import Amounts, Classes, Masks, with_shorthands
-from selfhealing.api.threat import Corruption, Threat, edges
+from selfhealing.api.threat import Corruption, Threat, corrupt, edges
 from selfhealing.harness.evaluation.breakdown import CHANGE
 from selfhealing.harness.evaluation.judge import Judge
 from selfhealing.harness.evaluation.proposals import validate_form, validate_proposals
@@ -143,10 +143,8 @@ class Tensors(Modality, Evaluation):
     def search(self, model: nn.Module, threat: Any, judge: Judging, seed: int) -> Evidence:
         judge = cast(Judge, judge)
         if not isinstance(threat, Threat):
-            limits = edges(self.bounds, judge.inputs)
             with seeded(seed):  # the same noise for every model
-                corrupted = threat.apply(judge.inputs.clone(), limits)
-                judge.impose("corruption", clipped(corrupted, limits))
+                judge.impose("corruption", corrupt(threat, judge.inputs.clone(), self.bounds))
             return Evidence()
         region = threat.around(judge.inputs, self.bounds)
         can_move = (region.box[0] < region.box[1]).any()

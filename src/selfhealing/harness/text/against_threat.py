@@ -37,7 +37,12 @@ from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build, name_of
 from selfhealing._internal.torch.batches import joined
-from selfhealing.api.allowance import shrink_to_allowance, warn_of_nothing, warn_of_too_few
+from selfhealing.api.allowance import (
+    MOST_HELD,
+    shrink_to_allowance,
+    warn_of_nothing,
+    warn_of_too_few,
+)
 from selfhealing.api.closed_loop import ClosedLoop, OuterControl, Recipe
 from selfhealing.api.control import Site
 from selfhealing.api.cost import NO_COST, Allowance
@@ -69,7 +74,7 @@ _LEAST_SHARE = 0.99
 """An embedding whose size is open keeps at least this share of the variance."""
 _ALLOWANCE = Allowance(0.02)
 """Mending words costs little, so the wide allowance of a threat to tensors isn't needed."""
-_HELD_OUT_PASSES, _MOST_HELD = 6, 2000
+_HELD_OUT_PASSES = 6
 """Choosing the lexicon and measuring each cost run the held-out texts about this many times."""
 
 
@@ -120,7 +125,7 @@ class TextThreatMethod(Method):
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
         training = fitting.training_passes()
-        held = min(len(fitting.data.samples) / 2, _MOST_HELD)
+        held = min(len(fitting.data.samples) / 2, MOST_HELD)
         return training and training + _HELD_OUT_PASSES * held
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:

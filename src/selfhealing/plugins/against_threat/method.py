@@ -39,8 +39,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.fitting_data import BATCH_SIZE
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.method import Fitting
-from selfhealing.api.region import clipped
-from selfhealing.api.threat import Bounds, Corruption, edges
+from selfhealing.api.threat import Bounds, Corruption, corrupt
 from selfhealing.plugins.against_threat.trainer import check_meets_threat, trainer_against
 from selfhealing.plugins.against_threat.training import Training
 from selfhealing.plugins.feedback.method import feedback_sites, paired_embedding
@@ -142,6 +141,4 @@ class _Corrupted:
     bounds: Bounds
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        inputs = self.clean.take(rows)[0]
-        limits = edges(self.bounds, inputs)
-        return clipped(self.corruption.apply(inputs, limits), limits)
+        return corrupt(self.corruption, self.clean.take(rows)[0], self.bounds)

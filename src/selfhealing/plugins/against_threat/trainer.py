@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from selfhealing._internal.registry.lookup import name_of, options_of
+from selfhealing._internal.registry.lookup import name_of, option_names
 from selfhealing._internal.registry.threats import WithTarget, members, without_target
 from selfhealing.api.data import DisturbingTrainer, ThreatTrainer
 from selfhealing.api.errors import InputError
@@ -34,7 +34,7 @@ def trainer_against(given: Mapping[str, Any], default_name: str) -> Any:
     defaults = _threat_options(name, given["threat"])
     if minutes is None:
         return {"name": name, **defaults, **trainer}
-    if "minutes" not in options_of("trainer", name):
+    if "minutes" not in option_names("trainer", name):
         raise InputError(f"minutes: the trainer {name} takes no time budget")
     if trainer.get("minutes") not in (None, minutes):
         raise InputError("minutes and the trainer's own minutes differ: give one")
@@ -47,7 +47,7 @@ def _threat_options(name: str, threat: Any) -> dict[str, Any]:
     if isinstance(threat, Corruption):
         threats = {"threats": (threat,)} if name == _CORRUPTING_TRAINER else {}
         return {"epochs": _CORRUPTION_EPOCHS, **threats}
-    takes = options_of("trainer", name)
+    takes = option_names("trainer", name)
     options: dict[str, Any] = dict(_PGD_AT) if name == "pgd-at" else {}
     if type(threat) is Ball and "eps" in takes:
         options |= threat.model_dump()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from selfhealing._internal.registry.lookup import installed, name_of, options_of
+from selfhealing._internal.registry.lookup import installed, name_of, option_names
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import INPUT, ModelDependent, ModelSummary, PairedController, Site
 from selfhealing.api.data import DisturbingTrainer
@@ -109,7 +109,7 @@ def _trainer(given: Mapping[str, Any]) -> Any:
         trainer = {"name": trainer}
     if isinstance(trainer, Mapping):
         trainer = {"name": "distillation", **trainer}
-        if "disturbances" not in options_of("trainer", trainer["name"]):
+        if "disturbances" not in option_names("trainer", trainer["name"]):
             raise InputError(f"the trainer {trainer['name']} needs a threat to fit against")
     for key in ("disturbances", "minutes"):
         if key in given:

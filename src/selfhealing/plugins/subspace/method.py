@@ -22,7 +22,7 @@ from itertools import chain, islice
 from math import ceil
 from typing import Any, ClassVar
 
-from selfhealing.api.allowance import RANK_ALLOWANCE, STREAM_SHARE, check_fixed_size
+from selfhealing.api.allowance import MOST_HELD, RANK_ALLOWANCE, STREAM_SHARE, check_fixed_size
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import SignalController, Site
 from selfhealing.api.errors import InputError
@@ -33,8 +33,8 @@ from selfhealing.plugins.subspace.site_trial import on_helpful_sites
 
 _COSTED_SAMPLES = 128
 """The cost of a size that the user fixed is measured on this many. A solver makes it slow."""
-_SEARCH_PASSES, _MOST_HELD = 7, 2000
-"""One search for the ranks runs the held-out samples, at most 2,000, about this many times."""
+_SEARCH_PASSES = 7
+"""One search for the ranks runs the held-out samples about this many times."""
 
 
 class Subspaces(Method):
@@ -63,7 +63,7 @@ class Subspaces(Method):
         if fitting.settings.embedding.sized:
             return size + 2 * min(size, _COSTED_SAMPLES)
         searches = 1 + len(sites) if _chooses_sites(fitting) else 1
-        return size + searches * _SEARCH_PASSES * min(STREAM_SHARE * size, _MOST_HELD)
+        return size + searches * _SEARCH_PASSES * min(STREAM_SHARE * size, MOST_HELD)
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         settings, embeddings = fitting.settings, fitting.embeddings(sites)

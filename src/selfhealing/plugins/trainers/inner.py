@@ -8,8 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from selfhealing.api.options import Number
-from selfhealing.api.region import clipped
-from selfhealing.api.threat import Ball, Bounds, Corruption, Region, Threat, edges
+from selfhealing.api.threat import Ball, Bounds, Corruption, Region, Threat, corrupt
 
 _LONGEST_STEP = 1.25
 """In radii: the step that keeps single-step training from collapsing (Wong et al., 2020)."""
@@ -46,8 +45,7 @@ class InnerAttack(Ball):
         index = int(torch.randint(len(threats), ())) if len(threats) > 1 else 0
         threat = threats[index]
         if isinstance(threat, Corruption):
-            limits = edges(bounds, inputs)
-            return clipped(threat.apply(inputs, limits), limits)
+            return corrupt(threat, inputs, bounds)
         budget_share = min(1.0, done / self.ramp) if self.ramp else 1.0
         region: Region = threat.around(inputs, bounds).resized(budget_share)
         points = region.random()

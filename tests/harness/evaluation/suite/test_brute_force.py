@@ -8,20 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_ins import Apply
 from torch import nn
 
 import selfhealing as sh
 from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric
 from selfhealing.plugins.threats.column_limits import Columns
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def network(kind, x):
