@@ -16,10 +16,15 @@ from torch import Tensor, nn
 from selfhealing.api.data import Splits
 
 INPUT = "input"
-"""The name of the site at the model's input."""
+"""The name of the site at the model's input. Of several inputs, each is `input:` and its key."""
 
 _DEEP_LAYERS = 8
 """With this many layers before the head, there are enough activations between linear controls."""
+
+
+def is_input_name(name: str) -> bool:
+    """Return whether a site of this name is an input of the model, and no submodule."""
+    return name == INPUT or name.startswith(f"{INPUT}:")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,15 @@ class Site:
     """Whether the positions are a text's tokens. `grid` is then the longest text in fitting."""
     causal: bool = False
     """Whether a token's state must not depend on later ones, as in a decoder."""
+    implied_feature: bool = False
+    """Whether the tensor has one feature and no axis for it, as a recording may."""
+    position: int | None = None
+    keyword: str | None = None
+    """Of several inputs, this one's position and name among the model's arguments."""
+
+    @property
+    def is_input(self) -> bool:
+        return is_input_name(self.name)
 
     @property
     def positions(self) -> int:
@@ -51,12 +65,18 @@ class Site:
         moved = self._moved(tensor)
         return moved[:, None] if moved.ndim == 2 else moved.flatten(1, -2)
 
+    def grid_in(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the sizes of the position axes in the model's tensor."""
+        return tuple(self._moved(tensor).shape[1:-1])
+
     def tensor(self, state: Tensor, like: Tensor) -> Tensor:
         """Undo `state`, and give the result the shape, type and memory layout of `like`."""
         shaped = state.reshape(self._moved(like).shape).to(like.dtype)
         if like.ndim == 1:
             return shaped[:, 0]
         restored = shaped.movedim((0, -1), (self.batch_axis, self.feature_axis))
+        if self.implied_feature:
+            restored = restored.squeeze(-1)
         if torch.compiler.is_compiling():  # the batch size is a symbol, which strides may hold
             return restored.contiguous() if like.is_contiguous() else restored
         # Strides, not `contiguous()`: with one channel they alone tell the two layouts apart.
@@ -68,11 +88,13 @@ class Site:
     def _moved(self, tensor: Tensor) -> Tensor:
         if tensor.ndim == 1:
             return tensor[:, None]
+        if self.implied_feature:
+            tensor = tensor[..., None]
         return tensor.movedim((self.batch_axis, self.feature_axis), (0, -1))
 
 
 _thread = local()
-"""Holds the mask. `torch.compile` can trace this, and can't trace a context variable."""
+"""Holds the mask and the grid. `torch.compile` can trace this, but no context variable."""
 
 
 @contextmanager
@@ -91,6 +113,25 @@ def real_positions(state: Tensor) -> Tensor:
     if mask is None:
         return torch.ones(state.shape[:2], dtype=torch.bool, device=state.device)
     return mask[:, -state.shape[1] :]
+
+
+@contextmanager
+def on_grid(grid: tuple[int, ...]) -> Iterator[None]:
+    """Make `grid` what `input_grid` answers."""
+    outer, _thread.grid = getattr(_thread, "grid", None), grid
+    try:
+        yield
+    finally:
+        _thread.grid = outer
+
+
+def input_grid(site: Site) -> tuple[int, ...]:
+    """Return the sizes of the position axes of the input that is being steered.
+
+    They differ from `site.grid` when the input has another size than in fitting.
+    """
+    grid: tuple[int, ...] | None = getattr(_thread, "grid", None)
+    return site.grid if grid is None else grid
 
 
 class Fit(Protocol):
@@ -126,6 +167,11 @@ Steer = Callable[[int, Tensor], Tensor]
 """Maps a site's index and its state x to the controlled state x + u."""
 
 
+def leave_alone(_index: int, state: Tensor) -> Tensor:
+    """Steer nothing. A rollout then runs the plain model, without hooks."""
+    return state
+
+
 @dataclass  # older releases of torch.compile lose the fields of a frozen one
 class Rollout:
     """The model, bound to the caller's input."""
@@ -135,6 +181,8 @@ class Rollout:
     """If the model is a plain chain: the maps from each site's state to the next site's."""
     tokens: bool = False
     """Whether the input is text, which may be padded."""
+    show_inputs: Callable[[Callable[[int, Tensor], object]], None] | None = None
+    """If any inputs are sites: shows each one's index and state to a function. No model runs."""
 
     def __call__(self, steer: Steer) -> Any:
         """Run the model once, steering each site in turn, and return its output."""
@@ -231,14 +279,17 @@ class DetectingLaw(Law):
 
 
 class DeadBandLaw(DetectingLaw):
-    """A law that leaves a sample alone while its error at the first site is like clean data's."""
+    """A law that leaves a sample alone while its first errors are like clean data's.
+
+    Those are the errors at the model's inputs or, if none of them is a site, at the first site.
+    """
 
     dead_band: Any
     """A module from those errors to their oddness, with `fit(clean, disturbed)`. Control acts where
     that is above its `edge`, a tensor of one value that `heal` sets."""
 
-    def first_errors(self, state: Tensor) -> Tensor:
-        """Return the (batch, errors) of a state at the first site, differentiably."""
+    def first_errors(self, rollout: Rollout) -> Tensor:
+        """Return those errors, as (batch, errors)."""
         raise NotImplementedError
 
 

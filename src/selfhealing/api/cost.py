@@ -11,6 +11,7 @@ from scipy import optimize, special, stats
 from torch import Tensor
 
 from selfhealing._internal.models.classes import are_rare
+from selfhealing.api.task import OutputLoss
 
 RISK = 0.05
 """The chance that a stated bound is too low."""
@@ -52,10 +53,10 @@ class Allowance:
 
     def _demands(self, cost: "CleanCost") -> dict[str, float]:
         overall = upper_confidence_bound(cost.lost, self.risk)
-        demands = {f"up to {overall:.1%} of clean accuracy": overall}
-        for name, moved in cost.moved.items():
-            bound = upper_confidence_bound(moved, self.risk)
-            demands[f"up to {bound:.1%} of the spread of the output {name!r}"] = bound
+        demands = {f"up to {overall:.1%} of {cost.unit_on_clean_data}": overall}
+        for name, output in cost.outputs.items():
+            bound = upper_confidence_bound(output.lost, self.risk)
+            demands[f"up to {bound:.1%} on the output {name!r}, in {output.unit}"] = bound
         if len((classes := cost.by_class()).names):
             shown = classes.least_loss()
             worst = int(shown.argmax())
@@ -76,8 +77,14 @@ class CleanCost:
     classes: Tensor
     class_lost: Tensor
     """As `lost`, for each of `class_rows` and the class beside it."""
-    moved: Mapping[str, Tensor] = field(default_factory=dict)
-    """For each output other than the scores: how far it moved on each sample, from 0 to 1."""
+    outputs: Mapping[str, OutputLoss] = field(default_factory=dict)
+    """If the model has several outputs, what each of them loses."""
+    unit: str = "accuracy"
+    """What `lost` is a share of."""
+
+    @property
+    def unit_on_clean_data(self) -> str:
+        return "clean accuracy" if self.unit == "accuracy" else f"{self.unit} on clean data"
 
     @property
     def drop(self) -> float:
@@ -90,7 +97,10 @@ class CleanCost:
             self,
             lost=self.lost * uniform,
             class_lost=self.class_lost * controlled[self.class_rows],
-            moved={name: moved * uniform for name, moved in self.moved.items()},
+            outputs={
+                name: OutputLoss(lost * uniform, unit)
+                for name, (lost, unit) in self.outputs.items()
+            },
         )
 
     def by_class(self) -> "ClassCounts":
@@ -107,6 +117,7 @@ class CleanCost:
         they show no more than that allowance. It is then the `least_bound`.
         """
         figures: dict[str, float | str] = {
+            "unit": self.unit,
             "drop": self.drop,
             "drop_bound": max(least_bound, upper_confidence_bound(self.lost)),
         }
@@ -117,10 +128,13 @@ class CleanCost:
             figures["worst_class_drop"] = float(drops.max())
             # The largest of the bounds is at least that of the class that truly loses most.
             figures["class_drop_bound"] = max(least_bound, *(_bound(*n, RISK) for n in counts))
-        if self.moved:
-            bounds = {name: upper_confidence_bound(moved) for name, moved in self.moved.items()}
+        if self.outputs:
+            bounds = {
+                name: upper_confidence_bound(lost) for name, (lost, _) in self.outputs.items()
+            }
             figures["worst_output"] = worst = max(bounds, key=bounds.__getitem__)
-            figures["worst_output_change"] = float(self.moved[worst].mean())
+            figures["worst_output_change"] = float(self.outputs[worst].lost.mean())
+            figures["worst_output_unit"] = self.outputs[worst].unit
             figures["output_change_bound"] = max(least_bound, bounds[worst])
         return figures
 

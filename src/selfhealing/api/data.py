@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from selfhealing._internal.torch.memory import release_freed_memory
 from selfhealing.api.labels import IGNORED as IGNORED
 from selfhealing.api.labels import class_labels as class_labels
+from selfhealing.api.ragged import Ragged
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks import task_of_labels
 
@@ -69,6 +70,11 @@ class Samples:
         """What the labels mean, and so what a wrong answer is."""
         return self.named_task or task_of_labels(self.labels)
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the inputs differ in size."""
+        return isinstance(self.source, Ragged)
+
     def part(self, rows: Tensor | slice) -> "Samples":
         """Return the samples at `rows`, still unread."""
         return replace(self, ids=self.ids[rows])
@@ -84,9 +90,21 @@ class Samples:
         return inputs / 255 if pixels else inputs, self.labels[ids]
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """Make one pass over the set. Shuffling draws on torch's global generator."""
+        """Make one pass over the set. Shuffling draws on torch's global generator.
+
+        A batch ends where the samples change in size.
+        """
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
-        return map(self.take, order.split(size))
+        if not isinstance(self.source, Ragged):
+            return map(self.take, order.split(size))
+        runs = order.split(self.source.runs(self.ids[order]))
+        return map(self.take, [rows for run in runs for rows in run.split(size)])
+
+    def by_size(self, rows: Tensor) -> Tensor:
+        """Return `rows` with samples of like sizes together, so that `take` changes them little."""
+        if not isinstance(self.source, Ragged):
+            return rows
+        return rows[self.source.order_by_size(self.ids[rows])]
 
     def split(self, count: int, seed: int) -> tuple["Samples", "Samples"]:
         """Return a seeded random subset of `count` samples and the rest, in their first order."""
@@ -103,7 +121,7 @@ class Splits:
     test: Samples
     classes: tuple[str, ...]
     """The name of each label."""
-    bounds: tuple[float, float] | None = (0.0, 1.0)
+    bounds: Any = (0.0, 1.0)
     """The range of valid input values, or None where there is none."""
     undivided: Samples | None = None
     """All samples, where the data came without parts. It is the test set if nothing is fitted."""
@@ -111,6 +129,8 @@ class Splits:
     """Samples that the caller kept out of `train`, on which a trainer may check its progress."""
     shifted: Samples | None = None
     """Inputs from where the model will run. Their labels mean nothing."""
+    teacher: nn.Module | None = None
+    """When a controller is trained: the model without it, which is called as the trained one is."""
 
     def mapped(self, change: Callable[[Samples], Samples]) -> "Splits":
         """Return the data set with `change` made to each of its parts."""
@@ -182,8 +202,12 @@ class ThreatTrainer(Protocol):
 class DisturbingTrainer(Protocol):
     """A trainer that teaches a model to keep its own answers under random disturbances."""
 
-    def disturbed(self, inputs: Tensor, bounds: tuple[Any, Any] | None) -> Tensor:
-        """Return a copy of `inputs` in which each sample has met one disturbance."""
+    def disturbed(self, inputs: Any, bounds: Any) -> Any:
+        """Return a copy of `inputs` in which each sample has met one disturbance.
+
+        Several inputs come as `Tensors`, with a mapping from the key of each that may change to
+        its bounds.
+        """
 
 
 @runtime_checkable

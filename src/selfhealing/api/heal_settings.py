@@ -52,7 +52,7 @@ class HealSettings(Options):
     trainer: Annotated[Trainer, Built("trainer")] | None = None
     """How to train the controller. Options alone change the default trainer's."""
     minutes: Number | None = Field(default=None, gt=0)
-    """The time budget for training."""
+    """The time budget for the whole fit."""
     max_drop: Number | None = Field(default=None, ge=0, lt=1)
     """The clean accuracy that healing may cost."""
     task: Annotated[PredictionTask, Built("task")] | None = None

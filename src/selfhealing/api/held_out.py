@@ -1,17 +1,17 @@
 """Samples that fitting doesn't see, and what the undefended model answers on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfhealing._internal.models.outputs import other_outputs, spread
+from selfhealing._internal.models.outputs import spread
 from selfhealing._internal.torch.batches import AnyBatch
 from selfhealing.api.cost import CleanCost
 from selfhealing.api.data import Samples
-from selfhealing.api.task import PredictionTask
+from selfhealing.api.task import OutputLoss, PredictionTask
 from selfhealing.api.tasks import settled
 
 _SPREAD_SAMPLES = 256
@@ -41,7 +41,7 @@ class HeldOut:
         self.plain_scores = self.scores(model)
         given = [labels for _, labels in batches if labels is not None]
         labels = torch.cat(given).cpu() if given else task.own_labels(self.plain_scores)
-        self.task, self.labels = settled(task, labels)
+        self.task, self.labels = settled(task, task.completed_labels(labels, self.plain_scores))
         self.task.check_labels(self.labels, self.plain_scores)
         self.before = self.right(self.plain_scores)
         """Each sample's credit under the undefended model."""
@@ -64,13 +64,24 @@ class HeldOut:
         """Run `healed` on every sample, and compare all its outputs with the model's."""
         return self.cost_of(self.scores(healed), self._movements(healed))
 
-    def cost_of(self, scores: Tensor, moved: dict[str, Tensor] | None = None) -> CleanCost:
+    def cost_of(self, scores: Tensor, moved: Mapping[str, OutputLoss] = {}) -> CleanCost:
         """Compare `scores`, which are those of the first samples, with the model's."""
         count = len(scores)
         lost = self.before[:count] - self.right(scores)
         before = self.task.credit_by_class(self.plain_scores[:count], self.labels[:count])
         class_lost = before.credit - self.task.credit_by_class(scores, self.labels[:count]).credit
-        return CleanCost(lost[: len(self)], before.rows, before.classes, class_lost, moved or {})
+        uniform = slice(min(count, len(self)))
+        outputs = self.task.losses_by_output(
+            scores[uniform], self.plain_scores[uniform], self.labels[uniform]
+        )
+        return CleanCost(
+            lost[uniform],
+            before.rows,
+            before.classes,
+            class_lost,
+            {**outputs, **moved},
+            self.task.unit,
+        )
 
     @cached_property
     def _spreads(self) -> dict[str, Tensor]:
@@ -87,17 +98,20 @@ class HeldOut:
                 break
         return {name: spread(_joined_rows(parts)) for name, parts in seen.items()}
 
-    def _movements(self, healed: nn.Module) -> dict[str, Tensor]:
+    def _movements(self, healed: nn.Module) -> dict[str, OutputLoss]:
         """Return how far `healed` moves each output other than the scores, on each sample."""
         moved: dict[str, list[Tensor]] = {name: [] for name in self._spreads}
         for batch in self.inputs if moved else ():
             before, after = (self._other_outputs(model, batch) for model in (self.model, healed))
             for name, unit in self._spreads.items():
                 moved[name].append(_movement(before[name], after[name], unit)[: len(batch)])
-        return {name: torch.cat(parts)[: len(self)].cpu() for name, parts in moved.items()}
+        return {
+            name: OutputLoss(torch.cat(parts)[: len(self)].cpu(), "its standard deviation")
+            for name, parts in moved.items()
+        }
 
     def _other_outputs(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        return other_outputs(self._output(model, batch))
+        return self.task.other_outputs(self._output(model, batch))
 
 
 def _joined_rows(parts: list[Tensor]) -> Tensor:

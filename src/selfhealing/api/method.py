@@ -68,6 +68,16 @@ class Fitting(Protocol):
     seed: int
 
     @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C has stopped the training. What is left should then be brief."""
+
+    def seconds_left(self) -> float:
+        """Return what is left of `minutes`, which bounds the whole call, or else infinity."""
+
+    def seconds_per_pass(self) -> float:
+        """Return the measured time of one sample's forward pass."""
+
+    @property
     def modality(self) -> str:
         """The name of the modality of the model's inputs, such as `tensors` or `texts`."""
 
@@ -82,6 +92,9 @@ class Fitting(Protocol):
 
     def normalisation_sites(self) -> list[Site]:
         """Return a site after each normalisation."""
+
+    def at_any_size(self, sites: Sequence[Site]) -> list[Site]:
+        """Return the sites with their features on an axis that doesn't grow with the input."""
 
     def batches(self, samples: Samples, size: int) -> Iterator[AnyBatch]:
         """Make one pass over `samples`, in checked batches that are ready for the model."""
@@ -110,9 +123,17 @@ class Fitting(Protocol):
         """
 
     def train(
-        self, healed: ClosedLoop, held: HeldOut, samples: Samples | None = None
+        self,
+        healed: ClosedLoop,
+        held: HeldOut,
+        samples: Samples | None = None,
+        seconds_after: float | None = None,
     ) -> Mapping[str, float]:
-        """Train the law with the settings' trainer, on `samples` or `data`. Return its report."""
+        """Train the law with the settings' trainer, on `samples` or `data`. Return its report.
+
+        Of `minutes`, it leaves `seconds_after` for the steps that follow, or by default enough for
+        a few passes over `held`. The first Ctrl-C ends it early.
+        """
 
     def training_passes(self) -> float | None:
         """Return the trainer's estimate of its work on `data`, if it gives one."""
@@ -128,6 +149,9 @@ class Method(Plugin):
     """The arguments of `heal` that it takes beside `COMMON_ARGUMENTS`. Any other is refused."""
     needs_class_scores: ClassVar[bool] = False
     """Whether it refuses a task whose scores are no class scores."""
+    takes_any_model: ClassVar[bool] = False
+    """Whether it takes several inputs, several outputs' tasks, and amounts without a tolerance.
+    Its task's scores then have one shape at any size of the input."""
     how_to_ask: ClassVar[str] = "name it as the method"
     """What a user must do to get it, for messages."""
     example: ClassVar[Mapping[str, Any]] = {}
@@ -164,7 +188,7 @@ class Method(Plugin):
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
         """Estimate the work of `fit`, in forward passes of one sample. None means unknown.
 
-        It must draw no random numbers. `heal` tells the user how long a long fit will take.
+        `heal` tells the user how long a long fit will take, before it reads all of the data.
         """
         return None
 

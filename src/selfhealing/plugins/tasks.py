@@ -15,3 +15,9 @@ def register_tasks() -> Iterator[Ref]:
     summary = "Each output is a number, which is right within a tolerance"
     yield Ref("amounts", f"{_TASKS}.amounts:Amounts", summary, example={"tolerance": 0.1})
     yield Ref("masks", f"{_TASKS}.masks:Masks", "Each pixel has a class")
+    summary = "Each output is a vector, which is right while it is near the clean input's"
+    yield Ref("embedding", f"{_TASKS}.embedding:Embedding", summary)
+    summary, example = "Each output has a task of its own", {"outputs": ["classes"]}
+    yield Ref(
+        "several-outputs", f"{_TASKS}.several_outputs:SeveralOutputs", summary, example=example
+    )

@@ -19,7 +19,7 @@ _STEP = 0.01
 def check_task(task: Any) -> Iterator[str]:
     if not isinstance(task, PredictionTask):
         raise InputError("It is no PredictionTask: subclass selfhealing.api.task.PredictionTask.")
-    scores, labels = _scores_and_labels(task)
+    task, scores, labels = _on_a_toy_model(task)
     lead = task.lead(scores, labels)
     if lead.shape != (len(scores),):
         yield f"`lead` must give one value for each sample, not shape {tuple(lead.shape)}."
@@ -42,11 +42,12 @@ def check_task(task: Any) -> Iterator[str]:
         yield "`distance` must give each sample 0 for equal scores, and more for others."
 
 
-def _scores_and_labels(task: PredictionTask) -> tuple[Tensor, Tensor]:
-    """Return a toy model's scores, and labels of other samples, so that many answers are wrong."""
+def _on_a_toy_model(given: PredictionTask) -> tuple[PredictionTask, Tensor, Tensor]:
+    """Return the task for a toy model, its scores, and other samples' labels, mostly wrong."""
     inputs, classes = toys.pictures().test.take()
     for model in (toys.network(), toys.segmenter()):
         with suppress(InputError), torch.no_grad():
+            task = given.for_example(model(inputs), None)
             scores = task.scorer(model, inputs)(inputs)
             scores = scores + torch.randn_like(scores)
             try:
@@ -54,7 +55,7 @@ def _scores_and_labels(task: PredictionTask) -> tuple[Tensor, Tensor]:
             except InputError:  # it has none of its own
                 labels = task.labels_from(classes, inputs)
             task.check_labels(labels, scores)
-            return scores, labels
+            return task, scores, labels
     raise InputError(
         "It takes neither class numbers as labels, nor its `own_labels` for a model of three "
         "outputs: define `own_labels`, so that it can be checked."

@@ -137,7 +137,7 @@ class Prepared(nn.Module):
             output = torch.cat([score_tensor(part) for part in outputs])[: len(inputs)]
         else:
             output = named_output(network(inputs, *others, **named), preparation.scores)
-        return _as_logits(score_tensor(output)) if preparation.probabilities else output
+        return as_logits(score_tensor(output)) if preparation.probabilities else output
 
 
 def full_batches(count: int, batch_size: int, device: torch.device) -> tuple[Tensor, ...]:
@@ -191,7 +191,7 @@ def _normalised(inputs: Tensor, preparation: Preparation) -> Tensor:
     )
 
 
-def _as_logits(probabilities: Tensor) -> Tensor:
+def as_logits(probabilities: Tensor) -> Tensor:
     """Invert a softmax or, for a single output, a sigmoid."""
     least = torch.finfo(probabilities.dtype).tiny
     logs = probabilities.clamp(min=least).log()

@@ -14,6 +14,7 @@ from selfhealing._internal.torch.intercept import Intercept
 from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import score_tensor
+from selfhealing.api.tensors import AnyTensors, called, concatenated, parts_of, with_parts
 
 _SQUASHING = ("sigmoid", "sigmoid_", "expit", "special_expit", "softmax")
 """The names of the torch operations that turn logits into probabilities."""
@@ -30,7 +31,7 @@ class AsLogits(Prepared):
         super().__init__(network, Preparation(probabilities=True))
 
 
-def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
+def gives_probabilities(model: Callable[..., Any], inputs: AnyTensors) -> bool:
     """Return whether the scores are a single probability, or a distribution over the classes.
 
     `inputs` are a few that the model takes. Its modes and the random state are kept.
@@ -38,14 +39,15 @@ def gives_probabilities(model: Callable[[Tensor], Any], inputs: Tensor) -> bool:
     if isinstance(model, Prepared) and model.preparation.probabilities:
         return False  # it has turned them into logits
     module = model if isinstance(model, nn.Module) else nn.Identity()
-    inputs = inputs if len(inputs) > 1 else torch.cat([inputs, inputs])
+    inputs = inputs if len(inputs) > 1 else concatenated([inputs, inputs])
 
     def scores_at(factor: float) -> Tensor:
-        return score_tensor(model(inputs * factor)).reshape(len(inputs), -1)
+        floats = {key: x * factor for key, x in parts_of(inputs).items() if x.is_floating_point()}
+        return score_tensor(called(model, with_parts(inputs, floats))).reshape(len(inputs), -1)
 
     with torch.no_grad(), seeded(0), in_eval_mode(module):
         with _Squashing(len(inputs)) as squashing:
-            output, squashed = model(inputs.clone()), squashing.last
+            output, squashed = called(model, inputs.clone()), squashing.last
         try:
             scores = score_tensor(output).reshape(len(inputs), -1)
         except InputError:  # which is for the caller to raise, if it needs class scores

@@ -21,5 +21,8 @@ class Checkpoints(Protocol):
         `work` is the options and the data.
         """
 
+    def keep(self) -> None:
+        """Keep what has been saved even if the call ends well, since its work is unfinished."""
+
 
 active_checkpoints: ContextVar[Checkpoints | None] = ContextVar("checkpoints", default=None)

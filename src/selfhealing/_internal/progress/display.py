@@ -37,10 +37,14 @@ def _what_is_shown() -> _Shown:
     return "nothing" if silenced else _shown.get()
 
 
-def announce(work: str, seconds: float) -> None:
-    """Say how long `work` is expected to take, if that is a minute or more."""
-    if seconds >= 60 and _what_is_shown() != "nothing":
-        tqdm.write(f"{work} will take roughly {seconds / 60:.0f} min", sys.stderr)
+def is_silenced() -> bool:
+    return _what_is_shown() == "nothing"
+
+
+def say(message: str) -> None:
+    """Write one line between the progress bars."""
+    if not is_silenced():
+        tqdm.write(message, sys.stderr)
 
 
 @contextmanager

@@ -10,20 +10,21 @@ from torch import Tensor, nn
 from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Samples
 from selfhealing.api.scores import main_tensor, placement
+from selfhealing.api.tensors import AnyTensors, concatenated, values_per_sample
 
 AnyBatch = tuple[Any, Tensor | None]
-"""Inputs of any modality, which are a tensor or a list, and their labels."""
+"""Inputs of any modality, which are tensors or a list, and their labels."""
 
 
 def joined(parts: Sequence[Any]) -> Any:
     """Join several batches into one."""
-    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [*chain(*parts)]
+    return concatenated(parts) if isinstance(parts[0], AnyTensors) else [*chain(*parts)]
 
 
-def batch_size_for(inputs: Tensor) -> int:
+def batch_size_for(inputs: AnyTensors) -> int:
     """Return a batch size that keeps the device busy, and is smaller for large inputs."""
     most_samples, most_values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
-    return max(4, min(most_samples, most_values // inputs[0].numel()))
+    return max(4, min(most_samples, most_values // values_per_sample(inputs)))
 
 
 def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:

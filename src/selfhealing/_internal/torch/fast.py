@@ -14,6 +14,7 @@ from torch.nn import functional
 from selfhealing._internal.torch.batches import first_outputs
 from selfhealing._internal.torch.intercept import Intercept
 from selfhealing.api.data import Samples
+from selfhealing.api.tensors import Tensors
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -56,7 +57,9 @@ def fast_forward(
 def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
     """Hand `model` its images in the faster layout inside the block, unless it can't take that."""
 
-    def convert(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def convert(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if args and isinstance(args[0], Tensors):
+            return args[0].mapped(_in_channels_last), *args[1:]
         return (_in_channels_last(args[0]), *args[1:]) if args else args
 
     if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks

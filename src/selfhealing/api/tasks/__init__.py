@@ -1,4 +1,4 @@
-"""The built-in tasks: classes, several labels, amounts and masks.
+"""The built-in tasks: classes, several labels, amounts, masks, an embedding and several outputs.
 
 The labels show which one it is, unless you give `task`.
 
@@ -38,15 +38,19 @@ from selfhealing.api.labels import class_labels
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks.amounts import Amounts
 from selfhealing.api.tasks.classes import Classes, Classifying, Targeted
+from selfhealing.api.tasks.embedding import Embedding
 from selfhealing.api.tasks.masks import Masks
 from selfhealing.api.tasks.several_labels import SeveralLabels
+from selfhealing.api.tasks.several_outputs import SeveralOutputs
 
 __all__ = [
     "Amounts",
     "Classes",
     "Classifying",
+    "Embedding",
     "Masks",
     "SeveralLabels",
+    "SeveralOutputs",
     "Targeted",
     "settled",
     "task_of_labels",

@@ -1,19 +1,34 @@
 """Regression: each output is an amount, which is right within a tolerance."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing._internal.models.outputs import spread
 from selfhealing._internal.torch.precision import at_least_single, lower_median
 from selfhealing.api.criterion import Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
-from selfhealing.api.scores import amount_scores
-from selfhealing.api.task import PredictionTask
+from selfhealing.api.scores import amount_scores, score_tensor
+from selfhealing.api.task import OutputLoss, PredictionTask
 from selfhealing.api.tasks.classes import check_finite
+from selfhealing.api.tensors import AnyTensors, resampled
+
+_MOST_COLUMNS = 32
+"""More amounts than this are a map or a sequence: they share one unit, and may vary in number."""
+_SMALL_CHANGE = 0.05
+"""In standard deviations: above this, the distance between two outputs grows linearly."""
+_SPREAD = "its standard deviation"
+
+
+def huber_distance(changes: Tensor) -> Tensor:
+    """Return each sample's mean Huber loss, for changes that are in standard deviations."""
+    zeros = torch.zeros_like(changes)
+    losses = functional.smooth_l1_loss(changes, zeros, reduction="none", beta=_SMALL_CHANGE)
+    return losses.reshape(len(losses), -1).mean(1)
 
 
 class Amounts(PredictionTask):
@@ -28,16 +43,44 @@ class Amounts(PredictionTask):
     kept: ClassVar[str] = "{}_error"
     tolerance: Number | None = Field(default=None, ge=0)
     """The largest error that counts as right. `heal` can take it from the model's own errors."""
+    spreads: tuple[Annotated[Number, Field(gt=0)], ...] | None = None
+    """The standard deviation of each output, or one for all, which `heal` measures. Without a
+    tolerance, its allowance is on the mean absolute error in these units."""
+    size: tuple[PositiveInt, ...] | None = None
+    """The size that the last axes of a map or a sequence are compared at, which `heal` sets."""
+
+    @property
+    def unit(self) -> str:
+        if self.tolerance is None:
+            return "the output's standard deviation, in mean absolute error"
+        return f"the share within {self.tolerance:.3g}"
+
+    def for_example(self, output: Any, labels: AnyTensors | None) -> "Amounts":
+        shape = score_tensor(output).shape[1:]
+        if isinstance(labels, Tensor) and (amounts := labels[0].numel()) != shape.numel():
+            raise InputError(
+                f"the model has {shape.numel()} outputs, and a label {amounts} amounts"
+            )
+        is_flattened = isinstance(labels, Tensor) and labels.ndim == 2 and len(shape) > 1
+        if self.size or shape.numel() <= _MOST_COLUMNS or is_flattened:
+            return self
+        return self.model_copy(update={"size": tuple(shape[1:] if shape[0] == 1 else shape)})
+
+    def fitted_to(self, scores: Tensor) -> "Amounts":
+        outputs = _outputs(scores)
+        spreads = spread(outputs if outputs.shape[1] <= _MOST_COLUMNS else outputs[..., None])
+        return self.model_copy(update={"spreads": self.spreads or tuple(spreads.view(-1).tolist())})
 
     def read(self, output: Any) -> Tensor:
-        return amount_scores(output)
+        return amount_scores(resampled(score_tensor(output), self.size or ()))
 
-    def labels_from(self, given: Tensor, inputs: Tensor) -> Tensor:
+    def labels_from(self, given: Tensor, inputs: AnyTensors) -> Tensor:
         check_finite(given)
-        if self.tolerance is None:
+        if self.tolerance is None and self.spreads is None:
             raise InputError("amounts need tolerance, the largest error that still counts as right")
+        given = resampled(given, self.size or ()) if given.ndim > 2 or self._is_flat else given
         amounts = given.reshape(len(given), -1).to(inputs.dtype)
-        return torch.cat([amounts, torch.full_like(amounts[:, :1], self.tolerance)], 1)
+        return torch.cat([amounts, torch.full_like(amounts[:, :1], self.tolerance or 0)], 1)
 
     def own_labels(self, scores: Tensor) -> Tensor:
         outputs = _outputs(scores).to(at_least_single(scores.dtype))
@@ -53,6 +96,36 @@ class Amounts(PredictionTask):
         amounts, unit = labels[:, :-1].to(scores), labels[:, -1:].to(scores).clamp(min=1e-12)
         errors = (scores[:, : amounts.shape[1]] - amounts) / unit
         return functional.huber_loss(errors, torch.zeros_like(errors), reduction="none").mean(1)
+
+    def distance(self, scores: Tensor, reference: Tensor, temperature: float = 1.0) -> Tensor:
+        """Return Huber's loss, on the changes in units of each output's standard deviation."""
+        return huber_distance(self._in_spreads(_outputs(scores - reference)))
+
+    def credit(self, scores: Tensor, labels: Tensor) -> Tensor:
+        if self.tolerance is None and self.spreads is not None:
+            return 1 - self._errors(scores, labels).mean(1)
+        return super().credit(scores, labels)
+
+    def losses_by_output(
+        self, scores: Tensor, plain_scores: Tensor, labels: Tensor
+    ) -> dict[str, OutputLoss]:
+        """Watch each of a few amounts alone, since a large one would hide a small one's errors."""
+        if len(self.spreads or ()) < 2:
+            return {}
+        rises = self._errors(scores, labels) - self._errors(plain_scores, labels)
+        return {f"[{column}]": OutputLoss(rise, _SPREAD) for column, rise in enumerate(rises.T)}
+
+    @property
+    def _is_flat(self) -> bool:
+        return len(self.size or ()) == 1
+
+    def _errors(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return the absolute errors in standard deviations. None counts for more than 1."""
+        errors = self._in_spreads(_outputs(scores) - labels[:, :-1])
+        return errors.abs().nan_to_num(1.0).clamp(max=1).float()
+
+    def _in_spreads(self, changes: Tensor) -> Tensor:
+        return changes / changes.new_tensor(self.spreads or 1.0)
 
     def chance(self, labels: Tensor) -> float:
         median = self.read(lower_median(labels, 0)[None, :-1])

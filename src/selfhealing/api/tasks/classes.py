@@ -12,6 +12,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.labels import check_labels, class_labels
 from selfhealing.api.scores import margin, task_loss
 from selfhealing.api.task import PredictionTask
+from selfhealing.api.tensors import AnyTensors
 
 _MOST_MISTAKEN = 10
 """With more values than this for a model of two classes, the labels are probably amounts."""
@@ -49,12 +50,12 @@ def divergence(scores: Tensor, reference: Tensor, temperature: float) -> Tensor:
 class Classifying(PredictionTask):
     """The base of tasks whose scores are logits of classes, and whose labels are class numbers.
 
-    A subclass defines `lead`. It is trained on cross-entropy, and feedback can heal it.
+    A subclass defines `lead`. It is trained on cross-entropy.
     """
 
     class_scores: ClassVar[bool] = True
 
-    def scorer(self, model: nn.Module, inputs: Tensor) -> Scorer:
+    def scorer(self, model: nn.Module, inputs: AnyTensors) -> Scorer:
         return Scorer.probe(model, inputs)
 
     def check_labels(self, labels: Tensor, scores: Tensor) -> None:
@@ -72,7 +73,7 @@ class Classifying(PredictionTask):
     def training_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         return task_loss(scores, labels, per_sample=True)
 
-    def labels_from(self, given: Tensor, inputs: Tensor) -> Tensor:
+    def labels_from(self, given: Tensor, inputs: AnyTensors) -> Tensor:
         check_whole_numbers(given)
         return class_labels(given)
 

@@ -1,9 +1,12 @@
 """Segmentation: each pixel has a class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
 from typing import Any, ClassVar
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,11 +17,14 @@ from selfhealing.api.labels import IGNORED, check_labels
 from selfhealing.api.scores import pixel_scores
 from selfhealing.api.task import ClassCredit, PredictionTask
 from selfhealing.api.tasks.classes import check_whole_numbers, divergence
+from selfhealing.api.tensors import AnyTensors, resampled
 
 USUAL_IGNORE = 255
 """PASCAL VOC and Cityscapes mark the pixels that don't count with this value."""
 _NOTABLE_LOSS = 0.02
 """An image falls to a later attack if it loses this share of its pixels more."""
+_MOST_SCORES, _FEWEST_PIXELS = 2**16, 2**10
+"""`heal` compares an image at as many pixels as give this many scores, since it keeps them all."""
 
 
 class Masks(PredictionTask):
@@ -33,14 +39,30 @@ class Masks(PredictionTask):
     kept: ClassVar[str] = "{}_pixels"
     ignore_index: int | None = None
     """The value of pixels that don't count. The default is 255."""
+    size: tuple[PositiveInt, ...] | None = None
+    """The grid on which scores and masks of any size are compared, which `heal` sets."""
+
+    def for_example(self, output: Any, labels: AnyTensors | None) -> "Masks":
+        scores = pixel_scores(output)
+        grid = scores.shape[2:]
+        if isinstance(labels, Tensor):
+            self.check_labels(masks := self.labels_from(labels, scores), scores)
+            grid = masks.shape[1:]
+        pixels = max(_FEWEST_PIXELS, _MOST_SCORES // scores.shape[1])
+        factor = min(1, pixels / prod(grid)) ** (1 / len(grid))
+        size = self.size or tuple(max(1, round(factor * length)) for length in grid)
+        return self.model_copy(update={"size": size})
 
     def read(self, output: Any) -> Tensor:
-        return pixel_scores(output)
+        return _interpolated(pixel_scores(output), self.size)
 
-    def scorer(self, model: nn.Module, inputs: Tensor) -> Scorer:
-        return Scorer.probe(model, inputs)
+    def scorer(self, model: nn.Module, inputs: AnyTensors) -> Scorer:
+        scorer = Scorer.probe(model, inputs)
+        if self.size is None:
+            return scorer
+        return replace(scorer, read=lambda output: _interpolated(scorer.read(output), self.size))
 
-    def labels_from(self, given: Tensor, inputs: Tensor) -> Tensor:
+    def labels_from(self, given: Tensor, inputs: AnyTensors) -> Tensor:
         if given.ndim < 3:
             raise InputError("ignore_index is for masks, of shape (samples, height, width)")
         check_whole_numbers(given)
@@ -53,6 +75,7 @@ class Masks(PredictionTask):
                     "without a label, give ignore_index=255"
                 )
             ignored = USUAL_IGNORE
+        masks = resampled(masks, self.size or ())
         return masks if ignored is None else masks.where(masks != ignored, IGNORED)
 
     def own_labels(self, scores: Tensor) -> Tensor:
@@ -95,10 +118,7 @@ class Masks(PredictionTask):
 
     def at_size(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Interpolate scores of a lower resolution to the masks', as is the custom."""
-        if scores.shape[2:] == labels.shape[1:]:
-            return scores
-        mode = "bilinear" if labels.ndim == 3 else "trilinear"
-        return functional.interpolate(scores, labels.shape[1:], mode=mode)
+        return _interpolated(scores, labels.shape[1:])
 
     def pixel_margins(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return each pixel's best wrong score less its true one."""
@@ -158,3 +178,9 @@ class Masks(PredictionTask):
             return float((right / (labelled + predicted - right)).nanmean().nan_to_num())
 
         return on_images
+
+
+def _interpolated(scores: Tensor, size: Sequence[int] | None) -> Tensor:
+    if size is None or scores.shape[2:] == tuple(size):
+        return scores
+    return functional.interpolate(scores, size, mode="bilinear" if len(size) == 2 else "trilinear")

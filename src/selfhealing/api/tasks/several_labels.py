@@ -1,17 +1,19 @@
 """Multi-label classification: each class is present or absent."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from selfhealing._internal.models.scorer import Scorer
 from selfhealing.api.criterion import Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.labels import IGNORED
-from selfhealing.api.scores import task_loss
+from selfhealing.api.scores import class_scores, task_loss
 from selfhealing.api.task import ClassCredit
 from selfhealing.api.tasks.classes import Classifying, divergence
+from selfhealing.api.tensors import AnyTensors
 
 _LOSS_RISE = 1.1
 """A sample counts as fallen if its loss grows by this factor."""
@@ -27,8 +29,28 @@ class SeveralLabels(Classifying):
 
     measure: ClassVar[str] = "mean average precision"
     decisive: ClassVar[bool] = False
+    probabilities: bool = False
+    """Whether the model ends in a sigmoid. `heal` finds that out."""
 
-    def labels_from(self, given: Tensor, inputs: Tensor) -> Tensor:
+    @property
+    def unit(self) -> str:
+        return "the share of samples with every label right"
+
+    def for_example(self, output: Any, labels: AnyTensors | None) -> "SeveralLabels":
+        scores = class_scores(output)
+        from_0_to_1 = bool(((scores >= 0) & (scores <= 1)).all())
+        return self.model_copy(update={"probabilities": self.probabilities or from_0_to_1})
+
+    def read(self, output: Any) -> Tensor:
+        scores = class_scores(output)
+        return scores.logit(torch.finfo(scores.dtype).eps) if self.probabilities else scores
+
+    def scorer(self, model: nn.Module, inputs: AnyTensors) -> Scorer:
+        if self.probabilities:
+            return Scorer.reading(model, inputs, self.read)
+        return super().scorer(model, inputs)
+
+    def labels_from(self, given: Tensor, inputs: AnyTensors) -> Tensor:
         allowed = (given == 0) | (given == 1) | (given.long() == IGNORED)
         if given.ndim != 2 or not allowed.all():
             raise InputError("several labels must be rows of 0 and 1, with a column for each class")

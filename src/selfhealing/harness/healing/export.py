@@ -1,10 +1,11 @@
-"""`export`: a healed model as one file that runs without this package, at any batch size."""
+"""`export`: a healed model as one file that runs without this package, at any size."""
 
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -12,20 +13,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from selfhealing._internal.models.outputs import other_outputs, output_tensors, scores_in
+from selfhealing._internal.models.outputs import output_tensors, sample_outputs, scores_in
 from selfhealing._internal.torch.precision import without_autocast
+from selfhealing.api.control import INPUT
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.hooks import extra
 from selfhealing.api.scores import P_VALUE, placement
+from selfhealing.api.tensors import Key, Tensors, as_arguments, called
 from selfhealing.harness.core.guard import frozen, without_tf32
 from selfhealing.harness.core.storage import write_atomically
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_for
+from selfhealing.harness.healing.sizes import FreeAxes, doubled, free_axes
 from selfhealing.harness.healing.traced import Traceable
 
-_INPUT, _SCORES = "input", "scores"
+_SCORES = "scores"
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 5)
 """Tracing takes a size of 1 for a constant. The file is then checked at other sizes."""
 _TOLERANCE, _ROUNDINGS = 1e-3, 16
@@ -33,7 +37,7 @@ _TOLERANCE, _ROUNDINGS = 1e-3, 16
 _P_TOLERANCE = 0.05
 """Rounding can move a p-value by a step, so it isn't held to the scores' tolerance."""
 
-_Inputs = dict[str, Tensor]
+_Inputs = Mapping[Key, Tensor]
 _Runner = Callable[[_Inputs], list[Tensor]]
 
 
@@ -44,21 +48,23 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
     output, in a tuple if the model does, and else in a dict with the model's own names. It holds no
     value of `example`.
 
-    The file is run before it is written, and must agree with `healed` at other batch sizes.
+    The file takes any batch size, and any picture size or signal length that `healed` takes. It is
+    run before it is written, and must agree with `healed` at other sizes than the example's.
 
     For a language model, the example is `tokenizer(texts, padding=True)`. The file then takes
     `input_ids` and `attention_mask` by name, and `token_type_ids` if the example has them, at any
     length.
 
-    An ONNX file has the input `input`, and must be under 2 GB. Its outputs have the model's names.
-    Where it gives none, they are `scores`, and `output_1` and so on by position. `pmp` and
-    smoothing are refused, since both loop for as long as each input needs, and so is a defence that
-    mends words.
+    An ONNX file must be under 2 GB. Its input is `input`. Several have the example's names, or are
+    `input_0` and so on. Its outputs have the model's names. Where it gives none, they are `scores`,
+    and `output_1` and so on by position. `pmp` and smoothing are refused, since both loop for as
+    long as each input needs, and so is a defence that mends words.
 
     Args:
         healed: What `heal` or `load` returned.
         path: A name that ends in `.onnx`, or in `.pt2` for `torch.export.load`.
-        example: A batch of inputs of any size; for a language model, its tokenizer's output.
+        example: A batch of inputs, of which several come as a tuple or a mapping; for a language
+            model, its tokenizer's output.
         detect: Add the output `p_value`, which is that of `healed.detect`. A .pt2 file then
             returns a dict, with the names that an ONNX file has.
     """
@@ -70,23 +76,62 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
     with frozen(healed, 0), without_autocast(placement(healed)[0]):
         healer = healer_for(healed.model, texts=healed.sites[0].tokens)
         traceable = Traceable(healed.model, healed.sites, healed.law, healed.folds)
-        module, inputs, free_axes = healer.graph(_PlainOutputs(traceable, detect), example)
+        if isinstance(example, tuple) and healed.sites[0].name.startswith(f"{INPUT}:"):
+            example = (example,)  # several inputs, and no pair of inputs and labels
+        module, inputs, first_axes = healer.graph(_PlainOutputs(traceable, detect), example)
+        sizes = free_axes(partial(called, healed), Tensors(inputs)) if first_axes == 1 else {}
         for part in module.modules():
             part.training = False
         try:
-            names = list(_expected(healed, _resized(inputs, _TRACED_BATCH), detect))
-            with _quiet(), without_tf32():  # the exporter fails on some settings of it
-                program = _traced(module, _resized(inputs, _TRACED_BATCH), free_axes)
-                content, run = _FORMATS[file.suffix.lower()](program, list(inputs), names)
-            with without_tf32():
-                for size in _CHECKED_BATCHES:
-                    batch = _resized(inputs, size)
-                    _check_agrees(healed, _expected(healed, batch, detect), run(batch))
+            content = _at_any_size_if_possible(
+                partial(_checked_file, healed, module, inputs, first_axes, file, detect), sizes
+            )
         except (InputError, MemoryError):
             raise
         except Exception as error:  # the exporters' and the runtime's errors share no base
             raise InputError(f"{_named(healed)} can't be exported: {brief(error)}") from error
     write_atomically(file, content)
+
+
+def _at_any_size_if_possible(make: Callable[[FreeAxes], bytes], sizes: FreeAxes) -> bytes:
+    """Return the file with `sizes` free or, if the exporter can't follow them, fixed."""
+    try:
+        return make(sizes)
+    except Exception as error:
+        if not sizes or isinstance(error, MemoryError):
+            raise
+        content = make({})
+        warnings.warn(f"the file takes only the example's size: {brief(error)}", stacklevel=1)
+        return content
+
+
+def _checked_file(
+    healed: Healed,
+    module: nn.Module,
+    inputs: _Inputs,
+    first_axes: int,
+    file: Path,
+    detect: bool,
+    sizes: FreeAxes,
+) -> bytes:
+    """Return the file's content, having run it at other batch sizes and along the free `sizes`."""
+    traced = _resized(inputs, _TRACED_BATCH)
+    names = list(_expected(healed, traced, detect))
+    with _quiet(), without_tf32():  # the exporter fails on some settings of it
+        program = _traced(module, traced, first_axes, sizes)
+        content, run = _FORMATS[file.suffix.lower()](program, _port_names(inputs), names)
+    batches = [_resized(inputs, size) for size in _CHECKED_BATCHES]
+    batches += [doubled(Tensors(traced), sizes).parts] if sizes else []
+    with without_tf32():
+        for batch in batches:
+            _check_agrees(healed, _expected(healed, batch, detect), run(batch))
+    return content
+
+
+def _port_names(inputs: _Inputs) -> list[str]:
+    if list(inputs) == [0]:
+        return [INPUT]
+    return [key if isinstance(key, str) else f"{INPUT}_{key}" for key in inputs]
 
 
 class _PlainOutputs(nn.Module):
@@ -108,15 +153,17 @@ class _PlainOutputs(nn.Module):
 
 def _named_outputs(output: Any) -> dict[str, Tensor]:
     """Return what the file gives of the model's `output`, by the names that it has there."""
-    scores, others = scores_in(output), other_outputs(output)
-    if not others:
-        return {_SCORES: scores}
+    outputs = sample_outputs(output)
+    if len(outputs) == 1:
+        return {_SCORES: next(iter(outputs.values()))}
+    try:
+        scores = scores_in(output)
+    except InputError:  # none of them stands out as the scores
+        scores = None
     named = {}
-    for name, tensor in output_tensors(output).items():
-        if name in others:
-            named[f"output_{name}" if name[0].isdigit() else name] = tensor
-        elif tensor is scores:
-            named[_SCORES if name[0].isdigit() else name] = tensor
+    for name, tensor in outputs.items():
+        by_position = _SCORES if tensor is scores else f"output_{name}"
+        named[by_position if name[0].isdigit() else name] = tensor
     return named
 
 
@@ -155,13 +202,18 @@ def _resized(inputs: _Inputs, size: int) -> _Inputs:
     return {key: batch[torch.arange(size) % len(batch)] for key, batch in inputs.items()}
 
 
-def _call(inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Inputs]:
-    return ((inputs[_INPUT],), {}) if _INPUT in inputs else ((), inputs)
+def _call(inputs: _Inputs) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    args, kwargs = as_arguments(Tensors(inputs))
+    return tuple(args), kwargs
 
 
-def _traced(module: nn.Module, inputs: _Inputs, free_axes: int) -> ExportedProgram:
+def _traced(
+    module: nn.Module, inputs: _Inputs, first_axes: int, sizes: FreeAxes
+) -> ExportedProgram:
     def trace(strict: bool) -> ExportedProgram:
-        shapes = tuple(dict.fromkeys(range(free_axes), Dim.DYNAMIC) for _ in inputs)
+        shapes: Any = ShapesCollection()
+        for key, batch in inputs.items():
+            shapes[batch] = dict.fromkeys([*range(first_axes), *sizes.get(key, ())], Dim.DYNAMIC)
         return torch.export.export(module, *_call(inputs), dynamic_shapes=shapes, strict=strict)
 
     try:
@@ -202,7 +254,8 @@ def _as_onnx(
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def run(given: _Inputs) -> list[Tensor]:
-        feed = {port.name: given[port.name].cpu().numpy() for port in session.get_inputs()}
+        by_port = dict(zip(inputs, given.values(), strict=True))
+        feed = {port.name: by_port[port.name].cpu().numpy() for port in session.get_inputs()}
         return [torch.from_numpy(values) for values in session.run(outputs, feed)]
 
     return content, run

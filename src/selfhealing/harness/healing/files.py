@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from selfhealing._internal.models.prepared import runnable
 from selfhealing._internal.registry.lookup import build, installed
-from selfhealing.api.control import INPUT, Controller, Embedding, Law, Site
+from selfhealing.api.control import Controller, Embedding, Law, Site, is_input_name
 from selfhealing.api.errors import InputError
 from selfhealing.api.method import Method
 from selfhealing.api.scores import main_tensor, placement
@@ -74,9 +74,9 @@ def load(path: str | PathLike[str], model: nn.Module) -> Healed:
             if (old := as_first_released(model, recipe, saved, probed)) is None:
                 raise InputError(f"{mismatch}: the weights differ")
             model = old
-        modules = {INPUT, *dict(model.named_modules())}
+        modules = dict(model.named_modules())
         for site in record.notes["sites"]:
-            if site["name"] not in modules:
+            if site["name"] not in modules and not is_input_name(site["name"]):
                 raise InputError(f"{mismatch}: this one has no submodule {site['name']!r}")
         if not _alike(record.tensors["behaviour"], behaviour(healer, model, recipe.input_shape)):
             raise InputError(f"{mismatch}: the weights are the same, but the outputs differ")

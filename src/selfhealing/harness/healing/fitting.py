@@ -1,12 +1,16 @@
 """What `heal` hands to a method: the model, its data, and the steps that all methods share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from math import inf
+from time import monotonic, perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.progress.budget import reserving
 from selfhealing._internal.registry.lookup import describe
 from selfhealing._internal.registry.threats import threat_settings
 from selfhealing._internal.torch.batches import AnyBatch
@@ -24,10 +28,18 @@ from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing.embeddings import Reused, SiteEmbeddings
 from selfhealing.harness.healing.healer import Healer
 from selfhealing.harness.healing.hold_out import divide
+from selfhealing.harness.healing.interruption import Interruption
 from selfhealing.harness.healing.sites import find_sites, layer_sites, normalisation_sites
+from selfhealing.harness.healing.sizes import at_any_size
 
 _FEWEST_IN_A_PART = 2
 """A training step and a standard deviation each need two samples."""
+_TIMED_SAMPLES, _TIMED_SECONDS = 32, 0.3
+"""A pass is timed on a batch of most training steps' size, or on one that takes about this long."""
+_HELD_SHARE = 0.04
+"""With `minutes`, one pass over the held-out samples may take this share of the time."""
+_PASSES_AFTER_TRAINING = 5
+"""Taking back training that costs too much takes up to this many passes over them."""
 
 
 @dataclass
@@ -40,6 +52,33 @@ class ModelFitting:
     settings: HealSettings
     seed: int
     reused: Reused | None
+    started: float
+    """When the call began, by `time.monotonic`."""
+    interruption: Interruption | None = None
+    """Without one, Ctrl-C aborts."""
+    _pass_seconds: float | None = None
+
+    @property
+    def interrupted(self) -> bool:
+        return self.interruption is not None and self.interruption.stopped_training
+
+    def seconds_left(self) -> float:
+        minutes = self.settings.minutes
+        return 60 * minutes - (monotonic() - self.started) if minutes else inf
+
+    def seconds_per_pass(self) -> float:
+        def timed(count: int) -> float:
+            batch, start = self.data.example[:count], perf_counter()
+            scorer(batch).cpu()  # copying waits for the device
+            return (perf_counter() - start) / len(batch)
+
+        if self._pass_seconds is None:
+            with seeded(self.seed):
+                scorer = self.healer.scorer(self.model, self.data.example[:2])
+                most = min(_TIMED_SAMPLES, self.settings.batch_size or _TIMED_SAMPLES)
+                count = max(2, min(most, round(_TIMED_SECONDS / timed(2))))
+                self._pass_seconds = min(timed(count), timed(count))  # the first prepares kernels
+        return self._pass_seconds
 
     @property
     def modality(self) -> str:
@@ -58,6 +97,9 @@ class ModelFitting:
     def normalisation_sites(self) -> list[Site]:
         return normalisation_sites(self.model, self.data.example)
 
+    def at_any_size(self, sites: Sequence[Site]) -> list[Site]:
+        return at_any_size(self.model, self.data.example, sites)
+
     def batches(self, samples: Samples, size: int) -> Iterator[AnyBatch]:
         return self.healer.checked_batches(self.model, samples, size)
 
@@ -70,7 +112,10 @@ class ModelFitting:
     def hold_out(self, allowance: Allowance) -> HeldOut:
         healer, data = self.healer, self.data
         healer.check_bounds(data)
-        parts = divide(data.samples, allowance, healer.held_share, healer.most_held)
+        most = healer.most_held
+        if self.settings.minutes:
+            most = min(most, int(_HELD_SHARE * self.seconds_left() / self.seconds_per_pass()))
+        parts = divide(data.samples, allowance, healer.held_share, most)
         if min(len(parts.held), len(parts.fitting)) < _FEWEST_IN_A_PART:
             raise InputError("too few samples to train a controller on: give hundreds that differ")
         judged = replace(parts.held, ids=torch.cat([parts.held.ids, parts.rare.ids]))
@@ -99,7 +144,11 @@ class ModelFitting:
         return embeddings.close_loop(embeddings.share)
 
     def train(
-        self, healed: ClosedLoop, held: HeldOut, samples: Samples | None = None
+        self,
+        healed: ClosedLoop,
+        held: HeldOut,
+        samples: Samples | None = None,
+        seconds_after: float | None = None,
     ) -> Mapping[str, float]:
         data, trainer = self.data, self.settings.trainer
         if trainer is None:
@@ -113,19 +162,30 @@ class ModelFitting:
             bounds=data.bounds,
             held_out=held.samples,
             shifted=data.shifted,
+            teacher=self.healer.teacher(self.model, data.samples, self.settings.batch_size),
         )
         trainable = self.healer.trainable(healed, data.samples, self.settings.batch_size)
-        with torch.enable_grad():
+        stoppable = self.interruption.of_training() if self.interruption else nullcontext()
+        report: Any = {"interrupted": True}
+        with torch.enable_grad(), reserving(self._reserved(held, seconds_after)), stoppable:
             report = trainer.train(trainable, splits)
-        healed.law.requires_grad_(False).eval()
+        healed.law.requires_grad_(False).eval().zero_grad()
         return report if isinstance(report, Mapping) else {}
+
+    def _reserved(self, held: HeldOut, seconds_after: float | None) -> float:
+        """Return the seconds of `minutes` that the steps before and after training take."""
+        if not self.settings.minutes:
+            return 0.0
+        if seconds_after is None:
+            seconds_after = _PASSES_AFTER_TRAINING * len(held) * self.seconds_per_pass()
+        return monotonic() - self.started + seconds_after
 
     def training_passes(self) -> float | None:
         if not isinstance(trainer := self.settings.trainer, PredictableTrainer):
             return None
-        samples = self.data.samples
+        samples = self.data.preview()
         with seeded(self.seed):  # the trainer may run the model, which may draw numbers
-            return trainer.passes(self.model, samples)
+            return trainer.passes(self.healer.teacher(self.model, samples, None), samples)
 
     def _recipe(self) -> Recipe:
         settings, example = self.settings, self.data.example

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import INPUT, Affine, Law, Site
+from selfhealing.api.control import Affine, Law, Site
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.healing.hooks import has_own_forward, hooked, replaced
@@ -58,7 +58,7 @@ class Folds:
     ) -> "Folds":
         """Find the sites that can be folded, by one pass on an input of this `shape`."""
         linear = [
-            index for index, site in enumerate(sites) if site.name != INPUT and law.affine(index)
+            index for index, site in enumerate(sites) if not site.is_input and law.affine(index)
         ]
         return cls(_places(model, sites, linear, shape) if linear and shape is not None else {})
 

@@ -1,15 +1,15 @@
 """`heal`: read the user's data, choose a method of healing, and let it fit a controller."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from time import perf_counter
+from time import monotonic
 from typing import Any
 
 from torch import nn
 
 from selfhealing._internal.models.outside import described, outside_of
 from selfhealing._internal.models.prepared import runnable
-from selfhealing._internal.progress.display import announce
 from selfhealing._internal.registry.lookup import Spec, name_of
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing._internal.torch.state import seeded
@@ -21,20 +21,23 @@ from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import frozen
+from selfhealing.harness.healing.apparent_task import task_spec
 from selfhealing.harness.healing.choice import check_takes
 from selfhealing.harness.healing.embeddings import Reused
 from selfhealing.harness.healing.fitting import ModelFitting
+from selfhealing.harness.healing.forecast import announce
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer, healer_for
+from selfhealing.harness.healing.interruption import Interruption
 from selfhealing.harness.healing.presets import with_preset
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.threats import named_threat
 from selfhealing.harness.training.checkpoints import checkpointing
 
-_TIMED_SAMPLES = 32
-"""A pass is timed on a batch of this size, which is that of most training steps."""
-_FEWEST_TIMED_PASSES = 2000
-"""A fit of less work than this is over too soon to be worth timing."""
+_READING_SHARE = 0.3
+"""With `minutes`, reading the data may take this share of the time."""
+_LATE, _UNNOTICED_SECONDS = 1.2, 10
+"""The user is told if the call takes this many times `minutes`, and as many seconds more."""
 
 
 def heal(
@@ -56,7 +59,7 @@ def heal(
     smoothing: Mapping[str, float] | None = None,
     bounds: Bounds = UNIT,
     max_drop: float | None = None,
-    task: Spec | None = None,
+    task: Spec | Sequence[Spec] | None = None,
     tolerance: float | None = None,
     ignore_index: int | None = None,
     batch_size: int | None = None,
@@ -73,7 +76,8 @@ def heal(
     Args:
         model: Any module. It is shared with the result and left unchanged.
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model, also
-            (texts, labels). Without labels, the model's own predictions stand in for them.
+            (texts, labels). Without labels, the model's own outputs stand in for them. Samples of
+            different sizes come as a list or a Dataset, and several inputs as a tuple or a mapping.
             A path or a data set's name stands for its training part.
         method: The method of healing, such as a plugin of your own. The default is the one that the
             other arguments ask for: `feedback`, `threat`, `smoothing` or `subspace`.
@@ -94,8 +98,9 @@ def heal(
             fit against through the closed loop. Without one, the embeddings see clean data only.
         trainer: How to train the controller. Options alone, such as `{"epochs": 5}`, change
             the default trainer's.
-        minutes: The time budget for training, by the clock. Without one, the
-            trainer runs its epochs, and the same seed gives the same controller.
+        minutes: The time budget for the whole call, by the clock. Without one, the trainer runs
+            its epochs, and the same seed gives the same controller. With or without it, Ctrl-C
+            ends the training, and what was learned is checked and returned.
         smoothing: `{"sigma": ...}` fits on Gaussian noise and gives a classifier that votes over
             it, whose robustness `evaluate` and its own `certify` can prove.
         bounds: The range of valid input values. Without a threat or smoothing, the default
@@ -104,10 +109,12 @@ def heal(
             on held-out training data. The default is 0.01 for feedback, 0.15 against a threat to
             tensors, and else 0.02. If you fix the embedding's size or the smoothing, their cost is
             only stated unless you give it.
-        task: What the labels and the outputs mean: `classes`, `several-labels`, `amounts`, `masks`
-            or a plugin of your own. It is needed only where they don't show that.
+        task: What the labels and the outputs mean: `classes`, `several-labels`, `amounts`, `masks`,
+            `embedding` or a plugin of your own; for several outputs, a tuple or a mapping of these.
+            It is needed only where the model and the data don't show that.
         tolerance: For a regressor, the largest error that counts as right in that accuracy.
-            The default is the error that the model stays within on nine samples in ten.
+            Without it, feedback keeps the mean absolute error, and other methods take the error
+            that the model stays within on nine samples in ten.
         ignore_index: For a segmenter, the value of pixels that don't count, if not 255.
         batch_size: The most samples in one pass of the model, in training too. A DataLoader's own
             batches are read as they are.
@@ -116,6 +123,7 @@ def heal(
         checkpoint: A folder in which fitting saves its state, so that the same call resumes.
         seed: Decides which samples are held out, and all that is random in fitting.
     """
+    started = monotonic()
     threat = named_threat(norm, eps, threat)
     _check_can_be_healed(model)
     model = runnable(model)
@@ -137,13 +145,16 @@ def heal(
         "minutes": minutes,
         "smoothing": smoothing,
         "tune": tune,
-        "task": task,
+        "task": task_spec(task),
         "max_drop": max_drop,
         "batch_size": batch_size,
     }
     settings = parse(HealSettings, healer.completed(with_preset(arguments)))
-    with checkpointing(checkpoint, model, settings, options.get("bounds")):
-        return fit_controller(healer, model, data, settings, seed, shifted=shifted)
+    checkpoints = checkpointing(checkpoint, model, settings, options.get("bounds"))
+    with checkpoints, Interruption() as interruption:
+        return fit_controller(
+            healer, model, data, settings, seed, None, shifted, interruption, started
+        )
 
 
 def fit_controller(
@@ -154,22 +165,30 @@ def fit_controller(
     seed: int,
     reused: Reused | None = None,
     shifted: Any = None,
+    interruption: Interruption | None = None,
+    started: float | None = None,
 ) -> Healed:
     """Heal `model` with settings that are complete, as an experiment's are."""
+    started = started or monotonic()
     method: Method = settings.method
     healer.check(settings)
     if shifted is not None:
         check_takes(method, "shifted", healer.name)
     with frozen(model, seed), without_autocast(placement(model)[0]):
-        healer, read = _read(healer, model, data, shifted, settings)
-        fitting = ModelFitting(healer, model, read, settings, seed, reused)
+        healer, read = _read(healer, model, data, settings, started)
+        fitting = ModelFitting(healer, model, read, settings, seed, reused, started, interruption)
         with seeded(seed):
             sites = method.sites(fitting)
-        _announce_time(fitting, method.cost(fitting, sites))
+        announce(fitting, sites)
+        healer.check_data(model, read, settings)
+        if shifted is not None:
+            most = method.most_samples(read.example)
+            read.shifted = healer.read_shifted(shifted, model, read.example, most)
         healed = method.fit(fitting, sites)
     if not isinstance(healed, Healed):
         raise InputError(f"the method {name_of('method', method)} must return a closed loop")
     healed.law.requires_grad_(False)
+    _warn_if_late(settings.minutes, started)
     return healed
 
 
@@ -184,30 +203,27 @@ def _check_can_be_healed(model: Any) -> None:
 
 
 def _read(
-    healer: Healer, model: nn.Module, given: Any, shifted: Any, settings: HealSettings
+    healer: Healer, model: nn.Module, given: Any, settings: HealSettings, started: float
 ) -> tuple[Healer, FittingData]:
-    """Read as much of the data as the method keeps, and find its task."""
+    """Find the data's task, and limit the data to as much as the method keeps."""
+
+    def must_stop() -> bool:
+        seconds = monotonic() - started
+        if settings.minutes is None or seconds < max(_READING_SHARE * 60 * settings.minutes, 1):
+            return False
+        warnings.warn("minutes leaves time to read only a part of the data", stacklevel=1)
+        return True
+
     healer, data = healer.for_task(model, healer.read(given, model, settings), settings)
     most = settings.method.most_samples(data.example)
-    if most is not None:
-        data = data.thinned(most)
-    healer.check_data(model, data, settings)
-    if shifted is not None:
-        data.shifted = healer.read_shifted(shifted, model, data.example, most)
-    return healer, data
+    return healer, data if most is None else data.thinned(most, must_stop)
 
 
-def _announce_time(fitting: ModelFitting, passes: float | None) -> None:
-    """Tell the user how long the fit will take, from the time of one pass of the model."""
-    if passes is None or passes < _FEWEST_TIMED_PASSES:
-        return
-    settings = fitting.settings
-    batch = fitting.data.example[: min(_TIMED_SAMPLES, settings.batch_size or _TIMED_SAMPLES)]
-    with seeded(fitting.seed):
-        scorer = fitting.healer.scorer(fitting.model, batch)
-        start = perf_counter()
-        scorer(batch).cpu()  # copying waits for the device
-        seconds = passes * (perf_counter() - start) / len(batch)
-    if settings.minutes:
-        seconds = min(seconds, 60 * settings.minutes)
-    announce(f"Healing by the method {name_of('method', settings.method)}", seconds)
+def _warn_if_late(minutes: float | None, started: float) -> None:
+    seconds = monotonic() - started
+    if minutes and seconds > max(_LATE * 60 * minutes, 60 * minutes + _UNNOTICED_SECONDS):
+        warnings.warn(
+            f"healing took {seconds:.0f} s, which is more than minutes={minutes:g}: the steps "
+            "beside training, such as the clean check, can't be made shorter",
+            stacklevel=1,
+        )

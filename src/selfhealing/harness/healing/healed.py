@@ -13,12 +13,13 @@ from selfhealing.api.closed_loop import ClosedLoop, OuterControl, Recipe
 from selfhealing.api.control import DetectingLaw, Law, Site, Steer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
+from selfhealing.api.tensors import as_arguments
 from selfhealing.harness.healing.folding import Folds
 from selfhealing.harness.healing.hooks import in_eval_mode_for_a_pass
 from selfhealing.harness.healing.model_methods import under_control
 from selfhealing.harness.healing.rollout import bind, has_gaps
 from selfhealing.harness.healing.traced import LIVING, TraceableCache
-from selfhealing.harness.inputs.batches import batches
+from selfhealing.harness.inputs.batches import any_batches
 from selfhealing.harness.inputs.published import read_shifted
 
 _FEWEST_TO_DETECT = 20
@@ -95,15 +96,23 @@ class Healed(ClosedLoop):
         On clean inputs it is at most 0.05 for 5% of them. It takes what the model takes, or data
         in any form that `heal` takes. A sample that holds NaN gets the smallest p-value.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return self.with_p_values(*args, **kwargs)[1]
+        self.detecting_law()  # which refuses before any data is read
+        with torch.no_grad():
+            calls = self._calls(args, kwargs)
+            return torch.cat([self.with_p_values(*args, **kwargs)[1] for args, kwargs in calls])
+
+    def with_p_values(self, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
+        """Return `healed(...)` and `healed.detect(...)` of one batch, from one pass."""
         law = self.detecting_law()
         if torch.compiler.is_dynamo_compiling():
             from selfhealing.harness.healing.compiling import refresh
 
             refresh(self)
-            return self.traceable.module.with_p_values(*args, **kwargs)[1]
-        with torch.no_grad(), in_eval_mode_for_a_pass(self.model):
-            rollouts = (bind(self.model, self.sites, *call) for call in self._calls(args, kwargs))
-            return torch.cat([law.with_p_values(rollout)[1] for rollout in rollouts])
+            return self.traceable.module.with_p_values(*args, **kwargs)
+        with in_eval_mode_for_a_pass(self.model):
+            return law.with_p_values(bind(self.model, self.sites, args, kwargs))
 
     def detecting_law(self) -> DetectingLaw:
         """Return the law, if it can give a p-value of 0.05. Otherwise raise `InputError`."""
@@ -126,15 +135,15 @@ class Healed(ClosedLoop):
         data = args[0]
         if isinstance(data, str | PathLike):
             data = read_shifted(self.model, data, self.recipe.input_shape or ())
-        for inputs, _ in batches(data, self.model, gaps=True):
-            yield [inputs.to(placement(self.model)[1] or inputs.dtype, copy=True)], {}
+        for inputs, _ in any_batches(data, self.model, gaps=True):
+            yield as_arguments(inputs.to(placement(self.model)[1] or inputs.dtype, copy=True))
 
     def altered(self, inputs: Any, alter: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
         """Return the output when each site's state is `alter(index, state, steered)`.
 
         It acts on the law's last rollout only, so a solver finds the controls that it always does.
         """
-        args, kwargs = ([], inputs) if isinstance(inputs, Mapping) else ([inputs], {})
+        args, kwargs = ([], inputs) if isinstance(inputs, Mapping) else as_arguments(inputs)
         rollout = bind(self.model, self.sites, args, kwargs)
         last_steer: Steer = self.law.steer
 
@@ -177,8 +186,8 @@ class Healed(ClosedLoop):
     def summary(self) -> dict[str, Any]:
         """Return what fitting chose and measured, as JSON values.
 
-        `drop` is the clean accuracy that was lost on held-out samples, and `drop_bound` its
-        one-sided 95% bound. `worst_class` is the class that lost most.
+        `drop` is what was lost on clean held-out samples, as a share of `unit`, and `drop_bound`
+        is its one-sided 95% bound. `worst_class` is the class that lost most.
         """
         parts = {"method": self.recipe.method["name"], "controller": self.recipe.controller}
         return {"sites": self.describe(), **parts, **self.recipe.tuning}
@@ -186,7 +195,9 @@ class Healed(ClosedLoop):
     def extra_repr(self) -> str:
         figures, text = self.recipe.tuning, f"sites={[site.name for site in self.sites]}"
         if "drop" in figures:
-            text += f", clean accuracy lost={figures['drop']:.1%}"
+            unit = figures.get("unit", "accuracy")
+            lost = "clean accuracy lost" if unit == "accuracy" else f"lost on clean data, of {unit}"
+            text += f", {lost}={figures['drop']:.1%}"
         if "drop_bound" in figures:
             text += f" (at most {figures['drop_bound']:.1%})"
         return text

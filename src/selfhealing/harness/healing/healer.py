@@ -26,7 +26,7 @@ from selfhealing.api.scores import placement
 from selfhealing.api.task import PredictionTask
 from selfhealing.harness.healing.choice import check_takes, chosen_method
 from selfhealing.harness.healing.healed import Healed
-from selfhealing.harness.healing.law_alone import LawAlone
+from selfhealing.harness.healing.law_alone import LawAlone, Uncontrolled
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.site_fits import SiteFits
 from selfhealing.harness.healing.sites import find_sites
@@ -154,6 +154,10 @@ class Healer:
         """Return the module that a trainer trains on `samples`, whose weights are the law's."""
         return LawAlone(healed, partial(self.arguments, healed.model), batch_size)
 
+    def teacher(self, model: nn.Module, samples: Samples, batch_size: int | None) -> nn.Module:
+        """Return the model without control, in the form that `trainable` has."""
+        return Uncontrolled(model, partial(self.output, model), batch_size)
+
     def probe(self, model: nn.Module, input_shape: Sequence[int] | None) -> Any:
         """Return the output on a fixed input, which tells apart models that share their weights."""
         return None
@@ -163,8 +167,11 @@ class Healer:
         (inputs,), _ = self.arguments(healed, batch)
         return [state.flatten(1) for state in healed.states(inputs, controlled)]
 
-    def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, dict[str, Tensor], int]:
-        """For `export`, return `model` with its arguments named, its inputs and their free axes."""
+    def graph(self, model: nn.Module, example: Any) -> tuple[nn.Module, Mapping[Any, Tensor], int]:
+        """For `export`, return `model` with its arguments named, and its inputs.
+
+        Those are by position or by name. The last value is how many of their first axes are free.
+        """
         raise InputError(f"a model of {self.name} can't be exported: use save and load")
 
 

@@ -21,12 +21,15 @@ from selfhealing._internal.torch.batches import AnyBatch, batch_size_for, joined
 from selfhealing.api.allowance import MOST_HELD, STREAM_SHARE
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Listed, Samples
+from selfhealing.api.tensors import AnyTensors, parts_of
 
 _MOST_BYTES, _LEAST_ROOM = 2**27, 256
 """Large inputs are held up to 128 MiB, but never too few for the default `max_drop`."""
 _ROOM_FOR_SPOILED = 20
 """Enough is held out for `max_drop` to come to this many samples, if a third of the data does.
 The bound is then within about half as much again as the loss that was seen."""
+_SORTED_AT_ONCE = 256
+"""Among this many held-out samples, those of one size are put together, to share their passes."""
 _PER_RARE_CLASS = 100
 """A rare class is topped up to this many held-out samples, which show a loss of five points."""
 
@@ -35,7 +38,7 @@ _PER_RARE_CLASS = 100
 class Division:
     fitting: Samples
     held: Samples
-    """A uniform sample in random order, in which no sample is a copy of another."""
+    """A uniform sample in nearly random order, in which no sample is a copy of another."""
     rare: Samples
     """Further held-out samples of rare classes."""
 
@@ -49,6 +52,7 @@ def divide(samples: Samples, allowance: Allowance, share: float, most: int) -> D
     held, others = distinct[:count], distinct[count:]
     rare = _of_rare_classes(samples.labels[samples.ids], held, others)
     fitting = ~torch.isin(first_copy, torch.cat([held, rare]))
+    held = torch.cat([samples.by_size(rows) for rows in held.split(_SORTED_AT_ONCE)])
     return Division(samples.part(fitting.nonzero()[:, 0]), samples.part(held), samples.part(rare))
 
 
@@ -63,15 +67,26 @@ def _held_count(total: int, allowance: Allowance, share: float, most: int) -> in
 def _first_copies(samples: Samples) -> Tensor:
     """Return, for each sample, the position of the first that it is a copy of, or its own."""
     example = samples.take(slice(1))[0]
-    if isinstance(example, Tensor):
+    if isinstance(example, Tensor) and not samples.is_ragged:
         parts = (
             pd.DataFrame(as_few_columns(inputs.flatten(1).cpu().double().numpy()))
             for inputs, _ in samples.batches(8 * batch_size_for(example))
         )
         return torch.from_numpy(originals(pd.concat(parts, ignore_index=True))).long()
-    first: dict[str, int] = {}
-    items = samples.take()[0]
-    return torch.tensor([first.setdefault(repr(item), row) for row, item in enumerate(items)])
+    first: dict[bytes, int] = {}
+    contents = (
+        content for inputs, _ in samples.batches(MOST_HELD) for content in _contents(inputs)
+    )
+    hashes = (blake2b(content, digest_size=16).digest() for content in contents)
+    return torch.tensor([first.setdefault(key, row) for row, key in enumerate(hashes)])
+
+
+def _contents(inputs: Any) -> list[Any]:
+    """Return the bytes of each sample of a batch."""
+    if not isinstance(inputs, AnyTensors):
+        return [repr(item).encode() for item in inputs]
+    parts = (part.reshape(len(part), -1).cpu().contiguous() for part in parts_of(inputs).values())
+    return list(torch.cat([part.view(torch.uint8) for part in parts], 1).numpy())
 
 
 def _of_rare_classes(labels: Tensor, held: Tensor, others: Tensor) -> Tensor:
@@ -138,10 +153,7 @@ class StreamSample:
 
     def keys_of(self, inputs: Any) -> Tensor:
         """Return a number from 0 to 1 for each input, which depends on its content and the seed."""
-        if isinstance(inputs, Tensor):
-            contents = list(inputs.flatten(1).cpu().contiguous().view(torch.uint8).numpy())
-        else:
-            contents = [repr(item).encode() for item in inputs]
+        contents = _contents(inputs)
         hashes = (blake2b(content, digest_size=6, salt=self._salt).digest() for content in contents)
         keys = [int.from_bytes(value, "little") / 2**48 for value in hashes]
         return torch.tensor(keys, dtype=torch.float64)

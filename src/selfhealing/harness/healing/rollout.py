@@ -10,9 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.control import INPUT, Rollout, Site, Steer, masked, real_positions
+from selfhealing.api.control import (
+    INPUT,
+    Rollout,
+    Site,
+    Steer,
+    leave_alone,
+    masked,
+    on_grid,
+    real_positions,
+)
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import main_tensor, placement
+from selfhealing.api.tensors import Key
 from selfhealing.harness.healing.hooks import hooked
 from selfhealing.harness.healing.wired import Wired
 
@@ -38,13 +48,14 @@ def bind(
 ) -> Rollout:
     """Return `model(*args, **kwargs)` as a function of how its sites are steered."""
     run = partial(_run_steered, model, sites, args, kwargs)
-    return Rollout(run, _stages(model, sites), sites[0].tokens)
+    show_inputs = partial(_show_inputs, sites, args, kwargs) if sites[0].is_input else None
+    return Rollout(run, _stages(model, sites), sites[0].tokens, show_inputs)
 
 
 def has_gaps(sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Return whether the input is a site, and may hold NaN or infinity."""
     given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-    return sites[0].name == INPUT and not all(value.sum().isfinite() for value in given)
+    return sites[0].is_input and not all(value.sum().isfinite() for value in given)
 
 
 def _token_mask(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> Tensor | None:
@@ -93,18 +104,14 @@ def _run_steered(
     A sample that holds NaN or infinity at the first site is left alone at every site: the model
     may know how to fill such a gap, and the controller doesn't.
     """
+    if steer is leave_alone and not isinstance(model, Wired):
+        return model(*args, **kwargs)
 
     def steered(index: int, _args: Any, output: Any) -> Any:
         site, tensor = sites[index], main_tensor(output)
         acted[index] = True
-        if tensor is None:
-            raise InputError(f"the site {site.name!r} was given no tensor")
-        state = site.state(tensor)
-        if state.shape[2] != site.features:
-            raise InputError(
-                f"the site {site.name!r} was fitted on {site.features} features, "
-                f"but got a tensor of shape {tuple(tensor.shape)}"
-            )
+        state = _checked_state(site, tensor)
+        assert tensor is not None
         if index == 0 and (torch.compiler.is_compiling() or not state.sum().isfinite()):
             readable.append(state.isfinite().flatten(1).all(1)[:, None, None])
         changed = steer(index, state)
@@ -117,12 +124,11 @@ def _run_steered(
     acted = [False] * len(sites)
     readable: list[Tensor] = []  # which samples have no gap at the first site, if any may have one
     mask = _token_mask(args, kwargs, model) if sites[0].tokens else None
-    if sites[0].name == INPUT:
-        args, kwargs = _with_input_steered(partial(steered, 0, ()), args, kwargs)
-    else:  # a solver runs the model many times, and the model may work in place
+    if not sites[0].is_input:  # a solver runs the model many times, and that may work in place
         args = [value.clone() if isinstance(value, Tensor) else value for value in args]
+    args, kwargs = _with_inputs_steered(sites, args, kwargs, steered)
     hooks = {
-        site.name: partial(steered, index) for index, site in enumerate(sites) if site.name != INPUT
+        site.name: partial(steered, index) for index, site in enumerate(sites) if not site.is_input
     }
     with masked(mask):
         if isinstance(model, Wired):
@@ -135,19 +141,72 @@ def _run_steered(
     return output
 
 
-def _with_input_steered(
-    steered: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+def _with_inputs_steered(
+    sites: Sequence[Site],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    steered: Callable[[int, Any, Any], Any],
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """Steer the first argument or, if all are named, the first floating-point one."""
-    if args:
-        return (steered(args[0]), *args[1:]), kwargs
-    floats = (
-        key
-        for key, value in kwargs.items()
-        if isinstance(value, Tensor) and value.is_floating_point()
-    )
-    key = next(floats, "")
-    return args, {**kwargs, key: steered(kwargs.get(key))}
+    for index, site in enumerate(sites):
+        if not site.is_input:
+            break
+        key, given = _input_at(site, args, kwargs)
+        with on_grid(_grid(site, given)):
+            changed = steered(index, (), given)
+        if isinstance(key, int):
+            args = [*args[:key], changed, *args[key + 1 :]]
+        else:
+            kwargs = {**kwargs, key: changed}
+    return args, kwargs
+
+
+def _show_inputs(
+    sites: Sequence[Site],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    watch: Callable[[int, Tensor], object],
+) -> None:
+    for index, site in enumerate(sites):
+        if site.is_input:
+            given = _input_at(site, args, kwargs)[1]
+            with on_grid(_grid(site, given)):
+                watch(index, _checked_state(site, main_tensor(given)))
+
+
+def _input_at(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Key, Any]:
+    """Return an input site's argument, with its position or name.
+
+    A single input is the first argument or, if all are named, the first floating-point one.
+    """
+    position, keyword = site.position, site.keyword or ""
+    if site.name == INPUT:
+        floats = [
+            key
+            for key, value in kwargs.items()
+            if isinstance(value, Tensor) and value.is_floating_point()
+        ]
+        position, keyword = 0, floats[0] if floats else ""
+    if position is not None and position < len(args):
+        return position, args[position]
+    return keyword, kwargs.get(keyword)
+
+
+def _grid(site: Site, given: Any) -> tuple[int, ...]:
+    _checked_state(site, tensor := main_tensor(given))
+    assert tensor is not None
+    return site.grid_in(tensor)
+
+
+def _checked_state(site: Site, tensor: Tensor | None) -> Tensor:
+    if tensor is None:
+        raise InputError(f"the site {site.name!r} was given no tensor")
+    state = site.state(tensor) if tensor.ndim > site.feature_axis or tensor.ndim == 1 else None
+    if state is None or state.shape[2] != site.features:
+        raise InputError(
+            f"the site {site.name!r} was fitted on {site.features} features, "
+            f"but got a tensor of shape {tuple(tensor.shape)}"
+        )
+    return state
 
 
 def did_not_act(site: Site) -> InputError:

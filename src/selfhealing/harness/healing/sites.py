@@ -1,6 +1,7 @@
 """Finding a model's sites by watching it run."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
+from selfhealing._internal.models.arguments import positional_parameters
 from selfhealing._internal.models.scorer import run_checked
 from selfhealing._internal.torch.batches import joined
-from selfhealing.api.control import INPUT, Site
+from selfhealing.api.control import INPUT, Site, is_input_name
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.scores import main_tensor
+from selfhealing.api.tensors import AnyTensors, Key, Tensors, parts_of
 from selfhealing.harness.healing.hooks import hooked
 
 PENULTIMATE = "penultimate"
@@ -26,6 +29,8 @@ _RECOMPUTED = (
     "runs under gradient checkpointing, which would run it again without control: switch that "
     "off in eval mode"
 )
+_LEFT_ALONE = ("mask", "ids", "length")
+"""An input with one of these in its name says where or what the others are, and isn't damaged."""
 _BODY_SHARE = 0.8
 """A child with this share of the weights is the network's body, and its blocks are the sites."""
 
@@ -33,13 +38,18 @@ _BODY_SHARE = 0.8
 def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> list[Site]:
     """Return the named sites, or else the input and the top-level blocks, in the order they run."""
     usable = _usable(model, example)
+    inputs = [name for name in usable if is_input_name(name)]
     if names is None:
         _refuse_checkpointing(usable)
-        names = [INPUT] * (INPUT in usable) + _default_names(model, usable)
+        names = inputs + _default_names(model, usable)
     names = [names] if isinstance(names, str) else list(names)
+    if INPUT in names and isinstance(example, Tensors):
+        if not inputs:
+            raise InputError("all of the model's inputs are masks or ids, which are left alone")
+        names = inputs + [name for name in names if name != INPUT]
     if not names:
         raise InputError("sites is empty: name at least one, such as 'input'")
-    known = [INPUT, *(name for name, _ in model.named_modules() if name)]
+    known = [INPUT, *inputs, *(name for name, _ in model.named_modules() if name)]
     if PENULTIMATE in names and PENULTIMATE not in known:
         names[names.index(PENULTIMATE)] = _penultimate(model, usable)
     for name in names:
@@ -53,7 +63,7 @@ def find_sites(model: nn.Module, example: Any, names: Sequence[str] | None) -> l
 
 def _penultimate(model: nn.Module, usable: dict[str, Site | str]) -> str:
     """Return the last submodule to finish before the last layer, such as a classifier's pooling."""
-    order = [name for name in usable if name != INPUT]
+    order = [name for name in usable if not is_input_name(name)]
     layers = [
         place
         for place, name in enumerate(order)
@@ -71,7 +81,8 @@ def layer_sites(model: nn.Module, example: Any) -> list[Site]:
     That puts control just before each activation, where it can still change what fires.
     """
     _refuse_checkpointing(usable := _usable(model, example))
-    mixing = [name for name in usable if name != INPUT and _is_layer(model.get_submodule(name))]
+    modules = [name for name in usable if not is_input_name(name)]
+    mixing = [name for name in modules if _is_layer(model.get_submodule(name))]
     holders = {name[:end] for name in mixing for end, letter in enumerate(name) if letter == "."}
     sites: list[Site] = []
     after_layer = False
@@ -86,10 +97,10 @@ def layer_sites(model: nn.Module, example: Any) -> list[Site]:
     return sites[:-1]  # the last layer is the head
 
 
-def normalisation_sites(model: nn.Module, example: Tensor) -> list[Site]:
+def normalisation_sites(model: nn.Module, example: Any) -> list[Site]:
     """Return a site after each normalisation, in the order that they run."""
     _refuse_checkpointing(usable := _usable(model, example))
-    inner = [site for name, site in usable.items() if name != INPUT and isinstance(site, Site)]
+    inner = [site for site in usable.values() if isinstance(site, Site) and not site.is_input]
     return [site for site in inner if _is_normalisation(model.get_submodule(site.name))]
 
 
@@ -106,15 +117,52 @@ def _refuse_checkpointing(usable: dict[str, Site | str]) -> None:
 def _usable(model: nn.Module, example: Any) -> dict[str, Site | str]:
     """Return the site of each module that runs, or why it has none, in the order they finish."""
     (few, repeated), (more, _) = (_watch(model, joined([example[:1]] * n)) for n in _PROBES)
-    return {
+    usable = {
         name: _RECOMPUTED if name in repeated else _site(model, name, few[name], more.get(name, []))
         for name in few
     }
+    if not isinstance(example, Tensors):
+        return usable
+    keywords = [parameter.name for parameter in positional_parameters(model)]
+    for key, part in example.parts.items():
+        position, keyword = _position_and_keyword(key, keywords)
+        site = usable.pop(name := input_name(example, key))
+        if isinstance(site, Site) and not _is_mask_or_id(part, keyword):
+            usable[name] = replace(site, position=position, keyword=keyword)
+    return dict(sorted(usable.items(), key=lambda pair: not is_input_name(pair[0])))
+
+
+def input_name(batch: AnyTensors, key: Key) -> str:
+    """Return the name of the site at one of the batch's inputs."""
+    return f"{INPUT}:{key}" if isinstance(batch, Tensors) else INPUT
+
+
+def _position_and_keyword(key: Key, keywords: list[str]) -> tuple[int | None, str | None]:
+    """Return both ways to give an argument, since the healed model may be called in either."""
+    if isinstance(key, int):
+        return key, keywords[key] if key < len(keywords) else None
+    return keywords.index(key) if key in keywords else None, key
+
+
+def _is_mask_or_id(values: Tensor, keyword: str | None) -> bool:
+    """Return whether a floating-point input holds only 0 and 1, counts, or is named as such."""
+    is_named = any(word in (keyword or "").lower().split("_")[-1] for word in _LEFT_ALONE)
+    are_counts = values.ndim == 1 and bool((values % 1 == 0).all())
+    return is_named or are_counts or bool(((values == 0) | (values == 1)).all())
+
+
+def output_shapes(model: nn.Module, inputs: AnyTensors) -> dict[str, torch.Size]:
+    """Return the shape of each input, and of what each module returned first."""
+    shapes = _watch(model, inputs)[0]
+    return {name: calls[0] for name, calls in shapes.items() if calls[0] is not None}
 
 
 def _watch(model: nn.Module, inputs: Any) -> tuple[_Shapes, set[str]]:
     """Return the shapes that each module returned, and the modules under gradient checkpointing."""
-    shapes: _Shapes = {INPUT: [inputs.shape]} if isinstance(inputs, Tensor) else {}
+    shapes: _Shapes = {}
+    for key, part in parts_of(inputs).items() if isinstance(inputs, AnyTensors) else ():
+        is_id = isinstance(inputs, Tensors) and not part.is_floating_point()
+        shapes[input_name(inputs, key)] = [None if is_id else part.shape]
     repeated = set[str]()
 
     def note(name: str, _args: Any, output: Any) -> None:
@@ -127,7 +175,7 @@ def _watch(model: nn.Module, inputs: Any) -> tuple[_Shapes, set[str]]:
         )
 
     with hooked({module: partial(note, name) for name, module in hookable(model)}):
-        run_checked(model, inputs) if isinstance(inputs, Tensor) else model(inputs)
+        run_checked(model, inputs) if isinstance(inputs, AnyTensors) else model(inputs)
     return shapes, repeated
 
 
@@ -154,8 +202,8 @@ def _site(
     axes = [axis for axis in range(len(shape)) if axis != grown[0]]
     if not axes:
         return Site(name, (), 1)
-    module = model if name == INPUT else model.get_submodule(name)
-    first = _features_first(module, [shape[axis] for axis in axes], name == INPUT)
+    module = model if is_input_name(name) else model.get_submodule(name)
+    first = _features_first(module, [shape[axis] for axis in axes], is_input_name(name))
     feature = axes.pop(0 if first else -1)
     return Site(name, tuple(shape[axis] for axis in axes), shape[feature], grown[0], feature)
 

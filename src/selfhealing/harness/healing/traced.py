@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from selfhealing.api.control import INPUT, DetectingLaw, Law, Site
+from selfhealing.api.control import DetectingLaw, Law, Site
 from selfhealing.harness.healing.folding import Folds
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.wired import Wired, shared_tensors
@@ -24,11 +24,11 @@ class Traceable(nn.Module):
         """With `folds`, those layers get weights of their own, which later changes don't reach."""
         super().__init__()
         # Where the input is a site, a sample with gaps must be able to pass all the others too.
-        folds = None if sites[0].name == INPUT else folds
+        folds = None if sites[0].is_input else folds
         steps = folds.steps(model, law) if folds else {}
         self.steered = [index for index in range(len(sites)) if index not in steps]
         self.sites, self.law = tuple(sites[index] for index in self.steered), law
-        self.wired = Wired(model, [site.name for site in self.sites if site.name != INPUT])
+        self.wired = Wired(model, [site.name for site in self.sites if not site.is_input])
         self.all_steered = not steps
         for index, place in folds.places.items() if folds else ():
             if index in steps:

@@ -8,7 +8,8 @@ Without labels, a model's outputs are taken for class scores only if one of thes
 - There are at most ten, and their sum hardly varies. Training on cross-entropy never moves it.
 
 Any other model is refused, such as one with a single output and no sigmoid. Give labels then, or
-`task="classes"` or `task="masks"`, or `tolerance` for a regressor.
+name the `task`. An output is taken for an embedding only if it has length 1 or a name such as
+`last_hidden_state`.
 """
 
 from typing import Any
@@ -48,13 +49,12 @@ def check_gives_class_scores(model: nn.Module, data: FittingData) -> None:
     task = "masks" if scorer.form == "pixels" else "classes"
     raise InputError(
         "without labels, nothing shows that this model's outputs are class scores, and they may "
-        f'be amounts or an embedding: give labels, or task="{task}" if they are class scores. A '
-        "regressor needs tolerance, and a threat or an embedding such as pca. Embedding models "
-        "can't be healed"
+        f'be amounts or an embedding: give labels, or task="{task}" if they are class scores. The '
+        'other tasks are "amounts", "embedding" and "several-labels"'
     )
 
 
-def _is_declared(model: nn.Module, example: Tensor, scorer: Scorer) -> bool:
+def _is_declared(model: nn.Module, example: Any, scorer: Scorer) -> bool:
     preparation = preparation_of(model)
     if preparation.labels or preparation.probabilities or scorer.threshold:
         return True
@@ -68,7 +68,7 @@ def _scores(scorer: Scorer, data: FittingData) -> Tensor:
     """Return the scores of some of the samples, with a row for each sample or pixel."""
     parts = []
     for inputs, _ in data.thinned(_ENOUGH).samples.batches(len(data.example)):
-        scores = scorer(inputs.to(data.example)).movedim(1, -1).flatten(0, -2)
+        scores = scorer(inputs.to(data.example.device)).movedim(1, -1).flatten(0, -2)
         parts.append(scores[torch.randperm(len(scores))[: 8 * len(inputs)]].cpu().double())
     return torch.cat(parts)
 

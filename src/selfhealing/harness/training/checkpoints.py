@@ -66,6 +66,9 @@ class _CheckpointFolder:
         self.opened.append(self.folder / f"{key[:40]}.checkpoint")
         return _CheckpointFile(self.opened[-1])
 
+    def keep(self) -> None:
+        self.opened.clear()
+
 
 @contextmanager
 def _without_trained_weights(model: nn.Module) -> Iterator[list[list[int]]]:

@@ -42,6 +42,7 @@ from selfhealing.api.method import Fitting
 from selfhealing.api.threat import Bounds, Corruption, corrupt
 from selfhealing.plugins.against_threat.trainer import check_meets_threat, trainer_against
 from selfhealing.plugins.against_threat.training import Training
+from selfhealing.plugins.feedback.effort import Effort
 from selfhealing.plugins.feedback.method import feedback_sites, paired_embedding
 from selfhealing.plugins.feedback.samples import for_statistics
 
@@ -106,7 +107,7 @@ class AgainstThreat(Training):
     def clean_batches(self, fitting: Fitting) -> Iterable[AnyBatch]:
         settings, samples = fitting.settings, fitting.data.samples
         if isinstance(settings.controller, PairedController):
-            return for_statistics(fitting)
+            return for_statistics(fitting, Effort.usual(fitting, None).statistics)
         size = settings.batch_size or BATCH_SIZE
         is_timed = settings.minutes and settings.embedding.sized
         if is_timed or _is_at_every_layer(settings.embedding):

@@ -12,6 +12,7 @@ from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting, Method
+from selfhealing.plugins.feedback.effort import Effort
 from selfhealing.plugins.feedback.fit import fit_detector
 
 ALLOWANCE = Allowance(0.15, class_factor=2)
@@ -45,7 +46,7 @@ class Training(Method):
         healed = fitting.close_loop(sites, self.clean_batches(fitting))
         healed = self.trained(fitting, healed, held)
         if isinstance(healed.law, DetectingLaw):
-            fit_detector(fitting, healed, held)
+            fit_detector(fitting, healed, held, Effort.usual(fitting, None).detection)
         return healed
 
     def clean_batches(self, fitting: Fitting) -> Iterable[AnyBatch]:

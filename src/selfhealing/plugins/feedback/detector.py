@@ -93,12 +93,12 @@ class Detector(Oddness):
 
 
 class DeadBand(Oddness):
-    """Maps the errors at the first site to their oddness. Control acts above `edge`."""
+    """Maps the errors at the inputs to their oddness. Control acts above `edge`."""
 
     edge: Tensor
 
-    def __init__(self, size: int) -> None:
-        super().__init__([size])
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sizes)
         self.register_buffer("edge", torch.tensor(-torch.inf))
 
     def forward(self, errors: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf, sqrt
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,45 +26,55 @@ from selfhealing.api.allowance import larger_max_drop, warn_of_nothing, warn_of_
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import DeadBandLaw, DetectingLaw, Site
 from selfhealing.api.cost import NO_COST, Allowance, CleanCost
-from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.effort import Effort, Speeds
 
 _ALLOWANCE = Allowance(0.01)
 """The clean accuracy that feedback may cost, unless `max_drop` is given."""
 _CONTROLLED_SHARES = (0, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15, 0.2)
 """The shares of clean samples to try outside the dead band. On corrupted training images, a
 ResNet-20 gained nothing by more than a fifth."""
+_AFTER_CTRL_C = 0.25
+"""The share of the usual samples that the steps after training take, if the user is waiting."""
 _ONE_SIDED_95 = 1.645
 """The normal distribution's 95% quantile."""
 
 
 def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
     """Train a law under disturbances, and let it act on as many samples as `max_drop` allows."""
-    samples.fill_in_labels_and_bounds(fitting)
+    speeds = Speeds.rehearsed(fitting, sites) if fitting.settings.minutes else None
+    effort = Effort.usual(fitting, speeds)
+    fitting.data = fitting.data.thinned(effort.kept)
+    samples.fill_in_labels_and_bounds(fitting, sites)
     allowance = fitting.settings.allowance(_ALLOWANCE)
     held = fitting.hold_out(allowance)
 
     # The clean statistics at each site define the error. An untrained law changes nothing.
-    healed = fitting.close_loop(sites, samples.for_statistics(fitting))
+    healed = fitting.close_loop(sites, samples.for_statistics(fitting, effort.statistics))
     if not isinstance(law := healed.law, DeadBandLaw):
         raise InputError("without a threat, a trained controller's law must be a DeadBandLaw")
 
     if warn_of_too_few(len(held), allowance):
         _switch_off(healed, law)
     else:
-        healed.add_to_summary(**fitting.train(healed, held))
+        seconds_after = effort.seconds_after(speeds, len(held)) if speeds else None
+        healed.add_to_summary(**fitting.train(healed, held, seconds_after=seconds_after))
+        effort = effort.scaled(_AFTER_CTRL_C) if fitting.interrupted else effort
         cost_everywhere = held.cost(healed)
-        oddness = _fit_dead_band(fitting, healed, law, held)
+        oddness = _fit_dead_band(fitting, healed, law, held, effort.detection)
         # Each edge lets one of the shares of clean samples be controlled, the smallest first.
         ranked = oddness[: len(held)].sort(descending=True).values
         edges = [ranked[int(share * len(ranked))] for share in _CONTROLLED_SHARES]
         costs = [cost_everywhere.where(oddness > edge) for edge in edges]
         step = _last_allowed(costs, allowance)
 
-        accuracies = _accuracies_when_disturbed(fitting, healed, law, held, edges[step], edges[-1])
+        copies = samples.disturbed_copies(fitting, held, effort.tried)
+        accuracies = _credit_when_disturbed(
+            fitting, healed, law, held, copies, edges[step], edges[-1]
+        )
         law.dead_band.edge.fill_(edges[step])
         # Where the allowance stopped the search, these samples show no lower bound than it.
         least_bound = allowance.max_drop if step < len(edges) - 1 else -inf
@@ -74,25 +85,28 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         )
         _judge_gain(fitting, healed, law, accuracies, costs, allowance)
 
-    fit_detector(fitting, healed, held)
+    fit_detector(fitting, healed, held, effort.detection)
     return healed
 
 
-def _fit_dead_band(fitting: Fitting, healed: ClosedLoop, law: DeadBandLaw, held: HeldOut) -> Tensor:
-    """Learn what damage looks like at the first site. Return each held-out sample's oddness."""
-
-    def errors(batches: Iterable[Tensor]) -> Tensor:
-        rollouts = (fitting.rollout(healed.sites[:1], inputs) for inputs in batches)
-        return torch.cat([law.first_errors(rollout.uncontrolled()[0][0]) for rollout in rollouts])
-
-    some, shifted = samples.for_detection(fitting, healed), fitting.data.shifted
-    damaged = errors(samples.batches(fitting, held, some, disturb=True))
-    if shifted is not None:  # a third of the damage, as in training
-        drawn = shifted.part(torch.randint(len(shifted), (len(some) // 2,)))
-        damaged = torch.cat([damaged, errors(samples.batches(fitting, held, drawn))])
-    law.dead_band.fit(errors(samples.batches(fitting, held, some)), damaged)
-    oddness: Tensor = law.dead_band(errors(held.inputs)).cpu()
+def _fit_dead_band(
+    fitting: Fitting, healed: ClosedLoop, law: DeadBandLaw, held: HeldOut, count: int
+) -> Tensor:
+    """Learn what damage looks like at the inputs. Return each held-out sample's oddness."""
+    some = samples.drawn(fitting.data.samples, count)
+    clean, damaged = (
+        _first_errors(fitting, healed, law, samples.to_learn_from(fitting, some, disturb))
+        for disturb in (False, True)
+    )
+    law.dead_band.fit(clean, damaged)
+    oddness: Tensor = law.dead_band(_first_errors(fitting, healed, law, held.inputs)).cpu()
     return oddness
+
+
+def _first_errors(
+    fitting: Fitting, healed: ClosedLoop, law: DeadBandLaw, batches: Iterable[Any]
+) -> Tensor:
+    return torch.cat([law.first_errors(fitting.rollout(healed.sites, x)) for x in batches])
 
 
 def _last_allowed(costs: Sequence[CleanCost], allowance: Allowance) -> int:
@@ -106,17 +120,21 @@ def _last_allowed(costs: Sequence[CleanCost], allowance: Allowance) -> int:
     return len(costs) - 1
 
 
-def _accuracies_when_disturbed(
-    fitting: Fitting, healed: ClosedLoop, law: DeadBandLaw, held: HeldOut, *edges: Tensor
+def _credit_when_disturbed(
+    fitting: Fitting,
+    healed: ClosedLoop,
+    law: DeadBandLaw,
+    held: HeldOut,
+    copies: Iterable[Sequence[Any]],
+    *edges: Tensor,
 ) -> Tensor:
-    """Return each sample's share of right disturbed copies: undefended, and at each edge."""
+    """Return each sample's mean credit over its disturbed copies: undefended, and at each edge."""
     draws = []
-    for damaged in samples.disturbed_copies(fitting, held):
-        right = [held.right(held.scores(fitting.model, damaged))]
-        for edge in edges:
-            law.dead_band.edge.fill_(edge)
-            right.append(held.right(held.scores(healed, damaged)))
-        draws.append(torch.stack(right).double())
+    for damaged in copies:
+        plain, controlled = (held.right(held.scores(m, damaged)) for m in (fitting.model, healed))
+        oddness = law.dead_band(_first_errors(fitting, healed, law, damaged)).cpu()
+        at_edges = [controlled.where(oddness > edge, plain) for edge in edges]
+        draws.append(torch.stack([plain, *at_edges]).double())
     return torch.stack(draws).mean(0)
 
 
@@ -162,23 +180,27 @@ def _switch_off(healed: ClosedLoop, law: DeadBandLaw) -> None:
     """Put every sample inside the dead band, and drop the figures that then no longer hold."""
     law.dead_band.edge.fill_(inf)
     figures = healed.recipe.tuning
-    kept = {name: value for name, value in figures.items() if name == "samples_seen"}
+    kept = {
+        name: value
+        for name, value in figures.items()
+        if name in ("samples_seen", "interrupted", "unit")
+    }
     healed.recipe = replace(healed.recipe, tuning=kept)
     healed.add_to_summary(**NO_COST, trained=0.0, controlled=0.0)
 
 
-def fit_detector(fitting: Fitting, healed: ClosedLoop, held: HeldOut) -> None:
-    """Fit `detect` on the errors at every site, and calibrate it on the held-out samples."""
+def fit_detector(fitting: Fitting, healed: ClosedLoop, held: HeldOut, count: int) -> None:
+    """Fit `detect` on the errors of `count` samples, and calibrate it on the held-out ones."""
     law = healed.law
     assert isinstance(law, DetectingLaw)
     assert held.samples is not None
 
-    def errors(part: Samples, disturb: bool = False) -> Tensor:
-        batches = samples.batches(fitting, held, part, disturb)
-        rollouts = (fitting.rollout(healed.sites, inputs) for inputs in batches)
-        return torch.cat([law.with_errors(rollout)[1] for rollout in rollouts])
+    def errors(batches: Iterable[Any]) -> Tensor:
+        return torch.cat([law.with_errors(fitting.rollout(healed.sites, x))[1] for x in batches])
 
-    some = samples.for_detection(fitting, healed)
+    some = samples.drawn(fitting.data.samples, count)
     # A law that was trained against a threat has no disturbances to learn damage from.
-    damaged = None if fitting.settings.threat else errors(some, disturb=True)
-    law.detector.fit(errors(some), damaged, errors(held.samples))
+    disturbs = not fitting.settings.threat
+    damaged = errors(samples.to_learn_from(fitting, some, disturb=True)) if disturbs else None
+    clean = errors(samples.to_learn_from(fitting, some))
+    law.detector.fit(clean, damaged, errors(samples.to_judge(fitting, held.samples)))

@@ -10,8 +10,8 @@ Here m is the sample's mean over the positions, and σ the features' clean devia
 or a signal itself, the gains act on its frequency bands and on a two-layer convolution instead.
 C starts at zero, so an unfitted controller changes nothing. No sample affects another.
 
-The control has a dead band. While a sample's error at the first site is like those of clean data,
-no site acts on it, and the model gives its own answer, bit for bit.
+The control has a dead band. While a sample's errors at the model's inputs are like those of clean
+data, no site acts on it, and the model gives its own answer, bit for bit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import DeadBandLaw, Law, Rollout, System
+from selfhealing.api.control import DeadBandLaw, Law, Rollout, System, leave_alone
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
@@ -70,53 +70,74 @@ class FeedbackLaw(DeadBandLaw):
             for clean in projections
         )
         self.detector = Detector([len(clean.centre) for clean in projections])
-        self.dead_band = DeadBand(len(projections[0].centre))
+        inputs = [clean for clean in projections if clean.site.is_input]
+        self.dead_band = DeadBand([len(clean.centre) for clean in inputs or projections[:1]])
         self.to(projections[0].mean.dtype)
 
     def forward(self, rollout: Rollout) -> Any:
-        return rollout(_Pass(self, every_error=False).steer)
+        this_pass = _Pass(self, rollout, every_error=False)
+        return rollout(leave_alone if this_pass.idle else this_pass.steer)
 
     def with_errors(self, rollout: Rollout) -> tuple[Any, Tensor]:
-        this_pass = _Pass(self, every_error=True)
-        return rollout(this_pass.steer), torch.cat(this_pass.errors, 1)
+        this_pass = _Pass(self, rollout, every_error=True)
+        return rollout(this_pass.steer), torch.cat([*this_pass.errors.values()], 1)
 
-    def first_errors(self, state: Tensor) -> Tensor:
-        clean: Any = self.projections[0]
-        with without_autocast(state.device):
-            error: Tensor = clean.measured(state.to(clean.mean.dtype)).error
-        return error
+    def first_errors(self, rollout: Rollout) -> Tensor:
+        if rollout.show_inputs is None:
+            return self.with_errors(rollout)[1][:, : self.dead_band.sizes[0]]
+        return torch.cat([*_Pass(self, rollout, every_error=False).errors.values()], 1)
 
 
 class _Pass:
     """The law's state during one pass of the model."""
 
-    def __init__(self, law: FeedbackLaw, every_error: bool) -> None:
+    def __init__(self, law: FeedbackLaw, rollout: Rollout, every_error: bool) -> None:
         self.law, self.every_error = law, every_error
-        self.errors: list[Tensor] = []
+        self.errors: dict[int, Tensor] = {}
         self.hidden: Tensor | None = None
         self.controlled: Tensor | None = None
         """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
         self.idle = False
         """Whether none does."""
+        self._at_inputs: dict[int, Measured] = {}
+        if rollout.show_inputs is not None:  # all of them are measured before any is steered
+            rollout.show_inputs(self._measure_input)
+            self._apply_dead_band(torch.cat([*self.errors.values()], 1))
 
     def steer(self, index: int, state: Tensor) -> Tensor:
         if self.idle and not self.every_error:
             return state
-        clean: Any = self.law.projections[index]
         with without_autocast(state.device):
-            state = state.to(torch.promote_types(state.dtype, clean.mean.dtype))
-            measured = clean.measured(values := state.to(clean.mean.dtype))
-            self.errors.append(measured.error)
+            values = self._values(index, state)
+            state = state.to(torch.promote_types(state.dtype, values.dtype))
+            measured = self._at_inputs.get(index) or self._measured(index, values)
             if index == 0:
-                self._apply_dead_band(measured.error)
+                self.hidden = None
+                if not self._at_inputs:
+                    self._apply_dead_band(measured.error)
             if self.idle:
                 return state
             steered = self._controlled_state(index, values, measured)
         return steered if self.controlled is None else steered.where(self.controlled, state)
 
-    def _apply_dead_band(self, error: Tensor) -> None:
+    def _values(self, index: int, state: Tensor) -> Tensor:
+        clean: Any = self.law.projections[index]
+        return state.to(clean.mean.dtype)
+
+    def _measured(self, index: int, values: Tensor) -> Measured:
+        clean: Any = self.law.projections[index]
+        measured: Measured = clean.measured(values)
+        self.errors[index] = measured.error
+        return measured
+
+    def _measure_input(self, index: int, state: Tensor) -> None:
+        with without_autocast(state.device):
+            self._at_inputs[index] = self._measured(index, self._values(index, state))
+
+    def _apply_dead_band(self, errors: Tensor) -> None:
         band = self.law.dead_band
-        oddness = band(error)
+        with without_autocast(errors.device):
+            oddness = band(errors)
         # An error that overflowed says nothing about which control would help.
         controlled = (oddness > band.edge) & oddness.isfinite()
         if torch.compiler.is_compiling() or not controlled.all():
@@ -155,6 +176,7 @@ class _OnFeatures(_Control):
     def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
         size = clean.site.features
         super().__init__(clean, options.hidden, rank := min(options.rank, size))
+        self.positions = clean.site.positions
         self.down = nn.Parameter(torch.randn(size, rank) / size**0.5)
         self.up = nn.Parameter(torch.randn(rank, size) / size**0.5)
 
@@ -168,7 +190,8 @@ class _OnFeatures(_Control):
         gains: Tensor,
     ) -> Tensor:
         down, up, mean = self.down / std[:, None], self.up * std, measured.mean
-        if len(std) > _MOST_FOLDED or x.shape[1] < len(std):
+        few_positions = self.positions < len(std)  # as in fitting, so that a graph has one form
+        if len(std) > _MOST_FOLDED or few_positions:
             centred = x - mean
             return torch.addcmul(mean + std * shift, centred, scale) + (centred @ down * gains) @ up
         matrix = (down * gains) @ up + scale * torch.eye(len(std), dtype=x.dtype, device=x.device)
@@ -183,7 +206,7 @@ class _OnGrid(_Control):
 
     def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
         site, width = clean.site, options.rank
-        self.parts, self.grid = [band_count(site) * site.features, width, width, width], site.grid
+        self.parts = [band_count(site) * site.features, width, width, width]
         super().__init__(clean, options.hidden, sum(self.parts))
         convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(site.grid) - 1]
         self.first = convolution(site.features, width, 3, padding=1)
@@ -199,12 +222,12 @@ class _OnGrid(_Control):
         gains: Tensor,
     ) -> Tensor:
         assert measured.bands is not None
+        grid = measured.bands.shape[3:]
         by_band, stretch, bias, weight = (
-            part.view(-1, part.shape[2], *[1] * len(self.grid))
-            for part in gains.split(self.parts, 2)
+            part.view(-1, part.shape[2], *[1] * len(grid)) for part in gains.split(self.parts, 2)
         )
         centred = ((x - measured.mean) / std).contiguous()
-        hidden = self.first(centred.unflatten(1, self.grid).movedim(-1, 1))
+        hidden = self.first(centred.unflatten(1, grid).movedim(-1, 1))
         change = self.second(torch.addcmul(bias, hidden, 1 + stretch).relu_() * weight)
         bands = measured.bands * by_band.unflatten(1, (-1, len(std)))
         change = (change + 2 * bands.sum(1)).flatten(2).mT

@@ -7,6 +7,7 @@ up to 2,000. If a third is too few for `max_drop`, it holds out up to half.
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from selfhealing._internal.registry.lookup import installed, name_of, option_names
@@ -17,8 +18,10 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.method import Fitting, Method
+from selfhealing.api.tensors import Tensors, bytes_per_sample
+from selfhealing.plugins.feedback.effort import expected_seconds
 from selfhealing.plugins.feedback.fit import fit_feedback
-from selfhealing.plugins.feedback.samples import passes_beside_training
+from selfhealing.plugins.feedback.samples import key_at
 
 _MOST_SITES = 10
 """Damage shows early, and each site adds about 2% to a pass."""
@@ -37,7 +40,7 @@ class FeedbackMethod(Method):
         "trainer",
         "minutes",
     }
-    needs_class_scores: ClassVar[bool] = True
+    takes_any_model: ClassVar[bool] = True
     how_to_ask: ClassVar[str] = "give no threat, embedding or controller"
 
     @classmethod
@@ -60,7 +63,7 @@ class FeedbackMethod(Method):
             raise InputError(f"the trainer {name_of('trainer', settings.trainer)} needs a threat")
 
     def most_samples(self, example: Any) -> int:
-        fitting_in_memory: int = _MOST_BYTES // example[0].nbytes
+        fitting_in_memory: int = _MOST_BYTES // bytes_per_sample(example)
         return max(_FEWEST_KEPT, min(_MOST_KEPT, fitting_in_memory))
 
     def sites(self, fitting: Fitting) -> list[Site]:
@@ -71,8 +74,7 @@ class FeedbackMethod(Method):
         return sites
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
-        training = fitting.training_passes()
-        return training and training + passes_beside_training(fitting)
+        return expected_seconds(fitting, sites) / fitting.seconds_per_pass()
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         return fit_feedback(fitting, sites)
@@ -97,9 +99,17 @@ def feedback_sites(fitting: Fitting) -> list[Site]:
         if len(inner) < _FEWEST_NORMALISATIONS:
             inner = fitting.layer_sites()
         sites += inner[:_MOST_SITES]
-    if sites[0].name == INPUT and apparent_channels(example) == "last":
-        sites[0] = Site(INPUT, tuple(example.shape[1:3]), example.shape[3], feature_axis=3)
-    return sites
+    return fitting.at_any_size([_with_channels_as_features(site, example) for site in sites])
+
+
+def _with_channels_as_features(site: Site, example: Any) -> Site:
+    """Move the features of a picture to its last axis, if its channels are there."""
+    if not site.is_input:
+        return site
+    inputs = example.parts[key_at(site, example)] if isinstance(example, Tensors) else example
+    if apparent_channels(inputs) != "last":
+        return site
+    return replace(site, grid=tuple(inputs.shape[1:3]), features=inputs.shape[3], feature_axis=3)
 
 
 def _trainer(given: Mapping[str, Any]) -> Any:

@@ -1,103 +1,124 @@
 """The samples, clean and disturbed, that each step of feedback's fit takes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from selfhealing._internal.torch.batches import AnyBatch, batch_size_for
-from selfhealing.api.closed_loop import ClosedLoop
+from selfhealing.api.control import Site
 from selfhealing.api.data import DisturbingTrainer, Samples
 from selfhealing.api.fitting_data import BATCH_SIZE
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
+from selfhealing.api.tensors import AnyTensors, Key, Tensors, parts_of
 from selfhealing.api.threat import Bounds
 
-_FOR_STATISTICS = 2000
-"""Enough samples for the covariance of up to 256 statistics at a site."""
-_DETECTION_SHARE, _FEWEST_FOR_DETECTION = 0.1, 1000
-"""The detector and the dead band learn from this share of as many samples as training saw."""
-_FEWEST_TRIED, _TRIED_VALUES = 500, 2**18
-"""The gain is measured on this many disturbed inputs, or on small ones with this many values."""
-_MOST_COPIES = 10
+MOST_COPIES = 10
 """More disturbed copies of each held-out sample would hardly narrow the gain's interval."""
+_ALIKE_AT_ONCE = 32
+"""Samples of different sizes are cut to one size in batches this small, which cuts off little."""
 
 
-def fill_in_labels_and_bounds(fitting: Fitting) -> None:
-    """Find the range of the data and, where it has no labels, the model's own answers."""
+def needs_own_labels(fitting: Fitting) -> bool:
+    """Return whether the model's answers must show which classes are rare."""
+    return not fitting.data.labelled and fitting.data.task.class_scores
+
+
+def fill_in_labels_and_bounds(fitting: Fitting, sites: Sequence[Site]) -> None:
+    """Find the range of the data and, where a classifier's has no labels, its own answers."""
     data = fitting.data
-    if not data.labelled:  # the model's answers show which classes are rare
-        data = data.with_own_labels(fitting.batches(data.samples, len(data.example)))
-    if data.bounds is None or not data.bounds_given:
-        data.bounds = _observed_bounds(data.samples, data.bounds)
+    if needs_own_labels(fitting):
+        data = data.with_own_labels(fitting.batches(data.samples, pass_size(fitting)))
+    data.bounds = bounds_of(fitting, data.samples, sites)
     fitting.data = data
 
 
-def _observed_bounds(samples: Samples, default: Bounds) -> Bounds:
+def bounds_of(fitting: Fitting, samples: Samples, sites: Sequence[Site]) -> Any:
+    """Return the user's bounds, or else those that `samples` show.
+
+    Of several inputs, each that may be disturbed has its own. Masks and ids have none.
+    """
+    data = fitting.data
+    if data.bounds is not None and data.bounds_given:
+        return data.bounds
+    if not isinstance(data.example, Tensors):
+        return _observed_bounds(samples, 0, data.bounds, sites[0].implied_feature)
+    inputs = [site for site in sites if site.is_input] or fitting.named_sites(["input"])
+    by_key = {key_at(site, data.example): site for site in inputs}
+    return {
+        key: _observed_bounds(samples, key, (0, 1), site.implied_feature)
+        for key, site in by_key.items()
+    }
+
+
+def key_at(site: Site, example: Tensors) -> Key:
+    """Return the key of the input that `site` is."""
+    key = site.keyword if example.by_name else site.position
+    assert key is not None
+    return key
+
+
+def _observed_bounds(samples: Samples, key: Key, default: Bounds, is_signal: bool) -> Bounds:
     """Return `default` if the data fills a good part of it, or else the data's own range.
 
     Each column of a table has a range of its own.
     """
     size = batch_size_for(samples.take(slice(1))[0])
-    extremes = torch.cat([torch.stack(x.aminmax(dim=0)) for x, _ in samples.batches(size)])
-    low, high = extremes.aminmax(dim=0) if extremes.ndim == 2 else extremes.aminmax()
+    parts = (parts_of(inputs)[key] for inputs, _ in samples.batches(size))
+    columns = (x if x.ndim == 2 and not is_signal else x.flatten() for x in parts)
+    low, high = torch.cat([torch.stack(x.aminmax(dim=0)) for x in columns]).aminmax(dim=0)
     if default and default[0] <= low.min() and default[1] / 2 <= high.max() <= default[1]:
         return default
     return low.tolist(), high.tolist()
 
 
-def for_statistics(fitting: Fitting) -> Iterator[AnyBatch]:
+def pass_size(fitting: Fitting) -> int:
+    """Return the most samples in one pass of the model."""
+    return min(fitting.settings.batch_size or BATCH_SIZE, batch_size_for(fitting.data.example))
+
+
+def drawn(samples: Samples, count: int) -> Samples:
+    """Return `count` random samples, or all, with those of like sizes together."""
+    return samples.part(samples.by_size(torch.randperm(len(samples))[:count]))
+
+
+def for_statistics(fitting: Fitting, count: int) -> Iterator[AnyBatch]:
     """Return the clean batches that each site's statistics are fitted on."""
-    size = min(fitting.settings.batch_size or BATCH_SIZE, batch_size_for(fitting.data.example))
-    return fitting.batches(_drawn(fitting.data.samples, _FOR_STATISTICS), size)
+    return ((inputs, None) for inputs in to_learn_from(fitting, drawn(fitting.data.samples, count)))
 
 
-def for_detection(fitting: Fitting, healed: ClosedLoop) -> Samples:
-    """Return the samples that the detector or the dead band learns from."""
-    seen = healed.recipe.tuning.get("samples_seen", 0)
-    return _drawn(fitting.data.samples, max(_FEWEST_FOR_DETECTION, int(_DETECTION_SHARE * seen)))
+def to_learn_from(fitting: Fitting, samples: Samples, disturb: bool = False) -> Iterator[Any]:
+    """Yield the inputs in full batches. Samples of different sizes are cut to fit, for speed."""
+    size = _ALIKE_AT_ONCE if samples.is_ragged else batch_size_for(fitting.data.example)
+    batches = torch.arange(len(samples)).split(size)
+    for index in torch.randperm(len(batches)).tolist():  # the first sets the statistics' scale
+        inputs = samples.take(batches[index])[0]
+        whole = Samples.of(inputs, torch.zeros(len(inputs)))
+        yield from to_judge(fitting, whole, disturb)
 
 
-def batches(
-    fitting: Fitting, held: HeldOut, samples: Samples, disturb: bool = False
-) -> Iterator[Tensor]:
-    """Yield the inputs of `samples`, in batches as large as the held-out ones.
+def to_judge(fitting: Fitting, samples: Samples, disturb: bool = False) -> Iterator[Any]:
+    """Yield the inputs at their own sizes.
 
     A table's disturbances draw on other rows, so they meet larger batches than the model does.
     """
     for inputs, _ in fitting.batches(samples, batch_size_for(fitting.data.example)):
-        yield from (_disturbed(fitting, inputs) if disturb else inputs).split(len(held.inputs[0]))
+        yield from (disturbed(fitting, inputs) if disturb else inputs).split(pass_size(fitting))
 
 
-def disturbed_copies(fitting: Fitting, held: HeldOut) -> Iterator[Sequence[Tensor]]:
+def disturbed_copies(fitting: Fitting, held: HeldOut, tried: int) -> Iterator[Sequence[Any]]:
     """Yield disturbed copies of the first held-out samples, each copy as batches.
 
     Few samples are disturbed many times each, or a real gain would be lost in the draws' noise.
     """
-    tried = _tried(fitting)
-    clean = torch.cat(held.inputs)[: min(len(held), tried)]
-    for _ in range(min(_MOST_COPIES, tried // len(clean))):
-        yield _disturbed(fitting, clean).split(len(held.inputs[0]))
+    assert held.samples is not None
+    clean = held.samples.part(slice(tried))
+    for _ in range(min(MOST_COPIES, tried // len(clean))):
+        yield list(to_judge(fitting, clean, disturb=True))
 
 
-def passes_beside_training(fitting: Fitting) -> int:
-    """Estimate the forward passes that all these samples take, with the held-out ones."""
-    count = len(fitting.data.samples)
-    statistics_and_held_out = 4 * min(count // 2, _FOR_STATISTICS)
-    detection = 4 * min(count, _FEWEST_FOR_DETECTION)
-    return statistics_and_held_out + detection + 3 * min(_MOST_COPIES * count // 2, _tried(fitting))
-
-
-def _tried(fitting: Fitting) -> int:
-    values: int = fitting.data.example[0].numel()
-    return max(_FEWEST_TRIED, _TRIED_VALUES // values)
-
-
-def _drawn(samples: Samples, count: int) -> Samples:
-    return samples.part(torch.randperm(len(samples))[:count])
-
-
-def _disturbed(fitting: Fitting, inputs: Tensor) -> Tensor:
+def disturbed(fitting: Fitting, inputs: AnyTensors, bounds: Any = None) -> Any:
     trainer = fitting.settings.trainer
     assert isinstance(trainer, DisturbingTrainer)
-    return trainer.disturbed(inputs, fitting.data.bounds)
+    return trainer.disturbed(inputs, bounds or fitting.data.bounds)

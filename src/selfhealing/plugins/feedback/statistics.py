@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.torch.precision import at_least_single, exact, rounded
-from selfhealing.api.control import INPUT, Site
+from selfhealing.api.control import Site, input_grid, on_grid
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.embeddings.networks import floored_std
-from selfhealing.plugins.embeddings.spectrum import check_positions
 
 _REACHES = (1, 1, 2, 4)
 """Each smooths what the one before it left, along each axis in turn, and so splits off a band."""
@@ -82,8 +81,8 @@ class CleanStatistics(nn.Module):
 
 def band_count(site: Site) -> int:
     """Return the number of frequency bands, which only a picture or a signal itself has."""
-    on_grid = site.name == INPUT and site.positions > 1 and len(site.grid) <= 3
-    return len(_REACHES) * len(site.grid) if on_grid else 0
+    has_bands = site.is_input and site.positions > 1 and len(site.grid) <= 3
+    return len(_REACHES) * len(site.grid) if has_bands else 0
 
 
 def _statistics(
@@ -91,11 +90,10 @@ def _statistics(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return each sample's statistics, its mean over the positions, and its bands if it has any."""
     if site.positions == 1:
-        return (state[:, 0] - clean_mean) / std, clean_mean[None, None], None
+        return (state.mean(1) - clean_mean) / std, clean_mean[None, None], None
     mean = state.mean(1)
     if band_count(site):
-        check_positions(state, site)
-        bands = _bands((state / std).mT.unflatten(2, site.grid))
+        bands = _bands((state / std).mT.unflatten(2, input_grid(site)))
         powers = bands.flatten(3).square().mean(3).flatten(1) + _BAND_FLOOR
     else:
         bands = None
@@ -122,26 +120,30 @@ class _Fit:
 
     def __init__(self, site: Site) -> None:
         self._site, self._count = site, 0
-        self._waiting: list[Tensor] = []
+        self._waiting: list[tuple[Tensor, tuple[int, ...]]] = []
+        """The first states, each with its grid."""
 
     def update(self, state: Tensor) -> None:
         state = state.to(at_least_single(state.dtype))
         if self._count:
             self._add(state)
             return
-        self._waiting.append(state.clone())  # the model may go on to change it in place
-        if sum(part.shape[:2].numel() for part in self._waiting) >= _SCALE_ROWS:
+        # A copy, since the model may go on to change the state in place.
+        self._waiting.append((state.clone(), input_grid(self._site)))
+        if sum(part.shape[:2].numel() for part, _ in self._waiting) >= _SCALE_ROWS:
             self._set_scale()
 
     def _set_scale(self) -> None:
-        state, self._waiting = torch.cat(self._waiting), []
-        rows = state.flatten(0, 1)
+        waiting, self._waiting = self._waiting, []
+        rows = torch.cat([state.flatten(0, 1) for state, _ in waiting])
         variance = rows.var(0, correction=0)
         self._mean, self._std = rows.mean(0), floored_std(variance)
-        if self._site.name == INPUT:  # a table's columns each have their own units
+        if self._site.is_input:  # a table's columns each have their own units
             self._std = variance.sqrt().where(variance > 0, self._std)
         self._sum = self._squares = torch.zeros((), dtype=torch.float64)
-        self._add(state)
+        for state, grid in waiting:
+            with on_grid(grid):
+                self._add(state)
 
     def _add(self, state: Tensor) -> None:
         values = exact(_statistics(self._site, state, self._mean, self._std)[0])

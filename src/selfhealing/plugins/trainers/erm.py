@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import OneCycleLR
 
+from selfhealing._internal.progress.budget import training_seconds
 from selfhealing._internal.torch.batches import first_outputs
 from selfhealing._internal.torch.fast import channels_last
 from selfhealing.api.data import Samples, Splits
@@ -104,7 +105,8 @@ class OneCycleLoop(TrainingLoop):
     @property
     def time_share(self) -> float:
         """The share of the time budget that is spent, or 0 if there is no budget."""
-        return self.seconds / (60 * self.trainer.minutes) if self.trainer.minutes else 0.0
+        minutes = self.trainer.minutes
+        return self.seconds / training_seconds(minutes) if minutes else 0.0
 
     @property
     def done(self) -> float:
@@ -147,7 +149,7 @@ class OneCycleLoop(TrainingLoop):
         self.schedule.step()
         return loss
 
-    def batch_loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def batch_loss(self, x: Any, y: Tensor) -> Tensor:
         return self.trainer.loss(self.model, x, y, self.data, self.done)
 
     def update(self) -> None:

@@ -36,16 +36,22 @@ class Disturbances(Plugin):
     without: tuple[str, ...] = ()
     """Families to leave out. On grids: noise, lowpass, kernel, tone, overlay, warp, network and
     sparsify. On tables: noise, gain, dropout and swap."""
-    channels: Literal["first", "last"] | None = None
-    """The default is what `heal` finds the model to take, or else what the shape shows."""
+    channels: Literal["first", "last", "none"] | None = None
+    """Where the channels are: `none` is for recordings of shape (samples, time). The default is
+    what `heal` finds the model to take, or else what the shape shows."""
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
-        channels_last = (self.channels or apparent_channels(inputs)) == "last"
+        channels = self.channels or apparent_channels(inputs)
         x = inputs.float()
         low, high = bounds or _value_range(x)
+        if channels == "none":  # its positions aren't columns, with a range for each
+            low, high = torch.as_tensor(low).min(), torch.as_tensor(high).max()
         span = torch.as_tensor(high - low).to(x).clamp(min=1e-12)
         x = (x - low) / span
-        x = self._damaged(x.movedim(-1, 1)).movedim(1, -1) if channels_last else self._damaged(x)
+        if channels == "last":
+            x = self._damaged(x.movedim(-1, 1)).movedim(1, -1)
+        else:
+            x = self._damaged(x[:, None])[:, 0] if channels == "none" else self._damaged(x)
         return (x * span + low).to(inputs.dtype)
 
     def _damaged(self, x: Tensor) -> Tensor:
@@ -58,7 +64,7 @@ class Disturbances(Plugin):
         families = [family for name, family in known.items() if name not in self.without]
         if not families:
             raise InputError("without leaves no family of disturbances")
-        x = x.contiguous() if on_grid else x.flatten(1)
+        x = x.contiguous() if on_grid else x.reshape(len(x), -1)
         main = torch.randint(len(families), (len(x),), device=x.device)
         for index in torch.randperm(len(families)).tolist():
             further = torch.rand_like(main, dtype=x.dtype) < _FURTHER_FAMILIES / len(families)
