@@ -285,8 +285,8 @@ class DeadBandLaw(DetectingLaw):
     """
 
     dead_band: Any
-    """A module from those errors to their oddness, with `fit(clean, disturbed)`. Control acts where
-    that is above its `edge`, a tensor of one value that `heal` sets."""
+    """A module from those errors to their oddness, with `fit(clean, disturbed, faulted)`. Control
+    acts where that is above its `edge`, a tensor of one value that `heal` sets."""
 
     def first_errors(self, rollout: Rollout) -> Tensor:
         """Return those errors, as (batch, errors)."""

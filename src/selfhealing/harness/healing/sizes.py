@@ -72,7 +72,7 @@ def at_any_size(model: nn.Module, example: AnyTensors, sites: Sequence[Site]) ->
 
 
 def _with_fixed_features(site: Site, usual: torch.Size, larger: torch.Size | None) -> Site:
-    if larger is None or len(larger) != len(usual) or len(usual) == 1:
+    if site.implied_feature or larger is None or len(larger) != len(usual) or len(usual) == 1:
         return site
     if usual[site.feature_axis] == larger[site.feature_axis]:
         return site

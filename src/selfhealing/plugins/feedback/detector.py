@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_HIDDEN, _STEPS, _BATCH, _RATE = 64, 600, 128, 0.005
+_HIDDEN, _STEPS, _BATCH, _RATE = 64, 900, 128, 0.005
 """The network and its training are small enough to take about a second."""
 _DECAY, _DROPOUT = 0.1, 0.1
 """These keep the network from learning the few samples by heart."""
@@ -38,13 +38,11 @@ class Oddness(nn.Module):
     def oddness(self, errors: Tensor) -> Tensor:
         return ((self._statistics(errors) - self.scales[0]) * self.scales[1]).amax(1)
 
-    def fit_oddness(self, clean: Tensor, disturbed: Tensor | None) -> None:
-        """Train the network, if there are `disturbed` errors, and set each statistic's scale."""
-        if disturbed is not None:
-            self._train(self._features(clean), self._features(disturbed))
+    def set_scales(self, clean: Tensor, network_weight: float, distance_weight: float) -> None:
+        """Measure each statistic against the `clean` errors, and give it its weight."""
         low, high = self._statistics(clean).quantile(clean.new_tensor(_TAILS), dim=0)
-        weights = torch.full_like(low, _DISTANCE_WEIGHT)
-        weights[0] = 0 if disturbed is None else 1  # an untrained network counts for nothing
+        weights = torch.full_like(low, distance_weight)
+        weights[0] = network_weight
         self.scales = torch.stack([low, weights / (high - low).clamp(min=1e-6)])
 
     def _features(self, errors: Tensor) -> Tensor:
@@ -57,13 +55,20 @@ class Oddness(nn.Module):
         features = self._features(errors)
         return torch.cat([self.network(features), features[:, -len(self.sizes) :]], 1)
 
-    def _train(self, *features: Tensor) -> None:
-        """Train the network to tell the clean features from the disturbed ones."""
+    def train_network(
+        self, disturbed: Tensor, clean: Tensor, faulted: Tensor | None = None
+    ) -> None:
+        """Train the network to tell the disturbed errors from the others."""
+        kinds = [(disturbed, _BATCH), (clean, _BATCH)]
+        kinds += [] if faulted is None else [(faulted, _BATCH // 2)]
+        features = [(self._features(errors), count) for errors, count in kinds]
         weights = list(self.network.requires_grad_(True).parameters())
         optimiser = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY)
-        labels = torch.arange(2).repeat_interleave(_BATCH).to(features[0])
+        labels = (torch.arange(sum(count for _, count in kinds)) < _BATCH).to(clean)
         for step in range(_STEPS):
-            batch = torch.cat([kind[torch.randint(len(kind), (_BATCH,))] for kind in features])
+            batch = torch.cat(
+                [kind[torch.randint(len(kind), (count,))] for kind, count in features]
+            )
             with torch.enable_grad():
                 odds = self.network(functional.dropout(batch, _DROPOUT))[:, 0]
                 functional.binary_cross_entropy_with_logits(odds, labels).backward()
@@ -88,7 +93,9 @@ class Detector(Oddness):
         return (1 + as_far) / (1 + len(self.calibration))
 
     def fit(self, clean: Tensor, disturbed: Tensor | None, calibration: Tensor) -> None:
-        self.fit_oddness(clean, disturbed)
+        if disturbed is not None:
+            self.train_network(disturbed, clean)
+        self.set_scales(clean, 0 if disturbed is None else 1, _DISTANCE_WEIGHT)
         self.calibration = self.oddness(calibration)
 
 
@@ -104,5 +111,7 @@ class DeadBand(Oddness):
     def forward(self, errors: Tensor) -> Tensor:
         return self.oddness(errors)
 
-    def fit(self, clean: Tensor, disturbed: Tensor) -> None:
-        self.fit_oddness(clean, disturbed)
+    def fit(self, clean: Tensor, disturbed: Tensor, faulted: Tensor) -> None:
+        """The distances count for nothing, since control may do harm on what is merely unusual."""
+        self.train_network(disturbed, clean, faulted)
+        self.set_scales(clean, 1, 0)

@@ -21,16 +21,19 @@ from selfhealing._internal.models.outputs import spread
 from selfhealing._internal.registry.corruptions import Corruptions
 from selfhealing._internal.torch.batches import first_outputs
 from selfhealing._internal.torch.fast import channels_last
-from selfhealing.api.control import INPUT, ModelSummary
+from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.tasks.amounts import huber_distance
-from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layout_at
+from selfhealing.api.tensors import values_per_sample
+from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layouts_at
 from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES, OneCycleLoop
 
-_OPERATIONS = 3e12
-"""By default, forward passes take this many in all: about four CPU minutes of training."""
+_OPERATIONS = 4e12
+"""By default, forward passes take this many in all: a few CPU minutes of training."""
+_OPERATIONS_PER_VALUE = 10_000
+"""Disturbing and controlling one value of the input takes about as long as this many."""
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_EPOCHS = 2000, 60_000, 30
 """Limits to that default. Fewer samples teach too little, and more epochs would only overfit."""
 PASSES_PER_SAMPLE = STEP_PASSES + 1
@@ -74,13 +77,7 @@ class Distillation(ERM):
     """Where each input's channels are, by its position or name. `heal` finds that out."""
 
     def for_model(self, summary: ModelSummary) -> "Distillation":
-        """Note where each input's channels are, under both of its keys."""
-        layouts: dict[str, Layout] = {}
-        for site in summary.sites:
-            if site.is_input and (layout := layout_at(site)):
-                keys = (0,) if site.name == INPUT else (site.position, site.keyword)
-                layouts |= {str(key): layout for key in keys if key is not None}
-        return self.model_copy(update={"layouts": {**layouts, **self.layouts}})
+        return self.model_copy(update={"layouts": layouts_at(summary.sites) | self.layouts})
 
     def disturbed(self, inputs: Any, bounds: Any) -> Any:
         return disturbed(self.disturbances, inputs, bounds, self.layouts)
@@ -113,7 +110,10 @@ class Distillation(ERM):
             return min(most, 10 * _MOST_SAMPLES)
         with FlopCounterMode(display=False) as counter:
             first_outputs(model, samples)  # a pass of two samples
-        affordable = int(2 * _OPERATIONS / max(1, counter.get_total_flops()))
+        values = values_per_sample(samples.take(slice(1))[0])
+        affordable = int(
+            _OPERATIONS / (counter.get_total_flops() / 2 + _OPERATIONS_PER_VALUE * values)
+        )
         return min(most, _MOST_SAMPLES, max(_FEWEST_SAMPLES, affordable))
 
 

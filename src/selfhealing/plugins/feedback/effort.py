@@ -5,7 +5,7 @@ fewer samples, so that most of the time is left for training.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from selfhealing._internal.models.outputs import sample_outputs
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.allowance import MOST_HELD
-from selfhealing.api.control import Site
+from selfhealing.api.control import DeadBandLaw, Site
 from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
 from selfhealing.api.tensors import values_per_sample
@@ -24,16 +24,18 @@ from selfhealing.plugins.feedback.distillation import PASSES_PER_SAMPLE
 _FOR_STATISTICS = 2000
 """Enough samples for the covariance of up to 256 statistics at a site."""
 _DETECTION_SHARE, _FOR_DETECTION = 0.1, 1000
-"""The detector and the dead band learn from this share of as many samples as training sees."""
+"""The detector learns from this share of as many samples as training sees."""
+_DEAD_BAND_SHARE, _MOST_FOR_DEAD_BAND = 0.3, 10_000
+"""The dead band learns from more, since it needs no pass of the model."""
 _TRIED, _TRIED_VALUES = 500, 2**18
 """The gain is measured on this many disturbed inputs, or on small ones with this many values."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
-"""With `minutes`, those three steps may take this share of the time."""
+"""With `minutes`, the steps beside training may take this share of the time."""
 _REHEARSED_SAMPLES, _REHEARSED_SECONDS = 32, 0.15
 """The rehearsal takes a training batch, or as many samples as pass in this time."""
-_NETWORK_SECONDS = 1.0
+_NETWORK_SECONDS = 1.5
 """About what training the networks of the detector and of the dead band takes."""
 
 
@@ -43,6 +45,8 @@ class Speeds:
 
     plain: float
     controlled: float
+    measuring: float
+    """Measuring the errors that the dead band reads."""
     disturbance: float
     step: float
     """A step of training, with its disturbance and its pass of the plain model."""
@@ -66,7 +70,13 @@ class Speeds:
 
             controlled = _seconds(lambda: law(fitting.rollout(sites, judged))) / len(judged)
             disturbance = _seconds(lambda: samples.disturbed(fitting, trained, bounds)) / count
-            return cls(plain, controlled, disturbance, _seconds(step) / count + plain + disturbance)
+            measuring = controlled
+            if isinstance(law, DeadBandLaw):
+                measuring = (
+                    _seconds(lambda: law.first_errors(fitting.rollout(sites, trained))) / count
+                )
+            stepping = _seconds(step) / count + plain + disturbance
+            return cls(plain, controlled, measuring, disturbance, stepping)
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,7 @@ class Effort:
     training: int
     statistics: int
     detection: int
+    dead_band: int
     tried: int
     """Disturbed held-out inputs, on which the gain is measured."""
 
@@ -89,7 +100,8 @@ class Effort:
         detection = max(_FOR_DETECTION, int(_DETECTION_SHARE * training))
         tried = max(_TRIED, _TRIED_VALUES // values_per_sample(fitting.data.example))
         tried = min(tried, samples.MOST_COPIES * count // 2)
-        effort = cls(training, min(count, _FOR_STATISTICS), min(count, detection), tried)
+        dead_band = min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training)))
+        effort = cls(training, min(count, _FOR_STATISTICS), min(count, detection), dead_band, tried)
         if speeds is None or not fitting.settings.minutes:
             return effort
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
@@ -97,7 +109,7 @@ class Effort:
 
     def scaled(self, share: float) -> "Effort":
         """Return the effort with this share of the samples for each step beside training."""
-        steps = {"statistics": self.statistics, "detection": self.detection, "tried": self.tried}
+        steps = {step: count for step, count in asdict(self).items() if step != "training"}
         return replace(self, **{step: max(_FEWEST, int(share * n)) for step, n in steps.items()})
 
     @property
@@ -111,9 +123,10 @@ class Effort:
     def seconds_after(self, speeds: Speeds, held: int) -> float:
         """Return the time of the steps after training, with `held` samples held out."""
         on_held_out = 2 * held * speeds.controlled
-        detection = self.detection * (2 * speeds.controlled + 2 * speeds.disturbance)
-        gain = self.tried * (speeds.plain + speeds.controlled + speeds.disturbance)
-        return on_held_out + detection + gain + _NETWORK_SECONDS
+        detection = self.detection * (2 * speeds.controlled + speeds.disturbance)
+        dead_band = self.dead_band * (2 * speeds.disturbance + 3 * speeds.measuring)
+        trials = 2 * self.tried * (speeds.plain + speeds.controlled + speeds.disturbance)
+        return on_held_out + detection + dead_band + trials + _NETWORK_SECONDS
 
 
 def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:

@@ -27,6 +27,8 @@ _MOST_SITES = 10
 """Damage shows early, and each site adds about 2% to a pass."""
 _FEWEST_NORMALISATIONS = 3
 """With fewer, the normalisations would leave most of the model without control."""
+_LEAST_SIDE = 8
+"""A square of at least this side is taken for a grey picture, and not for a sequence."""
 _MOST_KEPT, _MOST_BYTES, _FEWEST_KEPT = 50_000, 2**30, 1000
 """Memory doesn't grow with the data, but large inputs still leave enough for the allowance."""
 
@@ -103,10 +105,13 @@ def feedback_sites(fitting: Fitting) -> list[Site]:
 
 
 def _with_channels_as_features(site: Site, example: Any) -> Site:
-    """Move the features of a picture to its last axis, if its channels are there."""
+    """Move the features of a picture to its channels, if those come last or have no axis."""
     if not site.is_input:
         return site
     inputs = example.parts[key_at(site, example)] if isinstance(example, Tensors) else example
+    if inputs.ndim == 3 and inputs.shape[1] == inputs.shape[2] >= _LEAST_SIDE:
+        grid = tuple(inputs.shape[1:])
+        return replace(site, grid=grid, features=1, feature_axis=-1, implied_feature=True)
     if apparent_channels(inputs) != "last":
         return site
     return replace(site, grid=tuple(inputs.shape[1:3]), features=inputs.shape[3], feature_axis=3)

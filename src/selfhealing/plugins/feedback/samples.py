@@ -1,6 +1,6 @@
 """The samples, clean and disturbed, that each step of feedback's fit takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,11 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.api.tensors import AnyTensors, Key, Tensors, parts_of
 from selfhealing.api.threat import Bounds
+from selfhealing.plugins.feedback.disturbances import applying
+from selfhealing.plugins.feedback.disturbances.mixture import Faults
 
+Damage = Callable[[Any], Any]
+"""Maps a batch of inputs to a damaged copy."""
 MOST_COPIES = 10
 """More disturbed copies of each held-out sample would hardly narrow the gain's interval."""
 _ALIKE_AT_ONCE = 32
@@ -88,37 +92,46 @@ def for_statistics(fitting: Fitting, count: int) -> Iterator[AnyBatch]:
     return ((inputs, None) for inputs in to_learn_from(fitting, drawn(fitting.data.samples, count)))
 
 
-def to_learn_from(fitting: Fitting, samples: Samples, disturb: bool = False) -> Iterator[Any]:
+def to_learn_from(
+    fitting: Fitting, samples: Samples, damage: Damage | None = None
+) -> Iterator[Any]:
     """Yield the inputs in full batches. Samples of different sizes are cut to fit, for speed."""
     size = _ALIKE_AT_ONCE if samples.is_ragged else batch_size_for(fitting.data.example)
     batches = torch.arange(len(samples)).split(size)
     for index in torch.randperm(len(batches)).tolist():  # the first sets the statistics' scale
         inputs = samples.take(batches[index])[0]
         whole = Samples.of(inputs, torch.zeros(len(inputs)))
-        yield from to_judge(fitting, whole, disturb)
+        yield from to_judge(fitting, whole, damage)
 
 
-def to_judge(fitting: Fitting, samples: Samples, disturb: bool = False) -> Iterator[Any]:
+def to_judge(fitting: Fitting, samples: Samples, damage: Damage | None = None) -> Iterator[Any]:
     """Yield the inputs at their own sizes.
 
     A table's disturbances draw on other rows, so they meet larger batches than the model does.
     """
     for inputs, _ in fitting.batches(samples, batch_size_for(fitting.data.example)):
-        yield from (disturbed(fitting, inputs) if disturb else inputs).split(pass_size(fitting))
+        yield from (damage(inputs) if damage else inputs).split(pass_size(fitting))
 
 
-def disturbed_copies(fitting: Fitting, held: HeldOut, tried: int) -> Iterator[Sequence[Any]]:
-    """Yield disturbed copies of the first held-out samples, each copy as batches.
+def damaged_copies(
+    fitting: Fitting, held: HeldOut, tried: int, damage: Damage
+) -> Iterator[Sequence[Any]]:
+    """Yield damaged copies of the first held-out samples, each copy as batches.
 
-    Few samples are disturbed many times each, or a real gain would be lost in the draws' noise.
+    Few samples are damaged many times each, or a real gain would be lost in the draws' noise.
     """
     assert held.samples is not None
     clean = held.samples.part(slice(tried))
     for _ in range(min(MOST_COPIES, tried // len(clean))):
-        yield list(to_judge(fitting, clean, disturb=True))
+        yield list(to_judge(fitting, clean, damage))
 
 
 def disturbed(fitting: Fitting, inputs: AnyTensors, bounds: Any = None) -> Any:
     trainer = fitting.settings.trainer
     assert isinstance(trainer, DisturbingTrainer)
     return trainer.disturbed(inputs, bounds or fitting.data.bounds)
+
+
+def faulted(fitting: Fitting, sites: Sequence[Site], inputs: AnyTensors) -> Any:
+    """Return a copy of `inputs` with faults that the controller doesn't practise on."""
+    return applying.disturbed([Faults()], inputs, fitting.data.bounds, applying.layouts_at(sites))

@@ -1,7 +1,8 @@
 """Where the statistics of one sample's state lie, on clean data.
 
 They are each feature's mean and log variance over the positions. At a picture or a signal itself,
-the log power in a few frequency bands takes the variance's place. A vector is its own statistic.
+the log power in a few frequency bands takes the variance's place. A long signal adds those of its
+spectrogram. A vector is its own statistic.
 """
 
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from selfhealing.api.control import Site, input_grid, on_grid
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.embeddings.networks import floored_std
+from selfhealing.plugins.feedback.spectrogram import filters_for, spectrogram_statistics
 
 _REACHES = (1, 1, 2, 4)
 """Each smooths what the one before it left, along each axis in turn, and so splits off a band."""
@@ -59,15 +61,18 @@ class CleanStatistics(nn.Module):
     std: Tensor
     centre: Tensor
     whitening: Tensor
+    filters: Tensor | None
+    """The kernels of a long signal's spectrogram. A controller of format 1 has none."""
 
-    def __init__(self, site: Site, **tensors: Tensor) -> None:
+    def __init__(self, site: Site, filters: Tensor | None = None, **tensors: Tensor) -> None:
         super().__init__()
         self.site = site
+        self.register_buffer("filters", filters)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
     def measured(self, state: Tensor) -> Measured:
-        values, mean, bands = _statistics(self.site, state, self.mean, self.std)
+        values, mean, bands = _statistics(self.site, state, self.mean, self.std, self.filters)
         values = values - self.centre
         error = values @ self.whitening if self.whitening.ndim == 2 else values * self.whitening
         return Measured(error.asinh(), mean, bands)
@@ -86,7 +91,7 @@ def band_count(site: Site) -> int:
 
 
 def _statistics(
-    site: Site, state: Tensor, clean_mean: Tensor, std: Tensor
+    site: Site, state: Tensor, clean_mean: Tensor, std: Tensor, filters: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return each sample's statistics, its mean over the positions, and its bands if it has any."""
     if site.positions == 1:
@@ -98,7 +103,8 @@ def _statistics(
     else:
         bands = None
         powers = (state.square().mean(1) - mean.square()).clamp(min=0) / std.square() + _FLOOR
-    return torch.cat([(mean - clean_mean) / std, powers.log()], 1), mean[:, None], bands
+    further = [] if filters is None else [spectrogram_statistics(state / std, filters)]
+    return torch.cat([(mean - clean_mean) / std, powers.log(), *further], 1), mean[:, None], bands
 
 
 def _bands(values: Tensor) -> Tensor:
@@ -140,13 +146,15 @@ class _Fit:
         self._mean, self._std = rows.mean(0), floored_std(variance)
         if self._site.is_input:  # a table's columns each have their own units
             self._std = variance.sqrt().where(variance > 0, self._std)
+        filters = filters_for(self._site)
+        self._filters = None if filters is None else filters.to(rows)
         self._sum = self._squares = torch.zeros((), dtype=torch.float64)
         for state, grid in waiting:
             with on_grid(grid):
                 self._add(state)
 
     def _add(self, state: Tensor) -> None:
-        values = exact(_statistics(self._site, state, self._mean, self._std)[0])
+        values = exact(_statistics(self._site, state, self._mean, self._std, self._filters)[0])
         correlated = values.shape[1] <= _MOST_CORRELATED
         self._count, self._sum = self._count + len(values), self._sum + values.sum(0)
         self._squares = self._squares + (
@@ -167,4 +175,4 @@ class _Fit:
             "centre": rounded(centre, self._mean),
             "whitening": rounded(whitening, self._mean),
         }
-        return CleanStatistics(self._site, mean=self._mean, std=self._std, **learned)
+        return CleanStatistics(self._site, self._filters, mean=self._mean, std=self._std, **learned)

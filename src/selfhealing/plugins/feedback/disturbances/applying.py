@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._internal.registry.corruptions import FunctionCorruption
-from selfhealing.api.control import Site
+from selfhealing.api.control import INPUT, Site
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.layout import OnImages
 from selfhealing.api.region import clipped
@@ -21,13 +21,15 @@ _ALL_AT_ONCE = 0.3
 """The chance that each further input of a sample is disturbed too."""
 
 
-def layout_at(site: Site) -> Layout | None:
-    """Return where the channels are at an input's site, or None if the input is a table."""
-    if not site.grid:
-        return None
-    if site.implied_feature:
-        return "none"
-    return "first" if site.feature_axis == 1 else "last"
+def layouts_at(sites: Sequence[Site]) -> dict[str, Layout]:
+    """Return where the channels of each picture or signal are, by its position and its name."""
+    layouts: dict[str, Layout] = {}
+    for site in sites:
+        if site.is_input and site.grid:
+            layout: Layout = "first" if site.feature_axis == 1 else "last"
+            keys = (0,) if site.name == INPUT else (site.position, site.keyword)
+            layouts |= dict.fromkeys(map(str, keys), "none" if site.implied_feature else layout)
+    return layouts
 
 
 def disturbed(

@@ -1,5 +1,6 @@
 """A corruption that damages each sample in a random way of its own."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -10,14 +11,19 @@ from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.threat import Bounds
-from selfhealing.plugins.feedback.disturbances import columns, grids
+from selfhealing.plugins.feedback.disturbances import columns, faults, grids, signals
 
+Family = Callable[[Tensor, Tensor], Tensor]
 _LEAST_STRENGTH = 0.3
 """A sample's strength is drawn from this to 1."""
 _FURTHER_STRENGTH = 0.7
 """The factor on the strength of any family but the sample's main one."""
 _FURTHER_FAMILIES = 0.7
 """How many families a sample meets beside its main one, on average."""
+_SIGNAL_WEIGHT = 3
+"""A signal meets each of the signals' own families this many times as often as another."""
+_HEADROOM = 3
+"""A signal is damaged within a range of this many times its own peak."""
 
 
 class Disturbances(Plugin):
@@ -28,46 +34,53 @@ class Disturbances(Plugin):
 
     - Pictures, volumes and signals, as (samples, channels, ...): `noise`, `lowpass`, `kernel`,
       `tone`, `overlay`, `warp`, `network`, `sparsify`.
+    - Signals also: `equaliser`, `background`, `distortion`, `echo`. A signal's damage is in
+      proportion to its own peak, since one recording may be far louder than the next.
     - Rows of a table: `noise`, `gain`, `dropout`, `swap`.
     """
 
     strength: Number = Field(default=1.0, gt=0, le=4)
     """Scales every family."""
     without: tuple[str, ...] = ()
-    """Families to leave out. On grids: noise, lowpass, kernel, tone, overlay, warp, network and
-    sparsify. On tables: noise, gain, dropout and swap."""
+    """Families to leave out."""
     channels: Literal["first", "last", "none"] | None = None
-    """Where the channels are: `none` is for recordings of shape (samples, time). The default is
-    what `heal` finds the model to take, or else what the shape shows."""
+    """Where the channels are: `none` is for (samples, time) and (samples, height, width).
+    The default is what `heal` finds the model to take, or else what the shape shows."""
 
     def apply(self, inputs: Tensor, bounds: Bounds) -> Tensor:
-        channels = self.channels or apparent_channels(inputs)
-        x = inputs.float()
+        channels, x = self.channels or apparent_channels(inputs), inputs.float()
+        if channels == "none":
+            with_channel = self.model_copy(update={"channels": "first"})
+            return with_channel.apply(inputs[:, None], bounds)[:, 0]
+        axis = -1 if channels == "last" else min(1, x.ndim - 1)
+        if x.ndim == 3 and x.movedim(axis, 1).shape[2] > 1:
+            return self._damaged_signals(x.movedim(axis, 1)).movedim(1, axis).to(inputs.dtype)
         low, high = bounds or _value_range(x)
-        if channels == "none":  # its positions aren't columns, with a range for each
-            low, high = torch.as_tensor(low).min(), torch.as_tensor(high).max()
         span = torch.as_tensor(high - low).to(x).clamp(min=1e-12)
         x = (x - low) / span
-        if channels == "last":
-            x = self._damaged(x.movedim(-1, 1)).movedim(1, -1)
-        else:
-            x = self._damaged(x[:, None])[:, 0] if channels == "none" else self._damaged(x)
+        x = self._damaged(x.movedim(-1, 1)).movedim(1, -1) if axis == -1 else self._damaged(x)
         return (x * span + low).to(inputs.dtype)
+
+    def families(self, axes: int) -> dict[str, Family]:
+        """Return the families for inputs with this many position axes."""
+        if not axes:
+            return dict(columns.FAMILIES)
+        return {**grids.FAMILIES, **signals.FAMILIES} if axes == 1 else dict(grids.FAMILIES)
+
+    def _damaged_signals(self, x: Tensor) -> Tensor:
+        mean = x.mean(2, keepdim=True)
+        span = _HEADROOM * (x - mean).abs().amax(2, keepdim=True).clamp(min=1e-12)
+        return mean + span * (self._damaged(0.5 + (x - mean) / span) - 0.5)
 
     def _damaged(self, x: Tensor) -> Tensor:
         """Damage each sample, from 0 to 1, by one main family and perhaps some further ones."""
         shape = x.shape
         on_grid = 2 < x.ndim <= 5 and shape[2:].numel() > 1
-        known = grids.FAMILIES if on_grid else columns.FAMILIES
-        for name in set(self.without) - known.keys():
-            raise unknown("family of disturbances", name, known)
-        families = [family for name, family in known.items() if name not in self.without]
-        if not families:
-            raise InputError("without leaves no family of disturbances")
+        families, shares = self._chosen(x.ndim - 2 if on_grid else 0)
         x = x.contiguous() if on_grid else x.reshape(len(x), -1)
-        main = torch.randint(len(families), (len(x),), device=x.device)
+        main = shares.multinomial(len(x), replacement=True).to(x.device)
         for index in torch.randperm(len(families)).tolist():
-            further = torch.rand_like(main, dtype=x.dtype) < _FURTHER_FAMILIES / len(families)
+            further = torch.rand_like(main, dtype=x.dtype) < _FURTHER_FAMILIES * shares[index]
             strength = grids.uniform(x, _LEAST_STRENGTH) * self.strength
             strength[main != index] *= _FURTHER_STRENGTH
             rows = (main == index) | further
@@ -78,6 +91,26 @@ class Disturbances(Plugin):
             elif len(x) > 1:  # a column's spread comes from all the rows
                 x[rows] = families[index](x, strength)[rows].clamp(0, 1)
         return x.reshape(shape)
+
+    def _chosen(self, axes: int) -> tuple[list[Family], Tensor]:
+        """Return the families that aren't left out, and the share of the samples for each."""
+        known = self.families(axes)
+        for name in set(self.without) - known.keys():
+            raise unknown("family of disturbances", name, known)
+        names = [name for name in known if name not in self.without]
+        if not names:
+            raise InputError("without leaves no family of disturbances")
+        weights = torch.tensor(
+            [_SIGNAL_WEIGHT if name in signals.FAMILIES else 1 for name in names]
+        )
+        return [known[name] for name in names], weights / weights.sum()
+
+
+class Faults(Disturbances):
+    """Damage that the controller doesn't practise on, from which its dead band learns."""
+
+    def families(self, axes: int) -> dict[str, Family]:
+        return dict(faults.ON_GRIDS if axes else faults.ON_COLUMNS)
 
 
 def _value_range(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,128 @@
+"""Fitting feedback's dead band, inside which the controller does nothing.
+
+A small network learns to tell inputs that met the trainer's disturbances from two other kinds:
+clean inputs, and inputs with faults that the controller didn't practise on, such as swapped
+channels, turns and occlusion. Control acts where its log-odds are above an edge.
+
+The edge is lowered step by step, until a fifth of the clean held-out samples lie outside the band.
+It stops earlier if the next step would cost more than `max_drop` on those samples, or on faults
+that look clean. The summary gives the share that it reached as `controlled`.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfhealing.api.closed_loop import ClosedLoop
+from selfhealing.api.control import DeadBandLaw
+from selfhealing.api.cost import Allowance, CleanCost, upper_confidence_bound
+from selfhealing.api.held_out import HeldOut
+from selfhealing.api.method import Fitting
+from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.effort import Effort
+
+SHARES = (0, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2)
+"""The shares of clean samples to try outside the dead band. On corrupted training images, a
+ResNet-20 gained nothing by more than a fifth."""
+_TAIL_HARM = 1.6
+"""The oddest of the faults that look clean lose about this many times as much as all of them."""
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The edge for each of `SHARES`, what each costs, and the last that is allowed."""
+
+    values: Tensor
+    costs: list[CleanCost]
+    shares: Tensor
+    """The share of the held-out samples that each really controls."""
+    within_allowance: int
+    """The last step that the clean samples allow."""
+    chosen: int
+    """The last step that faults allow too."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each damaged sample's credit without and with control, as (copies, samples)."""
+
+    plain: Tensor
+    controlled: Tensor
+    oddness: Tensor
+
+    def at(self, edge: Tensor) -> Tensor:
+        """Return each sample's mean credit, if control acts above `edge`."""
+        return self.controlled.where(self.oddness > edge, self.plain).mean(0)
+
+
+@dataclass(frozen=True)
+class BandFit:
+    """Fits the dead band of a trained law, which acts on every sample until an edge is set."""
+
+    fitting: Fitting
+    healed: ClosedLoop
+    law: DeadBandLaw
+    held: HeldOut
+    effort: Effort
+
+    def learn(self) -> None:
+        """Train the network that tells what the controller practised on from all else."""
+        fitting, sites = self.fitting, self.healed.sites
+        clean = samples.drawn(fitting.data.samples, self.effort.dead_band)
+        # Few samples meet damage many times each.
+        repeated = clean.part(clean.by_size(torch.arange(self.effort.dead_band) % len(clean)))
+        self.law.dead_band.fit(
+            self._errors(samples.to_learn_from(fitting, clean)),
+            self._errors(
+                samples.to_learn_from(fitting, repeated, partial(samples.disturbed, fitting))
+            ),
+            self._errors(
+                samples.to_learn_from(fitting, repeated, partial(samples.faulted, fitting, sites))
+            ),
+        )
+
+    def edges(self, allowance: Allowance) -> Edges:
+        """Return the edges to choose from, with the lowest that does no harm."""
+        oddness = self._oddness(self.held.inputs)
+        ranked = oddness[: len(self.held)].sort(descending=True).values
+        values = ranked[[int(share * len(ranked)) for share in SHARES]]
+        everywhere = self.held.cost(self.healed)
+        costs = [everywhere.where(oddness > edge) for edge in values]
+        # Stopping at the first refusal keeps the risk of the whole search that of one test.
+        refused = (step for step, cost in enumerate(costs) if not allowance.accepts(cost))
+        allowed = max(0, next(refused, len(costs)) - 1)
+        harm = self._harm_on_faults(values[-1])
+        harmless = sum(share * harm <= allowance.max_drop for share in SHARES) - 1
+        shares = (ranked > values[:, None]).double().mean(1)
+        return Edges(values, costs, shares, allowed, min(allowed, harmless))
+
+    def trial(self, damage: samples.Damage) -> Trial:
+        """Judge damaged copies of the held-out samples."""
+        held, rows = self.held, []
+        for batches in samples.damaged_copies(self.fitting, held, self.effort.tried, damage):
+            credits = (
+                held.right(held.scores(m, batches)) for m in (self.fitting.model, self.healed)
+            )
+            rows.append(torch.stack([*credits, self._oddness(batches)]).double())
+        return Trial(*torch.stack(rows, 1))
+
+    def _harm_on_faults(self, lowest_edge: Tensor) -> float:
+        """Bound what control costs on a fault that the dead band can't tell from clean data.
+
+        Such inputs are controlled as often as clean ones, but the model is less sure of them.
+        """
+        trial = self.trial(partial(samples.faulted, self.fitting, self.healed.sites))
+        lost = (trial.plain - trial.controlled)[trial.oddness <= lowest_edge]
+        return _TAIL_HARM * upper_confidence_bound(lost) if len(lost) else 0.0
+
+    def _oddness(self, batches: Sequence[Any]) -> Tensor:
+        oddness: Tensor = self.law.dead_band(self._errors(batches)).cpu()
+        return oddness
+
+    def _errors(self, batches: Iterable[Any]) -> Tensor:
+        rollouts = (self.fitting.rollout(self.healed.sites, inputs) for inputs in batches)
+        return torch.cat([self.law.first_errors(rollout) for rollout in rollouts])
