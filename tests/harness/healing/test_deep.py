@@ -125,8 +125,11 @@ def test_fitting_resumes_after_ctrl_c_to_the_same_controller(
     monkeypatch.setattr("selfhealing.plugins.trainers.loop.SNAPSHOT_SPACING", 0)
     whole = sh.heal(deep, data, **options)
     stop[0], steps = next(steps) - 1, count(1)
-    with pytest.raises(KeyboardInterrupt):
-        sh.heal(deep, data, **options, checkpoint=tmp_path)
+    if name == "threat":  # an embedding's own training leaves no controller to return
+        assert sh.heal(deep, data, **options, checkpoint=tmp_path).summary()["interrupted"]
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            sh.heal(deep, data, **options, checkpoint=tmp_path)
     stop[0], steps = 0, count(1)
     resumed = sh.heal(deep, data, **options, checkpoint=tmp_path)
     assert next(steps) - 1 == 1

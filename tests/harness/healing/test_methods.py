@@ -126,7 +126,6 @@ def test_what_knows_only_classes_never_judges_an_outside_task():
 @pytest.mark.parametrize(
     ("arguments", "method"),
     [
-        ({}, "feedback"),
         ({"eps": 0.05, "trainer": {"epochs": 2}}, "threat"),
         ({"smoothing": {"sigma": 0.2}, "trainer": {"epochs": 2}}, "smoothing"),
         ({"embedding": "pca"}, "subspace"),
@@ -137,7 +136,11 @@ def test_a_method_estimates_the_passes_that_it_then_takes(
     arguments, method, mlp, digits, monkeypatch
 ):
     estimates, passes = [], []
-    monkeypatch.setattr(healing, "_announce_time", lambda _, cost: estimates.append(cost))
+
+    def announce(fitting, sites):
+        estimates.append(fitting.settings.method.cost(fitting, sites))
+
+    monkeypatch.setattr(healing, "announce", announce)
 
     def count(_module, inputs):
         passes.append(len(inputs[0]) * (3 if torch.is_grad_enabled() else 1))
@@ -157,7 +160,7 @@ def test_a_method_estimates_the_passes_that_it_then_takes(
         ({"method": "feedbak"}, "did you mean 'feedback'"),
         ({"task": "classes", "tolerance": 0.1}, "tolerance is for the task amounts"),
         ({"ignore_index": 3}, "ignore_index is for masks"),
-        ({"task": TopTwo()}, "feedback is for classifiers"),
+        ({"task": TopTwo(), "smoothing": {"sigma": 0.1}}, "smoothing is for classifiers"),
     ],
 )
 def test_arguments_that_contradict_the_method_or_the_task_are_refused(

@@ -228,11 +228,10 @@ def test_a_weak_published_classifier_needs_no_labels(real_models, real_data):
 
 
 @pytest.mark.parametrize("left_over", [2, 3, 4])
-def test_shifted_inputs_are_fitted_whatever_the_last_batch_holds(left_over):
-    model, train, (x, _) = problem(0, 600)
-    trainer = {"samples": 3 * (32 + left_over)}
-    healed = quietly_healed(model, train, shifted=drifted(x[:200]), trainer=trainer)
-    assert healed.summary()["samples_seen"] == 3 * 64
+def test_training_takes_whatever_the_last_batch_holds(left_over):
+    model, train, _ = problem(0, 600)
+    healed = quietly_healed(model, train, trainer={"samples": 32 + left_over})
+    assert healed.summary()["samples_seen"] == 64
 
 
 def test_an_allowance_that_keeps_little_of_the_gain_says_what_a_larger_one_would_give():

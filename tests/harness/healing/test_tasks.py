@@ -65,8 +65,6 @@ def test_a_segmenter_is_healed_without_a_threat_or_labels():
     x = torch.rand(2000, 1, 6, 6).expand(-1, 3, -1, -1)
     model = nn.Sequential(nn.Conv2d(3, 3, 1))
     model[0].bias.data = -model[0].weight.data.sum((1, 2, 3)) / 2
-    with pytest.raises(sh.InputError, match="feedback is for classifiers"):
-        sh.heal(model, x, task="masks")
     with pytest.raises(sh.InputError, match='task="masks"'):
         sh.heal(model, x, embedding="pca")
     healed = sh.heal(model, x, embedding="pca", task="masks")

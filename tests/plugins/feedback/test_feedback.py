@@ -71,6 +71,26 @@ def test_detect_holds_its_level_and_finds_damage(healed, digits):
     assert (healed.detect(noisy) <= 0.05).float().mean() > 0.9
 
 
+def test_the_output_and_the_p_values_come_from_one_pass(healed, cnn, digits):
+    x, passes = digits.test.take(slice(8))[0], []
+    x[4:] = faded(x[4:])
+    with cnn.register_forward_hook(lambda *_: passes.append(1)):
+        output, p_values = healed.with_p_values(x)
+    assert len(passes) == 1
+    assert output.equal(healed(x))
+    assert p_values.equal(healed.detect(x))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda x: 1 - x, lambda x: x.rot90(1, (2, 3)), lambda x: x.roll(3, 3)],
+    ids=["inverted", "turned", "wrapped"],
+)
+def test_it_does_no_harm_under_faults_that_it_cannot_repair(fault, at_default_sites, cnn, digits):
+    x, y = digits.test.take()
+    assert accuracy(at_default_sites, fault(x), y) >= accuracy(cnn, fault(x), y) - 0.03
+
+
 def test_it_saves_and_loads_with_its_detector(healed, cnn, digits, tmp_path):
     x = faded(digits.test.take(slice(20))[0])
     sh.save(healed, tmp_path / "controller.safetensors")

@@ -28,7 +28,10 @@ from selfhealing.api.tensors import Tensors, as_arguments, parts_of, shapes_of
 from selfhealing.api.threat import Bounds, Threat
 from selfhealing.harness.healing.apparent_task import task_to_heal
 from selfhealing.harness.healing.healer import Healer
-from selfhealing.harness.healing.unlabelled import check_gives_class_scores
+from selfhealing.harness.healing.unlabelled import (
+    check_answers_in_the_labels,
+    check_gives_class_scores,
+)
 from selfhealing.harness.inputs.batches import any_batches, sample_count
 from selfhealing.harness.inputs.published import read_shifted, read_to_fit
 from selfhealing.harness.inputs.threats import parse_threat, within
@@ -82,7 +85,7 @@ class TensorHealer(Healer):
         return healer, data.for_task(task, partial(healer.scorer, model))
 
     def check_data(self, model: nn.Module, data: FittingData, settings: HealSettings) -> None:
-        """Refuse unlabelled data unless the model's outputs are known to be class scores."""
+        """Refuse to assume that the model's outputs are class scores, where they may not be."""
         # A size that the user fixed is fitted whatever the outputs mean.
         is_judged = (
             settings.trainer or settings.max_drop is not None or not settings.embedding.sized
@@ -90,6 +93,8 @@ class TensorHealer(Healer):
         is_assumed = settings.task is None and type(data.task) in (Classes, Masks)
         if is_judged and is_assumed and not data.labelled:
             check_gives_class_scores(model, data)
+        elif is_assumed and settings.method.takes_any_model and type(data.task) is Classes:
+            check_answers_in_the_labels(model, data)
 
     def read_shifted(self, data: Any, model: nn.Module, like: Any, most: int | None) -> Samples:
         if isinstance(data, str | PathLike):

@@ -1,4 +1,4 @@
-"""Telling class scores from amounts and embeddings, where there are no labels to tell by.
+"""Telling class scores from amounts and embeddings, where the labels don't tell.
 
 Without labels, a model's outputs are taken for class scores only if one of these shows it:
 
@@ -26,6 +26,8 @@ from selfhealing.api.fitting_data import FittingData
 
 _ENOUGH = 512
 """The number of samples that the outputs are judged on."""
+_FOR_ANSWERS, _LEAST_AMONG_LABELS = 64, 0.25
+"""On this many samples, a classifier answers with one of the data's classes at least this often."""
 _STANDS_OUT = 1.4
 """The mean lead of the highest output, over that in the outputs' mirror image. Small trained
 classifiers had 1.5 to 3.2 unless they were weak, and regressors and embeddings 0.7 to 1.25."""
@@ -52,6 +54,24 @@ def check_gives_class_scores(model: nn.Module, data: FittingData) -> None:
         f'be amounts or an embedding: give labels, or task="{task}" if they are class scores. The '
         'other tasks are "amounts", "embedding" and "several-labels"'
     )
+
+
+def check_answers_in_the_labels(model: nn.Module, data: FittingData) -> None:
+    """Refuse a wide output that seldom peaks at any of the labels, as an embedding doesn't.
+
+    Its accuracy would be near 0 with or without control, so the allowance would protect nothing.
+    """
+    scorer, labels = Scorer.probe(model, data.example), data.samples.labels
+    if labels.ndim > 1 or scorer.classes <= max(_FEW_OUTPUTS, 2 * len(labels.unique())):
+        return
+    some = data.thinned(_FOR_ANSWERS).samples.batches(len(data.example))
+    answers = torch.cat([scorer(inputs.to(data.example.device)).argmax(1) for inputs, _ in some])
+    if torch.isin(answers.cpu(), labels).double().mean() < _LEAST_AMONG_LABELS:
+        raise InputError(
+            f"the model has {scorer.classes} outputs, and the highest is seldom one of the "
+            f"{len(labels.unique())} labels: number the labels as the model does, or give "
+            'task="embedding" if the outputs are no class scores'
+        )
 
 
 def _is_declared(model: nn.Module, example: Any, scorer: Scorer) -> bool:
