@@ -95,7 +95,7 @@ def test_mean_labels_and_a_target_reach_the_model(evaluate):
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
-        ("a/model.py:build", [], "give a budget"),
+        ("a/model.py:build", ["--curve"], "curve needs a threat"),
         ("a/model.py:build", ["--eps=8"], "did you mean 8/255"),
         ("a/model.py:build", ["--eps=0", "--mean=0.5"], "give both mean and std"),
         ("a/model.py:build", ["--eps=0", "--mean=1,1,1", "--std=1"], "have 3 values"),

@@ -115,7 +115,8 @@ class Modality(Plugin):
     """Whether a defence meets the undefended model's examples before its own search. Then the
     undefended model meets the defence's too, so that the verdict compares equal searches."""
     default_threats: ClassVar[Sequence[Any]] = ()
-    """The threats of an experiment that names none. Without any, it must name its own."""
+    """The threats of an experiment that names none. Without any, it must name its own. With some,
+    `attacks` and `effort` ask `evaluate` for an attack even if it is given no threat."""
     takes_defence_plugins: ClassVar[bool] = True
     """Whether an experiment's `defences` may list defence plugins beside those that heal."""
     traced_samples: ClassVar[int] = 128
@@ -152,6 +153,13 @@ class Modality(Plugin):
     def threat(self, spec: Any) -> Any:
         """Turn what the user gave as `threat` into a threat plugin's name or table."""
         return spec
+
+    def without_threat(self, model: nn.Module, data: Any) -> "Modality":
+        """Return this modality as it judges `data` that nothing changes.
+
+        The `threat` that `check` and `columns` are then given is None, and nothing is searched.
+        """
+        return self
 
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
         """Return the samples, if `threat` is a set of adversarial inputs of its own.

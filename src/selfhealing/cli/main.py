@@ -15,10 +15,12 @@ from selfhealing.cli import (
     evaluate,
     experiments,
     export,
+    heal,
     new,
     plugins,
     report,
     run,
+    subject,
     verify,
 )
 
@@ -32,7 +34,8 @@ app = typer.Typer(
 
 
 app.command("run")(run.run)
-app.command("evaluate", cls=evaluate.Command)(evaluate.evaluate)
+app.command("evaluate", cls=subject.Command)(evaluate.evaluate)
+app.command("heal", cls=subject.Command)(heal.heal)
 app.command("export")(export.export)
 app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)

@@ -88,7 +88,7 @@ def test_modes_gradients_and_random_state_are_as_before(mlp, data, work, error):
         ({"eps": -0.1}, "eps: a budget must be 0 or more"),
         ({"eps": 8}, "did you mean 8/255"),
         ({"eps": float("nan")}, "finite"),
-        ({"eps": None}, "give either eps"),
+        ({"eps": None, "curve": True}, "curve needs a threat"),
         ({"norm": "l3"}, "unknown norm 'l3': choose from linf, l2, l1, l0"),
         ({"bounds": (1, 0)}, "low below high"),
         ({"bounds": (0, 255)}, r"use bounds=\(0, 1\)"),

@@ -2,15 +2,18 @@
 
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import pandas as pd
+from torch import Tensor
 
-from selfhealing._internal.tables.encoding import Encoding
+from selfhealing._internal.tables.encoding import Categorical, Encoding, Numeric, find_column
 from selfhealing.api.errors import InputError, UnknownNameError
 from selfhealing.api.options import UserPath
 from selfhealing.api.table import GroupedTable
 from selfhealing.datasets.frames import read_frame
-from selfhealing.datasets.tables.source import Tabular, Text
+from selfhealing.datasets.tables.numbers import with_numbers
+from selfhealing.datasets.tables.source import Tabular, Text, plain_numbers
 from selfhealing.datasets.texts.labelled import LABELS, label_column
 
 
@@ -41,6 +44,21 @@ class OwnTable(Tabular):
 
     def frame(self) -> pd.DataFrame:
         return read_frame(self.path, self.named_columns, self.encoding, self.sheet)
+
+    def inputs_in(self, path: Path, encoding: Encoding) -> Tensor:
+        """Return the rows of another file with this table's features. It needs no labels."""
+        names = [column.name for column in encoding.columns]
+        coded = {column.name for column in encoding.columns if isinstance(column, Categorical)}
+        try:
+            frame = read_frame(path, names, self.encoding)
+            frame = frame[[find_column(name, frame.columns) for name in names]]
+            raw = with_numbers(
+                frame.set_axis(names, axis=1), coded, ("", *self.missing), self.decimal
+            )
+            is_plain = encoding.columns == tuple(Numeric(name=name) for name in names)
+            return plain_numbers(raw) if is_plain else encoding.encode(raw)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
 
     def _table(self, encoding: Encoding | None, as_given: bool, whole: bool) -> GroupedTable:
         try:

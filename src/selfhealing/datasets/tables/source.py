@@ -115,7 +115,7 @@ class Tabular(Plugin):
         encoding = encoding or fitted_encoding(raw[~testing], missing)
         if len(raw) * len(encoding.features) > MOST_VALUES:
             raise InputError(f"its features would be over {MOST_VALUES:,} values, the limit")
-        features = _as_given(raw) if as_given else encoding.encode(raw)
+        features = plain_numbers(raw) if as_given else encoding.encode(raw)
         everyone = TableRows(features, *map(torch.tensor, (labels, groups, frame.index.to_numpy())))
         parts = ~testing, testing | whole
         train, test = (everyone.take(torch.tensor(rows)) for rows in parts)
@@ -144,7 +144,7 @@ class Tabular(Plugin):
         ]
 
 
-def _as_given(raw: pd.DataFrame) -> torch.Tensor:
+def plain_numbers(raw: pd.DataFrame) -> torch.Tensor:
     """Return the cells as the numbers that they are, with true and false as 1 and 0."""
     if not raw.shape[1]:
         raise InputError("no column is left to predict from, besides the label and the group")

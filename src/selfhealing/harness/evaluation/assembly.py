@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from selfhealing._internal.registry.threats import threat_settings, without_target
+from selfhealing._internal.registry.threats import without_target
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.modality import Finding, Modality
@@ -21,8 +21,9 @@ from selfhealing.harness.evaluation.chance import near_chance, undecided
 from selfhealing.harness.evaluation.figures import STAGES
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.shards import WORST
-from selfhealing.harness.evaluation.stability import RANDOM
+from selfhealing.harness.evaluation.stability import RANDOM, without_attacks
 from selfhealing.harness.evaluation.worst import Scattered
+from selfhealing.harness.inputs.threats import settings_of
 
 _FIRST_COLUMNS = ("target", "prediction", *STAGES, "adversarial_prediction")
 _NAMED_COLUMNS = {
@@ -31,6 +32,8 @@ _NAMED_COLUMNS = {
     "adversarial_prediction": "adversarial_class",
 }
 """Each column of class numbers, and the column that holds their names."""
+_OF_ATTACKS = "^(robust|adversarial|broken_by)"
+"""The columns that would only repeat the clean ones where there is no threat."""
 
 
 @dataclass
@@ -107,12 +110,17 @@ def assemble(
     table = table.assign(
         **_names_and_paths(table, samples, classes), **modality.columns(untargeted, samples, worst)
     )
-    checked, conclusions = modality.conclude(untargeted, shards.counts, len(labels))
+    if threat is None:
+        table = table.drop(columns=table.filter(regex=_OF_ATTACKS).columns)
+        checked, findings = "", list(map(without_attacks, findings))
+    else:
+        checked, conclusions = modality.conclude(untargeted, shards.counts, len(labels))
+        findings += conclusions
     return Result(
-        threat_settings(threat),
+        settings_of(threat),
         table,
         worst,
-        [*findings, *conclusions],
+        findings,
         passes={key: shards.counts[key] for key in ("forward", "backward")},
         criterion=criterion,
         corrupted=isinstance(untargeted, Corruption | Precomputed),

@@ -71,6 +71,7 @@ class Assessment:
     modality: Modality
     samples: Samples
     threat: Any
+    """None if the samples are only scored as they are."""
     seed: int
     classes: Sequence[str] = ()
     """The name of each class, for the table of samples and a target that is given by name."""
@@ -110,7 +111,9 @@ class Assessment:
 
     def submit(self, candidates: Sequence[Candidate]) -> UndefendedStarted:
         """Begin `run`, which goes in steps so that workers can have several under way."""
-        if isinstance(self.threat, Precomputed):
+        if self.threat is None:
+            started = self._submit_unchanged(candidates)
+        elif isinstance(self.threat, Precomputed):
             started = self._submit_sets(candidates)
         elif self.ordinary is not None:
             started = self._submit_fixed(candidates, self.ordinary)
@@ -143,6 +146,16 @@ class Assessment:
             return AllStarted(results)
 
         return UndefendedStarted(start_defences)
+
+    def _submit_unchanged(self, candidates: Sequence[Candidate]) -> AllStarted:
+        """Score each candidate on the samples as they are."""
+        pending = [self._submit_shards(candidate, None, search=False) for candidate in candidates]
+
+        def results() -> list[Result]:
+            undefended, *defended = (wait() for wait in pending)
+            return [undefended, *(replace(result, baseline=undefended) for result in defended)]
+
+        return AllStarted(results)
 
     def _submit_fixed(self, candidates: Sequence[Candidate], test: Samples) -> AllStarted:
         """Measure plain accuracy on the fixed set, and on the `test` samples as `clean`."""
@@ -210,7 +223,9 @@ class Assessment:
                 shard_seed(self.seed, number * size),
             )
             jobs.append((partial(Shard.attack, shard, candidate.model), [vars(shard)]))
-        label = f"Attacking {candidate.name}: {threat_name(threat_settings(threat))}"
+        label = f"Scoring {candidate.name}"
+        if threat is not None:
+            label = f"Attacking {candidate.name}: {threat_name(threat_settings(threat))}"
         records = candidate.store.start_all(jobs, label)
 
         def wait() -> Result:

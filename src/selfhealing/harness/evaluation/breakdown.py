@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from selfhealing.api.tasks import Classes
-from selfhealing.harness.core.stats import CONFIDENCE, Share, holm
+from selfhealing.harness.core.stats import CONFIDENCE, Interval, Share, holm
 from selfhealing.harness.evaluation.figures import Figures
 from selfhealing.harness.runs.pages.parts import listed
 
@@ -27,7 +27,8 @@ def parts_of(figures: Figures, with_clean: bool) -> dict[str, list[dict[str, Any
     def figures_of(rows: pd.DataFrame) -> dict[str, Any]:
         return _as_part(figures.on_rows(rows.index), with_clean)
 
-    if "adversarial_prediction" in table and type(figures.criterion) is Classes:
+    has_answers = "prediction" in table or "adversarial_prediction" in table
+    if has_answers and type(figures.criterion) is Classes:
         parts["class"] = [
             {"class": rows["class"].iloc[0] if "class" in rows else label, "label": label}
             | figures_of(rows)
@@ -46,8 +47,10 @@ def _as_part(figures: Figures, with_clean: bool) -> dict[str, Any]:
         "clean": figures.clean if with_clean else None,
         "oblivious": figures.oblivious,
         "robust": figures.robust,
-        "baseline": figures.baseline and figures.baseline.robust,
+        "baseline": figures.baseline and figures.baseline.judged,
     }
+    if figures.stage == "clean":
+        shares["change"] = figures.change
     test = asdict(comparison) if (comparison := figures.comparison) else {}
     return {name: asdict(share) for name, share in shares.items() if share} | test
 
@@ -60,11 +63,17 @@ def _adjust_p_values(parts: list[dict[str, Any]]) -> None:
         part |= {"p_adjusted": p_value, "worse": worse}
 
 
+def judged(part: Part) -> Mapping[str, Any]:
+    """Return the interval of a part or of a run's row: `robust` or, without a threat, `clean`."""
+    interval: Mapping[str, Any] = part["robust"] if "robust" in part else part["clean"]
+    return interval
+
+
 def as_frame(parts: Sequence[Part], kind: str) -> pd.DataFrame:
     """Return a row for each part. An interval becomes columns such as `robust` and `robust_low`."""
 
     def row_of(part: Part) -> dict[str, Any]:
-        row = {kind: part[kind], "n": part["robust"]["n"]}
+        row = {kind: part[kind], "n": judged(part)["n"]}
         for key, value in part.items():
             if isinstance(value, Mapping):
                 row[key] = value["value"]
@@ -76,22 +85,25 @@ def as_frame(parts: Sequence[Part], kind: str) -> pd.DataFrame:
     return pd.DataFrame(map(row_of, parts)).set_index(kind)
 
 
-def lowest_first(parts: Sequence[Part]) -> list[Part]:
-    """Sort by `robust`. Of equals, the surer comes first, and then the less accurate."""
+def worst_first(parts: Sequence[Part], errors: bool = False) -> list[Part]:
+    """Sort by the judged figure. Of equals, the surer comes first, and then the less accurate.
+
+    `errors` says that the figures are errors, of which the highest is the worst.
+    """
 
     def rank(part: Part) -> tuple[float, float, float]:
-        robust = part["robust"]
-        return robust["value"], robust["high"], part.get("clean", robust)["value"]
+        figure = judged(part)
+        return figure["value"], figure["high"], part.get("clean", figure)["value"]
 
-    return sorted(parts, key=rank)
+    return sorted(parts, key=rank, reverse=errors)
 
 
-def weak_spots(parts: Sequence[Part], kind: str) -> list[str]:
+def weak_spots(parts: Sequence[Part], kind: str, errors: bool = False) -> list[str]:
     """Return sentences that name the worst part, and those that became significantly worse."""
-    sentences, ranked = [], lowest_first(parts)
-    values = [part["robust"]["value"] for part in ranked]
-    if values and values[0] < values[-1]:
-        name, share = ranked[0][kind], Share(**ranked[0]["robust"])
+    sentences, ranked = [], worst_first(parts, errors)
+    values = [judged(part)["value"] for part in ranked]
+    if values and values[0] != values[-1]:
+        name, share = ranked[0][kind], (Interval if errors else Share)(**judged(ranked[0]))
         equals = values.count(values[0]) - 1
         tied = f", tied with {equals} more" if equals else ""
         sentences.append(f"The worst {kind} is {name}: {share} of {share.n:,}{tied}.")

@@ -13,6 +13,8 @@ def figure_rows(figures: Figures, corrupted: bool) -> tuple[list[str], list[list
     shares = {"clean": figures.clean, "oblivious": figures.oblivious, "robust": figures.robust}
     if corrupted:  # every model meets the same copies, so oblivious would repeat robust
         shares = {"clean": shares["clean"], UNDER_CORRUPTION: shares["robust"]}
+    if figures.stage == "clean" and figures.baseline:
+        shares = {"clean": figures.clean, "baseline": figures.baseline.clean}
     header = ["", f"{figures.criterion.measure} [95% interval]"]
     rows = [
         [name.replace("_", " "), str(share)]
@@ -21,7 +23,9 @@ def figure_rows(figures: Figures, corrupted: bool) -> tuple[list[str], list[list
     ]
     if second_name := figures.criterion.second_measure:
         second = figures.second_measure
-        second[UNDER_CORRUPTION] = second["robust"]
+        second[UNDER_CORRUPTION] = second[figures.stage]
+        if figures.baseline:
+            second["baseline"] = figures.baseline.second_measure[figures.stage]
         header.append(second_name)
         for row in rows:
             row.append(str(second.get(row[0], "")))

@@ -45,6 +45,9 @@ def evaluate(
 ) -> Result:
     """Attack `model` on `data`, and report what survives.
 
+    With neither `eps` nor a `threat`, nothing is attacked. The result then has the accuracy or the
+    error on `data` as it is, by class and by group, and the paired test against the baseline.
+
     Args:
         model: A module, which is left as it was found; a function from a batch of arrays or
             strings to their scores; a fitted estimator or `Pipeline` of scikit-learn, XGBoost or
@@ -52,6 +55,7 @@ def evaluate(
         data: A pair of tensors or arrays, a Dataset or a DataLoader; for a language model,
             (texts, labels). A path or a data set's name stands for its test part. If it has no
             parts, all of it is used or, for a healed model, the fifth that `heal` left out.
+            Without a threat, the inputs may be a list of arrays of different sizes.
         norm: With `eps`: `"linf"` (the default), `"l2"`, `"l1"` or `"l0"`.
         eps: The budget, in the data's own units: a number, a fraction such as `"8/255"`, or an
             array that broadcasts over a sample. A budget of 0 fixes a value. For a DataFrame,
@@ -67,6 +71,7 @@ def evaluate(
         groups: The group of each sample, for `Result.by_group`: a sequence, a table of several
             columns to combine, or the name of a column of the inputs.
         bounds: The range of valid input values, as two numbers or arrays, or None if it has none.
+            The default applies only under a threat.
         attacks: Attacks to run in place of the default suite.
         effort: `"quick"`, `"standard"` or `"thorough"`, for the default suite and for
             attacks that have such an option.
@@ -76,7 +81,8 @@ def evaluate(
         planted: Also test whether the attacks find adversarial inputs that are known to exist.
         task: What the labels and the outputs mean, and so what a wrong answer is: a plugin of your
             own, or `classes`, `several-labels`, `amounts` or `masks`, which the labels show.
-        tolerance: With amounts as labels, the largest error that still counts as right.
+        tolerance: With amounts as labels, the largest error that still counts as right. Without
+            it and without a threat, the measure is the mean absolute error.
         ignore_index: With masks as labels, the value of pixels that don't count, if not 255.
         input: For a model with several inputs, the position or key of the one to attack.
         batch_size: Samples per pass. The default suits the input's size.

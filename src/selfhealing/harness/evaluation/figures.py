@@ -1,7 +1,7 @@
 """The figures of a result, computed from its table of samples."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.tasks import Amounts, Masks
 from selfhealing.harness.core.stats import Comparison, Interval, Share
+from selfhealing.harness.evaluation.mean_error import MeanError
 
 STAGES = ("clean", "oblivious", "robust")
 EXTRAS = ("certified", "probabilistic", "worst_case")
@@ -20,8 +21,15 @@ UNDER_CORRUPTION = "under corruption"
 """What `robust` is called where no threat has an attacker."""
 
 
-def figure_name(measure: str, corrupted: bool) -> str:
-    """Return `robust` in words, such as "robust accuracy" or "accuracy under corruption"."""
+def judged_stage(threat: Mapping[str, Any]) -> str:
+    """Return the stage that verdicts and paired tests are about: `clean` if there is no threat."""
+    return "robust" if threat else "clean"
+
+
+def figure_name(measure: str, corrupted: bool, stage: str = "robust") -> str:
+    """Return a stage in words, such as "robust accuracy" or "accuracy under corruption"."""
+    if stage == "clean":
+        return measure
     return f"{measure} {UNDER_CORRUPTION}" if corrupted else f"robust {measure}"
 
 
@@ -31,9 +39,11 @@ class Figures:
 
     samples: pd.DataFrame
     criterion: Criterion
-    ordinary: Share | None = None
+    ordinary: Interval | None = None
     """The clean accuracy, where it was measured on other samples than these."""
     baseline: "Figures | None" = None
+    stage: str = "robust"
+    """The stage that is judged."""
 
     @cached_property
     def counted(self) -> pd.DataFrame:
@@ -49,7 +59,7 @@ class Figures:
     def on_rows(self, rows: "pd.Index[Any]") -> "Figures":
         """Return the figures of some of the samples, such as those of one class."""
         baseline = self.baseline and self.baseline.on_rows(rows)
-        return Figures(self.samples.loc[rows], self.criterion, baseline=baseline)
+        return Figures(self.samples.loc[rows], self.criterion, baseline=baseline, stage=self.stage)
 
     def column(self, name: str) -> Tensor:
         """Return a column's values for the samples that count."""
@@ -70,21 +80,37 @@ class Figures:
             return Share.of(self.column(name))
         return Share.resampled(self.statistic(name), len(self.samples))
 
+    @property
+    def is_error(self) -> bool:
+        """Whether the measure is an error in the labels' units, so that lower is better."""
+        return isinstance(self.criterion, MeanError)
+
+    @property
+    def judged(self) -> Interval:
+        """The figure at the stage that is judged."""
+        return self.clean if self.stage == "clean" else self.share("robust")
+
+    def in_words(self, value: float) -> str:
+        """Write one value of the measure."""
+        return f"{value:.3g}" if self.is_error else f"{value:.1%}"
+
     def optional_share(self, name: str) -> Share | None:
         """Return `share`, or None if the table has no such column."""
         return self.share(name) if name in self.samples else None
 
     @property
-    def clean(self) -> Share:
+    def clean(self) -> Interval:
+        if self.is_error:
+            return Interval.of_mean(self.column("clean"), 0)
         return self.ordinary or self.share("clean")
 
     @property
     def oblivious(self) -> Share | None:
-        return None if self.baseline is None else self.share("oblivious")
+        return self.share("oblivious") if self.baseline and self.stage == "robust" else None
 
     @property
-    def robust(self) -> Share:
-        return self.share("robust")
+    def robust(self) -> Share | None:
+        return self.share("robust") if self.stage == "robust" else None
 
     @property
     def extras(self) -> dict[str, Share]:
@@ -93,10 +119,19 @@ class Figures:
 
     @property
     def comparison(self) -> Comparison | None:
-        """McNemar's test of `robust`, where there is a baseline and samples are right or wrong."""
+        """McNemar's test against the baseline, if there is one and samples are right or wrong."""
         if self.baseline is None or not self.criterion.decisive:
             return None
-        return Comparison.of(self.baseline.column("robust"), self.column("robust"))
+        return Comparison.of(self.baseline.column(self.stage), self.column(self.stage))
+
+    @cached_property
+    def change(self) -> Interval | None:
+        """The judged figure less the baseline's, by a paired bootstrap, where McNemar's is none."""
+        if self.baseline is None or self.criterion.decisive:
+            return None
+        new, old = self.statistic(self.stage), self.baseline.statistic(self.stage)
+        change = Share.resampled(lambda rows: new(rows) - old(rows), len(self.samples))
+        return Interval(*astuple(change)) if self.is_error else change
 
     @cached_property
     def mean_error(self) -> dict[str, Interval] | None:

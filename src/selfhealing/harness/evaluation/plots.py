@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from selfhealing.harness.evaluation.breakdown import Part, lowest_first
+from selfhealing.harness.evaluation.breakdown import Part, judged, worst_first
 from selfhealing.harness.runs.pages.plots import (
     as_plain_text,
     elided,
@@ -24,21 +24,23 @@ _LONGEST_NAME = 24
 _BLUE, _RED = "#56a5d8", "#c0182b"
 
 
-def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: str) -> Figure:
-    """Plot, for each title, the parts with the lowest `robust`. Worsened ones always show.
+def breakdown_plot(
+    plots: Mapping[str, Sequence[Part]], kind: str, figure_name: str, errors: bool = False
+) -> Figure:
+    """Plot, for each title, the parts with the worst figures. Worsened ones always show.
 
-    `figure_name` is what the legend calls `robust`.
+    `figure_name` is what the legend calls those figures. They are shares, unless they are `errors`.
     """
     figure, all_axes = panels(len(plots))
     most = min(MOST_SHOWN, max(map(len, plots.values())))
     figure.set_figheight(figure.get_figheight() * max(0.7, 0.35 + most / 16))
     marks: dict[str, Artist] = {}
     for axes, (title, parts) in zip(all_axes, plots.items(), strict=True):
-        chosen = sorted(lowest_first(parts), key=lambda part: not part.get("worse"))[:MOST_SHOWN]
-        shown = lowest_first(chosen)
+        chosen = sorted(worst_first(parts, errors), key=lambda part: not part.get("worse"))
+        shown = worst_first(chosen[:MOST_SHOWN], errors)
         places = np.arange(len(shown))
         value, low, high = (
-            np.array([part["robust"][key] for part in shown]) for key in ("value", "low", "high")
+            np.array([judged(part)[key] for part in shown]) for key in ("value", "low", "high")
         )
         colours = [_RED if part.get("worse") else _BLUE for part in shown]
         axes.barh(
@@ -56,16 +58,16 @@ def breakdown_plot(plots: Mapping[str, Sequence[Part]], kind: str, figure_name: 
             ("clean", "clean", "ko"),
             ("baseline", f"baseline, {figure_name}", "C1D"),
         ):
-            if key in shown[0]:
+            if key in shown[0] and shown[0][key] is not judged(shown[0]):
                 values = [part[key]["value"] for part in shown]
                 marks[name] = axes.plot(values, places, style, markersize=4, clip_on=False)[0]
         axes.set_yticks(places, [elided(str(part[kind]), _LONGEST_NAME) for part in shown])
         some = f"{len(shown)} of {len(parts)}" if len(parts) > len(shown) else ""
-        axes.set(
-            xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6), ylabel=f"{kind} ({some})" if some else kind
-        )
+        axes.set(ylim=(len(shown) - 0.4, -0.6), ylabel=f"{kind} ({some})" if some else kind)
         axes.set_title(wrapped(title), fontsize=10)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        if not errors:
+            axes.set_xlim(0, 1)
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(marks.values(), marks, loc="outside upper center", ncols=2 * min(2, len(plots)))
     return as_plain_text(figure)
 

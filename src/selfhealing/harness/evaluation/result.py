@@ -16,7 +16,12 @@ from selfhealing.api.tasks import Classes
 from selfhealing.harness.core.stats import Comparison, Interval, Share
 from selfhealing.harness.evaluation.breakdown import as_frame, column_changes, parts_of, weak_spots
 from selfhealing.harness.evaluation.display import as_text, figure_rows
-from selfhealing.harness.evaluation.figures import UNDER_CORRUPTION, Figures, figure_name
+from selfhealing.harness.evaluation.figures import (
+    UNDER_CORRUPTION,
+    Figures,
+    figure_name,
+    judged_stage,
+)
 from selfhealing.harness.evaluation.verdict import overall_verdict
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.runs.pages.page import table_html
@@ -35,9 +40,10 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """Accuracy under one threat, or the `measure` that stands for it in another kind of task."""
+    """Accuracy under one threat or none, or the `measure` that stands for it in another task."""
 
     threat: Mapping[str, Any]
+    """Empty if nothing was attacked. `robust`, `oblivious` and `adversarial` are then None."""
     samples: pd.DataFrame
     """A row per sample, in the data's order."""
     worst: Samples
@@ -54,7 +60,7 @@ class Result:
     checked: str = ""
     """A sentence on how well the samples that survived were checked."""
     present: Callable[[Any], Any] = lambda inputs: inputs
-    ordinary: Share | None = None
+    ordinary: Interval | None = None
     """For a fixed set of adversarial inputs: the accuracy on the ordinary test set."""
     sets: Sequence[Mapping[str, Any]] = ()
     """For corrupted sets: the accuracy on each, with its `corruption` and `severity`."""
@@ -68,16 +74,17 @@ class Result:
     @cached_property
     def adversarial(self) -> Any:
         """The worst input found for each sample, in the form of the data."""
-        return self.present(self.worst.take()[0])
+        return self.present(self.worst.take()[0]) if self.threat else None
 
     @cached_property
     def _figures(self) -> Figures:
         baseline = self.baseline._figures if self.baseline else None
-        return Figures(self.samples, self.criterion, self.ordinary, baseline)
+        stage = judged_stage(self.threat)
+        return Figures(self.samples, self.criterion, self.ordinary, baseline, stage)
 
     @property
-    def clean(self) -> Share:
-        """Accuracy on unperturbed inputs."""
+    def clean(self) -> Interval:
+        """Accuracy on unperturbed inputs. For amounts without a tolerance, their mean error."""
         return self._figures.clean
 
     @property
@@ -86,7 +93,7 @@ class Result:
         return self._figures.oblivious
 
     @property
-    def robust(self) -> Share:
+    def robust(self) -> Share | None:
         """The share of samples that survived every attack."""
         return self._figures.robust
 
@@ -155,8 +162,9 @@ class Result:
         if not self._parts:
             raise InputError("there is nothing to plot without classes: evaluate with groups")
         kind = "group" if "group" in self._parts else "class"
-        name = UNDER_CORRUPTION if self.corrupted else "robust"
-        return breakdown_plot({threat_name(self.threat): self._parts[kind]}, kind, name)
+        name = UNDER_CORRUPTION if self.corrupted else "robust" if self.threat else self.measure
+        plots = {threat_name(self.threat): self._parts[kind]}
+        return breakdown_plot(plots, kind, name, self._figures.is_error)
 
     @property
     def changes(self) -> list[dict[str, Any]]:
@@ -170,8 +178,13 @@ class Result:
 
     @property
     def comparison(self) -> Comparison | None:
-        """The paired test of `robust`, with the defence against without."""
+        """The paired test against the baseline: of `robust` or, without a threat, of `clean`."""
         return self._figures.comparison
+
+    @property
+    def change(self) -> Interval | None:
+        """Where samples aren't simply right or wrong: that figure less the baseline's."""
+        return self._figures.change
 
     def curve(self, budgets: Sequence[float]) -> list[Share]:
         """Return the accuracy at each budget, from the least perturbation found for each sample."""
@@ -185,7 +198,7 @@ class Result:
         """Whether the defence helped, and the classes and groups in which the model is weakest."""
         overall = overall_verdict(
             self._figures,
-            figure_name(self.measure, self.corrupted),
+            figure_name(self.measure, self.corrupted, self._figures.stage),
             self.diagnostics,
             baseline_trusted=self.baseline is None or self.baseline.trusted,
             named_baseline=self.named_baseline,
@@ -193,7 +206,7 @@ class Result:
         sentences = [overall]
         if self.trusted:
             for kind, parts in self._parts.items():
-                sentences += weak_spots(parts, kind)
+                sentences += weak_spots(parts, kind, self._figures.is_error)
         return " ".join(sentences)
 
     def summary(self) -> dict[str, Any]:
@@ -203,10 +216,14 @@ class Result:
             "threat": dict(self.threat),
             "measure": self.measure,
             "clean": asdict(self.clean),
-            "oblivious": oblivious and asdict(oblivious),
-            "robust": asdict(self.robust),
-            **{name: asdict(share) for name, share in figures.extras.items()},
         }
+        if robust := self.robust:
+            summary |= {"oblivious": oblivious and asdict(oblivious), "robust": asdict(robust)}
+        elif self.baseline:
+            summary["baseline"] = asdict(self.baseline.clean)
+        if figures.is_error:
+            summary["error"] = summary["clean"]
+        summary |= {name: asdict(share) for name, share in figures.extras.items()}
         if second_name := self.criterion.second_measure:
             by_stage = {stage: asdict(value) for stage, value in figures.second_measure.items()}
             summary[second_name.lower().replace(" ", "_")] = by_stage
@@ -217,8 +234,9 @@ class Result:
             "verdict": self.verdict,
             "checked": self.checked,
         }
-        planted = self.planted
+        planted, change = self.planted, self.change
         optional = {
+            "change": change and asdict(change),
             "planted": planted and asdict(planted),
             "left_out": figures.left_out,
             **{f"by_{kind}": parts for kind, parts in self._parts.items()},

@@ -21,6 +21,16 @@ from selfhealing.harness.inputs.batches import batches
 from selfhealing.harness.inputs.threats import BoundsField, within
 
 Effort = Literal["quick", "standard", "thorough"]
+_OF_ATTACKS = (
+    "attacks",
+    "effort",
+    "curve",
+    "rho",
+    "planted",
+    "target",
+    "input",
+    "save_adversarial",
+)
 
 
 class Evaluation(Options):
@@ -84,6 +94,22 @@ def check_all_apply(options: Mapping[str, Any], threat: Any, target: Any) -> Non
     for key in unused:
         if options[key] not in (None, False, "standard"):
             raise InputError(f"{key} doesn't apply to {why}, under which nothing is searched")
+
+
+def attack_options(options: Mapping[str, Any]) -> list[str]:
+    """Return the names of the options that were given, and that only an attack has a use for."""
+    unset = {"effort": "standard"}
+    return [
+        key
+        for key in _OF_ATTACKS
+        if not _is_default(options.get(key, unset.get(key)), unset.get(key))
+    ]
+
+
+def refuse_attack_options(options: Mapping[str, Any]) -> None:
+    """Refuse those options, where there is no threat."""
+    if given := attack_options(options):
+        raise InputError(f"{given[0]} needs a threat: give eps, such as 8/255, or leave it out")
 
 
 def with_effort(attacks: Sequence[Any], option: str, value: Any) -> tuple[Any, ...]:

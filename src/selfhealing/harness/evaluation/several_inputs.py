@@ -14,16 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.registry.threats import threat_settings
+from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.modality import Modality, bounds_of
 from selfhealing.api.region import Region, WeightedRegion, per_sample
-from selfhealing.api.scores import placement
+from selfhealing.api.tensors import Tensors
 from selfhealing.api.threat import Bounds, Corruption, corrupt
+from selfhealing.harness.evaluation.by_row import MOST_ROWS, ByRow
 from selfhealing.harness.evaluation.settings import test_set
 from selfhealing.harness.inputs.threats import each_threat
-
-_MOST_ROWS = 2**24
-"""Larger row numbers don't fit in float32."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,6 @@ class SeveralInputs:
             raise unknown("input", attacked, map(str, parts))
         if len(lengths := {len(part) for part in parts.values()}) > 1:
             raise InputError(f"the inputs have different numbers of samples: {sorted(lengths)}")
-        if max(lengths) > _MOST_ROWS:
-            raise InputError(f"a model with several inputs takes at most {_MOST_ROWS:,} samples")
         tensors = {
             key: part if isinstance(part, Tensor) else torch.tensor(np.asarray(part))
             for key, part in parts.items()
@@ -61,7 +58,8 @@ class SeveralInputs:
     ) -> tuple[Modality, Any, Any]:
         """Return the modality, data and threat for inputs that carry their row numbers."""
         bounds = bounds_of(modality)
-        inputs, labels = test_set((self.inputs[self.attacked], self.labels), model, bounds)
+        attacked = self.inputs[self.attacked], self.labels
+        inputs, labels = test_set(attacked, self.adapter(model), bounds)
         numbers = per_sample(torch.arange(len(inputs)), inputs).expand_as(inputs[:, :1])
         data = torch.cat([inputs, numbers.to(inputs)], 1), labels
         return (
@@ -72,7 +70,8 @@ class SeveralInputs:
 
     def adapter(self, model: nn.Module) -> nn.Module:
         """Return `model` as a module of one packed input."""
-        return _Adapter(model, self)
+        rows = torch.arange(len(self.inputs[self.attacked]))
+        return ByRow(Samples(Tensors(self.inputs), rows, rows)).adapter(model, self.attacked)
 
     def unpacked(self, packed: Tensor) -> Tensor:
         """Return the attacked input without its row numbers."""
@@ -86,25 +85,6 @@ def _arrays_by_key(data: Any) -> Mapping[Any, Any]:
     if isinstance(parts, Mapping) and all(getattr(part, "ndim", 0) for part in parts.values()):
         return parts
     return {}
-
-
-class _Adapter(nn.Module):
-    def __init__(self, model: nn.Module, several: SeveralInputs) -> None:
-        super().__init__()
-        device, dtype = placement(model)
-        self.model, self.several, self.dtype = model, several, dtype
-        # The first weight decides the type of the inputs, and 16 bits can't hold a row number.
-        wide = torch.promote_types(dtype or torch.float32, torch.float32)
-        self.anchor = nn.Parameter(torch.zeros(0, device=device, dtype=wide), requires_grad=False)
-
-    def forward(self, packed: Tensor) -> Any:
-        rows = packed.detach()[:, -1].reshape(len(packed), -1)[:, 0].round().long()
-        parts = {}
-        for key, part in self.several.inputs.items():
-            part = packed[:, :-1] if key == self.several.attacked else part[rows.to(part.device)]
-            parts[key] = part.to(packed.device, self.dtype if part.is_floating_point() else None)
-        by_name = isinstance(self.several.attacked, str)
-        return self.model(**parts) if by_name else self.model(*parts.values())
 
 
 def _wrapped(bounds: Bounds, threat: Any) -> Any:
@@ -139,6 +119,6 @@ class _PackedThreat(_Packed):
             return torch.cat([full, torch.full_like(full[:1], last)])
 
         low, high = inner.bounds or (None, None)
-        bounds = inner.bounds and (extended(low, 0), extended(high, _MOST_ROWS))
+        bounds = inner.bounds and (extended(low, 0), extended(high, MOST_ROWS))
         weights = extended(inner.weights if isinstance(inner, WeightedRegion) else 1.0, 0)
         return WeightedRegion(packed, inner.norm, inner.radius, bounds, weights)

@@ -1,6 +1,7 @@
 """Tests of whether a model's scores depend on anything but the input."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,15 +13,20 @@ from selfhealing.api.modality import Finding
 from selfhealing.api.scores import placement
 from selfhealing.harness.evaluation.judge import rows_of
 
+_FOR_ATTACKS = {
+    "randomness": ", and attacks on tensors averaged their gradients (EOT)",
+    "batch-dependence": ", and an attacker who picks the batch can do better",
+    "stateful": ", and an attacker can steer that state",
+}
+"""The clause of each finding that says what it means for an attack."""
 RANDOM = Finding(
     "randomness",
-    "The model is random, so accuracy is its mean over fresh draws, and attacks on tensors "
-    "averaged their gradients (EOT).",
+    f"The model is random, so accuracy is its mean over fresh draws{_FOR_ATTACKS['randomness']}.",
 )
 _BATCH_DEPENDENT = Finding(
     "batch-dependence",
     "A sample's scores depend on its batch mates, so the figures hold only for these "
-    "batches, and an attacker who picks the batch can do better.",
+    f"batches{_FOR_ATTACKS['batch-dependence']}.",
     trusted=False,
 )
 _PROBED, _REPEATS = 24, 3
@@ -33,9 +39,15 @@ def stateful(names: list[str]) -> Finding:
     return Finding(
         "stateful",
         f"The model is stateful: it changes its {names[0]!r} when it is called in eval mode. The "
-        "figures hold only for this order of calls, and an attacker can steer that state.",
+        f"figures hold only for this order of calls{_FOR_ATTACKS['stateful']}.",
         trusted=False,
     )
+
+
+def without_attacks(finding: Finding) -> Finding:
+    """Return the finding as it stands where nothing was attacked."""
+    clause = _FOR_ATTACKS.get(finding.code, "")
+    return replace(finding, message=finding.message.replace(clause, ""))
 
 
 def instability(

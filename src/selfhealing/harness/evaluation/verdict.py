@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from selfhealing.api.modality import Finding
-from selfhealing.harness.core.stats import Share, p_text
+from selfhealing.harness.core.stats import p_text
 from selfhealing.harness.evaluation.figures import Figures
 
 _Outcome = Literal["helped", "made no significant difference", "hurt"]
@@ -18,12 +18,13 @@ def overall_verdict(
     baseline_trusted: bool,
     named_baseline: bool,
 ) -> str:
-    """State `robust`, which is called `figure`, and how it compares with any baseline's."""
-    robust, baseline = figures.robust, figures.baseline
+    """State the judged figure, which is called `figure`, and how it compares with a baseline's."""
+    judged, baseline = figures.judged, figures.baseline
+    value, worse = figures.in_words(judged.value), "above" if figures.is_error else "below"
     if doubts := [str(finding) for finding in findings if not finding.trusted]:
-        return f"No verdict: {figure} may be well below {robust.value:.1%}. {' '.join(doubts)}"
+        return f"No verdict: {figure} may be well {worse} {value}. {' '.join(doubts)}"
     if baseline is None:
-        return f"{figure[0].upper()}{figure[1:]} is {robust}."
+        return f"{figure[0].upper()}{figure[1:]} is {judged}."
     if named_baseline:
         subject, other = "The change from the baseline", "baseline"
     else:
@@ -32,25 +33,29 @@ def overall_verdict(
     # A baseline that is too high can only hide a gain, so a gain alone still stands.
     if not baseline_trusted and outcome != "helped":
         return (
-            f"No verdict: {figure} is {robust.value:.1%}, and the "
-            f"{other}'s may be well below {baseline.robust.value:.1%}."
+            f"No verdict: {figure} is {value}, and the "
+            f"{other}'s may be well {worse} {baseline.in_words(baseline.judged.value)}."
         )
     return f"{subject} {outcome}: {figure} {evidence}."
 
 
 def _paired_test(before: Figures, after: Figures) -> tuple[_Outcome, str]:
     """Return the outcome and its evidence: McNemar's test where it applies, or else a bootstrap."""
+    if change := after.change:
+        rose, fell = change.low > 0, change.high < 0
+        outcome = _outcome(significant=rose or fell, better=fell if after.is_error else rose)
+        return outcome, f"changed by {change} (paired bootstrap)"
     test = after.comparison
-    if test is None:
-        new, old = after.statistic("robust"), before.statistic("robust")
-        gain = Share.resampled(lambda rows: new(rows) - old(rows), len(after.samples))
-        outcome = _outcome(significant=gain.low > 0 or gain.high < 0, better=gain.low > 0)
-        return outcome, f"changed by {gain} (paired bootstrap)"
+    assert test is not None
     evidence = (
-        f"went from {before.robust.value:.1%} to {after.robust.value:.1%} (samples gained: "
-        f"{test.gained}, lost: {test.lost}; exact McNemar {p_text(test.p_value)}), and clean "
-        f"{after.criterion.measure} from {before.clean.value:.1%} to {after.clean.value:.1%}"
+        f"went from {before.judged.value:.1%} to {after.judged.value:.1%} (samples gained: "
+        f"{test.gained}, lost: {test.lost}; exact McNemar {p_text(test.p_value)})"
     )
+    if after.stage != "clean":
+        evidence += (
+            f", and clean {after.criterion.measure} from {before.clean.value:.1%} to "
+            f"{after.clean.value:.1%}"
+        )
     return _outcome(test.significant, better=test.gained > test.lost), evidence
 
 

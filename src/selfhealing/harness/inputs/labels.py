@@ -32,7 +32,8 @@ from torch import Tensor, nn
 from selfhealing._internal.models.prepared import config_of
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
-from selfhealing.api.labels import check_labels
+from selfhealing.api.labels import IGNORED, check_labels
+from selfhealing.api.tasks.classes import are_amounts
 from selfhealing.harness.core.stats import Comparison
 
 NEAR_CHANCE = 0.1
@@ -170,6 +171,17 @@ def _key(name: str) -> str:
     """Return what a name is matched by: for one such as `n01440764-tench`, its WordNet id."""
     wordnet_id = _WORDNET_ID.match(name.strip())
     return _normalised_name(wordnet_id[0] if wordnet_id else name)
+
+
+def shows_amounts(labels: Tensor, output: Tensor | None) -> bool:
+    """Return whether there is a label for each output, and the labels are no classes."""
+    if output is None or output[0].numel() != labels[0].numel():
+        return False
+    if labels.ndim == 2 and (labels >= 0).all() and ((labels.sum(1) - 1).abs() < 1e-3).all():
+        return False  # rows of probabilities are a classifier's soft labels
+    beyond_zero_and_one = (labels > 1) | ((labels < 0) & (labels != IGNORED))
+    are_counts = labels.ndim < 3 and bool(beyond_zero_and_one.any())
+    return are_amounts(labels) or are_counts
 
 
 def as_trained(samples: Samples, model: nn.Module) -> Samples:

@@ -41,7 +41,7 @@ from selfhealing._internal.tables.raw import RawTable
 from selfhealing.api.errors import InputError
 from selfhealing.api.table import ColumnThreat
 from selfhealing.api.threat import Ball, over_sample
-from selfhealing.harness.inputs.table_threats import by_column, for_frame
+from selfhealing.harness.inputs.table_threats import UNIT, by_column, for_frame
 from selfhealing.harness.inputs.texts import as_module
 from selfhealing.harness.inputs.threats import each_threat, parse_threat
 
@@ -61,10 +61,12 @@ class Arguments:
     classes: tuple[str, ...] = ()
     present: Callable[[Any], Any] | None = None
     """Turns a tensor of inputs back into the form of the data."""
+    regresses: bool = False
+    """Whether the model itself says that its outputs are amounts."""
 
 
 def as_tensors(arguments: Arguments, amounts: bool) -> Arguments:
-    """Make the model a module, and the data tensors. `amounts` says that there is a tolerance."""
+    """Make the model a module, and the data tensors. `amounts` says that the caller named those."""
     model, data = arguments.model, arguments.data
     paired = isinstance(data, tuple | list) and len(data) == 2
     inputs = data[0] if paired else None
@@ -118,12 +120,12 @@ def _with_class_numbers(
     """Number the labels by an estimator's classes. Refuse a tolerance that doesn't suit it."""
     classes = model.classes
     if classes is None:
-        if not amounts:
+        if not amounts and arguments.threat is not None:
             raise InputError(
                 f"{model.described} is a regressor: give tolerance, the largest error that still "
                 "counts as right"
             )
-        return arguments
+        return replace(arguments, regresses=True)
     if amounts:
         raise InputError(f"{model.described} is a classifier, and tolerance is for regressors")
     return _numbered(arguments, classes, "estimator", paired)
@@ -225,13 +227,14 @@ def _on_table(arguments: Arguments, table: RawTable) -> Arguments:
     threat, bounds = arguments.threat, arguments.bounds
     if threat is not None and table.named:
         threat, bounds = by_column(threat, bounds, table.encoding)
-    if threat is not None and table.gaps:
+    if table.gaps and (threat is not None or bounds is not UNIT):
         row = table.values[:1, : -len(table.gaps)]
 
         def padded(limits: Any, mark_limit: float) -> list[float]:
             return [*over_sample(limits, row, "a limit").tolist(), *[mark_limit] * len(table.gaps)]
 
-        threat = each_threat(partial(_sparing_gaps, padded), parse_threat(threat))
+        if threat is not None:
+            threat = each_threat(partial(_sparing_gaps, padded), parse_threat(threat))
         if bounds is not None and not isinstance(bounds, Mapping):
             bounds = padded(bounds[0], 0), padded(bounds[1], 1)
     return replace(arguments, threat=threat, bounds=bounds, present=present)

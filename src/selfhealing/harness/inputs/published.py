@@ -22,24 +22,25 @@ number, or one for each channel or feature. Fractions such as `"125.3/255"` are 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import Dataset as TorchDataset
 
 from selfhealing._internal.models.prepared import Conventions, Geometry, preparation_of
 from selfhealing._internal.models.scorer import Scorer
-from selfhealing._internal.registry.lookup import build
+from selfhealing._internal.registry.lookup import build, describe
 from selfhealing._internal.torch.state import seeded, set_mode
-from selfhealing.api.data import Dataset, MaybeUnlabelled, PictureRows, Rows, Samples, Splits
+from selfhealing.api.data import Dataset, PictureRows, Rows, Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import parse
 from selfhealing.api.scores import placement
 from selfhealing.harness.core.guard import frozen, restored
+from selfhealing.harness.inputs import sources
 from selfhealing.harness.inputs.labels import output_columns
-from selfhealing.harness.inputs.shorthands import data_table, model_table
+from selfhealing.harness.inputs.shorthands import model_table
+from selfhealing.harness.inputs.sources import Source
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import within
 
@@ -83,52 +84,50 @@ def pretrained(model: nn.Module | str | PathLike[str], **options: Any) -> nn.Mod
     return loaded
 
 
-def read_for(model: nn.Module, data: str | PathLike[str]) -> Splits:
+def read_for(model: nn.Module, data: Source) -> Splits:
     """Read the data set of that name or at that path, in the form that `model` takes."""
-    source = build("dataset", data_table(fspath(data)), Dataset)
-    return matched(source.load(), model, training=False)
+    return matched(sources.dataset_of(data).load(), model, training=False)
 
 
-def read_to_fit(model: nn.Module, data: str | PathLike[str]) -> "Samples | TorchDataset[Tensor]":
-    """Return the training part of that data set or, if it has no labels, all its inputs."""
-    source = build("dataset", data_table(fspath(data)), Dataset)
-    samples = _unlabelled(source)
-    if samples:
-        return _WithoutLabels(with_geometry(samples, model))
-    return matched(source.load(), model, training=False).train
+def read_to_test(model: nn.Module, data: Source, whole: bool) -> tuple[Any, Sequence[str]]:
+    """Return the test part of a data set as `model` takes it, and the names of its classes.
+
+    With `whole`, data that came without parts is all for testing.
+    """
+    dataset = sources.dataset_of(data)
+    measured = sources.measured(dataset)
+    splits = measured or read_for(model, dataset)
+    test = (whole and splits.undivided) or splits.test
+    if measured:
+        return with_geometry(test, model).take(), ()
+    return test, splits.classes
 
 
-def read_shifted(model: nn.Module, data: str | PathLike[str], shape: Sequence[int]) -> Samples:
-    """Return the test part of that data set, or all of it. Its labels, if any, mean nothing.
+def read_to_fit(model: nn.Module, data: Source) -> Any:
+    """Return the training part of a data set or, if it has no labels, all its inputs."""
+    dataset = sources.dataset_of(data)
+    if samples := sources.unlabelled(dataset):
+        return sources.without_labels(with_geometry(samples, model))
+    if splits := sources.measured(dataset):
+        return with_geometry(splits.train, model).take()
+    return read_for(model, dataset).train
+
+
+def read_shifted(model: nn.Module, data: Source, shape: Sequence[int]) -> Samples:
+    """Return the test part of a data set, or all of it. Its labels, if any, mean nothing.
 
     A folder's pictures are scaled and cropped to `shape`, unless the model has its own way.
     """
-    table = data_table(fspath(data))
+    dataset = sources.dataset_of(data)
+    table = describe("dataset", dataset)
     pictures = table["name"] == "images" and len(shape) == 3 and shape[0] in (1, 3)
     if pictures and not preparation_of(model).geometry:
         table |= {"size": tuple(shape[1:]), "colour": "rgb" if shape[0] == 3 else "grey"}
-    source = build("dataset", table, Dataset)
-    samples = _unlabelled(source)
-    if not samples:
-        splits = source.load()
+        dataset = build("dataset", table, Dataset)
+    if not (samples := sources.unlabelled(dataset)):
+        splits = sources.measured(dataset) or dataset.load()
         samples = splits.undivided or splits.test
     return with_geometry(samples, model)
-
-
-def _unlabelled(source: Dataset) -> Samples | None:
-    """Return all the samples of a data set, if it has no labels."""
-    return source.unlabelled() if isinstance(source, MaybeUnlabelled) else None
-
-
-class _WithoutLabels(TorchDataset[Tensor]):
-    def __init__(self, samples: Samples) -> None:
-        self.samples = samples
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, row: int) -> Tensor:
-        return cast(Tensor, self.samples.take(slice(row, row + 1))[0][0])
 
 
 def with_geometry(samples: Samples, model: nn.Module) -> Samples:
@@ -136,6 +135,8 @@ def with_geometry(samples: Samples, model: nn.Module) -> Samples:
     preparation = preparation_of(model)
     if not preparation.geometry:
         return samples
+    if samples.is_ragged:
+        raise InputError("the model resizes pictures: give them as picture files, or at one size")
     return replace(samples, source=_resized(samples, preparation.geometry, preparation.shape))
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from itertools import islice
+from pathlib import Path, PurePath
 from typing import Any
 
 from selfhealing._internal.models.prepared import Conventions
@@ -10,8 +11,14 @@ from selfhealing._internal.registry.lookup import installed
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Options, user_path
 
-_READERS = {".npz": "arrays", ".safetensors": "arrays", ".jsonl": "texts", ".ndjson": "texts"}
+_READERS = dict.fromkeys((".npz", ".npy", ".safetensors"), "arrays")
+_READERS |= dict.fromkeys((".jsonl", ".ndjson"), "texts")
 """The data set plugin that reads each kind of file."""
+_FOLDER_READERS = {".wav": "sample-files", ".npy": "sample-files", ".txt": "text-files"}
+"""The plugin that reads a folder of such files. Other folders are taken to hold pictures."""
+_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+_FOLDER_DEPTH, _FILES_SEEN = 3, 2000
+"""A folder's kind is told from so many files, down to those in train/CLASS/."""
 _OF_ROWS = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 """The files of rows, which may hold texts or a table."""
 
@@ -77,7 +84,19 @@ def data_table(spec: Any, rows: str = "texts") -> dict[str, Any]:
             table = {"path": table.pop("name"), **table}
     if "name" not in table and "path" in table:
         path = PurePath(str(table["path"]))
-        folder = "idx" if any(user_path(path).glob("*idx3-ubyte*")) else "images"
         readers = _READERS | dict.fromkeys(_OF_ROWS, rows)
-        table["name"] = readers.get(path.suffix.lower(), folder)
+        table["name"] = readers.get(path.suffix.lower()) or _folder_reader(user_path(path))
     return table
+
+
+def _folder_reader(folder: Path) -> str:
+    """Name the plugin that reads `folder`. Texts beside other samples are only notes on them."""
+    if any(folder.glob("*idx3-ubyte*")):
+        return "idx"
+    suffixes: set[str] = set()
+    for depth in range(_FOLDER_DEPTH):
+        files = islice(folder.glob("*/" * depth + "[!.]*"), _FILES_SEEN)
+        suffixes |= {file.suffix.lower() for file in files}
+    if suffixes.intersection(_PICTURES):
+        return "images"
+    return next((name for end, name in _FOLDER_READERS.items() if end in suffixes), "images")

@@ -32,19 +32,25 @@ from torch import Tensor
 
 from selfhealing._internal.registry.corruptions import as_corruption
 from selfhealing._internal.registry.lookup import build, installed
-from selfhealing._internal.registry.threats import Union, WithTarget, members
+from selfhealing._internal.registry.threats import Union, WithTarget, members, threat_settings
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import parse
 from selfhealing.api.region import clipped
 from selfhealing.api.threat import Ball, Bounds, Limits, edges
 from selfhealing.harness.core.paths import short_paths
 
+NO_THREAT = "no threat"
 _KINDS = ("threat", "corruption")
 """The kinds of plugin that a threat's name is looked up in, in order."""
 _UNNAMED = ("target", "bounds", "channels")
 """The settings that a threat's name doesn't list with the others."""
 _RESIZING_ERROR = 1e-5
 """How far outside the bounds, as a share of their range, a value is put down to rounding."""
+
+
+def settings_of(threat: Any) -> dict[str, Any]:
+    """Return the threat as results have it. They are empty if there is none."""
+    return {} if threat is None else threat_settings(threat)
 
 
 def aimed(threat: Any, target: Any) -> Any:
@@ -107,6 +113,8 @@ def parse_threat(spec: Any) -> Any:
 
 def threat_name(settings: Mapping[str, Any]) -> str:
     """Name a threat in a few words, such as "linf 8/255", "blur 1.5" or "l2 0.5 to class 3"."""
+    if not settings:
+        return NO_THREAT
     words = [_shown(value) for key, value in settings.items() if key not in _UNNAMED]
     if "label" in settings:
         words = [str(settings["label"])]

@@ -1,11 +1,12 @@
 """The report's figures by class or group, by a table's column and by corruption."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from statistics import fmean
 from typing import Any
 
 from selfhealing.harness.core.stats import Share
-from selfhealing.harness.evaluation.breakdown import PARTS, lowest_first
+from selfhealing.harness.evaluation.breakdown import PARTS, judged, worst_first
 from selfhealing.harness.evaluation.figures import figure_name
 from selfhealing.harness.evaluation.plots import breakdown_plot, corruption_plot
 from selfhealing.harness.inputs.threats import threat_name
@@ -18,8 +19,10 @@ _MOST_PLOTS = 4
 
 
 def breakdowns(rows: Sequence[Row], title: Callable[[Row], str]) -> Iterator[Section]:
-    for kind in PARTS:
-        if split := {title(row): row for row in rows if len(row.get(f"by_{kind}", ())) > 1}:
+    # Rows with and without a threat show different figures, so they never share a plot.
+    alike = [[row for row in rows if bool(row["threat"]) == wanted] for wanted in (True, False)]
+    for kind, some in product(PARTS, alike):
+        if split := {title(row): row for row in some if len(row.get(f"by_{kind}", ())) > 1}:
             yield _by_part(split, kind)
     if tables := [_changes(row, title(row)) for row in rows if "changes" in row]:
         text = "How the samples that were broken changed, in each column's own units. The judge "
@@ -37,22 +40,23 @@ def _by_part(rows: Mapping[str, Row], kind: str) -> Section:
     """A defence's plot shows the undefended model too. Rows with worsened parts come first."""
     split = {name: row[f"by_{kind}"] for name, row in rows.items()}
     plotted = [name for name, row in rows.items() if row["defence"] != UNDEFENDED] or list(rows)
-    plotted.sort(key=lambda name: rows[name]["robust"]["value"])
+    plotted.sort(key=lambda name: judged(rows[name])["value"])
     plotted.sort(key=lambda name: not any(each.get("worse") for each in split[name]))
     numbers = number_names(rows.values())
     shown = {name: split[name] for name in plotted[:_MOST_PLOTS]}
-    plot = breakdown_plot(shown, kind, numbers["robust"])
-    figure = figure_name("accuracy", without_attacker(rows.values()))
+    stage = "robust" if "robust" in numbers else "clean"
+    plot = breakdown_plot(shown, kind, numbers[stage])
+    figure = figure_name("accuracy", without_attacker(rows.values()), stage)
     caption = f"{figure.capitalize()}, the lowest first, with its 95% interval."
     caption += f" These are the weakest {_MOST_PLOTS} of {len(plotted)} rows." * (
         len(plotted) > _MOST_PLOTS
     )
     tables = []
     for name in rows:
-        parts = lowest_first(split[name])
+        parts = worst_first(split[name])
         keys = [key for key in numbers if key in parts[0]]
         cells = [
-            [str(each[kind]), str(each["robust"]["n"]), *(str(Share(**each[k])) for k in keys)]
+            [str(each[kind]), str(judged(each)["n"]), *(str(Share(**each[k])) for k in keys)]
             for each in parts
         ]
         header = [kind, "samples", *(numbers[key] for key in keys)]

@@ -16,7 +16,7 @@ _EXAMPLES = 8
 
 def examples(model: nn.Module, test: Samples, result: Result) -> dict[str, Tensor]:
     """Pick a few failures across the classes: clean, attacked and, if healed, after control."""
-    if not (result.criterion.decisive and _holds_pictures(test)):
+    if not (result.threat and result.criterion.decisive and _holds_pictures(test)):
         return {}
     if not len(rows := _failures(result.samples)):
         return {}

@@ -28,11 +28,12 @@ from selfhealing.api.hooks import PROJECT
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.text import TextModel
-from selfhealing.harness.evaluation.settings import Evaluation
+from selfhealing.harness.evaluation.settings import Evaluation, refuse_attack_options
 from selfhealing.harness.healing.healer import healer_of
 from selfhealing.harness.healing.presets import with_preset
 from selfhealing.harness.inputs.shorthands import data_table, model_table
 from selfhealing.harness.robustness.baselines import Baseline
+from selfhealing.harness.robustness.saved import Saved
 from selfhealing.harness.runs.kinds import Experiment
 from selfhealing.harness.runs.sweep import flattened, settings
 
@@ -62,29 +63,17 @@ def _file(title: str) -> str:
 
 
 def modality_of(data: object) -> type[Modality]:
-    """Return the modality that reads an experiment on the data set plugin `data`."""
-    return _modality_of_class(type(data))
+    """Return the modality that reads an experiment on the data set plugin `data`.
 
-
-def _modality_of_class(dataset: type) -> type[Modality]:
-    """Ask each modality. One whose extra is missing is asked too, so that errors name the extra."""
+    One whose extra is missing is asked too, so that errors name the extra.
+    """
     entries = installed().entries["modality"]
     chosen = entries["tensors"]
     for entry in entries.values():
         with suppress(InputError):  # one that is broken stops no other
-            if entry.imported().accepts_dataset(dataset):
+            if entry.imported().accepts_dataset(type(data)):
                 chosen = entry
     return cast(type[Modality], chosen.imported())
-
-
-def has_default_threats(settings: Mapping[str, Any]) -> bool:
-    """Say whether an experiment with these unchecked keys may leave out its threats."""
-    try:
-        name = str(data_table(_with_reader(settings).get("data")).get("name"))
-        dataset = installed().find("dataset", name).load()
-    except ValueError:  # which the schema reports, with its key
-        return False
-    return isinstance(dataset, type) and bool(_modality_of_class(dataset).default_threats)
 
 
 def _with_reader(settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -116,9 +105,11 @@ def _threat(spec: Any, info: ValidationInfo) -> Any:
     return modality_of(info.data.get("data")).experiment_threat(spec)
 
 
-def _defence(spec: Any, info: ValidationInfo) -> Defence | Baseline:
-    if isinstance(spec, Defence):
+def _defence(spec: Any, info: ValidationInfo) -> Defence | Baseline | Saved:
+    if isinstance(spec, Defence | Saved):
         return spec
+    if isinstance(spec, Mapping) and "saved" in spec:
+        return Saved.model_validate(spec)
     modality = modality_of(info.data.get("data"))()
     if (baseline := Baseline.read(spec)) is None:
         return Defence.model_validate(healer_of(modality).completed(with_preset(spec)))
@@ -130,7 +121,7 @@ def _defence(spec: Any, info: ValidationInfo) -> Defence | Baseline:
     return baseline
 
 
-def _defence_table(defence: Defence | Baseline) -> dict[str, Any]:
+def _defence_table(defence: Defence | Baseline | Saved) -> dict[str, Any]:
     return defence.table if isinstance(defence, Baseline) else defence.model_dump(mode="json")
 
 
@@ -147,14 +138,18 @@ class Robustness(Evaluation, Experiment):
     ] = None
     """The "default" is `erm` for a model of tensors without weights, and none otherwise."""
     defences: tuple[
-        Annotated[Defence | Baseline, PlainValidator(_defence), PlainSerializer(_defence_table)],
+        Annotated[
+            Defence | Baseline | Saved, PlainValidator(_defence), PlainSerializer(_defence_table)
+        ],
         ...,
     ] = cast(Any, ({},))
-    """Each is a table of `heal`'s settings, or a defence plugin's name or table."""
+    """Each is a table of `heal`'s settings, a defence plugin's name or table, or a saved
+    controller as `{ saved = "FILE" }`."""
     threats: tuple[
         Annotated[Any, PlainValidator(_threat), PlainSerializer(threat_settings)], ...
-    ] = Field(default=cast(Any, None), min_length=1)
-    """The threats to test under. With several, a further row counts what survives them all."""
+    ] = Field(default=cast(Any, None))
+    """The threats to test under. With several, a further row counts what survives them all. With
+    an empty list nothing is attacked, and the data is scored as it is."""
     target: int | str | tuple[int, ...] | None = None
     """The class that attackers must reach, by number or name, or one for each test sample."""
     fit_samples: PositiveInt | None = None
@@ -179,6 +174,16 @@ class Robustness(Evaluation, Experiment):
     def variants(self) -> list[tuple[str, dict[str, Any], Any]]:
         """The label, swept values and experiment of each setting."""
         return self._variants or [("", {}, self)]
+
+    @property
+    def fits_defences(self) -> bool:
+        """Whether any defence is still to be fitted on the training data."""
+        return not all(isinstance(defence, Saved) for defence in self.defences)
+
+    @property
+    def may_test_on_all(self) -> bool:
+        """Whether no defence was or will be fitted on any of the data."""
+        return all(isinstance(defence, Saved) and defence.new_data for defence in self.defences)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -205,9 +210,11 @@ class Robustness(Evaluation, Experiment):
     @model_validator(mode="after")
     def _consistent(self) -> "Robustness":
         modality_of(self.data).check_experiment(self)
+        if not self.threats:
+            refuse_attack_options(dict(self))
         files = [_file(defence.title) for defence in self.defences]
         for defence in self.defences:
             if files.count(_file(title := defence.title)) > 1 or title == UNDEFENDED:
-                key = "label" if isinstance(defence, Baseline) else "name"
+                key = "name" if isinstance(defence, Defence) else "label"
                 raise InputError(f"the defence name {title!r} is taken: give each a `{key}`")
         return self

@@ -18,12 +18,25 @@ NUMBERS = {"clean": "#9aa3b2", "oblivious": "#e69f00", "robust": "#0072b2"}
 
 
 def without_attacker(rows: Iterable[Row]) -> bool:
-    """Whether every row's threat is a corruption."""
-    return all(row["corrupted"] for row in rows)
+    """Whether every threat of the rows is a corruption."""
+    return all(row["corrupted"] for row in rows if row["threat"])
+
+
+def without_threat(rows: Iterable[Row]) -> bool:
+    """Whether the data was only scored as it is."""
+    return not any(row["threat"] for row in rows)
+
+
+def is_error(row: Row) -> bool:
+    """Whether the row's figures are errors in the labels' units, and no shares."""
+    return "error" in row
 
 
 def number_names(rows: Iterable[Row]) -> dict[str, str]:
     """Return what to call each number that is shown. Under corruption, two of them are one."""
+    rows = list(rows)
+    if without_threat(rows):
+        return {"clean": rows[0]["measure"]}
     if without_attacker(rows):
         return {"clean": "clean", "robust": UNDER_CORRUPTION}
     return {number: number for number in NUMBERS}
@@ -46,18 +59,23 @@ def three_numbers(rows: Sequence[Row]) -> Figure:
         key: name for key, name in number_names(rows).items() if defended or key != "oblivious"
     }
     for axes, group in groups:
-        for offset, (number, name) in enumerate(shown.items()):
+        measured = {number: name for number, name in shown.items() if number in group[0]}
+        for offset, (number, name) in enumerate(measured.items()):
             value, low, high = (
                 np.array([r[number][k] for r in group]) for k in ("value", "low", "high")
             )
-            places = np.arange(len(group)) + 0.27 * (offset - (len(shown) - 1) / 2)
+            places = np.arange(len(group)) + 0.27 * (offset - (len(measured) - 1) / 2)
             errors = [value - low, high - value]
             axes.barh(places, value, 0.25, xerr=errors, color=NUMBERS[number], label=name)
         axes.set_yticks(range(len(group)), [wrapped(row["name"], 24) for row in group])
-        axes.set(xlim=(0, 1), xlabel=group[0]["measure"])
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_xlabel(group[0]["measure"])
+        if not is_error(group[0]):
+            axes.set_xlim(0, 1)
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.invert_yaxis()
-    figure.legend(*groups[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    if len(shown) > 1:
+        fullest = max((axes for axes, _ in groups), key=lambda axes: len(axes.containers))
+        figure.legend(*fullest.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
@@ -122,6 +140,8 @@ def sweep(rows: Sequence[Row]) -> Figure:
         for who, style in {UNDEFENDED: "--", defence: "o-"}.items():
             along = series[who, threat]
             for number, name in number_names(rows).items():
+                if number not in along[0]:
+                    continue
                 points = sorted((row["sweep"][key], row[number]["value"]) for row in along)
                 each.plot(
                     *zip(*points, strict=True),

@@ -19,13 +19,14 @@ def heading(experiment: Any, subject: Subject) -> dict[str, str]:
         model += f", trained here by {trainer}"
     first = subject.test.take(slice(1))[0]
     size = f" of shape {'×'.join(map(str, first.shape[1:]))}" if isinstance(first, Tensor) else ""
+    size = " of different sizes" if subject.test.is_ragged else size
     data = f"{_named(describe('dataset', experiment.data))}, {len(subject.test):,} samples{size}"
     return {"Model": model, "Data": data, "Attacks": subject.loaded.attacks}
 
 
 def applicable(about: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Return a run's headings, without that of the attacks if no row's threat has an attacker."""
-    attacked = not all(row["corrupted"] for row in rows)
+    attacked = any(row["threat"] and not row["corrupted"] for row in rows)
     return {key: each for key, each in about.items() if attacked or key != "Attacks"}
 
 

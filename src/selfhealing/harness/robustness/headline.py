@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from selfhealing.harness.core.stats import Share
-from selfhealing.harness.evaluation.breakdown import PARTS, weak_spots
-from selfhealing.harness.evaluation.figures import EXTRAS, figure_name
+from selfhealing.harness.core.stats import Interval, Share
+from selfhealing.harness.evaluation.breakdown import PARTS, judged, weak_spots
+from selfhealing.harness.evaluation.figures import EXTRAS, figure_name, judged_stage
 from selfhealing.harness.evaluation.result import SETS_NOTE
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
-from selfhealing.harness.robustness.figures import Row, number_names, without_attacker
+from selfhealing.harness.robustness.figures import Row, is_error, number_names, without_attacker
 from selfhealing.harness.robustness.heading import applicable
 from selfhealing.harness.robustness.stored import rows_of
 from selfhealing.harness.runs.folder import StoredRun
@@ -34,19 +34,29 @@ def who(row: Row, defended: bool = True) -> str:
     return f"{row['defence']} ({row['setting']})" if "setting" in row else str(row["defence"])
 
 
+def with_threat(name: str, row: Row) -> str:
+    return f"{name}, {threat_name(row['threat'])}" if row["threat"] else name
+
+
 def title(row: Row, defended: bool = True) -> str:
-    named = [who(row, defended)] if defended or "setting" in row else []
-    return ", ".join([*named, threat_name(row["threat"])])
+    if defended or "setting" in row or not row["threat"]:
+        return with_threat(who(row, defended), row)
+    return threat_name(row["threat"])
+
+
+def _judged_value(row: Row) -> str:
+    return format(judged(row)["value"], ".3g" if is_error(row) else ".1%")
 
 
 def _cells(row: Row, numbers: Mapping[str, str]) -> dict[str, str]:
     setting = "model" if row.get("sweep", {}).keys() == {"model"} else "setting"
     cells = {setting: row.get("setting", ""), "defence": row["defence"]}
-    cells["threat"] = threat_name(row["threat"])
+    cells["threat"] = threat_name(row["threat"]) if row["threat"] else ""
     for key, name in {**numbers, **{key: key.replace("_", " ") for key in EXTRAS}}.items():
-        cells[name] = str(Share(**row[key])) if key in row else ""
+        cells[name] = str((Interval if is_error(row) else Share)(**row[key])) if key in row else ""
     if not row["trusted"]:
-        cells[numbers["robust"]] = f"≤ {row['robust']['value']:.1%}, not trusted"
+        limit = f"{'≥' if is_error(row) else '≤'} {_judged_value(row)}"
+        cells[numbers[judged_stage(row["threat"])]] = f"{limit}, not trusted"
     cells["planted found"] = str(Share(**row["planted"])) if "planted" in row else ""
     cells["overhead"] = f"{row['overhead']:.2f}×"
     return {**cells, "paper: clean, oblivious": ", ".join(row.get("published", ()))}
@@ -80,9 +90,9 @@ def _summary(rows: Sequence[Row], defended: bool) -> Iterator[str]:
             yield f"{words} in {len(alike)} of {len(rows)} rows: {_some(alike, defended)}."
     trusted = [row for row in rows if row["trusted"]]
     if trusted:
-        low, high = (pick(trusted, key=lambda row: row["robust"]["value"]) for pick in (min, max))
-        ends = (f"{row['robust']['value']:.1%} ({title(row, defended)})" for row in (low, high))
-        figure = figure_name(low["measure"], without_attacker(trusted))
+        low, high = (pick(trusted, key=lambda row: judged(row)["value"]) for pick in (min, max))
+        ends = (f"{_judged_value(row)} ({title(row, defended)})" for row in (low, high))
+        figure = figure_name(low["measure"], without_attacker(trusted), judged_stage(low["threat"]))
         yield f"{figure[0].upper()}{figure[1:]} runs from {' to '.join(ends)}."
         worse = [
             r for r in trusted if any(p.get("worse") for k in PARTS for p in r.get(f"by_{k}", ()))
@@ -97,16 +107,16 @@ def _summary(rows: Sequence[Row], defended: bool) -> Iterator[str]:
 def table(run: StoredRun) -> Table:
     rows = rows_of(run)
     defended = has_defences(rows)
-    judged = [r for r in rows if not defended or r["defence"] != UNDEFENDED or not r["trusted"]]
-    verdicts = [f"{title(row, defended)}: {row['verdict']}" for row in judged]
+    stated = [r for r in rows if not defended or r["defence"] != UNDEFENDED or not r["trusted"]]
+    verdicts = [f"{title(row, defended)}: {row['verdict']}" for row in stated]
     details = [
         f"{title(row, defended)}: {row['checked']}"
         for row in rows
         if row.get("checked") and "union" not in row["threat"]
     ]
     noted: dict[str, list[Row]] = {}
-    if len(judged) > _MOST_VERDICTS:
-        details, verdicts = verdicts + details, list(_summary(judged, defended))
+    if len(stated) > _MOST_VERDICTS:
+        details, verdicts = verdicts + details, list(_summary(stated, defended))
         for row in (row for row in rows if not row["trusted"]):
             noted.setdefault(row["verdict"], []).append(row)
     for row in rows:

@@ -13,7 +13,7 @@ from selfhealing.harness.robustness.experiment import (
 )
 from selfhealing.harness.robustness.figures import Row
 from selfhealing.harness.robustness.gallery import gallery
-from selfhealing.harness.robustness.headline import has_defences, table, title, who
+from selfhealing.harness.robustness.headline import has_defences, table, title, who, with_threat
 from selfhealing.harness.robustness.outputs import EXAMPLES
 from selfhealing.harness.robustness.passages import passage
 from selfhealing.harness.robustness.run import run_robustness
@@ -35,6 +35,8 @@ _OVER_SETS = "Over corrupted sets it is the mean plain accuracy."
 
 def _meaning(rows: Sequence[Row], defended: bool) -> tuple[str, str]:
     """Return the title of the first section, and the text that says what its numbers are."""
+    if figures.without_threat(rows):
+        return rows[0]["measure"].capitalize(), "The data was scored as it is, with no threat."
     sets = [_OVER_SETS] if any("sets" in row for row in rows) else []
     if figures.without_attacker(rows):
         drawn = not all("sets" in row for row in rows)
@@ -53,9 +55,11 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
         for run in runs
         for row in stored.rows_of(run)
     ]
-    bars = picture(figures.three_numbers(rows), "Bars show accuracy, and lines its 95% interval.")
+    bars = picture(
+        figures.three_numbers(rows), f"Bars show {rows[0]['measure']}, and lines its 95% interval."
+    )
     found = [Section(*_meaning(rows, defended), pictures=[bars])]
-    found += breakdowns(rows, lambda row: f"{row['name']}, {threat_name(row['threat'])}")
+    found += breakdowns(rows, lambda row: with_threat(row["name"], row))
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
         text = (
             "Inputs that the model got right and then wrong, with its answers above them. The "
@@ -106,13 +110,15 @@ def _predictions(rows: Sequence[Row]) -> list[Table]:
 
 
 def _overviews(rows: Sequence[Row]) -> Iterator[Section]:
+    threatened = [row for row in rows if row["threat"]]
     if (
         has_defences(rows)
-        and len({threat_name(row["threat"]) for row in rows}) > 1
+        and len({threat_name(row["threat"]) for row in threatened}) > 1
         and len({row["name"] for row in rows}) <= 8
     ):
         caption = "Clean accuracy, and accuracy under each threat."
-        yield Section("All threats at once", pictures=[picture(figures.radar(rows), caption)])
+        radar = picture(figures.radar(threatened), caption)
+        yield Section("All threats at once", pictures=[radar])
     swept = {(key, type(value)) for row in rows for key, value in row.get("sweep", {}).items()}
     if len({key for key, _ in swept}) == 1 and all(kind in (int, float) for _, kind in swept):
         along = [row for row in rows if "sweep" in row]

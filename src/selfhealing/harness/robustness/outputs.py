@@ -80,9 +80,10 @@ class Outputs:
     ) -> dict[str, Any]:
         """Add the row of the model at `place` under the threat number `threat`, and return it."""
         row = {**setting.keys, "defence": defence, **result.summary(), "overhead": overhead}
-        row["oblivious"] = row["oblivious"] or row["robust"]
+        if result.threat:
+            row["oblivious"] = row["oblivious"] or row["robust"]
         printed = setting.experiment.published.get(row.get("setting", ""), [])
-        if threat is not None and len(printed) == len(setting.experiment.threats) + 1:
+        if threat is not None and threat + 1 < len(printed) == len(setting.experiment.threats) + 1:
             cells = [printed[column].split("/") for column in (0, threat + 1)]
             if all(place < len(cell) for cell in cells):
                 row["published"] = [cell[place].strip() for cell in cells]

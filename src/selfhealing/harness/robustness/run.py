@@ -13,9 +13,10 @@ from selfhealing._internal.registry.threats import Union, from_test, members
 from selfhealing.api.modality import bounds_of
 from selfhealing.harness.core.storage import Record, Store
 from selfhealing.harness.evaluation.assessment import AllStarted, Assessment, Candidate
+from selfhealing.harness.evaluation.by_row import ByRow
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.worst import worst_case
-from selfhealing.harness.healing.files import from_record, to_record
+from selfhealing.harness.healing.files import from_record, load, to_record
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.threats import aimed
 from selfhealing.harness.robustness.adversarial import save_adversarial
@@ -24,6 +25,7 @@ from selfhealing.harness.robustness.examples import examples
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.robustness.heading import heading
 from selfhealing.harness.robustness.outputs import ADVERSARIAL, Outputs, Setting, fingerprints
+from selfhealing.harness.robustness.saved import Saved
 from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.training.checkpoints import checkpointing
@@ -58,14 +60,21 @@ class _Study:
         modality, classes = subject.modality, subject.classes
         fixed = (modality.fixed_set(subject.model, each, classes) for each in experiment.threats)
         self.fixed = [subject.drawn(each) if each else None for each in fixed]
+        if not experiment.threats:
+            self.threats, self.fixed = [None], [None]
         self.assessments = [
             Assessment(modality, own[0], threat, experiment.seed, classes, subject.test)
             if own
             else Assessment(modality, subject.test, threat, experiment.seed, classes)
             for threat, own in zip(self.threats, self.fixed, strict=True)
         ]
+        by_row = ByRow(subject.test) if subject.test.is_ragged and not experiment.threats else None
+        if by_row:
+            modality = by_row.suited(modality)
+            rows = modality.read(by_row.data, subject.model)
+            self.assessments = [Assessment(modality, rows, None, experiment.seed, classes)]
         for assessment in self.assessments:
-            assessment.check(subject.model)
+            assessment.check(by_row.adapter(subject.model) if by_row else subject.model)
         if subject.loaded.train:
             out.keep(setting, "model.safetensors", subject.weights())
         store = run.store.within(subject.model, subject.identity)
@@ -73,9 +82,12 @@ class _Study:
         for defence in subject.defences:
             if isinstance(defence, Baseline):
                 self._defend(defence, store)
+            elif isinstance(defence, Saved):
+                self._load(defence, store)
             else:
                 self._fit(defence, store)
-        self.pending = [assessment.submit(self.candidates) for assessment in self.assessments]
+        entered = [_by_row(each, by_row) for each in self.candidates] if by_row else self.candidates
+        self.pending = [assessment.submit(entered) for assessment in self.assessments]
 
     def report(self, pending: Sequence[AllStarted]) -> None:
         shared = []
@@ -120,7 +132,8 @@ class _Study:
                 row["curve"] = _curve(result)
             if isinstance(candidate.model, Healed):
                 row["fit"] = candidate.model.summary()
-                row |= {} if self.fixed[column] else subject.details(candidate.model, result)
+                if threat is not None and not self.fixed[column]:
+                    row |= subject.details(candidate.model, result)
             if pictures := examples(candidate.model, subject.test, result):
                 out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
                 bounds = bounds_of(subject.modality)
@@ -133,9 +146,17 @@ class _Study:
         with checkpointing(scope.folder, scope.scope):
             record = scope.fetch(lambda: to_record(subject.fit(defence)))
         self.out.keep(self.setting, defence.file, record)
-        healed = from_record(record, subject.model)
+        self._enter(defence.title, from_record(record, subject.model), record, scope)
+
+    def _load(self, controller: Saved, store: Store) -> None:
+        healed, record = load(controller.saved, self.subject.model), Record.read(controller.saved)
+        self._enter(controller.title, healed, record, store.within(record.tensors, record.notes))
+
+    def _enter(self, name: str, healed: Healed, record: Record, scope: Store) -> None:
+        """Time a healed model, and make it a candidate."""
+        subject = self.subject
         timed = scope.fetch(lambda: Record(notes={"ratio": subject.overhead(healed)}), "overhead")
-        self.candidates.append(Candidate(defence.title, healed, scope.within(record.tensors)))
+        self.candidates.append(Candidate(name, healed, scope.within(record.tensors)))
         self.overheads.append(timed.notes["ratio"])
 
     def _defend(self, baseline: Baseline, store: Store) -> None:
@@ -150,6 +171,12 @@ class _Study:
             )
         self.candidates.append(Candidate(baseline.title, module, scope))
         self.overheads.append(timed.notes["ratio"])
+
+
+def _by_row(candidate: Candidate, by_row: ByRow) -> Candidate:
+    """Return `candidate` as it takes row numbers. Its stored work then goes by the real inputs."""
+    store = candidate.store.within(fingerprints(by_row.samples, 1))
+    return replace(candidate, model=by_row.adapter(candidate.model), store=store)
 
 
 def _curve(result: Result) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.table import RawTableSource
+from selfhealing.harness.evaluation.breakdown import judged
 from selfhealing.harness.healing.files import load
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import healer_of
@@ -59,7 +60,7 @@ def _defence(setting: Setting, run: StoredRun, name: str | None) -> Defence:
     every = setting.experiment.defences
     defences = {each.title: each for each in every if isinstance(each, Defence)}
     if name not in defences and any(each.title == name for each in every):
-        raise InputError(f"{name} is a defence plugin, and only healed models are exported")
+        raise InputError(f"{name} is a defence plugin or a saved one, not healed by this run")
     if not defences:
         raise InputError(f"{run.folder} has no defences that heal, so there is no model to export")
     if name is not None and name not in defences:
@@ -67,7 +68,7 @@ def _defence(setting: Setting, run: StoredRun, name: str | None) -> Defence:
     rows = [row for row in run.results["rows"] if row.get("setting") == setting.keys.get("setting")]
 
     def robust(title: str) -> float:
-        return float(sum(row["robust"]["value"] for row in rows if row["defence"] == title))
+        return float(sum(judged(row)["value"] for row in rows if row["defence"] == title))
 
     harmful = {row["defence"] for row in rows if hurt(row)}
     if name is None and harmful >= defences.keys():

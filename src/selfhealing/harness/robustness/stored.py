@@ -8,9 +8,11 @@ import pandas as pd
 
 from selfhealing.api.errors import InputError, unknown
 from selfhealing.harness.core.paths import short_paths
+from selfhealing.harness.evaluation.breakdown import judged
 from selfhealing.harness.evaluation.figures import EXTRAS, UNDER_CORRUPTION
 from selfhealing.harness.inputs.threats import threat_name
 from selfhealing.harness.robustness.experiment import UNDEFENDED
+from selfhealing.harness.robustness.figures import is_error
 from selfhealing.harness.robustness.outputs import hurt
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import RowSummary, Score
@@ -45,7 +47,7 @@ def describe(row: Mapping[str, Any]) -> RowSummary:
         hurt(row),
         (threat, row["threat"]),
         row.get("by_class", ()),
-        dict.fromkeys(("robust", "clean", *EXTRAS), 1),
+        {"error": -1} if is_error(row) else dict.fromkeys(("robust", "clean", *EXTRAS), 1),
         row.get("absent_classes", ()),
     )
 
@@ -53,7 +55,7 @@ def describe(row: Mapping[str, Any]) -> RowSummary:
 def outcomes(run: StoredRun) -> list[pd.DataFrame]:
     """samples.jsonl has the rows' samples in the rows' order."""
     table, rows, found = run.samples(), run.results["rows"], []
-    ends = [0, *accumulate(row["robust"]["n"] + row.get("left_out", 0) for row in rows)]
+    ends = [0, *accumulate(judged(row)["n"] + row.get("left_out", 0) for row in rows)]
     if ends[-1] != len(table):
         raise InputError(f"{run.folder} has {len(table):,} samples, and its rows {ends[-1]:,}")
     for start, end in pairwise(ends):
@@ -63,13 +65,14 @@ def outcomes(run: StoredRun) -> list[pd.DataFrame]:
 
 
 def scores(run: StoredRun, figure: str | None) -> Iterator[Score]:
-    experiment, figure = run.json("experiment.json"), figure or "robust"
+    experiment, is_named, figure = run.json("experiment.json"), bool(figure), figure or "robust"
     common = {key: each for key, each in experiment.items() if key not in _ASIDE}
     names = list(dict.fromkeys(row["defence"] for row in run.results["rows"]))
     defences = dict(zip(names, [None, *experiment["defences"]], strict=False))
     models = run.results.get("about", {}).get("Model", [])
     for row in rows_of(run):
-        if figure not in (known := [k for k in ("robust", "oblivious", *EXTRAS) if k in row]):
+        known = [name for name in ("robust", "oblivious", *EXTRAS) if name in row]
+        if figure not in known and (row["threat"] or is_named):
             raise unknown("figure for the table", figure, known)
         swept = row.get("sweep", {})
         kept = {k: v for k, v in swept.items() if k != "seed" and not k.startswith("threats")}
@@ -80,5 +83,7 @@ def scores(run: StoredRun, figure: str | None) -> Iterator[Score]:
         settings = [common, kept, defences.get(row["defence"])]
         model = models[0] if len(models) == 1 else ""
         seed, threat = swept.get("seed", experiment["seed"]), threat_name(row["threat"])
-        yield Score(method, "clean", seed, row["clean"]["value"], settings, model)
-        yield Score(method, threat, seed, row[figure]["value"], settings, model, row["trusted"])
+        clean = row["clean"]["value"]
+        yield Score(method, "clean", seed, clean, settings, model, share=not is_error(row))
+        if row["threat"]:
+            yield Score(method, threat, seed, row[figure]["value"], settings, model, row["trusted"])

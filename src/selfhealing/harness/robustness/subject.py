@@ -1,5 +1,6 @@
 """One setting's model, trained if the experiment asks, with its data and its defences."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -42,11 +43,18 @@ class Subject:
         )
         self.model, self.modality, data = loaded.model, loaded.modality, loaded.data
         self.healer, self.classes = healer_of(self.modality), data.classes
-        if loaded.train is None and not experiment.defences:
+        if loaded.train is None and experiment.may_test_on_all:
             data = replace(data, test=data.undivided or data.test)
         elif not len(data.train):
             raise InputError(
                 "the data has no samples to fit on: to evaluate only, set defences = []"
+            )
+        elif data.undivided and loaded.train is None and not experiment.fits_defences:
+            warnings.warn(
+                f"only the {len(data.test):,} of {len(data.undivided):,} samples that heal leaves "
+                "out are tested. If the controller was fitted on other data, add --new-data, or "
+                "new_data = true in an experiment file",
+                stacklevel=1,
             )
         self.test, self.ids = self.drawn(data.test)
         self.fitting = _subset(data.train, experiment.fit_samples, experiment.seed)
@@ -83,7 +91,9 @@ class Subject:
     def drawn(self, samples: Samples) -> tuple[Samples, Tensor]:
         """The samples to run on, and each one's place in its data set."""
         chosen = _subset(samples, self.experiment.samples, self.experiment.seed)
-        return self.modality.read(chosen, self.model), chosen.ids
+        # Only a pair is read as amounts or masks, since a data set's own labels are classes.
+        data = chosen if self.classes else chosen.take()
+        return self.modality.read(data, self.model), chosen.ids
 
     def absent_classes(self, labels: Iterable[int]) -> list[str]:
         """Name the model's classes that none of `labels` is."""

@@ -72,6 +72,8 @@ def paper_table(cells: pd.DataFrame, figure: str | None) -> Table:
         bold |= {(row, column)} if cell["best"] else set()
     seeds = " to ".join(map(str, sorted({cells["seeds"].min(), cells["seeds"].max()})))
     what = f"{(figure or 'robust').capitalize()} figures in %" if cells["share"].all() else "Loss"
+    if columns == ["clean"]:  # runs without a threat
+        what = "Figures in %" if cells["share"].all() else "Mean error"
     over = "one seed" if seeds == "1" else f"mean ± standard deviation over {seeds} seeds"
     notes = [f"{what}: {over}. The best of each column is bold."]
     notes += ["A figure with ≤ isn't trusted, and may be too high."] * (not cells["trusted"].all())

@@ -58,7 +58,7 @@ def run_experiment(
     that has one therefore holds one whole run. An earlier run that differs moves to `earlier/`,
     unless it is to be overwritten.
     """
-    run, gate = Run(folder, _device(device), workers), gate or Gate()
+    run, gate = Run(folder, usable_device(device), workers), gate or Gate()
     gate.check(experiment.kind, folder)
     with claimed(run) as ledger:
         ledger.check_inputs(texts_in(experiment.model_dump(mode="json")))
@@ -81,7 +81,7 @@ def _as_stored(results: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(results)))
 
 
-def _device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).add(1).cpu().new_zeros(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -21,11 +21,13 @@ from selfhealing.api.text import TextTrainer
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.evaluation.settings import Evaluation, modality_for
-from selfhealing.harness.inputs.published import matched
+from selfhealing.harness.inputs.published import matched, with_geometry
+from selfhealing.harness.inputs.sources import measured
 from selfhealing.harness.training.cache import prepared_model, trained_on
 
 ENCODING = "encoding"
 """The note of a run's weights that says how a table became the model's inputs."""
+_PROBED_LABELS = 64
 
 
 @runtime_checkable
@@ -73,25 +75,36 @@ def check_experiment(experiment: Any) -> None:
 
 def load_experiment(experiment: Any, device: torch.device, cache: dict[str, Any]) -> ModelAndData:
     """Read the data, unless the sweep's last setting had the same, and build the model for it."""
-    source = experiment.data, _table_form(experiment)
+    is_only_scored = experiment.model.trained and not (
+        experiment.threats or experiment.trainer or experiment.fits_defences
+    )
+    source = experiment.data, _table_form(experiment), is_only_scored
     if cache.get("source") != source:
         cache.update(source=source, data=_read(*source))
     data, encoding, groups = cache["data"]
-    if encoding and experiment.left_at_default("bounds"):
+    if (encoding or is_only_scored) and experiment.left_at_default("bounds"):
         experiment = experiment.model_copy(update={"bounds": None})
     data = replace(data, bounds=experiment.bounds)
 
     trainer = experiment.trainer
     if trainer is None and not experiment.model.trained:
         trainer = build("trainer", "erm")
+    if trainer is not None and data.train.is_ragged:
+        raise InputError("training needs inputs of one shape: cut or pad them to one size")
     model = prepared_model(experiment.model, None, data, experiment.seed, device)
-    data = matched(data, model, training=trainer is not None)
+    if data.classes:
+        data = matched(data, model, training=trainer is not None)
+    else:
+        data = data.mapped(lambda part: with_geometry(part, model))
     _check_units(preparation_of(model).mean, experiment.bounds)
     options = {key: value for key, value in experiment if Evaluation.has_option(key)}
+    modality = modality_for(model, options)
+    if not data.classes:  # the labels are amounts or masks, and a few of them show which
+        modality = modality.without_threat(model, data.test.take(slice(_PROBED_LABELS)))
     return ModelAndData(
         model,
         data,
-        modality_for(model, options),
+        modality,
         identity=[experiment.model, experiment.bounds, encoding],
         attacks=_attack_names(experiment),
         train=trainer and partial(trained_on, model, trainer, data, experiment.seed),
@@ -101,9 +114,9 @@ def load_experiment(experiment: Any, device: torch.device, cache: dict[str, Any]
     )
 
 
-def _read(dataset: Any, form: _TableForm | None) -> _Data:
+def _read(dataset: Any, form: _TableForm | None, is_only_scored: bool) -> _Data:
     if not isinstance(dataset, TableSource):
-        return _Data(dataset.load())
+        return _Data((is_only_scored and measured(dataset)) or dataset.load())
     if form is not None and isinstance(dataset, RawTableSource):
         table = dataset.table_for_trained(form.encoding, form.all_for_testing)
     else:
@@ -124,7 +137,7 @@ def _table_form(experiment: Any) -> _TableForm | None:
     trained = experiment.model.trained and experiment.trainer is None
     if not (trained and isinstance(experiment.data, RawTableSource)):
         return None
-    all_for_testing = not experiment.defences
+    all_for_testing = experiment.may_test_on_all
     raw_numbers = _TableForm(None, all_for_testing)
     weights, notes = _weights_file(experiment.model), None
     if weights:

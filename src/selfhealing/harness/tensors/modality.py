@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from selfhealing._internal.models.scorer import run_checked
 from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.batches import batch_size_for
 from selfhealing._internal.torch.state import seeded
@@ -20,13 +21,14 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Evidence, Finding, Judging, Modality, ModelAndData
 from selfhealing.api.options import Number
 from selfhealing.api.region import Region, clipped
-from selfhealing.api.scores import placement
+from selfhealing.api.scores import main_tensor, placement
 from selfhealing.api.table import ColumnThreat
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks import Amounts, Classes, Masks, with_shorthands
 from selfhealing.api.threat import Corruption, Threat, corrupt, edges
 from selfhealing.harness.evaluation.breakdown import CHANGE
 from selfhealing.harness.evaluation.judge import Judge
+from selfhealing.harness.evaluation.mean_error import MeanError
 from selfhealing.harness.evaluation.proposals import validate_form, validate_proposals
 from selfhealing.harness.evaluation.settings import Evaluation, test_set, with_effort
 from selfhealing.harness.evaluation.suite import findings
@@ -40,7 +42,7 @@ from selfhealing.harness.evaluation.trees.cuts import Inexact
 from selfhealing.harness.evaluation.trees.exact import Solved, TreeSolver, not_exact
 from selfhealing.harness.healing.tensor_healer import TensorHealer
 from selfhealing.harness.inputs.batches import batches
-from selfhealing.harness.inputs.labels import as_trained
+from selfhealing.harness.inputs.labels import as_trained, shows_amounts
 from selfhealing.harness.inputs.shorthands import model_table
 from selfhealing.harness.inputs.threats import parse_threat, within
 from selfhealing.harness.tensors import experiments
@@ -52,6 +54,8 @@ _SMALL_MODEL = 2**15
 """With fewer weights than this, a pass over a table's rows costs little more than its overhead."""
 _SMALL_MODEL_ROWS, _SMALL_MODEL_VALUES = 2048, 2**15
 """So such a model gets batches of up to this many samples and values."""
+_PROBED_LABELS = 1024
+"""The labels that are read to tell amounts from classes."""
 _FEWEST_DRAWS, _EXPECTED_ERRORS = 100, 10
 """With `rho`, a sample gets enough random draws to show this many errors at that very rate."""
 
@@ -94,7 +98,8 @@ class Tensors(Modality, Evaluation):
                 raise InputError(
                     "this data set has classes: give amounts or masks as (inputs, labels)"
                 )
-            within(_extremes(data, self.shard_size(data)), self.bounds)
+            if not data.is_ragged:  # which `check` refuses
+                within(_extremes(data, self.shard_size(data)), self.bounds)
             samples = data
             if task is not None:
                 samples = replace(
@@ -107,17 +112,26 @@ class Tensors(Modality, Evaluation):
             samples = Samples(inputs, labels, torch.arange(len(labels)))
         return samples if task else as_trained(samples, model)
 
-    def threat(self, spec: Any) -> Any:
-        if spec is None:
-            raise InputError("give either eps, such as eps=8/255, or a threat or a corruption")
-        return spec
+    def without_threat(self, model: nn.Module, data: Any) -> "Tensors":
+        """Drop the default bounds, and judge amounts that have no tolerance by their error."""
+        changes: dict[str, Any] = {} if "bounds" in self.model_fields_set else {"bounds": None}
+        task = with_shorthands(self.task, self.tolerance, self.ignore_index)
+        if task is None and not isinstance(data, Samples):
+            inputs, labels = next(batches(data, model, _PROBED_LABELS))
+            output = main_tensor(run_checked(model, inputs[[0, -1]]))
+            task = Amounts() if labels is not None and shows_amounts(labels, output) else None
+        if type(task) is Amounts and task.tolerance is None:
+            changes["task"] = MeanError()
+        return self.model_copy(update=changes)
 
     def check(self, model: nn.Module, samples: Samples, threat: Any) -> None:
+        if samples.is_ragged:
+            raise InputError("a threat needs inputs of one shape: cut or pad them to one size")
         if self.rho is not None and not self.task_of(samples).decisive:
             raise InputError("rho needs samples that are simply right or wrong")
         if isinstance(threat, Threat):
             threat.around(samples.take(slice(1))[0].float(), self.bounds)
-        elif not isinstance(threat, Corruption):
+        elif threat is not None and not isinstance(threat, Corruption):
             raise InputError(f"{repr(threat)[:60]} is neither a threat to tensors nor a corruption")
 
     def shard_size(self, samples: Samples) -> int:
