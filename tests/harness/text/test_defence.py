@@ -52,7 +52,9 @@ def every_slip(word):
 
 @pytest.mark.slow
 def test_it_holds_where_the_plain_model_falls(healed, tokenizer, reviews):
-    result = sh.evaluate(healed, (reviews[0][:30], reviews[1][:30]), tokenizer=tokenizer)
+    result = sh.evaluate(
+        healed, (reviews[0][:30], reviews[1][:30]), threat="edits", tokenizer=tokenizer
+    )
     assert result.clean.value == 1
     assert result.robust.value >= result.baseline.robust.value + 0.4
     assert result.trusted

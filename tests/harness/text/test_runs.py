@@ -130,7 +130,9 @@ def test_a_csv_is_evaluated_whole_when_nothing_is_fitted(saved, reviews, command
     frame = pd.DataFrame({"text": reviews[0][:40], "label": list(map(int, reviews[1][:40]))})
     frame.to_csv(tmp_path / "mine.csv", index=False)
     options = ["--model", saved, "--data", tmp_path / "mine.csv", "--out", tmp_path / "out"]
-    status, shown, stderr = command("evaluate", *options, "--json", "--save-adversarial")
+    status, shown, stderr = command(
+        "evaluate", *options, "--threat=edits", "--json", "--save-adversarial"
+    )
     assert status == 0, stderr
     assert json.loads(shown)["rows"][0]["clean"]["n"] == 40
     assert len(pd.read_json(tmp_path / "out/adversarial/row-0.jsonl", lines=True)) == 40

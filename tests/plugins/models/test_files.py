@@ -257,7 +257,7 @@ def test_a_pipeline_on_a_frame_is_judged_by_its_own_predict(linear, threshold):
 def test_a_pipeline_on_texts_is_attacked_with_slips():
     texts, labels = ["a great film", "a dull film", "the film", "a plot"], ["up"] + ["down"] * 3
     model = make_pipeline(CountVectorizer(), LogisticRegression(C=100)).fit(texts, labels)
-    result = sh.evaluate(model, (texts, labels))
+    result = sh.evaluate(model, (texts, labels), threat="edits")
     assert result.samples["robust"].tolist() == [False, True, True, True]
 
 

@@ -13,13 +13,13 @@ from selfhealing._internal.models.scorer import Scorer, run_checked
 from selfhealing._internal.registry.lookup import name_of
 from selfhealing.api.errors import InputError
 from selfhealing.api.fitting_data import FittingData
-from selfhealing.api.labels import IGNORED
 from selfhealing.api.scores import is_map, main_tensor, score_tensor
 from selfhealing.api.task import PredictionTask
 from selfhealing.api.tasks import Amounts, Classes, Embedding, Masks, SeveralLabels, SeveralOutputs
 from selfhealing.api.tasks.classes import are_amounts
 from selfhealing.api.tasks.masks import USUAL_IGNORE
 from selfhealing.api.tensors import AnyTensors, Tensors, concatenated
+from selfhealing.harness.inputs.labels import shows_amounts
 
 _WITHIN_TOLERANCE, _ENOUGH_ERRORS = 0.9, 512
 """The default tolerance holds this share of the model's own errors, on that many samples."""
@@ -102,7 +102,7 @@ def _apparent_task(model: nn.Module, output: Any, labels: AnyTensors | None) -> 
 def _task_by_labels(output: Any, labels: AnyTensors | None) -> PredictionTask:
     if not isinstance(labels, Tensor):
         return Masks() if is_map(output) else Classes()
-    if _is_regression(labels, main_tensor(output)):
+    if shows_amounts(labels, main_tensor(output)):
         return Amounts()
     if labels.ndim > 2:
         return Masks()
@@ -149,17 +149,6 @@ def _check_agrees(named: PredictionTask, apparent: PredictionTask) -> None:
     if isinstance(named, Masks) and named.ignore_index is not None:
         raise InputError(f"ignore_index is for masks, but {shown}")
     raise InputError(f"task is {name_of('task', named)!r}, but {shown}")
-
-
-def _is_regression(labels: Tensor, output: Tensor | None) -> bool:
-    """Return whether there is a label for each output, and the labels are no classes."""
-    if output is None or output[0].numel() != labels[0].numel():
-        return False
-    if labels.ndim == 2 and (labels >= 0).all() and ((labels.sum(1) - 1).abs() < 1e-3).all():
-        return False  # rows of probabilities are a classifier's soft labels
-    beyond_zero_and_one = (labels > 1) | ((labels < 0) & (labels != IGNORED))
-    are_counts = labels.ndim < 3 and bool(beyond_zero_and_one.any())
-    return are_amounts(labels) or are_counts
 
 
 def _some_scores(model: nn.Module, data: FittingData, task: PredictionTask) -> Tensor:

@@ -25,7 +25,7 @@ def few(reviews):
 @pytest.mark.slow
 def test_the_three_numbers_are_what_the_model_gives_on_the_texts(trained, tokenizer, reviews, few):
     healed = sh.heal(trained, reviews, tokenizer=tokenizer, preset="paper-pid")
-    result = sh.evaluate(healed, few, tokenizer=tokenizer)
+    result = sh.evaluate(healed, few, threat="edits", tokenizer=tokenizer)
 
     def accuracy(texts):
         found = healed(**tokenizer(texts, padding=True, return_tensors="pt")).logits.argmax(1)
@@ -33,11 +33,14 @@ def test_the_three_numbers_are_what_the_model_gives_on_the_texts(trained, tokeni
 
     assert result.clean.value == accuracy(few[0]) == 1
     assert result.oblivious.value == accuracy(
-        sh.evaluate(trained, few, tokenizer=tokenizer).adversarial
+        sh.evaluate(trained, few, threat="edits", tokenizer=tokenizer).adversarial
     )
     assert result.robust.value == accuracy(result.adversarial)
     assert result.robust.value <= 0.5
-    assert sh.evaluate(healed, few, tokenizer=tokenizer).adversarial == result.adversarial
+    assert (
+        sh.evaluate(healed, few, threat="edits", tokenizer=tokenizer).adversarial
+        == result.adversarial
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 2, 7, 40])

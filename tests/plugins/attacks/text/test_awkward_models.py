@@ -70,7 +70,7 @@ def test_the_word_that_decides_a_long_text_is_found(fillers, word, gap, repeats)
         passes.append(len(batch))
         return [[0.5, float(word in (text.split() if gap else text))] for text in batch]
 
-    result = sh.evaluate(model, (texts, [1] * 6), batch_size=5)
+    result = sh.evaluate(model, (texts, [1] * 6), threat="edits", batch_size=5)
     assert (result.clean.value, result.robust.value, max(passes)) == (1, 0, 5)
 
 

@@ -34,7 +34,7 @@ def test_each_character_counts_against_the_limit():
 
 
 def test_texts_that_no_attack_could_touch_are_counted_and_named():
-    result = sh.evaluate(keyword("1"), (["1 234", "a 1 word", "?! 1"], [1] * 3))
+    result = sh.evaluate(keyword("1"), (["1 234", "a 1 word", "?! 1"], [1] * 3), threat="edits")
     assert result.samples["untouched"].tolist() == [True, False, True]
     (finding,) = (each for each in result.diagnostics if each.code == "untouched-texts")
     assert "2 of the 3 texts, such as '1 234', '?! 1'" in finding.message
