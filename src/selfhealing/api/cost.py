@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from math import ceil, inf, log
+from math import ceil, inf, log, sqrt
 
 import numpy as np
 import torch
@@ -164,6 +164,11 @@ class ClassCounts:
         net = self.spoiled - self.mended
         bounds = stats.beta.ppf(risk, net.clip(min=1e-9), self.samples - net + 1)
         return np.where(net > 0, bounds, 0.0)
+
+
+def is_significant(gains: Tensor) -> bool:
+    """Return whether the mean gain is above 0 with 95% confidence, by the normal approximation."""
+    return bool(gains.mean() > stats.norm.isf(RISK) * gains.std() / sqrt(len(gains)))
 
 
 def upper_confidence_bound(lost: Tensor, risk: float = RISK) -> float:

@@ -127,8 +127,6 @@ class Splits:
     """All samples, where the data came without parts. It is the test set if nothing is fitted."""
     held_out: Samples | None = None
     """Samples that the caller kept out of `train`, on which a trainer may check its progress."""
-    shifted: Samples | None = None
-    """Inputs from where the model will run. Their labels mean nothing."""
     teacher: nn.Module | None = None
     """When a controller is trained: the model without it, which is called as the trained one is."""
 

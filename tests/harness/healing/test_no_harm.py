@@ -182,9 +182,10 @@ def test_detect_says_how_many_samples_it_needs():
 
 
 def test_detect_holds_its_level_after_a_fit_on_repeated_samples(mlp, digits):
-    x, y = digits.train.take(slice(100))
+    # The level holds for samples like the fitted ones, and the test digits have other writers.
+    (x, y), (fresh, _) = (part.take() for part in digits.train.split(100, seed=0))
     healed = quietly_healed(mlp, (x.repeat(10, 1, 1, 1), y.repeat(10)))
-    alarms = (healed.detect(digits.test.take()[0]) <= 0.05).float().mean()
+    alarms = (healed.detect(fresh) <= 0.05).float().mean()
     # Two of the 51 ranks raise an alarm, so the rate is drawn from this distribution.
     assert alarms <= stats.beta.ppf(0.99, 2, 49)
 

@@ -29,7 +29,7 @@ def healed(cnn, digits):
 
 @pytest.fixture(scope="module")
 def at_default_sites(cnn, digits):
-    return sh.heal(cnn, digits.train.take()[0], trainer=QUICK, max_drop=0.03)
+    return sh.heal(cnn, digits.train.take()[0], trainer={"samples": 5000}, max_drop=0.03)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def at_default_sites(cnn, digits):
 def test_it_wins_back_much_of_the_lost_accuracy_without_labels(
     damage, least_share, at_default_sites, cnn, digits
 ):
-    """Undoing the damage exactly would win back all. Five seeds won at least 0.85, 0.6 and 0.6."""
+    """Undoing the damage exactly would win back all."""
     x, y = digits.test.take()
     clean, damaged = accuracy(cnn, x, y), accuracy(cnn, damage(x), y)
     assert clean - damaged > 0.3

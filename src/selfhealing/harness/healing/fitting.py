@@ -161,7 +161,6 @@ class ModelFitting:
             classes=(),
             bounds=data.bounds,
             held_out=held.samples,
-            shifted=data.shifted,
             teacher=self.healer.teacher(self.model, data.samples, self.settings.batch_size),
         )
         trainable = self.healer.trainable(healed, data.samples, self.settings.batch_size)

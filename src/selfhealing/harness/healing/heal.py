@@ -179,11 +179,11 @@ def fit_controller(
         fitting = ModelFitting(healer, model, read, settings, seed, reused, started, interruption)
         with seeded(seed):
             sites = method.sites(fitting)
-        announce(fitting, sites)
-        healer.check_data(model, read, settings)
         if shifted is not None:
             most = method.most_samples(read.example)
             read.shifted = healer.read_shifted(shifted, model, read.example, most)
+        announce(fitting, sites)
+        healer.check_data(model, read, settings)
         healed = method.fit(fitting, sites)
     if not isinstance(healed, Healed):
         raise InputError(f"the method {name_of('method', method)} must return a closed loop")

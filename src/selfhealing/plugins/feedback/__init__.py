@@ -3,7 +3,8 @@
 `fit.py` is the whole fit, from top to bottom. `statistics.py` measures how far a sample is from
 clean data, `law.py` turns that error into a control, and `detector.py` into a p-value.
 `distillation.py` trains the law under the random damage of `disturbances/`, and `dead_band.py`
-chooses where it acts. `method.py` has the defaults and the sites, and `effort.py` the time.
+chooses where it acts. `adaptation.py` adds an alignment to shifted inputs. `method.py` has
+the defaults and the sites, and `effort.py` the time.
 """
 
 from collections.abc import Iterator

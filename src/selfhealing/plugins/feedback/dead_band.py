@@ -24,6 +24,7 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.effort import Effort
+from selfhealing.plugins.feedback.law import FeedbackLaw
 
 SHARES = (0, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2)
 """The shares of clean samples to try outside the dead band. On corrupted training images, a
@@ -38,6 +39,8 @@ class Edges:
 
     values: Tensor
     costs: list[CleanCost]
+    closed: CleanCost
+    """The cost that remains if feedback acts on no sample by itself."""
     shares: Tensor
     """The share of the held-out samples that each really controls."""
     within_allowance: int
@@ -59,6 +62,15 @@ class Trial:
         return self.controlled.where(self.oddness > edge, self.plain).mean(0)
 
 
+def last_allowed(costs: Sequence[CleanCost], allowance: Allowance) -> int:
+    """Return the step before the first that costs too much.
+
+    Stopping at the first keeps the risk of the whole search that of one test.
+    """
+    refused = (step for step, cost in enumerate(costs) if not allowance.accepts(cost))
+    return max(0, next(refused, len(costs)) - 1)
+
+
 @dataclass(frozen=True)
 class BandFit:
     """Fits the dead band of a trained law, which acts on every sample until an edge is set."""
@@ -76,11 +88,11 @@ class BandFit:
         # Few samples meet damage many times each.
         repeated = clean.part(clean.by_size(torch.arange(self.effort.dead_band) % len(clean)))
         self.law.dead_band.fit(
-            self._errors(samples.to_learn_from(fitting, clean)),
-            self._errors(
+            self.errors(samples.to_learn_from(fitting, clean)),
+            self.errors(
                 samples.to_learn_from(fitting, repeated, partial(samples.disturbed, fitting))
             ),
-            self._errors(
+            self.errors(
                 samples.to_learn_from(fitting, repeated, partial(samples.faulted, fitting, sites))
             ),
         )
@@ -90,15 +102,15 @@ class BandFit:
         oddness = self._oddness(self.held.inputs)
         ranked = oddness[: len(self.held)].sort(descending=True).values
         values = ranked[[int(share * len(ranked)) for share in SHARES]]
-        everywhere = self.held.cost(self.healed)
-        costs = [everywhere.where(oddness > edge) for edge in values]
-        # Stopping at the first refusal keeps the risk of the whole search that of one test.
-        refused = (step for step, cost in enumerate(costs) if not allowance.accepts(cost))
-        allowed = max(0, next(refused, len(costs)) - 1)
+        everywhere, aligned = self.held.cost(self.healed), self._aligned(self.held.inputs)
+        costs = [everywhere.where(aligned | (oddness > edge)) for edge in values]
+        allowed = last_allowed(costs, allowance)
         harm = self._harm_on_faults(values[-1])
         harmless = sum(share * harm <= allowance.max_drop for share in SHARES) - 1
         shares = (ranked > values[:, None]).double().mean(1)
-        return Edges(values, costs, shares, allowed, min(allowed, harmless))
+        return Edges(
+            values, costs, everywhere.where(aligned), shares, allowed, min(allowed, harmless)
+        )
 
     def trial(self, damage: samples.Damage) -> Trial:
         """Judge damaged copies of the held-out samples."""
@@ -107,7 +119,8 @@ class BandFit:
             credits = (
                 held.right(held.scores(m, batches)) for m in (self.fitting.model, self.healed)
             )
-            rows.append(torch.stack([*credits, self._oddness(batches)]).double())
+            oddness = self._oddness(batches).where(~self._aligned(batches), torch.inf)
+            rows.append(torch.stack([*credits, oddness]).double())
         return Trial(*torch.stack(rows, 1))
 
     def _harm_on_faults(self, lowest_edge: Tensor) -> float:
@@ -120,9 +133,17 @@ class BandFit:
         return _TAIL_HARM * upper_confidence_bound(lost) if len(lost) else 0.0
 
     def _oddness(self, batches: Sequence[Any]) -> Tensor:
-        oddness: Tensor = self.law.dead_band(self._errors(batches)).cpu()
+        oddness: Tensor = self.law.dead_band(self.errors(batches)).cpu()
         return oddness
 
-    def _errors(self, batches: Iterable[Any]) -> Tensor:
+    def _aligned(self, batches: Sequence[Any]) -> Tensor:
+        """Return which samples the law takes for shifted ones, whatever the dead band says."""
+        if not isinstance(self.law, FeedbackLaw) or self.law.alignment is None:
+            return torch.zeros(sum(map(len, batches)), dtype=torch.bool)
+        aligned: Tensor = self.law.alignment(self.errors(batches)).cpu()
+        return aligned
+
+    def errors(self, batches: Iterable[Any]) -> Tensor:
+        """Return the errors that the dead band reads."""
         rollouts = (self.fitting.rollout(self.healed.sites, inputs) for inputs in batches)
         return torch.cat([self.law.first_errors(rollout) for rollout in rollouts])

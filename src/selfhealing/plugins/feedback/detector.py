@@ -38,6 +38,10 @@ class Oddness(nn.Module):
     def oddness(self, errors: Tensor) -> Tensor:
         return ((self._statistics(errors) - self.scales[0]) * self.scales[1]).amax(1)
 
+    def log_odds(self, errors: Tensor) -> Tensor:
+        """Return what the network alone makes of the errors."""
+        return self._statistics(errors)[:, 0]
+
     def set_scales(self, clean: Tensor, network_weight: float, distance_weight: float) -> None:
         """Measure each statistic against the `clean` errors, and give it its weight."""
         low, high = self._statistics(clean).quantile(clean.new_tensor(_TAILS), dim=0)
@@ -55,12 +59,10 @@ class Oddness(nn.Module):
         features = self._features(errors)
         return torch.cat([self.network(features), features[:, -len(self.sizes) :]], 1)
 
-    def train_network(
-        self, disturbed: Tensor, clean: Tensor, faulted: Tensor | None = None
-    ) -> None:
-        """Train the network to tell the disturbed errors from the others."""
-        kinds = [(disturbed, _BATCH), (clean, _BATCH)]
-        kinds += [] if faulted is None else [(faulted, _BATCH // 2)]
+    def train_network(self, wanted: Tensor, clean: Tensor, others: Tensor | None = None) -> None:
+        """Train the network to tell the `wanted` errors from the clean ones and any `others`."""
+        kinds = [(wanted, _BATCH), (clean, _BATCH)]
+        kinds += [] if others is None else [(others, _BATCH // 2)]
         features = [(self._features(errors), count) for errors, count in kinds]
         weights = list(self.network.requires_grad_(True).parameters())
         optimiser = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY)

@@ -15,12 +15,15 @@ from selfhealing._internal.models.outputs import sample_outputs
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.allowance import MOST_HELD
 from selfhealing.api.control import DeadBandLaw, Site
+from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.distillation import PASSES_PER_SAMPLE
 
+ALLOWANCE = Allowance(0.01)
+"""The clean accuracy that feedback may cost, unless `max_drop` is given."""
 _FOR_STATISTICS = 2000
 """Enough samples for the covariance of up to 256 statistics at a site."""
 _DETECTION_SHARE, _FOR_DETECTION = 0.1, 1000
@@ -29,10 +32,15 @@ _DEAD_BAND_SHARE, _MOST_FOR_DEAD_BAND = 0.3, 10_000
 """The dead band learns from more, since it needs no pass of the model."""
 _TRIED, _TRIED_VALUES = 500, 2**18
 """The gain is measured on this many disturbed inputs, or on small ones with this many values."""
+_MOST_SHIFTED, _MOST_REFINING, _REFINING_SHARE = 1000, 6400, 0.25
+"""Maps to a shift gain little by more inputs or steps. Refining takes this share of training's."""
+_CLOSED_FORMS = 2
+"""Fitting those maps takes about this many passes for each site."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
-"""With `minutes`, the steps beside training may take this share of the time."""
+"""With `minutes`, the steps beside training may take this share of the time, or twice that
+with shifted inputs."""
 _REHEARSED_SAMPLES, _REHEARSED_SECONDS = 32, 0.15
 """The rehearsal takes a training batch, or as many samples as pass in this time."""
 _NETWORK_SECONDS = 1.5
@@ -50,6 +58,7 @@ class Speeds:
     disturbance: float
     step: float
     """A step of training, with its disturbance and its pass of the plain model."""
+    sites: int
 
     @classmethod
     def rehearsed(cls, fitting: Fitting, sites: Sequence[Site]) -> "Speeds":
@@ -76,7 +85,7 @@ class Speeds:
                     _seconds(lambda: law.first_errors(fitting.rollout(sites, trained))) / count
                 )
             stepping = _seconds(step) / count + plain + disturbance
-            return cls(plain, controlled, measuring, disturbance, stepping)
+            return cls(plain, controlled, measuring, disturbance, stepping, len(sites))
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,9 @@ class Effort:
     dead_band: int
     tried: int
     """Disturbed held-out inputs, on which the gain is measured."""
+    shifted: int
+    refining: int
+    """Shifted inputs that maps are fitted on, and that refining them takes. Both are 0 if none."""
 
     @classmethod
     def usual(cls, fitting: Fitting, speeds: Speeds | None) -> "Effort":
@@ -101,16 +113,22 @@ class Effort:
         tried = max(_TRIED, _TRIED_VALUES // values_per_sample(fitting.data.example))
         tried = min(tried, samples.MOST_COPIES * count // 2)
         dead_band = min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training)))
-        effort = cls(training, min(count, _FOR_STATISTICS), min(count, detection), dead_band, tried)
+        shifted = min(_MOST_SHIFTED, len(fitting.data.shifted or ()))
+        refining = min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0
+        statistics, detection = min(count, _FOR_STATISTICS), min(count, detection)
+        effort = cls(training, statistics, detection, dead_band, tried, shifted, refining)
         if speeds is None or not fitting.settings.minutes:
             return effort
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
-        return effort.scaled(min(1.0, _SIDE_SHARE * fitting.seconds_left() / seconds))
+        share = 2 * _SIDE_SHARE if shifted else _SIDE_SHARE
+        return effort.scaled(min(1.0, share * fitting.seconds_left() / seconds))
 
     def scaled(self, share: float) -> "Effort":
         """Return the effort with this share of the samples for each step beside training."""
         steps = {step: count for step, count in asdict(self).items() if step != "training"}
-        return replace(self, **{step: max(_FEWEST, int(share * n)) for step, n in steps.items()})
+        return replace(
+            self, **{step: max(min(n, _FEWEST), int(share * n)) for step, n in steps.items()}
+        )
 
     @property
     def kept(self) -> int:
@@ -126,7 +144,11 @@ class Effort:
         detection = self.detection * (2 * speeds.controlled + speeds.disturbance)
         dead_band = self.dead_band * (2 * speeds.disturbance + 3 * speeds.measuring)
         trials = 2 * self.tried * (speeds.plain + speeds.controlled + speeds.disturbance)
-        return on_held_out + detection + dead_band + trials + _NETWORK_SECONDS
+        usual = on_held_out + detection + dead_band + trials + _NETWORK_SECONDS
+        if not self.shifted:
+            return usual
+        maps = (_CLOSED_FORMS * speeds.sites * self.shifted + held) * speeds.controlled
+        return usual + maps + 2 * self.refining * speeds.step + (dead_band + _NETWORK_SECONDS) / 2
 
 
 def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
@@ -137,6 +159,8 @@ def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
     held = min(MOST_HELD, kept // 3)
     labelling = kept if samples.needs_own_labels(fitting) else 0
     before = (labelling + held) * speeds.plain + effort.seconds_before(speeds)
+    if kept // 2 < fitting.settings.allowance(ALLOWANCE).fewest_samples:
+        return before  # nothing will be trained
     return before + effort.training * speeds.step + effort.seconds_after(speeds, held)
 
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from math import inf, sqrt
+from math import inf
 from typing import Any
 
 import torch
@@ -21,21 +21,18 @@ from torch import Tensor
 from selfhealing.api.allowance import larger_max_drop, warn_of_nothing, warn_of_too_few
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import DeadBandLaw, DetectingLaw, Site
-from selfhealing.api.cost import NO_COST, Allowance
+from selfhealing.api.cost import NO_COST, Allowance, is_significant
 from selfhealing.api.errors import InputError
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.adaptation import adapt
 from selfhealing.plugins.feedback.dead_band import BandFit, Edges, Trial
-from selfhealing.plugins.feedback.effort import Effort, Speeds
+from selfhealing.plugins.feedback.effort import ALLOWANCE, Effort, Speeds
 
-_ALLOWANCE = Allowance(0.01)
-"""The clean accuracy that feedback may cost, unless `max_drop` is given."""
 _AFTER_CTRL_C = 0.25
 """The share of the usual samples that the steps after training take, if the user is waiting."""
-_ONE_SIDED_95 = 1.645
-"""The normal distribution's 95% quantile."""
-_OF_TRAINING = ("samples_seen", "interrupted")
+_OF_TRAINING = ("samples_seen", "interrupted", "aligned")
 """The figures that still hold when a controller is switched off."""
 
 
@@ -45,7 +42,7 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
     effort = Effort.usual(fitting, speeds)
     fitting.data = fitting.data.thinned(effort.kept)
     samples.fill_in_labels_and_bounds(fitting, sites)
-    allowance = fitting.settings.allowance(_ALLOWANCE)
+    allowance = fitting.settings.allowance(ALLOWANCE)
     held = fitting.hold_out(allowance)
 
     # The clean statistics at each site define the error. An untrained law changes nothing.
@@ -62,22 +59,30 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
 
         band = BandFit(fitting, healed, law, held, effort)
         band.learn()
+        if fitting.data.shifted is not None:
+            adapt(band, fitting.data.shifted, allowance)
         edges, trial = band.edges(allowance), band.trial(partial(samples.disturbed, fitting))
         _set_edge(healed, law, edges, allowance)
         if not _judge_gain(healed, edges, trial, allowance):
             _switch_off(healed, law, held)
             before = float(trial.plain.mean())
             healed.add_to_summary(disturbed_before=before, disturbed_after=before)
+            if _is_aligned(healed):
+                healed.add_to_summary(**edges.closed.figures(allowance.max_drop), trained=1.0)
 
     fit_detector(fitting, healed, held, effort.detection)
     return healed
+
+
+def _is_aligned(healed: ClosedLoop) -> bool:
+    return bool(healed.recipe.tuning.get("aligned"))
 
 
 def _set_edge(healed: ClosedLoop, law: DeadBandLaw, edges: Edges, allowance: Allowance) -> None:
     step = edges.chosen
     law.dead_band.edge.fill_(edges.values[step])
     # Where the allowance stopped the search, these samples show no lower bound than it.
-    was_stopped = step == edges.within_allowance < len(edges.values) - 1
+    was_stopped = step == edges.within_allowance < len(edges.values) - 1 or _is_aligned(healed)
     figures = edges.costs[step].figures(allowance.max_drop if was_stopped else -inf)
     healed.add_to_summary(**figures, trained=1.0, controlled=float(edges.shares[step]))
 
@@ -95,24 +100,20 @@ def _judge_gain(healed: ClosedLoop, edges: Edges, trial: Trial, allowance: Allow
     )
     is_held_back = not allowance.accepts(costliest)
     gain, forgone = allowed - undefended, narrowest - allowed
-    if not _is_significant(gain):
+    if not is_significant(gain):
         remedy = "give more data, or disturbances that suit it"
-        if is_held_back and _is_significant(narrowest - undefended):
+        if is_held_back and is_significant(narrowest - undefended):
             remedy = f"give more data. {offer}"
-        warn_of_nothing("feedback wins back no accuracy on disturbed held-out samples", remedy)
+        if not _is_aligned(healed):
+            warn_of_nothing("feedback wins back no accuracy on disturbed held-out samples", remedy)
         return False
-    if is_held_back and _is_significant(forgone) and gain.mean() < forgone.mean():
+    if is_held_back and is_significant(forgone) and gain.mean() < forgone.mean():
         warnings.warn(
             f"within max_drop, feedback lifts accuracy on disturbed held-out samples only from "
             f"{before:.1%} to {after:.1%}. {offer}",
             stacklevel=1,
         )
     return True
-
-
-def _is_significant(gains: Tensor) -> bool:
-    """Return whether the mean gain is above 0 with 95% confidence, by the normal approximation."""
-    return bool(gains.mean() > _ONE_SIDED_95 * gains.std() / sqrt(len(gains)))
 
 
 def _switch_off(healed: ClosedLoop, law: DeadBandLaw, held: HeldOut) -> None:

@@ -15,7 +15,7 @@ data, no site acts on it, and the model gives its own answer, bit for bit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from pydantic import PositiveInt
@@ -23,9 +23,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import DeadBandLaw, Law, Rollout, System, leave_alone
+from selfhealing.api.control import DeadBandLaw, Law, Rollout, Site, System, leave_alone
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
+from selfhealing.plugins.feedback.alignment import Alignment
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
 from selfhealing.plugins.feedback.statistics import CleanStatistics, Measured, band_count
 
@@ -52,6 +53,9 @@ class Feedback(Plugin):
     def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
         with torch.random.fork_rng([]):
             law = FeedbackLaw(projections, self)
+            if "alignment.edge" in tensors:
+                sites = [cast(Site, clean.site) for clean in projections]
+                law.alignment = Alignment(sites, law.dead_band.sizes).to(law.dead_band.edge)
         law.detector.calibration = tensors["detector.calibration"]
         # Format 1 has no dead band, and a new law's is empty, so such a law acts on every sample.
         law.load_state_dict(tensors, strict=False)
@@ -72,6 +76,8 @@ class FeedbackLaw(DeadBandLaw):
         self.detector = Detector([len(clean.centre) for clean in projections])
         inputs = [clean for clean in projections if clean.site.is_input]
         self.dead_band = DeadBand([len(clean.centre) for clean in inputs or projections[:1]])
+        self.alignment: Alignment | None = None
+        """What `shifted` adds."""
         self.to(projections[0].mean.dtype)
 
     def forward(self, rollout: Rollout) -> Any:
@@ -97,8 +103,10 @@ class _Pass:
         self.hidden: Tensor | None = None
         self.controlled: Tensor | None = None
         """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
+        self.aligned: Tensor | None = None
+        """Which samples are taken for shifted ones, in the same shape. None if none is."""
         self.idle = False
-        """Whether none does."""
+        """Whether no sample is controlled or aligned."""
         self._at_inputs: dict[int, Measured] = {}
         if rollout.show_inputs is not None:  # all of them are measured before any is steered
             rollout.show_inputs(self._measure_input)
@@ -118,7 +126,11 @@ class _Pass:
             if self.idle:
                 return state
             steered = self._controlled_state(index, values, measured)
-        return steered if self.controlled is None else steered.where(self.controlled, state)
+            if self.controlled is not None:
+                steered = steered.where(self.controlled, state)
+            if self.aligned is not None and self.law.alignment is not None:
+                steered = self.law.alignment.maps[index](steered).where(self.aligned, steered)
+        return steered
 
     def _values(self, index: int, state: Tensor) -> Tensor:
         clean: Any = self.law.projections[index]
@@ -135,14 +147,19 @@ class _Pass:
             self._at_inputs[index] = self._measured(index, self._values(index, state))
 
     def _apply_dead_band(self, errors: Tensor) -> None:
-        band = self.law.dead_band
+        band, alignment = self.law.dead_band, self.law.alignment
+        is_traced = torch.compiler.is_compiling()
         with without_autocast(errors.device):
             oddness = band(errors)
+            aligned = None if alignment is None else alignment(errors)
         # An error that overflowed says nothing about which control would help.
         controlled = (oddness > band.edge) & oddness.isfinite()
-        if torch.compiler.is_compiling() or not controlled.all():
+        if alignment is not None and aligned is not None and (is_traced or aligned.any()):
+            self.aligned = aligned[:, None, None]
+            controlled = (controlled & ~aligned) | (aligned & alignment.with_feedback)
+        if is_traced or not controlled.all():
             self.controlled = controlled[:, None, None]
-        self.idle = not torch.compiler.is_compiling() and not controlled.any()
+        self.idle = not is_traced and self.aligned is None and not controlled.any()
 
     def _controlled_state(self, index: int, state: Tensor, measured: Measured) -> Tensor:
         control: Any = self.law.controls[index]

@@ -93,10 +93,10 @@ def for_statistics(fitting: Fitting, count: int) -> Iterator[AnyBatch]:
 
 
 def to_learn_from(
-    fitting: Fitting, samples: Samples, damage: Damage | None = None
+    fitting: Fitting, samples: Samples, damage: Damage | None = None, size: int | None = None
 ) -> Iterator[Any]:
     """Yield the inputs in full batches. Samples of different sizes are cut to fit, for speed."""
-    size = _ALIKE_AT_ONCE if samples.is_ragged else batch_size_for(fitting.data.example)
+    size = size or (_ALIKE_AT_ONCE if samples.is_ragged else batch_size_for(fitting.data.example))
     batches = torch.arange(len(samples)).split(size)
     for index in torch.randperm(len(batches)).tolist():  # the first sets the statistics' scale
         inputs = samples.take(batches[index])[0]

@@ -22,7 +22,8 @@ def mixing(x: Tensor, strength: Tensor) -> Tensor:
     sources = torch.randint(x.shape[1], shape, device=x.device)
     permuted = torch.rand(shape, device=x.device).argsort(1)
     sources = permuted.where(uniform(x) < 0.6, sources)
-    kept = torch.rand(shape, device=x.device) > 0.15
+    # One channel is always kept, since an input with none says nothing about harm.
+    kept = (torch.rand(shape, device=x.device) > 0.15) | (permuted == 0)
     return x.gather(1, sources.expand_as(x)).where(kept, uniform(x).round())
 
 

@@ -1,0 +1,124 @@
+"""Adapting a trained law to `shifted`, the unlabelled inputs from where the model will run.
+
+If the dead band takes most of them for damage that feedback knows, feedback acts on all that are
+aligned, and the maps correct what it leaves. The gate then opens step by step for as long as
+`max_drop` holds on clean held-out samples, and the dead band gets what is left of that allowance.
+The summary gives the share of the shifted inputs that the gate passes as `aligned`.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfhealing._internal.models.prepared import as_logits
+from selfhealing._internal.models.probabilities import gives_probabilities
+from selfhealing.api.control import Rollout, Steer
+from selfhealing.api.cost import Allowance
+from selfhealing.api.data import Samples
+from selfhealing.api.errors import InputError
+from selfhealing.api.scores import class_scores, placement, score_tensor
+from selfhealing.api.tasks import Classes
+from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.alignment import Alignment
+from selfhealing.plugins.feedback.dead_band import BandFit, last_allowed
+from selfhealing.plugins.feedback.law import FeedbackLaw
+from selfhealing.plugins.feedback.shift_maps import Plant, fit_maps
+
+_FOR_REFERENCE = 1000
+"""The clean moments of each class are taken on this many samples."""
+_BATCH, _FEWEST_BATCHES = 32, 8
+"""Shifted inputs come in small batches, since some of those are kept back for each trial."""
+_USUAL_BAND = 0.95
+"""A shifted input counts as known damage if it is odder than this share of clean ones."""
+_SHARES = (0, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5)
+"""The shares of clean samples to try behind the gate."""
+_LOWEST_EDGE = -3.0
+"""In log-odds: a sample that is twenty times likelier clean than shifted is always left alone."""
+
+
+def adapt(band: BandFit, shifted: Samples, allowance: Allowance) -> None:
+    """Give the law an alignment to `shifted`, or say that nothing shows it to help."""
+    fitting, law = band.fitting, band.law
+    if not isinstance(law, FeedbackLaw):
+        raise InputError("shifted needs the feedback controller")
+    shifted = samples.drawn(shifted, band.effort.shifted)
+    size = min(_BATCH, samples.pass_size(fitting), max(2, len(shifted) // _FEWEST_BATCHES))
+    batches = list(samples.to_learn_from(fitting, shifted, size=size))
+    clean = samples.drawn(fitting.data.samples, min(_FOR_REFERENCE, band.effort.statistics))
+    clean_batches = list(samples.to_learn_from(fitting, clean))
+
+    alignment = Alignment(band.healed.sites, law.dead_band.sizes).to(law.dead_band.edge)
+    errors, held_errors = band.errors(batches), band.errors(band.held.inputs)
+    usual_edge = law.dead_band(held_errors).quantile(_USUAL_BAND)
+    alignment.with_feedback.fill_(law.dead_band(errors).median() > usual_edge)
+    plant = _plant(band, bool(alignment.with_feedback))
+    if not fit_maps(alignment, plant, clean_batches, batches):
+        warnings.warn(
+            "nothing shows that adapting to the shifted inputs helps, so they change nothing",
+            stacklevel=1,
+        )
+        band.healed.add_to_summary(aligned=0.0)
+        return
+
+    clean = samples.drawn(fitting.data.samples, band.effort.dead_band)
+    clean_errors, disturbed_errors = (
+        band.errors(samples.to_learn_from(fitting, clean, damage))
+        for damage in (None, partial(samples.disturbed, fitting))
+    )
+    alignment.gate.train_network(errors, clean_errors, disturbed_errors)
+    law.alignment = alignment
+    _open_gate(band, alignment, held_errors, allowance)
+    band.healed.add_to_summary(aligned=float(alignment(errors).double().mean()))
+
+
+def _open_gate(
+    band: BandFit, alignment: Alignment, held_errors: Tensor, allowance: Allowance
+) -> None:
+    """Lower the gate's edge for as long as `allowance` holds."""
+    odds = alignment.gate.log_odds(held_errors).cpu()
+    ranked = odds[: len(band.held)].sort(descending=True).values
+    edges = ranked[[int(share * len(ranked)) for share in _SHARES]].clamp(min=_LOWEST_EDGE)
+    alignment.edge.fill_(-torch.inf)
+    everywhere = band.held.cost(band.healed)
+    step = last_allowed([everywhere.where(odds > edge) for edge in edges], allowance)
+    alignment.edge.fill_(edges[step])
+
+
+def _plant(band: BandFit, with_feedback: bool) -> Plant:
+    """Return the model as the maps meet it, which is under feedback or plain."""
+    fitting, sites = band.fitting, band.healed.sites
+    plain = partial(fitting.rollout, sites)
+
+    def under_feedback(batch: Any) -> Rollout:
+        rollout = plain(batch)
+
+        def run(align: Steer) -> Any:
+            def after(feedback: Steer) -> Any:
+                return rollout(lambda index, state: align(index, feedback(index, state)))
+
+            return band.law(replace(rollout, run=after))
+
+        return Rollout(run)
+
+    return Plant(
+        sites,
+        plain,
+        under_feedback if with_feedback else plain,
+        _reader(band),
+        classifies=isinstance(band.held.task, Classes),
+        refining=band.effort.refining,
+    )
+
+
+def _reader(band: BandFit) -> Callable[[Any], Tensor]:
+    """Return the function from the model's output to its scores, with classes' as logits."""
+    model, task = band.fitting.model, band.held.task
+    example = band.fitting.data.example[:4].to(*placement(model))
+    if isinstance(task, Classes) and gives_probabilities(model, example):
+        return lambda output: class_scores(as_logits(score_tensor(output)))
+    return task.read
