@@ -105,8 +105,11 @@ class Fitting(Protocol):
     def reader(self) -> Reader:
         """Return a language model with its tokenizer."""
 
-    def hold_out(self, allowance: Allowance) -> HeldOut:
-        """Take as many samples out of `data` as it takes to judge a cost by `allowance`."""
+    def hold_out(self, allowance: Allowance, most: int | None = None) -> HeldOut:
+        """Take as many samples out of `data` as it takes to judge a cost by `allowance`.
+
+        It takes more than `most` only if no cost could be shown to be allowed on so few.
+        """
 
     def judged_on(self, batches: Sequence[AnyBatch]) -> HeldOut:
         """Return what measures a controller's cost on `batches`, which stay in `data`."""
@@ -134,6 +137,9 @@ class Fitting(Protocol):
         Of `minutes`, it leaves `seconds_after` for the steps that follow, or by default enough for
         a few passes over `held`. The first Ctrl-C ends it early.
         """
+
+    def plain_model(self) -> nn.Module:
+        """Return the model as a module that takes one batch, of however many inputs."""
 
     def training_passes(self) -> float | None:
         """Return the trainer's estimate of its work on `data`, if it gives one."""

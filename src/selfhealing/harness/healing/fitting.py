@@ -109,10 +109,10 @@ class ModelFitting:
     def reader(self) -> Reader:
         return self.healer.reader(self.model)
 
-    def hold_out(self, allowance: Allowance) -> HeldOut:
+    def hold_out(self, allowance: Allowance, most: int | None = None) -> HeldOut:
         healer, data = self.healer, self.data
         healer.check_bounds(data)
-        most = healer.most_held
+        most = most or healer.most_held
         if self.settings.minutes:
             most = min(most, int(_HELD_SHARE * self.seconds_left() / self.seconds_per_pass()))
         parts = divide(data.samples, allowance, healer.held_share, most)
@@ -161,7 +161,7 @@ class ModelFitting:
             classes=(),
             bounds=data.bounds,
             held_out=held.samples,
-            teacher=self.healer.teacher(self.model, data.samples, self.settings.batch_size),
+            teacher=self.plain_model(),
         )
         trainable = self.healer.trainable(healed, data.samples, self.settings.batch_size)
         stoppable = self.interruption.of_training() if self.interruption else nullcontext()
@@ -179,12 +179,14 @@ class ModelFitting:
             seconds_after = _PASSES_AFTER_TRAINING * len(held) * self.seconds_per_pass()
         return monotonic() - self.started + seconds_after
 
+    def plain_model(self) -> nn.Module:
+        return self.healer.teacher(self.model, self.data.preview(), self.settings.batch_size)
+
     def training_passes(self) -> float | None:
         if not isinstance(trainer := self.settings.trainer, PredictableTrainer):
             return None
-        samples = self.data.preview()
         with seeded(self.seed):  # the trainer may run the model, which may draw numbers
-            return trainer.passes(self.healer.teacher(self.model, samples, None), samples)
+            return trainer.passes(self.plain_model(), self.data.preview())
 
     def _recipe(self) -> Recipe:
         settings, example = self.settings, self.data.example

@@ -108,13 +108,15 @@ class Distillation(ERM):
         most = _MOST_EPOCHS * len(samples)
         if self.minutes:  # the clock ends training sooner
             return min(most, 10 * _MOST_SAMPLES)
-        with FlopCounterMode(display=False) as counter:
-            first_outputs(model, samples)  # a pass of two samples
-        values = values_per_sample(samples.take(slice(1))[0])
-        affordable = int(
-            _OPERATIONS / (counter.get_total_flops() / 2 + _OPERATIONS_PER_VALUE * values)
-        )
-        return min(most, _MOST_SAMPLES, max(_FEWEST_SAMPLES, affordable))
+        return min(most, _MOST_SAMPLES, max(_FEWEST_SAMPLES, affordable_samples(model, samples)))
+
+
+def affordable_samples(model: nn.Module, samples: Samples) -> int:
+    """Return how many samples a few CPU minutes train on, by a count that no clock affects."""
+    with FlopCounterMode(display=False) as counter:
+        first_outputs(model, samples)  # a pass of two samples
+    values = values_per_sample(samples.take(slice(1))[0])
+    return int(_OPERATIONS / (counter.get_total_flops() / 2 + _OPERATIONS_PER_VALUE * values))
 
 
 class _DistillationLoop(OneCycleLoop):

@@ -20,7 +20,7 @@ from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.distillation import PASSES_PER_SAMPLE
+from selfhealing.plugins.feedback.distillation import PASSES_PER_SAMPLE, affordable_samples
 
 ALLOWANCE = Allowance(0.01)
 """The clean accuracy that feedback may cost, unless `max_drop` is given."""
@@ -28,7 +28,7 @@ _FOR_STATISTICS = 2000
 """Enough samples for the covariance of up to 256 statistics at a site."""
 _DETECTION_SHARE, _FOR_DETECTION = 0.1, 1000
 """The detector learns from this share of as many samples as training sees."""
-_DEAD_BAND_SHARE, _MOST_FOR_DEAD_BAND = 0.3, 10_000
+_DEAD_BAND_SHARE, _MOST_FOR_DEAD_BAND = 0.5, 10_000
 """The dead band learns from more, since it needs no pass of the model."""
 _TRIED, _TRIED_VALUES = 500, 2**18
 """The gain is measured on this many disturbed inputs, or on small ones with this many values."""
@@ -36,6 +36,8 @@ _MOST_SHIFTED, _MOST_REFINING, _REFINING_SHARE = 1000, 6400, 0.25
 """Maps to a shift gain little by more inputs or steps. Refining takes this share of training's."""
 _CLOSED_FORMS = 2
 """Fitting those maps takes about this many passes for each site."""
+_CHEAP_MODEL, _LEAST_SHARE = 10_000, 0.25
+"""If fewer samples than this are affordable, the steps that run the model take fewer too."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
@@ -93,6 +95,7 @@ class Effort:
     """The number of samples for each step."""
 
     training: int
+    held: int
     statistics: int
     detection: int
     dead_band: int
@@ -116,12 +119,19 @@ class Effort:
         shifted = min(_MOST_SHIFTED, len(fitting.data.shifted or ()))
         refining = min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0
         statistics, detection = min(count, _FOR_STATISTICS), min(count, detection)
-        effort = cls(training, statistics, detection, dead_band, tried, shifted, refining)
+        with seeded(fitting.seed):
+            affordable = affordable_samples(fitting.plain_model(), fitting.data.preview())
+        share = min(1.0, max(_LEAST_SHARE, affordable / _CHEAP_MODEL))
+        effort = cls(
+            training, MOST_HELD, statistics, detection, dead_band, tried, shifted, refining
+        )
+        effort = replace(effort.scaled(share), dead_band=dead_band, refining=refining)
         if speeds is None or not fitting.settings.minutes:
             return effort
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
         share = 2 * _SIDE_SHARE if shifted else _SIDE_SHARE
-        return effort.scaled(min(1.0, share * fitting.seconds_left() / seconds))
+        effort_in_time = effort.scaled(min(1.0, share * fitting.seconds_left() / seconds))
+        return replace(effort_in_time, held=effort.held)  # which `hold_out` fits to the time
 
     def scaled(self, share: float) -> "Effort":
         """Return the effort with this share of the samples for each step beside training."""
@@ -133,7 +143,7 @@ class Effort:
     @property
     def kept(self) -> int:
         """The most distinct samples that the fit has a use for."""
-        return max(self.training, self.statistics, self.detection) + MOST_HELD
+        return max(self.training, self.statistics, self.detection) + self.held
 
     def seconds_before(self, speeds: Speeds) -> float:
         return self.statistics * speeds.controlled
@@ -156,7 +166,7 @@ def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
     speeds = Speeds.rehearsed(fitting, sites)
     effort = Effort.usual(fitting, None)
     kept = min(fitting.data.count(), effort.kept)
-    held = min(MOST_HELD, kept // 3)
+    held = min(effort.held, kept // 3)
     labelling = kept if samples.needs_own_labels(fitting) else 0
     before = (labelling + held) * speeds.plain + effort.seconds_before(speeds)
     if kept // 2 < fitting.settings.allowance(ALLOWANCE).fewest_samples:

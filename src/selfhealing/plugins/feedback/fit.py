@@ -43,7 +43,7 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
     fitting.data = fitting.data.thinned(effort.kept)
     samples.fill_in_labels_and_bounds(fitting, sites)
     allowance = fitting.settings.allowance(ALLOWANCE)
-    held = fitting.hold_out(allowance)
+    held = fitting.hold_out(allowance, effort.held)
 
     # The clean statistics at each site define the error. An untrained law changes nothing.
     healed = fitting.close_loop(sites, samples.for_statistics(fitting, effort.statistics))
