@@ -218,6 +218,15 @@ def test_each_of_several_inputs_is_healed_and_masks_and_ids_are_left_alone(form,
     assert set(model.seen) == {(torch.int64, True)}
 
 
+def test_a_model_whose_inputs_have_names_exports_with_them(tmp_path):
+    inputs = dict(zip(("left", "right", "ids", "mask"), camera_inputs(100), strict=True))
+    healed = sh.heal(TwoCameras(), inputs, task="classes", trainer={"samples": 64}, max_drop=0.5)
+    sh.export(healed, tmp_path / "cameras.pt2", inputs)
+    exported = torch.export.load(tmp_path / "cameras.pt2").module()
+    inputs["left"] = dimmed(pictures(100, 9, 9))
+    torch.testing.assert_close(exported(**inputs), healed(**inputs), atol=1e-3, rtol=1e-3)
+
+
 def test_the_usual_disturbances_reach_each_input_and_the_result_exports(tmp_path):
     model, inputs, clean = TwoCameras(), camera_inputs(900), camera_inputs(200)
     healed = sh.heal(model, (inputs,), task="classes", **{**OPTIONS, "max_drop": 0.2})

@@ -42,8 +42,8 @@ class SeveralOutputs(PredictionTask):
 
     @property
     def unit(self) -> str:
-        units = (f"{task.unit} for {name}" for name, task in self.outputs.items())
-        return f"the mean over the outputs of {' and '.join(units)}"
+        units = (f"{name}: {task.unit}" for name, task in self.outputs.items())
+        return f"each output's own unit ({'; '.join(units)})"
 
     def for_example(self, output: Any, labels: AnyTensors | None) -> "SeveralOutputs":
         parts, given = self._parts(output), self._given(labels)

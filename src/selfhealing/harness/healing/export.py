@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram
 
 from selfhealing._internal.models.outputs import output_tensors, sample_outputs, scores_in
 from selfhealing._internal.torch.precision import without_autocast
@@ -101,7 +101,11 @@ def _at_any_size_if_possible(make: Callable[[FreeAxes], bytes], sizes: FreeAxes)
         if not sizes or isinstance(error, MemoryError):
             raise
         content = make({})
-        warnings.warn(f"the file takes only the example's size: {brief(error)}", stacklevel=1)
+        warnings.warn(
+            "the file takes only the example's size, since torch's exporter can't follow this "
+            "model at others. An average over a window of the input's own size is one cause",
+            stacklevel=1,
+        )
         return content
 
 
@@ -211,9 +215,8 @@ def _traced(
     module: nn.Module, inputs: _Inputs, first_axes: int, sizes: FreeAxes
 ) -> ExportedProgram:
     def trace(strict: bool) -> ExportedProgram:
-        shapes: Any = ShapesCollection()
-        for key, batch in inputs.items():
-            shapes[batch] = dict.fromkeys([*range(first_axes), *sizes.get(key, ())], Dim.DYNAMIC)
+        axes = ([*range(first_axes), *sizes.get(key, ())] for key in inputs)
+        shapes = tuple(dict.fromkeys(free, Dim.DYNAMIC) for free in axes)
         return torch.export.export(module, *_call(inputs), dynamic_shapes=shapes, strict=strict)
 
     try:

@@ -195,8 +195,8 @@ class Healed(ClosedLoop):
     def extra_repr(self) -> str:
         figures, text = self.recipe.tuning, f"sites={[site.name for site in self.sites]}"
         if "drop" in figures:
-            unit = figures.get("unit", "accuracy")
-            lost = "clean accuracy lost" if unit == "accuracy" else f"lost on clean data, of {unit}"
+            is_accuracy = figures.get("unit", "accuracy") == "accuracy"
+            lost = "clean accuracy lost" if is_accuracy else "lost on clean data"
             text += f", {lost}={figures['drop']:.1%}"
         if "drop_bound" in figures:
             text += f" (at most {figures['drop_bound']:.1%})"

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import Parameter, Signature
 from os import PathLike
 from typing import Any
 
@@ -149,7 +150,11 @@ class TensorHealer(Healer):
         first = next(any_batches(example, model, 8))[0]
         run_checked(model, first)
         inputs = parts_of(first.to(placement(model)[1] or first.dtype))
-        return (model if isinstance(first, Tensors) else _OneInput(model)), inputs, 1
+        return (
+            (_SeveralInputs(model, first) if isinstance(first, Tensors) else _OneInput(model)),
+            inputs,
+            1,
+        )
 
 
 def _check_takes_several_inputs(settings: HealSettings, bounds_given: bool) -> None:
@@ -202,3 +207,19 @@ class _OneInput(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         return self.healed(inputs)
+
+
+class _SeveralInputs(nn.Module):
+    """The same for several inputs, whose names aren't known until now."""
+
+    def __init__(self, model: nn.Module, example: Tensors) -> None:
+        super().__init__()
+        self.healed = model
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> Any:
+            return self.healed(*args, **kwargs)
+
+        names = (key if isinstance(key, str) else f"input_{key}" for key in example.parts)
+        parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        forward.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        self.forward = forward

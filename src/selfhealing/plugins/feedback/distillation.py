@@ -6,6 +6,7 @@ into that class, so rare classes are drawn more often. A model's other outputs a
 """
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil
 from typing import Any, ClassVar, NamedTuple, cast
@@ -20,11 +21,11 @@ from selfhealing._internal.models.classes import rare_class_members
 from selfhealing._internal.models.outputs import spread
 from selfhealing._internal.registry.corruptions import Corruptions
 from selfhealing._internal.torch.batches import first_outputs
-from selfhealing._internal.torch.fast import channels_last
+from selfhealing._internal.torch.fast import can_lower_precision, channels_last, in_bfloat16
 from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
-from selfhealing.api.options import Number
+from selfhealing.api.options import Number, with_default
 from selfhealing.api.tasks.amounts import huber_distance
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layouts_at
@@ -38,6 +39,11 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_EPOCHS = 2000, 60_000, 30
 """Limits to that default. Fewer samples teach too little, and more epochs would only overfit."""
 PASSES_PER_SAMPLE = STEP_PASSES + 1
 """A step also takes a pass of the untrained model, for the clean outputs."""
+_COSTLY, _BATCH_IF_COSTLY = 10_000, 10
+"""A model that affords fewer samples takes smaller steps, so as to take enough of them, and runs in
+bfloat16 where the hardware has it."""
+_MOST_ROUNDING = 0.05
+"""That needs its outputs to change by less than this share of what a disturbance does."""
 _RARE_CLASS_SHARE = 0.7
 """Each rare class fills this much of an even share of the batch. The controller then errs as much
 on the common classes, where the held-out samples are enough to show it."""
@@ -94,10 +100,14 @@ class Distillation(ERM):
         epochs = self.epochs or ceil(total / len(data.train))
         pool = data.train.part(torch.randperm(len(data.train))[: ceil(total / epochs)])
         options = self.model_copy(update={"epochs": epochs})
+        is_costly = affordable_samples(teacher, pool) < _COSTLY
+        if is_costly:
+            options = with_default(options, "batch_size", _BATCH_IF_COSTLY)
         with channels_last(model, pool), channels_last(teacher, pool):
             loop = _DistillationLoop(options, model, replace(data, train=pool, teacher=teacher))
+            loop.in_bfloat16 = is_costly and loop.bfloat16_is_close()
             loop.run()
-        return {"samples_seen": loop.taken * self.batch_size}
+        return {"samples_seen": loop.taken * options.batch_size}
 
     def _total(self, model: nn.Module, samples: Samples) -> int:
         """Return the number of samples to train on, counting each time that one is used."""
@@ -122,6 +132,7 @@ def affordable_samples(model: nn.Module, samples: Samples) -> int:
 class _DistillationLoop(OneCycleLoop):
     trainer: Distillation
     label = "Fitting under disturbances"
+    in_bfloat16 = False
 
     def __init__(self, trainer: Distillation, model: nn.Module, data: Splits) -> None:
         super().__init__(trainer, model, data)
@@ -159,7 +170,7 @@ class _DistillationLoop(OneCycleLoop):
         clean, weights = round(options.clean_share * len(x)), aim.scores.new_ones(len(x))
         weights[:clean] = options.clean_weight
         x[clean:] = options.disturbed(x[clean:], self.data.bounds)
-        outputs = self._read(self.model(x))
+        outputs = self._run(self.model, x)
         if not outputs.scores.requires_grad:
             raise InputError("no gradient flows through the model: name an embedding, such as pca")
         losses = self.data.task.distance(outputs.scores, aim.scores, options.temperature)
@@ -172,9 +183,28 @@ class _DistillationLoop(OneCycleLoop):
     def _taught(self, x: Any) -> "_Outputs":
         """Return the outputs that the model gave on `x` before training."""
         assert self.data.teacher is not None
-        return self._read(self.data.teacher(x.clone()))
+        return self._run(self.data.teacher, x.clone())
 
-    def _read(self, output: Any) -> "_Outputs":
+    def bfloat16_is_close(self) -> bool:
+        """Return whether the model runs faster in bfloat16, and answers nearly as before."""
+        if not can_lower_precision(*self.placement):
+            return False
+        x = self._some(self.data.train, _BATCH_IF_COSTLY)
+        exact = self._taught(x).scores
+        disturbed = self._taught(self.trainer.disturbed(x, self.data.bounds)).scores
+        self.in_bfloat16 = True
+        try:
+            rounded = self._taught(x).scores
+        except RuntimeError:  # an operation that has no such kernel
+            return False
+        finally:
+            self.in_bfloat16 = False
+        rounding, damage = (self.data.task.distance(y, exact).mean() for y in (rounded, disturbed))
+        return bool(rounding < _MOST_ROUNDING * damage)
+
+    def _run(self, model: nn.Module, x: Any) -> "_Outputs":
+        with in_bfloat16(self.placement[0]) if self.in_bfloat16 else nullcontext():
+            output = model(x)
         task = self.data.task
         others = task.other_outputs(output)
         floats = {name: part.float() for name, part in others.items() if part.is_floating_point()}
