@@ -27,7 +27,7 @@ from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, with_default
 from selfhealing.api.tasks.amounts import huber_distance
-from selfhealing.api.tensors import values_per_sample
+from selfhealing.api.tensors import shapes_of, values_per_sample
 from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layouts_at
 from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES, OneCycleLoop
 
@@ -42,6 +42,8 @@ PASSES_PER_SAMPLE = STEP_PASSES + 1
 _COSTLY, _BATCH_IF_COSTLY = 10_000, 10
 """A model that affords fewer samples takes smaller steps, so as to take enough of them, and runs in
 bfloat16 where the hardware has it."""
+_TABLE_FACTOR = 4
+"""A step on this many times the usual rows of a table takes hardly longer, and teaches more."""
 _MOST_ROUNDING = 0.05
 """That needs its outputs to change by less than this share of what a disturbance does."""
 _RARE_CLASS_SHARE = 0.7
@@ -57,7 +59,8 @@ class Distillation(ERM):
     """Matches the model's own outputs on clean inputs, in the task's distance, under disturbances.
 
     A fifth of each batch stays clean and weighs three times as much. The number of samples follows
-    the cost of the model's pass, between 2,000 and 60,000, and at most 30 passes over the data.
+    the cost of the model's pass, between 2,000 and 60,000, and at most 30 passes over the data. A
+    table takes four times as many, in larger steps. A costly model takes smaller steps.
     """
 
     fits_any_task: ClassVar[bool] = True
@@ -103,6 +106,8 @@ class Distillation(ERM):
         is_costly = affordable_samples(teacher, pool) < _COSTLY
         if is_costly:
             options = with_default(options, "batch_size", _BATCH_IF_COSTLY)
+        elif (factor := self._table_factor(pool)) > 1:
+            options = options.model_copy(update={"batch_size": factor * self.batch_size})
         with channels_last(model, pool), channels_last(teacher, pool):
             loop = _DistillationLoop(options, model, replace(data, train=pool, teacher=teacher))
             loop.in_bfloat16 = is_costly and loop.bfloat16_is_close()
@@ -115,10 +120,20 @@ class Distillation(ERM):
             return self.epochs * len(samples)
         if self.samples:
             return self.samples
-        most = _MOST_EPOCHS * len(samples)
+        factor = self._table_factor(samples)
+        most = factor * _MOST_EPOCHS * len(samples)
         if self.minutes:  # the clock ends training sooner
             return min(most, 10 * _MOST_SAMPLES)
-        return min(most, _MOST_SAMPLES, max(_FEWEST_SAMPLES, affordable_samples(model, samples)))
+        affordable = max(_FEWEST_SAMPLES, affordable_samples(model, samples))
+        return min(most, factor * _MOST_SAMPLES, affordable)
+
+    def _table_factor(self, samples: Samples) -> int:
+        """Return how many times the usual rows a step takes, if the user has set neither."""
+        is_table = not self.layouts and all(
+            len(s) <= 1 for s in shapes_of(samples.take(slice(1))[0])
+        )
+        is_free = not (self.samples or self.epochs) and self.left_at_default("batch_size")
+        return _TABLE_FACTOR if is_table and is_free else 1
 
 
 def affordable_samples(model: nn.Module, samples: Samples) -> int:
