@@ -10,9 +10,10 @@ count once. A controller is accepted only if all of these hold:
 - Every other output of the model keeps the same bound on its mean change, in units of its standard
   deviation. One value counts for at most one unit, and a whole number counts as 1 if it changes.
 
-`healed.summary()` has the measured `drop` and its `drop_bound`, the `worst_class` with its
-`worst_class_drop`, and a `class_drop_bound` that holds for every class that was held out. With
-several outputs it has the `worst_output`, its `worst_output_change` and `output_change_bound`.
+`healed.summary()` has the measured `drop`, its `unit` and its `drop_bound`, the `worst_class` with
+its `worst_class_drop`, and a `class_drop_bound` that holds for every class that was held out. With
+several outputs it has the `worst_output`, its `worst_output_change` in the `worst_output_unit`, and
+`output_change_bound`. Under feedback, each of up to 32 amounts counts as an output.
 
 Without labels, `max_drop` limits the share of the model's answers that change. That is stricter,
 since an answer that is mended then counts as lost, so give labels if you have them.

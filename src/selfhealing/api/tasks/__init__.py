@@ -13,8 +13,8 @@ error, every sample is attacked again with its error so far as the tolerance, wh
 grows, up to five times. A model that gives only scores also meets up to 2,048 corners of each
 sample's region. `sh.heal(regressor, (x, amounts), eps=0.01)` takes `tolerance` too, and
 `max_drop` then limits the fall in the share that is within it. The default is the error that the
-model stays within on nine samples in ten. Without labels, give it, since nothing else shows that
-the model regresses. Against a threat, it trains on Huber's loss in units of the tolerance.
+model stays within on nine samples in ten, and the loss is Huber's in units of it. Feedback needs no
+tolerance: its `max_drop` limits the rise in mean absolute error, in standard deviations.
 
 **Masks.** With masks of shape (samples, height, width) as labels, the model returns (samples,
 classes, height, width). Smaller scores are interpolated to the masks' size, and one channel stands
@@ -28,7 +28,14 @@ be the worst for IoU.
 Cross-entropy spends its gradient on pixels that are wrong already. So under a norm ball the cascade
 uses cross-entropy on the pixels that are still right, and a smooth count of the wrong ones, each in
 a ball that starts twice too large (after Croce, Singh and Hein, 2024). `heal` trains on
-cross-entropy, and its `max_drop` is in pixel accuracy.
+cross-entropy, and its `max_drop` is in pixel accuracy. Feedback compares masks of any size on one
+grid, of at most 65,536 scores or 1,024 pixels.
+
+**An embedding.** Its label is the vector of the clean input. `max_drop` limits how far that moves,
+in units of the mean distance between two samples' vectors.
+
+**Several outputs.** Only feedback takes a task for each output. `max_drop` holds for each in its
+own unit, and one without labels is held to the model's own answer.
 """
 
 from torch import Tensor

@@ -12,9 +12,9 @@ Fitting against a threat and smoothing hold the training data in memory, unless 
 path. A float16 or bfloat16 model gets a float32 controller, and your own autocast is suspended
 during fitting.
 
-With `minutes`, the learning rate's schedule is fitted to the time. Reading the data once beforehand
-comes on top, and on small data training ends sooner, after 200 passes. The result then depends on
-the machine's speed. With `checkpoint`, a call that was killed resumes when you repeat it, and loses
+With `minutes`, the learning rate's schedule is fitted to the time that the other steps leave. On
+small data training ends sooner, after 200 passes. The result then depends on the machine's
+speed. With `checkpoint`, a call that was killed resumes when you repeat it, and loses
 at most one pass or five minutes. Ctrl-C loses only the last few steps. Experiments do this by
 themselves.
 """
