@@ -35,7 +35,7 @@ _OPERATIONS = 4e12
 """By default, forward passes take this many in all: a few CPU minutes of training."""
 _OPERATIONS_PER_VALUE = 10_000
 """Disturbing and controlling one value of the input takes about as long as this many."""
-_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_EPOCHS = 2000, 60_000, 30
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_EPOCHS = 4000, 60_000, 30
 """Limits to that default. Fewer samples teach too little, and more epochs would only overfit."""
 PASSES_PER_SAMPLE = STEP_PASSES + 1
 """A step also takes a pass of the untrained model, for the clean outputs."""
@@ -59,7 +59,7 @@ class Distillation(ERM):
     """Matches the model's own outputs on clean inputs, in the task's distance, under disturbances.
 
     A fifth of each batch stays clean and weighs three times as much. The number of samples follows
-    the cost of the model's pass, between 2,000 and 60,000, and at most 30 passes over the data. A
+    the cost of the model's pass, between 4,000 and 60,000, and at most 30 passes over the data. A
     table takes four times as many, in larger steps. A costly model takes smaller steps.
     """
 

@@ -38,6 +38,8 @@ _CLOSED_FORMS = 2
 """Fitting those maps takes about this many passes for each site."""
 _CHEAP_MODEL, _LEAST_SHARE = 10_000, 0.25
 """If fewer samples than this are affordable, the steps that run the model take fewer too."""
+_FEWEST_HELD = 1000
+"""On fewer, chance alone takes most of the default allowance, and the dead band stays wide."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
@@ -125,7 +127,8 @@ class Effort:
         effort = cls(
             training, MOST_HELD, statistics, detection, dead_band, tried, shifted, refining
         )
-        effort = replace(effort.scaled(share), dead_band=dead_band, refining=refining)
+        held = max(_FEWEST_HELD, int(share * MOST_HELD))
+        effort = replace(effort.scaled(share), held=held, dead_band=dead_band, refining=refining)
         if speeds is None or not fitting.settings.minutes:
             return effort
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
