@@ -107,7 +107,7 @@ class AgainstThreat(Training):
     def clean_batches(self, fitting: Fitting) -> Iterable[AnyBatch]:
         settings, samples = fitting.settings, fitting.data.samples
         if isinstance(settings.controller, PairedController):
-            return for_statistics(fitting, Effort.usual(fitting, None).statistics)
+            return for_statistics(fitting, Effort.usual(fitting).statistics)
         size = settings.batch_size or BATCH_SIZE
         is_timed = settings.minutes and settings.embedding.sized
         if is_timed or _is_at_every_layer(settings.embedding):

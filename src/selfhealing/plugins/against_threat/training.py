@@ -46,7 +46,7 @@ class Training(Method):
         healed = fitting.close_loop(sites, self.clean_batches(fitting))
         healed = self.trained(fitting, healed, held)
         if isinstance(healed.law, DetectingLaw):
-            fit_detector(fitting, healed, held, Effort.usual(fitting, None).detection)
+            fit_detector(fitting, healed, held, Effort.usual(fitting).detection)
         return healed
 
     def clean_batches(self, fitting: Fitting) -> Iterable[AnyBatch]:

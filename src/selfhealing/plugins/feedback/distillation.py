@@ -39,13 +39,13 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_EPOCHS = 4000, 60_000, 30
 """Limits to that default. Fewer samples teach too little, and more epochs would only overfit."""
 PASSES_PER_SAMPLE = STEP_PASSES + 1
 """A step also takes a pass of the untrained model, for the clean outputs."""
-_COSTLY, _BATCH_IF_COSTLY = 10_000, 10
+COSTLY, _BATCH_IF_COSTLY = 10_000, 10
 """A model that affords fewer samples takes smaller steps, so as to take enough of them, and runs in
 bfloat16 where the hardware has it."""
-_TABLE_FACTOR = 4
-"""A step on this many times the usual rows of a table takes hardly longer, and teaches more."""
 _MOST_ROUNDING = 0.05
 """That needs its outputs to change by less than this share of what a disturbance does."""
+_TABLE_FACTOR = 4
+"""A step on this many times the usual rows of a table takes hardly longer, and teaches more."""
 _RARE_CLASS_SHARE = 0.7
 """Each rare class fills this much of an even share of the batch. The controller then errs as much
 on the common classes, where the held-out samples are enough to show it."""
@@ -103,7 +103,7 @@ class Distillation(ERM):
         epochs = self.epochs or ceil(total / len(data.train))
         pool = data.train.part(torch.randperm(len(data.train))[: ceil(total / epochs)])
         options = self.model_copy(update={"epochs": epochs})
-        is_costly = affordable_samples(teacher, pool) < _COSTLY
+        is_costly = affordable_samples(teacher, pool) < COSTLY
         if is_costly:
             options = with_default(options, "batch_size", _BATCH_IF_COSTLY)
         elif (factor := self._table_factor(pool)) > 1:
@@ -129,9 +129,8 @@ class Distillation(ERM):
 
     def _table_factor(self, samples: Samples) -> int:
         """Return how many times the usual rows a step takes, if the user has set neither."""
-        is_table = not self.layouts and all(
-            len(s) <= 1 for s in shapes_of(samples.take(slice(1))[0])
-        )
+        axes = max(map(len, shapes_of(samples.take(slice(1))[0])))
+        is_table = axes <= 1 and not self.layouts
         is_free = not (self.samples or self.epochs) and self.left_at_default("batch_size")
         return _TABLE_FACTOR if is_table and is_free else 1
 

@@ -5,22 +5,25 @@ fewer samples, so that most of the time is left for training.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from math import inf
 from time import perf_counter
 from typing import Any
 
 import torch
 
 from selfhealing._internal.models.outputs import sample_outputs
+from selfhealing._internal.torch.fast import can_lower_precision
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.allowance import MOST_HELD
 from selfhealing.api.control import DeadBandLaw, Site
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
+from selfhealing.api.scores import placement
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.distillation import PASSES_PER_SAMPLE, affordable_samples
+from selfhealing.plugins.feedback.distillation import COSTLY, PASSES_PER_SAMPLE, affordable_samples
 
 ALLOWANCE = Allowance(0.01)
 """The clean accuracy that feedback may cost, unless `max_drop` is given."""
@@ -36,8 +39,8 @@ _MOST_SHIFTED, _MOST_REFINING, _REFINING_SHARE = 1000, 6400, 0.25
 """Maps to a shift gain little by more inputs or steps. Refining takes this share of training's."""
 _CLOSED_FORMS = 2
 """Fitting those maps takes about this many passes for each site."""
-_CHEAP_MODEL, _LEAST_SHARE = 10_000, 0.25
-"""If fewer samples than this are affordable, the steps that run the model take fewer too."""
+_LEAST_SHARE = 0.25
+"""For a costly model, the steps that run it take fewer samples, but at least this share."""
 _FEWEST_HELD = 1000
 """On fewer, chance alone takes most of the default allowance, and the dead band stays wide."""
 _FEWEST = 100
@@ -47,6 +50,8 @@ _SIDE_SHARE = 0.2
 with shifted inputs."""
 _REHEARSED_SAMPLES, _REHEARSED_SECONDS = 32, 0.15
 """The rehearsal takes a training batch, or as many samples as pass in this time."""
+_BFLOAT16_SPEED = 1.8
+"""A costly model trains about this many times faster in bfloat16."""
 _NETWORK_SECONDS = 1.5
 """About what training the networks of the detector and of the dead band takes."""
 
@@ -88,8 +93,12 @@ class Speeds:
                 measuring = (
                     _seconds(lambda: law.first_errors(fitting.rollout(sites, trained))) / count
                 )
-            stepping = _seconds(step) / count + plain + disturbance
-            return cls(plain, controlled, measuring, disturbance, stepping, len(sites))
+            stepping = _seconds(step) / count + plain
+            if _affordable(fitting) < COSTLY and can_lower_precision(*placement(fitting.model)):
+                stepping /= _BFLOAT16_SPEED
+            return cls(
+                plain, controlled, measuring, disturbance, stepping + disturbance, len(sites)
+            )
 
 
 @dataclass(frozen=True)
@@ -108,40 +117,38 @@ class Effort:
     """Shifted inputs that maps are fitted on, and that refining them takes. Both are 0 if none."""
 
     @classmethod
-    def usual(cls, fitting: Fitting, speeds: Speeds | None) -> "Effort":
-        """Return the effort for the data and, given `speeds`, for the time that is left."""
+    def usual(cls, fitting: Fitting, most_training: float = inf) -> "Effort":
+        """Return the effort that suits the data and the cost of the model."""
         count = fitting.data.count()
         training = round((fitting.training_passes() or 0) / PASSES_PER_SAMPLE) or count
-        if speeds is not None and fitting.settings.minutes:
-            training = max(_FEWEST, min(training, round(fitting.seconds_left() / speeds.step)))
+        training = round(min(training, most_training))
         detection = max(_FOR_DETECTION, int(_DETECTION_SHARE * training))
         tried = max(_TRIED, _TRIED_VALUES // values_per_sample(fitting.data.example))
-        tried = min(tried, samples.MOST_COPIES * count // 2)
-        dead_band = min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training)))
         shifted = min(_MOST_SHIFTED, len(fitting.data.shifted or ()))
-        refining = min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0
-        statistics, detection = min(count, _FOR_STATISTICS), min(count, detection)
-        with seeded(fitting.seed):
-            affordable = affordable_samples(fitting.plain_model(), fitting.data.preview())
-        share = min(1.0, max(_LEAST_SHARE, affordable / _CHEAP_MODEL))
-        effort = cls(
-            training, MOST_HELD, statistics, detection, dead_band, tried, shifted, refining
+        share = min(1.0, max(_LEAST_SHARE, _affordable(fitting) / COSTLY))
+        return cls(
+            training=training,
+            held=max(_FEWEST_HELD, int(share * MOST_HELD)),
+            statistics=_share_of(min(count, _FOR_STATISTICS), share),
+            detection=_share_of(min(count, detection), share),
+            dead_band=min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training))),
+            tried=_share_of(min(tried, samples.MOST_COPIES * count // 2), share),
+            shifted=_share_of(shifted, share),
+            refining=min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0,
         )
-        held = max(_FEWEST_HELD, int(share * MOST_HELD))
-        effort = replace(effort.scaled(share), held=held, dead_band=dead_band, refining=refining)
-        if speeds is None or not fitting.settings.minutes:
-            return effort
+
+    @classmethod
+    def in_time(cls, fitting: Fitting, speeds: Speeds) -> "Effort":
+        """Return the effort for what is left of `minutes`."""
+        effort = cls.usual(fitting, max(_FEWEST, fitting.seconds_left() / speeds.step))
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
-        share = 2 * _SIDE_SHARE if shifted else _SIDE_SHARE
-        effort_in_time = effort.scaled(min(1.0, share * fitting.seconds_left() / seconds))
-        return replace(effort_in_time, held=effort.held)  # which `hold_out` fits to the time
+        allowed = (2 if effort.shifted else 1) * _SIDE_SHARE * fitting.seconds_left()
+        return effort.scaled(min(1.0, allowed / seconds))
 
     def scaled(self, share: float) -> "Effort":
-        """Return the effort with this share of the samples for each step beside training."""
-        steps = {step: count for step, count in asdict(self).items() if step != "training"}
-        return replace(
-            self, **{step: max(min(n, _FEWEST), int(share * n)) for step, n in steps.items()}
-        )
+        """Return the effort with this share of the samples for each step after holding out."""
+        steps = {step: _share_of(count, share) for step, count in asdict(self).items()}
+        return Effort(**steps | {"training": self.training, "held": self.held})
 
     @property
     def kept(self) -> int:
@@ -167,7 +174,7 @@ class Effort:
 def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
     """Return the time of the whole fit, if `minutes` doesn't cut it short."""
     speeds = Speeds.rehearsed(fitting, sites)
-    effort = Effort.usual(fitting, None)
+    effort = Effort.usual(fitting)
     kept = min(fitting.data.count(), effort.kept)
     held = min(effort.held, kept // 3)
     labelling = kept if samples.needs_own_labels(fitting) else 0
@@ -175,6 +182,15 @@ def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
     if kept // 2 < fitting.settings.allowance(ALLOWANCE).fewest_samples:
         return before  # nothing will be trained
     return before + effort.training * speeds.step + effort.seconds_after(speeds, held)
+
+
+def _share_of(count: int, share: float) -> int:
+    return max(min(count, _FEWEST), int(share * count))
+
+
+def _affordable(fitting: Fitting) -> int:
+    with seeded(fitting.seed):  # the model may draw numbers
+        return affordable_samples(fitting.plain_model(), fitting.data.preview())
 
 
 def _seconds(work: Callable[[], Any]) -> float:

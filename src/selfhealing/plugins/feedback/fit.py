@@ -39,7 +39,7 @@ _OF_TRAINING = ("samples_seen", "interrupted", "aligned")
 def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
     """Train a law under disturbances, and let it act on as many samples as does no harm."""
     speeds = Speeds.rehearsed(fitting, sites) if fitting.settings.minutes else None
-    effort = Effort.usual(fitting, speeds)
+    effort = Effort.in_time(fitting, speeds) if speeds else Effort.usual(fitting)
     fitting.data = fitting.data.thinned(effort.kept)
     samples.fill_in_labels_and_bounds(fitting, sites)
     allowance = fitting.settings.allowance(ALLOWANCE)
