@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.language.prompt import Prompt
+from selfhealing._internal.language.sentences import network_of, run_on_tokens, sentence_vectors
 from selfhealing._internal.torch.fast import can_lower_precision, in_bfloat16
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
@@ -32,6 +33,10 @@ class WordDefence(Protocol):
     """A part of a healed model that mends words before the model reads them, and lets them vote."""
 
     @property
+    def reads_in_context(self) -> bool:
+        """Whether it reads a word by the rest of its text, and runs only mended texts again."""
+
+    @property
     def speller(self) -> Callable[[Sequence[int]], tuple[Sequence[int], Sequence[int]]]:
         """`respelled` for a part of a text, which needn't fit the model as a whole text must."""
 
@@ -51,6 +56,8 @@ class Reader:
     """A tokenizer, or a `Prompt` around one."""
     batch_size: int | None = None
     """The most texts in a pass. The default goes by their length."""
+    embeds: bool = False
+    """Whether the model gives each text a vector, which then takes the place of its scores."""
     opaque: ClassVar[bool] = False
     """Whether scores are all that it gives: no tokens, and no gradient."""
 
@@ -69,13 +76,18 @@ class Reader:
         return self._defence is not None
 
     @property
+    def reads_in_context(self) -> bool:
+        """Whether that defence may read a part of a text otherwise than it reads the whole."""
+        return self._defence is not None and self._defence.reads_in_context
+
+    @property
     def gains_by_bfloat16(self) -> bool:
         large = sum(weight.numel() for weight in self.model.parameters()) > _SMALLEST_ROUGH
         return large and can_lower_precision(*placement(self.model))
 
     @property
     def config(self) -> Any:
-        return getattr(self.model, "config", None)
+        return getattr(network_of(self.model), "config", None)
 
     @property
     def names(self) -> list[str]:
@@ -127,11 +139,11 @@ class Reader:
             return ids, range(len(ids))
         return self._defence.respelled(ids)
 
-    def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
+    def readings(self, passages: Sequence[str], defended: bool = True) -> list[tuple[int, ...]]:
         """Return the ids that reach the model for each of these parts of a text."""
         options = {"return_attention_mask": False, "return_token_type_ids": False}
         rows = self.plain_tokenizer(passages, add_special_tokens=False, **options)["input_ids"]
-        if self._defence is None:
+        if self._defence is None or not defended:
             return [tuple(ids) for ids in rows]
         return [tuple(self._defence.speller(ids)[0]) for ids in rows]
 
@@ -160,8 +172,10 @@ class Reader:
             room = 1
         # Padding on the left moves the tokens of a model that counts positions from the start.
         padded = padded and not self.pads_left
-        order = sorted(range(len(rows)), key=lengths.__getitem__)
-        for _, group in groupby(order, lambda row: padded or lengths[row]):
+        # A batch of mended texts alone, or of unchanged ones, takes one pass and not two.
+        mended = [self.reads_in_context and self._is_mended(row["input_ids"]) for row in rows]
+        order = sorted(range(len(rows)), key=lambda row: (mended[row], lengths[row]))
+        for _, group in groupby(order, lambda row: (mended[row], padded or lengths[row])):
             batch: list[int] = []
             for row in group:
                 if batch and (
@@ -172,9 +186,15 @@ class Reader:
                 batch.append(row)
             yield batch
 
+    def _is_mended(self, ids: Sequence[int]) -> bool:
+        return list(self.seen(ids)[0]) != list(ids)
+
     def forward(self, rows: Sequence[Tokens]) -> Tensor:
         """Differentiable class scores of one batch."""
-        return class_scores(self.model(**self.collate(rows)))
+        output = run_on_tokens(self.model, batch := self.collate(rows))
+        if self.embeds:
+            return sentence_vectors(output, batch["attention_mask"])
+        return class_scores(output)
 
     @torch.no_grad()
     def scores(self, rows: Sequence[Tokens]) -> Tensor:
@@ -210,7 +230,7 @@ class Reader:
 
     @property
     def embeddings(self) -> Any:
-        return self.model.get_input_embeddings()  # type: ignore[operator]
+        return network_of(self.model).get_input_embeddings()
 
     def no_shift(self, rows: Sequence[Tokens]) -> Tensor:
         weight: Tensor = self.embeddings.weight

@@ -11,6 +11,9 @@ from selfhealing._internal.tables.encoding import folded
 from selfhealing.api.options import Plugin
 from selfhealing.api.reader import Reader, Text, TextTarget
 
+STATE_ARGUMENTS = frozenset({"preset", "sites", "embedding", "controller", "tune"})
+"""The arguments of `heal` that ask for control on a language model's states, and not its words."""
+
 
 def label_name(cell: object) -> str:
     """Return one spelling for labels that differ in case, spaces, quotes or a closing mark."""

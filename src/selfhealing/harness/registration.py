@@ -20,6 +20,17 @@ def register_methods() -> Iterator[Ref]:
     target = f"{_HARNESS}.text.against_threat:TextThreatMethod"
     summary = "Texts: mends words, corrects states and lets words vote, against an attack"
     yield Ref("text-threat", target, summary, ("transformers",), extra("text"))
+    target = f"{_HARNESS}.text.slips.method:TextSlipsMethod"
+    summary = "Texts: mends typing errors, lost spaces, letter case and OCR confusions"
+    yield Ref("text-slips", target, summary, ("transformers",), extra("text"))
+
+
+@hookimpl
+def register_attacks() -> Iterator[Ref]:
+    summary = "Texts: random slips, which no attacker chose"
+    yield Ref(
+        "slips", f"{_HARNESS}.text.slips.threat:Slips", summary, ("transformers",), extra("text")
+    )
 
 
 @hookimpl

@@ -84,7 +84,7 @@ class FunctionReader(Reader):
             for text in texts
         ]
 
-    def readings(self, passages: Sequence[str]) -> list[tuple[int, ...]]:
+    def readings(self, passages: Sequence[str], defended: bool = True) -> list[tuple[int, ...]]:
         return [tuple(map(ord, passage)) for passage in passages]
 
     def batches(self, rows: Sequence[Tokens], padded: bool = True) -> Iterator[list[int]]:

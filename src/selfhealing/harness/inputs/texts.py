@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from selfhealing._internal.language.sentences import network_of, sentence_transformer_in
 from selfhealing._internal.language.text_function import FunctionReader, TextFunction
 from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, brief
@@ -23,7 +24,8 @@ _FORMS = "(texts, labels), where each text is a string or a pair of strings"
 
 def reads_text(model: object) -> bool:
     """Say whether `model` takes texts or token ids."""
-    return isinstance(model, TextFunction) or getattr(model, "main_input_name", "") == "input_ids"
+    main_input = getattr(network_of(model), "main_input_name", "")
+    return isinstance(model, TextFunction) or main_input == "input_ids"
 
 
 def as_module(model: Any, data: Any) -> Any:
@@ -31,7 +33,7 @@ def as_module(model: Any, data: Any) -> Any:
     if isinstance(model, nn.Module) or not callable(model):
         return model
     try:
-        example = _texts_and_labels(data)[0][0]
+        example = texts_and_labels(data)[0][0]
     except InputError:
         return model
     return TextFunction(model, example)
@@ -45,6 +47,8 @@ def reader_of(model: nn.Module, tokenizer: Any) -> Reader:
     # wrapper may hold such a model as its `model`.
     wrapped = getattr(model, "model", model)
     tokenizer = getattr(model, "prompt", getattr(wrapped, "prompt", tokenizer))
+    if tokenizer is None and (sentence_transformer := sentence_transformer_in(model)) is not None:
+        tokenizer = sentence_transformer.tokenizer
     if tokenizer is not None:
         return Reader(model, tokenizer)
     name = getattr(model, "name_or_path", "")
@@ -67,11 +71,11 @@ def labelled_texts(data: Any, names: Sequence[str]) -> tuple[list[Text], Tensor 
     """Return the texts, and their labels as numbers of the model's classes `names`."""
     if isinstance(data, Texts):
         return list(data.texts), data.labels
-    texts, labels = _texts_and_labels(data)
+    texts, labels = texts_and_labels(data)
     return texts, numbered_labels(labels, len(texts), names)
 
 
-def _texts_and_labels(data: Any) -> tuple[list[Text], Any]:
+def texts_and_labels(data: Any) -> tuple[list[Text], Any]:
     """Return the checked texts of `data`, and its labels as they are, or None."""
     if isinstance(data, Samples) and isinstance(data.source, Listed):
         return data.take()

@@ -175,7 +175,7 @@ def _speller(
     """Return the strictest lexicon that costs little, or else one that mends nothing."""
     pieces, plain = Pieces.of(reader.plain_tokenizer), TextTarget(reader)
     words = (pieces.words(row["input_ids"]) for row in reader.encode(data.texts))
-    weights = word_weights(words, data.labels.tolist(), pieces.whole_words())
+    weights = word_weights(words, data.labels.tolist(), map(str.lower, pieces.whole_words()))
     for capture, drop in _STRICTNESS:
         speller = Speller(pieces, Lexicon(weights, capture, drop))
         # The copy shares the cache, so only texts that this lexicon changes are run again.

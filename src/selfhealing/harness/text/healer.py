@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from os import PathLike, fspath
 from typing import Any, ClassVar
@@ -10,6 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.language.sentences import (
+    SENTENCE_EMBEDDING,
+    is_embedding,
+    run_on_tokens,
+    sentence_transformer_in,
+    sentence_vectors,
+    token_arguments,
+)
 from selfhealing._internal.models.prepared import config_of
 from selfhealing._internal.progress.display import track
 from selfhealing._internal.registry.lookup import build
@@ -21,20 +29,23 @@ from selfhealing.api.fitting_data import FittingData
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.reader import Reader, Tokens, probe_ids
 from selfhealing.api.scores import class_scores, placement
-from selfhealing.api.text import TextSource
+from selfhealing.api.tasks.embedding import Embedding
+from selfhealing.api.text import Texts, TextSource
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer
 from selfhealing.harness.healing.site_fits import SiteFits
 from selfhealing.harness.inputs.labels import check_order
 from selfhealing.harness.inputs.shorthands import data_table
 from selfhealing.harness.inputs.texts import reader_of
-from selfhealing.harness.text.reading import matched_texts, texts_or_tokens
+from selfhealing.harness.text.reading import matched_texts, texts_or_tokens, with_raw_labels
 from selfhealing.harness.text.sites import text_sites
 
 _SORTED_AT_ONCE = 8192
 """Texts are batched by length within this many."""
 _FEWEST_TEXTS = 4
 """Two to train on, and two to hold out."""
+_SPREAD_TEXTS = 64
+"""The mean distance between two texts' vectors is measured on this many."""
 _GRAPH_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -43,10 +54,17 @@ class TextHealer(Healer):
     """A batch is a list of texts or, if the user gave those, of their tokens."""
 
     tokenizer: Any
+    embeds: bool = False
+    """Whether the model gives each text a vector, and no class scores."""
     held_share: ClassVar[float] = 0.2
 
     def __post_init__(self) -> None:
         _register_with_pipelines()
+
+    def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if settings.get("method") in ("subspace", {"name": "subspace"}):
+            settings = {**settings, "method": "text-subspace"}
+        return super().completed(settings)
 
     def check(self, settings: HealSettings) -> None:
         if isinstance(settings.embedding, Learnable):
@@ -57,10 +75,11 @@ class TextHealer(Healer):
         names = Reader(model, None).names
         if getattr(config_of(model), "problem_type", None) == "regression":
             raise InputError("this language model is a regressor, and only classifiers are healed")
+        embeds = self._embeds(model, settings)
         if isinstance(data, str | PathLike):
-            source = build("dataset", data_table(fspath(data)), TextSource)
-            data = matched_texts(source.texts(), names).train
-        items, labels = texts_or_tokens(data, names)
+            splits = build("dataset", data_table(fspath(data)), TextSource).texts()
+            data = splits.train if embeds else matched_texts(splits, names).train
+        items, labels = _unlabelled(data) if embeds else texts_or_tokens(data, names)
         if not items:
             raise InputError("the data has no texts to fit on")
         if isinstance(items[0], Mapping) and (settings.threat or settings.tune):
@@ -78,19 +97,51 @@ class TextHealer(Healer):
         read.size = len(items)
         return read
 
+    def _embeds(self, model: nn.Module, settings: HealSettings) -> bool:
+        """Return whether `model` is to be healed as a sentence embedding model."""
+        if settings.method.takes_any_model:
+            return is_embedding(self.probe(model, None))
+        if sentence_transformer_in(model) is not None:
+            raise InputError("a SentenceTransformer is healed by the default method alone")
+        return False
+
+    def for_task(
+        self, model: nn.Module, data: FittingData, settings: HealSettings
+    ) -> tuple[Healer, FittingData]:
+        if not self._embeds(model, settings):
+            return super().for_task(model, data, settings)
+        healer = replace(self, embeds=True)
+        sample = data.example[:: max(1, len(data.example) // _SPREAD_TEXTS)][:_SPREAD_TEXTS]
+        task = Embedding().fitted_to(healer.scorer(model, sample)(sample))
+        return healer, data.for_task(task, partial(healer.scorer, model))
+
     def reader(self, model: nn.Module) -> Reader:
-        return reader_of(model, self.tokenizer)
+        reader = reader_of(model, self.tokenizer)
+        return replace(reader, embeds=self.embeds)
 
     def _encoded(self, model: nn.Module, batch: Sequence[Any]) -> tuple[Reader, Sequence[Tokens]]:
         """Return the model with its tokenizer, if `batch` needs that, and the batch's tokens."""
         if isinstance(batch[0], Mapping):
-            return Reader(model, self.tokenizer), batch
+            return Reader(model, self.tokenizer, embeds=self.embeds), batch
         reader = self.reader(model)
         return reader, reader.encode(batch)
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         reader, rows = self._encoded(model, batch)
-        return [], reader.collate(rows)
+        return token_arguments(model, reader.collate(rows))
+
+    def output(self, model: nn.Module, batch: Any) -> Any:
+        """Of an embedding model, return the vectors alone, so that padding counts for nothing."""
+        if not self.embeds:
+            return super().output(model, batch)
+        reader, rows = self._encoded(model, batch)
+        output = run_on_tokens(model, tokens := reader.collate(rows))
+        vectors = {
+            name: part
+            for name, part in output.items()
+            if isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()
+        }
+        return vectors | {SENTENCE_EMBEDDING: sentence_vectors(output, tokens["attention_mask"])}
 
     def scorer(self, model: nn.Module, batch: Any) -> Callable[[Any], Tensor]:
         return lambda some: Reader.scores(*self._encoded(model, some))
@@ -123,7 +174,10 @@ class TextHealer(Healer):
 
     def probe(self, model: nn.Module, input_shape: Sequence[int] | None) -> Any:
         ids = probe_ids(model, 8)
-        return model(input_ids=ids, attention_mask=torch.ones_like(ids))
+        output = run_on_tokens(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        if sentence_transformer_in(model) is None:
+            return output
+        return {SENTENCE_EMBEDDING: output[SENTENCE_EMBEDDING]}  # it returns its inputs as well
 
     def states(self, healed: Healed, batch: Any, controlled: bool) -> list[Tensor]:
         """An attack changes the number of tokens, so each text's state is its mean over them."""
@@ -146,6 +200,17 @@ class TextHealer(Healer):
         device = placement(model)[0]
         inputs = {key: tensors[key].to(device) for key in _GRAPH_INPUTS if key in tensors}
         return _TokenInputs(model), inputs, 2
+
+
+def _unlabelled(data: Any) -> tuple[Sequence[Any], None]:
+    """Return the texts for an embedding model. The labels of a data set's own are passed over."""
+    items, labels = with_raw_labels(data)
+    if labels is not None and not isinstance(data, Texts | Samples):
+        raise InputError(
+            "the model returns vectors and no class scores: give the texts without labels, or load "
+            "it with its head, as with AutoModelForSequenceClassification"
+        )
+    return items, None
 
 
 class _TokenInputs(nn.Module):

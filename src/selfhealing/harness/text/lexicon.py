@@ -11,12 +11,15 @@ from functools import cached_property
 from itertools import groupby
 from math import inf
 from operator import itemgetter
+from typing import TypeVar
 
 import numpy as np
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
 from selfhealing._internal.tables.disclosure import FEWEST_HOLDERS
+
+_Item = TypeVar("_Item")
 
 _UNSEEN = 0.2
 """The count of a word that the tokenizer has and the training texts don't."""
@@ -25,7 +28,7 @@ _FIRST_LETTER = 0.01
 _TELLING, _PRIOR_TEXTS = 30.0, 2.0
 """A word that settles the class weighs up to this many times its count, since attacks go for it.
 Its classes are smoothed with this many average texts."""
-_LONGEST = 40
+LONGEST_WORD = 40
 """A longer spelling is neither mended nor kept as a word."""
 
 
@@ -45,7 +48,7 @@ class Lexicon:
 
     def read(self, spelling: str) -> list[str]:
         """Return the words that `spelling` stands for: one, or two if they ran together."""
-        if not self.mend or len(spelling) > _LONGEST:
+        if not self.mend or len(spelling) > LONGEST_WORD:
             return [] if self.drop else [spelling]
         spelling_weight = self.weights.get(spelling)
         neighbour_weight, neighbour = max(self._neighbours(spelling), default=(0.0, ""))
@@ -119,12 +122,11 @@ def word_weights(
 
     classes = max(labels) + 1
     counts = defaultdict[str, Counter[int]](Counter)
-    distinct = set[frozenset[str]]()
-    for words, label in zip(map(frozenset, texts), labels, strict=True):
-        distinct.add(words)
+    word_sets = list(map(frozenset, texts))
+    for words, label in zip(word_sets, labels, strict=True):
         for word in words:
             counts[word][label] += 1
-    holders = Counter(word for words in distinct for word in words)
+    holders = holders_of(word_sets)
     prior = np.bincount(labels, minlength=classes) / len(labels)
     weights = dict.fromkeys(vocabulary, _UNSEEN)
     for word, class_counts in counts.items():
@@ -134,7 +136,12 @@ def word_weights(
         shares[list(class_counts)] += list(class_counts.values())
         informativeness = float(np.abs(shares / shares.sum() - prior).sum()) ** 2
         weights[word] = round(class_counts.total() * (1 + _TELLING * min(1, informativeness)), 2)
-    return {word: weights[word] for word in sorted(weights) if len(word) <= _LONGEST}
+    return {word: weights[word] for word in sorted(weights) if len(word) <= LONGEST_WORD}
+
+
+def holders_of(texts: Iterable[Iterable[_Item]]) -> Counter[_Item]:
+    """Count the different texts that hold each word, or each pair of words."""
+    return Counter(item for items in set(map(frozenset, texts)) for item in items)
 
 
 def _deletion_keys(word: str) -> set[str]:

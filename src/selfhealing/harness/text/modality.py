@@ -58,6 +58,7 @@ from selfhealing.harness.inputs.texts import labelled_texts, reader_of, reads_te
 from selfhealing.harness.text import experiments
 from selfhealing.harness.text.healer import TextHealer
 from selfhealing.harness.text.reading import as_samples, matched_texts
+from selfhealing.harness.text.slips.threat import Slips
 from selfhealing.harness.text.threat import TextThreat, attack_name
 
 _QUERIES = {"quick": 30, "standard": 100, "thorough": 500}
@@ -209,6 +210,8 @@ class TextModality(Modality):
     ) -> tuple[str, list[Finding]]:
         if not (threat.attacks and counts["survivors"]):
             return "", []
+        if all(isinstance(attack, Slips) for attack in threat.attacks):
+            return "The slips were drawn at random, so this says nothing about an attacker.", []
         limits = [_with_limits(attack) for attack in threat.attacks]
         texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"
         sentence = f"The {texts} that survived met {' and '.join(limits)}."

@@ -12,7 +12,7 @@ from selfhealing.api.data import Listed, Samples
 from selfhealing.api.reader import Tokens
 from selfhealing.api.text import Texts, TextSplits, label_name
 from selfhealing.harness.inputs.labels import columns_by_name
-from selfhealing.harness.inputs.texts import labelled_texts, numbered_labels
+from selfhealing.harness.inputs.texts import labelled_texts, numbered_labels, texts_and_labels
 
 
 def matched_texts(data: TextSplits, names: Sequence[str]) -> TextSplits:
@@ -33,6 +33,16 @@ def texts_or_tokens(data: Any, names: Sequence[str]) -> tuple[Sequence[Any], Ten
     """Return each sample's text or its unpadded tokens, and the labels."""
     if not _is_tokenized(data):
         return labelled_texts(data, names)
+    rows, labels = _tokens_and_labels(data)
+    return rows, numbered_labels(labels, len(rows), names)
+
+
+def with_raw_labels(data: Any) -> tuple[Sequence[Any], Any]:
+    """Return each sample's text or its unpadded tokens, and the labels as they are or None."""
+    return _tokens_and_labels(data) if _is_tokenized(data) else texts_and_labels(data)
+
+
+def _tokens_and_labels(data: Any) -> tuple[list[Tokens], list[Any] | None]:
     rows: list[Tokens] = []
     labels: list[Any] = []
     batches: Any = data if isinstance(data, DataLoader | Dataset) else [data]
@@ -45,7 +55,7 @@ def texts_or_tokens(data: Any, names: Sequence[str]) -> tuple[Sequence[Any], Ten
             has_mask = "attention_mask" in batch
             mask = _listed(batch["attention_mask"][row]) if has_mask else [1] * len(ids)
             rows.append({key: list(compress(_listed(batch[key][row]), mask)) for key in keys})
-    return rows, numbered_labels(labels or None, len(rows), names)
+    return rows, labels or None
 
 
 def _is_tokenized(data: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.language.sentences import network_of, run_on_tokens
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.reader import probe_ids
@@ -68,7 +69,7 @@ def _record_pass(model: nn.Module, ids: Tensor) -> tuple[dict[str, list[Tensor]]
 
     try:
         with hooked({module: partial(note, name) for name, module in hookable(model)}):
-            model(input_ids=ids, attention_mask=torch.ones_like(ids))
+            run_on_tokens(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"the model fails on token ids: {brief(error)}") from error
     return outputs, inputs
@@ -83,7 +84,7 @@ def _modules_called(
         kind = getattr(getattr(model, "config", None), "model_type", "")
         modules = blocks[: _EARLY.get((kind, len(blocks)), _USUALLY_EARLY)]
     elif name == "word-embeddings":  # An encoder and a decoder may share the table.
-        table = model.get_input_embeddings().weight
+        table = network_of(model).get_input_embeddings().weight
         weights = {
             module: getattr(model.get_submodule(module), "weight", None) for module in outputs
         }

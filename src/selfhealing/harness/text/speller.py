@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from math import inf
 from typing import Any
@@ -68,9 +69,17 @@ class Pieces:
     @classmethod
     def of(cls, tokenizer: Any) -> "Pieces":
         if not getattr(tokenizer, "is_fast", False):
-            raise InputError("fitting against a threat needs a fast tokenizer")
+            raise InputError("mending words needs a fast tokenizer")
         settings = json.loads(tokenizer.backend_tokenizer.to_str())
         return cls(json.dumps({**settings, "truncation": None, "padding": None}))
+
+    def tokenizer(self, longest: int) -> Any:
+        """Return the tokenizer in transformers' form, cutting texts at `longest` tokens."""
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = Tokenizer.from_str(self.definition)
+        return PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=longest)
 
     def runs(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Yield the start and the end of each word, and of each other token."""
@@ -90,19 +99,26 @@ class Pieces:
         """Return the word that a run of tokens spells. It is empty for a number or a mark."""
         if run[0] not in self.letters or not self.foreign.isdisjoint(run):
             return ""
-        word = "".join(self.letters[token] for token in run)
+        word = self.spelling(run)
         has_stray_digit = len(word) > 3 and sum(map(str.isdigit, word)) == 1
         return word if word.isalpha() or has_stray_digit else ""
+
+    def spelling(self, run: Sequence[int]) -> str:
+        """Return the letters and digits of a run of tokens, which are none for a mark."""
+        return "".join(self.letters.get(token, "") for token in run)
+
+    def mark(self, token: int) -> str:
+        """Return a token that is no part of a word, as it is written. A special one is empty."""
+        return self._tokenizer.decode([token]).strip()
 
     def words(self, ids: Sequence[int]) -> list[str]:
         """Return the words that `ids` spell, in lower case."""
         spelled = (self.word(ids[start:end]) for start, end in self.runs(ids))
         return [word.lower() for word in spelled if word]
 
-    def whole_words(self) -> set[str]:
-        """Return the words that are one token, in lower case."""
-        spelled = (self.word([token]) for token in self.starts)
-        return {word.lower() for word in spelled if word}
+    def whole_words(self) -> list[str]:
+        """Return the words that are one token, in the tokenizer's order."""
+        return [word for token in sorted(self.starts) if (word := self.word([token]))]
 
     def encoded(self, text: str, spaced: bool) -> list[int]:
         """Return the ids of `text`, as it is read after a space or at the very start."""
@@ -154,18 +170,27 @@ class Speller:
         return self._encoded(meant, run[0] in self.pieces.starts)
 
     def packed(self) -> Tensor:
-        """Return the tokenizer and the lexicon as compressed JSON, in a tensor of bytes."""
+        """Return the tokenizer and the lexicon, in a tensor of bytes."""
         lexicon = self.lexicon
         capture = None if lexicon.capture == inf else lexicon.capture
         settings = capture, lexicon.drop, lexicon.mend
-        content = json.dumps([self.pieces.definition, lexicon.weights, *settings])
-        return torch.frombuffer(bytearray(zlib.compress(content.encode())), dtype=torch.uint8)
+        return packed([self.pieces.definition, lexicon.weights, *settings])
 
     @classmethod
-    def unpacked(cls, packed: Tensor) -> "Speller":
-        try:
-            content = zlib.decompressobj().decompress(packed.numpy().tobytes(), _MOST_BYTES)
-            definition, weights, capture, drop, mend = json.loads(content)
-        except (zlib.error, ValueError):
-            raise InputError("the controller's lexicon is damaged") from None
+    def unpacked(cls, stored: Tensor) -> "Speller":
+        definition, weights, capture, drop, mend = unpacked(stored, parts=5)
         return cls(Pieces(definition), Lexicon(weights, capture or inf, drop, mend))
+
+
+def packed(parts: list[Any]) -> Tensor:
+    """Return `parts` as compressed JSON, in a tensor of bytes."""
+    return torch.frombuffer(bytearray(zlib.compress(json.dumps(parts).encode())), dtype=torch.uint8)
+
+
+def unpacked(stored: Tensor, parts: int) -> list[Any]:
+    """Return the `parts` values that `packed` was given."""
+    with suppress(zlib.error, ValueError):
+        content = json.loads(zlib.decompressobj().decompress(stored.numpy().tobytes(), _MOST_BYTES))
+        if isinstance(content, list) and len(content) == parts:
+            return content
+    raise InputError("the controller's lexicon is damaged")

@@ -1,7 +1,9 @@
-"""Healing a language model without a threat.
+"""The dissertation's control of a language model, towards subspaces of clean tokens.
 
-`heal` fits the dissertation's controller on clean texts, which may also be
-tokenized batches. The sites are the embeddings' output and every block; of an encoder-decoder, the
+`heal` fits it if you give `method="subspace"`, a `preset`, `sites`, an `embedding`, a `controller`
+or `tune`, and no threat. The texts may also be tokenized batches.
+
+The sites are the embeddings' output and every block; of an encoder-decoder, the
 encoder's.
 
 Each site has three subspaces, fitted on the real tokens of texts that the model gets right: for the
@@ -32,6 +34,7 @@ from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import Site
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Embeddings, Fitting
+from selfhealing.api.text import STATE_ARGUMENTS
 from selfhealing.plugins.subspace.method import Subspaces, with_cost_stated
 from selfhealing.plugins.subspace.tuning import tuned
 
@@ -43,7 +46,7 @@ class TextSubspaces(Subspaces):
     """The dissertation's PID control of each token, towards subspaces of clean tokens."""
 
     arguments: ClassVar[frozenset[str]] = frozenset({"tune"})
-    how_to_ask: ClassVar[str] = "give no threat"
+    how_to_ask: ClassVar[str] = "give no threat, and a preset, an embedding or a controller"
 
     @classmethod
     def serves(cls, modality: str) -> bool:
@@ -51,7 +54,7 @@ class TextSubspaces(Subspaces):
 
     @classmethod
     def is_asked_for(cls, given: Mapping[str, Any], modality: str) -> bool:
-        return "threat" not in given
+        return "threat" not in given and not STATE_ARGUMENTS.isdisjoint(given)
 
     def completed(self, given: dict[str, Any]) -> dict[str, Any]:
         embedding = {"name": "tucker", "measure": "singular-values"}

@@ -65,14 +65,17 @@ class Candidates:
         forms: bool = True,
         every: bool | None = None,
         swaps: Callable[[str], Sequence[str]] = lambda _word: (),
+        exhaustive: bool = False,
     ) -> None:
         """Collect the known words.
 
         `typed` and `forms` say whether slips and other forms of a word count as edits. `every` says
         whether to look at every slip. By default it does if a defence may undo most.
+        An `exhaustive` search passes over an edit only if the model is sure to read it as another.
         """
         self.reader, self.typed, self.swaps = reader, typed, swaps
         self.every = (reader.opaque or reader.respells) if every is None else every
+        self._defended = not (exhaustive and reader.reads_in_context)
         tokens = reader.tokenizer.get_vocab() if reader.tokenizer is not None else ()
         text_words = {word.lower() for text in texts for word in WORD.findall(" ".join(text))}
         vocabulary = {token.lstrip("Ġ▁") for token in tokens}
@@ -185,7 +188,8 @@ class Candidates:
     def _distinct_readings(self, place: Place, edits: list[str]) -> dict[str, tuple[int, ...]]:
         """Return the first of `edits` for each new way that the model reads the place."""
         edits = [place.word, *self._allowed(place.word, edits)]
-        readings = self.reader.readings([place.before + edit + place.after for edit in edits])
+        passages = [place.before + edit + place.after for edit in edits]
+        readings = self.reader.readings(passages, self._defended)
         self._unedited[place] = readings[0]
         first: dict[tuple[int, ...], str] = {}
         for edit, ids in zip(edits, readings, strict=True):

@@ -36,7 +36,7 @@ class SingleSlip(Plugin):
         """Do nothing, since this attack needs no resource."""
 
     def rewrite(self, target: TextTarget, texts: Sequence[Text], labels: Tensor) -> list[Text]:
-        candidates = Candidates(target.reader, texts, forms=False, every=True)
+        candidates = Candidates(target.reader, texts, forms=False, every=True, exhaustive=True)
 
         def search(outlook: Outlook) -> Search:
             text = outlook.text

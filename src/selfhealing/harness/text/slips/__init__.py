@@ -1,0 +1,1 @@
+"""Healing a language model against slips that have no attacker."""
