@@ -1,7 +1,8 @@
 """Measure the tables of the results pages, and write them into those pages.
 
 Each table is stored in benchmarks/results with the commit that made it. One that takes longer
-than `--minutes` is read from there, unless it is named.
+than `--minutes` is read from there, unless it is named. So is one that needs others' data, unless
+`--outside` gives the folder of that.
 """
 
 import argparse
@@ -24,6 +25,11 @@ TABLES = {
     "pid-ablation": ("benchmarks.pid_ablation", 12),
     "pid-joined": ("benchmarks.pid_ablation joined", 8),
     "text-defence": ("benchmarks.text_defence", 25),
+    "text-slips": (
+        "benchmarks.text_slips --misspellings {outside}/charNMT-noise/noise/en.natural",
+        25,
+    ),
+    "text-unusual": ("benchmarks.text_slips --treebanks {outside}/pud unusual", 3),
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),
     "power": ("benchmarks.requirements_power", 3),
     "fairlearn": ("benchmarks.requirements_fairlearn --booster --cases 1 3", 12),
@@ -32,7 +38,7 @@ TABLES = {
     "dale": ("benchmarks.experiments requirements-dale", 14),
     "retention": ("benchmarks.experiments retention-blobs", 3),
 }
-"""Each table's arguments to `python -m`, and its CPU minutes."""
+"""Each table's arguments to `python -m`, and its CPU minutes. `{outside}` is the folder of that name."""
 PLACE = re.compile(r"<!-- table ([\w-]+) -->\n.*?<!-- end -->", re.S)
 
 
@@ -53,9 +59,10 @@ def timings(command):
     return lines
 
 
-def measure(name, commit):
-    arguments = TABLES[name][0]
-    command = [sys.executable, "-m", *arguments.split()]
+def measure(name, commit, outside):
+    words = TABLES[name][0].split()
+    command = [sys.executable, "-m", *(word.format(outside=outside) for word in words)]
+    arguments = TABLES[name][0].replace("{outside}/", "")
     lines = timings(command) if arguments.startswith("pytest") else output(*command).splitlines()
     table = "\n".join(line for line in lines if line.startswith("|"))
     return f"{table}\n\nMeasured at commit {commit}. To repeat: `python -m {arguments}`.\n"
@@ -75,14 +82,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"measure only these of: {', '.join(TABLES)}")
     parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument(
+        "--outside", type=Path, help="a folder with others' data, as TABLES names it"
+    )
     given = parser.parse_args()
     if unknown := set(given.names) - set(TABLES):
         parser.error(f"there is no table {min(unknown)}")
     names = given.names or [name for name in TABLES if TABLES[name][1] <= given.minutes]
+    if given.outside is None:
+        if needing := [name for name in given.names if "{outside}" in TABLES[name][0]]:
+            parser.error(f"the table {needing[0]} needs --outside")
+        names = [name for name in names if "{outside}" not in TABLES[name][0]]
     print(f"Measuring takes about {sum(TABLES[name][1] for name in names)} CPU minutes.")
     commit = output("git", "describe", "--always", "--dirty", "--exclude=*").strip()
     for name in names:
-        (RESULTS / f"{name}.md").write_text(measure(name, commit), "utf-8")
+        (RESULTS / f"{name}.md").write_text(
+            measure(name, commit, given.outside and given.outside.resolve()), "utf-8"
+        )
     for page in ROOT.glob("docs/*.md"):
         page.write_text(with_tables(page), "utf-8")
 

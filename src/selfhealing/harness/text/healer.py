@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from os import PathLike, fspath
 from typing import Any, ClassVar
@@ -56,6 +56,8 @@ class TextHealer(Healer):
     tokenizer: Any
     embeds: bool = False
     """Whether the model gives each text a vector, and no class scores."""
+    _published: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The tokenizer that was found if none was given, since loading it takes a second."""
     held_share: ClassVar[float] = 0.2
 
     def __post_init__(self) -> None:
@@ -116,7 +118,9 @@ class TextHealer(Healer):
         return healer, data.for_task(task, partial(healer.scorer, model))
 
     def reader(self, model: nn.Module) -> Reader:
-        reader = reader_of(model, self.tokenizer)
+        reader = reader_of(model, self._published.get("tokenizer", self.tokenizer))
+        if self.tokenizer is None:
+            self._published["tokenizer"] = reader.plain_tokenizer
         return replace(reader, embeds=self.embeds)
 
     def _encoded(self, model: nn.Module, batch: Sequence[Any]) -> tuple[Reader, Sequence[Tokens]]:

@@ -31,6 +31,7 @@ class SlipControl(Respelling):
     """
 
     reads_in_context = True
+    uses_law = False
     speller: Corrector
 
     def __init__(self, speller: Corrector, calibration: Tensor, longest: int) -> None:

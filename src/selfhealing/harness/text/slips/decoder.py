@@ -18,6 +18,7 @@ import numpy as np
 from selfhealing.harness.text.lexicon import LONGEST_WORD
 from selfhealing.harness.text.slips.channel import chance_of
 from selfhealing.harness.text.slips.neighbours import Neighbours
+from selfhealing.harness.text.slips.new_words import NewWords
 from selfhealing.harness.text.slips.word_model import WordModel
 
 _SLIP_RATES = np.array([0.05, 0.2, 0.5, 0.85])
@@ -26,8 +27,6 @@ _MANY_NAMES, _OTHER_LANGUAGE = 0.25, 0.75
 """The share of unknown words in each of the two kinds of unusual text that have no slips."""
 _UNUSUAL = 0.1
 """How likely each of those is beforehand, beside a clean text. So is a text with slips."""
-_NATIVE, _FOREIGN = (0.05, 0.2, 0.75), (0.45, 0.35, 0.2)
-"""`WordModel.spelling_chance`'s weights. Another language puts the letters in other orders."""
 _NAME = 0.3
 """The share of unknown words among those that have a capital in the middle of a sentence."""
 _LOST_SPACE = 0.15
@@ -151,15 +150,13 @@ class Decoder:
         model = self.model
         if len(spelling) > LONGEST_WORD:  # an id or an address, which says nothing either way
             return _Candidates(1.0, 1.0, 1.0, {})
-        meant = {
-            word: (1 - _LOST_SPACE) * model.words[word] * chance_of(spelling, word)
-            for word in self._neighbours.of(spelling)
-        }
+        slips = {word: chance_of(spelling, word) for word in self._neighbours.of(spelling)}
+        meant = {word: (1 - _LOST_SPACE) * model.words[word] * slips[word] for word in slips}
         meant |= self._run_together(spelling)
         return _Candidates(
             model.words.get(spelling, 0.0),
-            model.spelling_chance(spelling, _NATIVE),
-            model.spelling_chance(spelling, _FOREIGN),
+            self._new_words.native(spelling),
+            self._new_words.foreign(spelling, sum(slips.values())),
             {word: meant[word] for word in nlargest(_KEPT, meant, meant.__getitem__)},
         )
 
@@ -181,6 +178,10 @@ class Decoder:
             return {}
         chance, words = best[len(spelling)]
         return {" ".join(words[1:]): chance}
+
+    @cached_property
+    def _new_words(self) -> NewWords:
+        return NewWords(self.model.words)
 
     @cached_property
     def _neighbours(self) -> Neighbours:

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
-from itertools import islice, pairwise
-from math import prod
+from itertools import pairwise
 
 import numpy as np
 
@@ -35,15 +34,11 @@ _LEAST_UNKNOWN = 0.005
 """New texts have names and rare words, even if the user's have none."""
 _RAREST = 2e-10
 """A word below this probability is left out, since it could hardly ever be the likeliest."""
-_SPELLING_WORDS = 20_000
-"""The model of spellings is counted on this many of the commonest words."""
-_LETTERS = 40
-"""About how many letters an alphabet has, for the chance of one that no known word holds."""
 
 
 @dataclass(frozen=True)
 class WordModel:
-    """A bigram model of lower-case words, with a model of letters for words that it lacks."""
+    """A bigram model of lower-case words."""
 
     words: Mapping[str, float]
     """The probability of each known word, from the commonest down."""
@@ -94,39 +89,9 @@ class WordModel:
             return 1.0
         return self._unlisted[first] + following.get(second, 0.0) / self.words[second]
 
-    def spelling_chance(self, word: str, weights: tuple[float, float, float]) -> float:
-        """Return the chance that an unknown word is spelt so.
-
-        `weights` are those of each letter's chance alone, after one letter and after two.
-        """
-        counts, padded = self._letter_counts, f"  {word} "
-
-        def letter_chance(end: int) -> float:
-            chance, mixed = 1 / _LETTERS, 0.0
-            for length, weight in enumerate(weights):
-                context = padded[end - length : end]
-                # Each estimate is smoothed with the one for the next shorter context.
-                chance = (counts[context, padded[end]] + chance) / (counts[context, ""] + 1)
-                mixed += weight * chance
-            return mixed
-
-        return prod(map(letter_chance, range(2, len(padded))))
-
     @cached_property
     def _unlisted(self) -> dict[str, float]:
         return {word: 1 - sum(following.values()) for word, following in self.pairs.items()}
-
-    @cached_property
-    def _letter_counts(self) -> Counter[tuple[str, str]]:
-        """How often each letter follows each context. The empty letter has the context's total."""
-        padded = [f"  {word} " for word in islice(self.words, _SPELLING_WORDS)]
-        triples = Counter(word[at : at + 3] for word in padded for at in range(len(word) - 2))
-        counts = Counter[tuple[str, str]]()
-        for triple, count in triples.items():
-            for context in (triple[:2], triple[1], ""):
-                counts[context, triple[2]] += count
-                counts[context, ""] += count
-        return counts
 
 
 def _shares(
