@@ -38,7 +38,7 @@ TABLES = {
     "dale": ("benchmarks.experiments requirements-dale", 14),
     "retention": ("benchmarks.experiments retention-blobs", 3),
 }
-"""Each table's arguments to `python -m`, and its CPU minutes. `{outside}` is the folder of that name."""
+"""Each table's arguments to `python -m` and its CPU minutes. `{outside}` is that option's value."""
 PLACE = re.compile(r"<!-- table ([\w-]+) -->\n.*?<!-- end -->", re.S)
 
 
@@ -82,9 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"measure only these of: {', '.join(TABLES)}")
     parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument(
-        "--outside", type=Path, help="a folder with others' data, as TABLES names it"
-    )
+    parser.add_argument("--outside", type=Path, help="the folder of others' data")
     given = parser.parse_args()
     if unknown := set(given.names) - set(TABLES):
         parser.error(f"there is no table {min(unknown)}")

@@ -38,6 +38,8 @@ NAMES = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
 }
 NEIGHBOURS = 10
+CLOSE = 0.5
+"""Classifiers run in bfloat16, and again in full where the top two scores are this close."""
 WORDS = re.compile(r"(?<![\w'])[A-Za-z0-9]*[A-Za-z][A-Za-z0-9]*(?![\w'])")
 """What the spelling corrector is given. Numbers, marks and contractions stay as they are."""
 
@@ -51,7 +53,8 @@ class Subject:
 
     def target(self, model):
         """The model as a function of texts, which remembers its answers."""
-        return TextTarget(replace(reader_of(model, None), embeds=self.embeds))
+        reader = replace(reader_of(model, None), embeds=self.embeds)
+        return TextTarget(reader, CLOSE if reader.gains_by_bfloat16 and not self.embeds else None)
 
 
 def subject(name, folder):

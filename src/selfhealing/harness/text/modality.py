@@ -132,6 +132,9 @@ class TextModality(Modality):
         attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
         return threat.model_copy(update={"attacks": attacks})
 
+    def is_corruption(self, threat: TextThreat) -> bool:
+        return bool(threat.attacks) and all(isinstance(part, Slips) for part in threat.attacks)
+
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
         if (source := _fixed_source(threat)) is None:
             return None
@@ -210,7 +213,7 @@ class TextModality(Modality):
     ) -> tuple[str, list[Finding]]:
         if not (threat.attacks and counts["survivors"]):
             return "", []
-        if all(isinstance(attack, Slips) for attack in threat.attacks):
+        if self.is_corruption(threat):
             return "The slips were drawn at random, so this says nothing about an attacker.", []
         limits = [_with_limits(attack) for attack in threat.attacks]
         texts = "one text" if counts["survivors"] == 1 else f"{counts['survivors']} texts"

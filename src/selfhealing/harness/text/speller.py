@@ -109,7 +109,7 @@ class Pieces:
 
     def mark(self, token: int) -> str:
         """Return a token that is no part of a word, as it is written. A special one is empty."""
-        return self._tokenizer.decode([token]).strip()
+        return self._tokenizer.decode([token]).strip().removeprefix("##")
 
     def words(self, ids: Sequence[int]) -> list[str]:
         """Return the words that `ids` spell, in lower case."""

@@ -17,7 +17,7 @@ from selfhealing.harness.healing.rollout import with_main_tensor
 from selfhealing.harness.text.speller import Speller
 
 _SPELLER, _VOTES = "speller", "votes"
-_PER_TOKEN = ("attention_mask", "token_type_ids")
+_PER_TOKEN = ("attention_mask", "token_type_ids", "global_attention_mask")
 
 
 class Respelling(OuterControl):

@@ -72,12 +72,15 @@ class Casing:
 
     def restored(self, text: Sequence[Cased], readings: Sequence[str]) -> list[str]:
         """Return the lower-case `readings` of the words of `text`, each in its proper case."""
-        return [
-            self._usual(reading, opens) if fault else self._as_written(reading, word)
-            for (word, opens), reading, fault in zip(
-                text, readings, self._faults(text), strict=True
-            )
-        ]
+        faults, words = self._faults(text), []
+        is_damaged = any(faults)
+        for (word, opens), reading, fault in zip(text, readings, faults, strict=True):
+            # Beside other faults, a short word in capitals is likelier a slip than an acronym.
+            if fault or (is_damaged and word.isupper() and self._has_other_form(word)):
+                words.append(self._usual(reading, opens))
+            else:
+                words.append(self._as_written(reading, word))
+        return words
 
     def _usual(self, reading: str, opens: bool) -> str:
         if self.shares["small"] > 0.5:
@@ -97,9 +100,11 @@ class Casing:
 
     def _faults(self, text: Sequence[Cased]) -> list[str]:
         """Name what is wrong with each word's case. For most words the name is empty."""
-        return [
-            kind if self.shares.get(kind, 1) < _COMMON else "" for kind in self._irregular(text)
-        ]
+        rare = {kind for kind, share in self.shares.items() if share < _COMMON}
+        faults = [kind if kind in rare else "" for kind in self._irregular(text)]
+        if [fault for fault in faults if fault] == [_WORD_IN_CAPITALS]:  # an acronym, or stress
+            return [""] * len(text)
+        return faults
 
     def _irregular(self, text: Sequence[Cased]) -> list[str]:
         if len(text) >= _FEWEST_WORDS:
@@ -111,8 +116,11 @@ class Casing:
         return [self._irregular_word(word) for word, _ in text]
 
     def _irregular_word(self, word: str) -> str:
-        if self.forms.get(word.lower(), word) == word or word[1:] == word[1:].lower():
+        if not self._has_other_form(word) or word[1:] == word[1:].lower():
             return ""
         if not word.isupper():
             return _MIXED_WORD
         return _WORD_IN_CAPITALS if len(word) > _LONGEST_ACRONYM else ""
+
+    def _has_other_form(self, word: str) -> bool:
+        return self.forms.get(word.lower(), word) != word

@@ -8,16 +8,21 @@ from math import inf, isfinite
 
 from torch import Tensor
 
+from selfhealing.api.words import WORD
 from selfhealing.harness.text.slips.casing import Cased, Casing
 from selfhealing.harness.text.slips.decoder import Decoder, Odds, Written
 from selfhealing.harness.text.slips.word_model import WordModel
 from selfhealing.harness.text.speller import Pieces, packed, unpacked
 
-_WORD = re.compile(r"(?!\d+\D{1,2}$|\D{1,3}\d+$)(?=.*\D.*\D)[^23478]+|\D+")
+_MENDABLE = re.compile(r"(?!\d+\D{1,2}$|\D{1,3}\d+$)(?=.*\D.*\D)[^23478]+|\D+")
 """Letters, perhaps with digits that OCR makes of letters. 10am, 15th and mp5 are no words."""
 _APOSTROPHES = ("'", "’")
+_OF_ADDRESSES, _DOMAINS = tuple("@#/\\_"), (".com", ".org", ".net", ".edu", ".gov")
+"""A word beside one of these marks, or before a domain, is part of an address or a handle."""
 _SENTENCE_ENDS = ("", ".", "!", "?")
 """The empty mark is a special token, such as the one between the two texts of a pair."""
+_LONGEST_ACRONYM = 4
+"""A word of up to this many capitals among small words is never taken to be misspelt."""
 _LONGEST_ENDING = 2
 """What follows an apostrophe is an ending, such as the "ll" of "we'll", up to this length."""
 _MOST_CACHED = 2**12
@@ -52,7 +57,7 @@ class Corrector:
     def fitted(cls, pieces: Pieces, rows: Iterable[Sequence[int]]) -> "Corrector":
         """Learn the words and the letter case of the clean texts whose ids are `rows`."""
         texts, vocabulary = [_parsed(pieces, ids) for ids in rows], pieces.whole_words()
-        spellings = ([word.spelling for word in text.written] for text in texts)
+        spellings = (["" if w.fixed else w.spelling for w in text.written] for text in texts)
         model = WordModel.fitted(spellings, list(dict.fromkeys(map(str.lower, vocabulary))))
         cased = list(dict.fromkeys(tuple(text.cased.values()) for text in texts))
         return cls(pieces, Decoder(model), Casing.fitted(cased, vocabulary, model.words))
@@ -114,26 +119,35 @@ def _parsed(pieces: Pieces, ids: Sequence[int]) -> _Parsed:
         None if word else pieces.mark(ids[start])
         for word, (start, _) in zip(words, runs, strict=True)
     ]
+    shown = [mark or word for word, mark in zip(words, marks, strict=True)]
+    # A word may go on in a token that isn't all letters, such as one with a vowel sign or a comma.
+    joined = [False] * (len(runs) + 1)
+    for run in range(1, len(runs)):
+        meeting = shown[run - 1][-1:] + shown[run][:1]
+        is_inside = len(meeting) == 2 and WORD.fullmatch(meeting) is not None
+        joined[run] = is_inside and ids[runs[run][0]] not in pieces.starts
     # In a text that is all in capitals or in title case, a capital says nothing of names.
     has_small_words = any(map(str.islower, words))
     written, cased, opens = [], {}, True
     for run, (word, mark) in enumerate(zip(words, marks, strict=True)):
-        if not _WORD.fullmatch(word):
+        if not _MENDABLE.fullmatch(word):
             written.append(Written(""))
         elif not pieces.foreign.isdisjoint(ids[slice(*runs[run])]):
             written.append(Written(word, fixed=True))
         else:
             like_a_name = has_small_words and word[0].isupper() and not opens
-            fixed = _is_in_contraction(run, words, marks)
-            written.append(Written(word.lower(), like_a_name, fixed))
+            fixed = joined[run] or joined[run + 1] or _is_no_word_by_itself(run, shown)
+            is_acronym = has_small_words and word.isupper() and 1 < len(word) <= _LONGEST_ACRONYM
+            written.append(Written(word.lower(), like_a_name, fixed or is_acronym))
             cased[run] = Cased(word, opens)
         opens = mark in _SENTENCE_ENDS or (opens and not word)
     return _Parsed(runs, written, cased)
 
 
-def _is_in_contraction(run: int, words: Sequence[str], marks: Sequence[str | None]) -> bool:
-    """Return whether a run is the ending after an apostrophe, or the "didn" of "didn't"."""
-    if run and marks[run - 1] in _APOSTROPHES and len(words[run]) <= _LONGEST_ENDING:
+def _is_no_word_by_itself(run: int, shown: Sequence[str]) -> bool:
+    """Return whether a run is part of an address, or of a contraction such as "didn't"."""
+    before, after = shown[run - 1] if run else "", "".join(shown[run + 1 : run + 3]).lower()
+    if before.endswith(_OF_ADDRESSES) or after.startswith(_OF_ADDRESSES) or after in _DOMAINS:
         return True
-    following = "".join(marks[at] or words[at] for at in range(run + 1, min(run + 3, len(words))))
-    return following[:1] in _APOSTROPHES and following[1:2].lower() == "t"
+    is_ending = before in _APOSTROPHES and len(shown[run]) <= _LONGEST_ENDING
+    return is_ending or (after[:1] in _APOSTROPHES and after[1:2] == "t")

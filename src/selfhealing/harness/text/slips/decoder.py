@@ -29,6 +29,8 @@ _UNUSUAL = 0.1
 """How likely each of those is beforehand, beside a clean text. So is a text with slips."""
 _NAME = 0.3
 """The share of unknown words among those that have a capital in the middle of a sentence."""
+_UNREADABLE = 0.1
+"""The share of misspelt words that are too far gone for their word to be found."""
 _LOST_SPACE = 0.15
 """The share of slips that join two words."""
 _KEPT = 8
@@ -117,7 +119,8 @@ class Decoder:
             if word.spelling and not word.fixed:
                 found = self._candidates(word.spelling)
                 unknown = self._unknown_share(word)
-                misspelt = (1 - unknown) * sum(found.meant.values()) + unknown * found.foreign
+                unread = max(unknown, _UNREADABLE)
+                misspelt = (1 - unread) * sum(found.meant.values()) + unread * found.foreign
                 rows.append([found.known, found.native, found.foreign, unknown, misspelt])
         known, native, foreign, unknowns, slips = np.array(rows).reshape(-1, 5).T
         as_written = (1 - unknowns) * known + unknowns * native

@@ -44,6 +44,7 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.hooks import extra
 from selfhealing.api.method import Fitting, Method
+from selfhealing.api.options import parse
 from selfhealing.api.reader import Reader
 from selfhealing.api.text import STATE_ARGUMENTS
 from selfhealing.harness.text.slips.control import SlipControl
@@ -81,6 +82,7 @@ class TextSlipsMethod(Method):
 
     arguments: ClassVar[frozenset[str]] = frozenset({"minutes"})
     takes_any_model: ClassVar[bool] = True
+    uses_law: ClassVar[bool] = False
     how_to_ask: ClassVar[str] = "give no threat, preset, sites, embedding or controller"
 
     @classmethod
@@ -92,11 +94,13 @@ class TextSlipsMethod(Method):
         return "threat" not in given and STATE_ARGUMENTS.isdisjoint(given)
 
     def completed(self, given: dict[str, Any]) -> dict[str, Any]:
-        if keys := STATE_ARGUMENTS & given.keys():
-            raise InputError(f"{min(keys)} doesn't apply to text-slips, which mends words alone")
-        return {**given, **_NO_STATE_CONTROL}
+        return {**_NO_STATE_CONTROL, **given}
 
     def check(self, settings: HealSettings) -> None:
+        usual = parse(HealSettings, {"method": self, **_NO_STATE_CONTROL})
+        for key in _NO_STATE_CONTROL:
+            if getattr(settings, key) != getattr(usual, key):
+                raise InputError(f"{key} doesn't apply to text-slips, which mends words alone")
         if find_spec("symspellpy") is None:
             raise NotInstalledError(f"mending slips needs symspellpy's words: {extra('text')}")
 

@@ -3,7 +3,7 @@
 Without this, every name, compound and foreign word would be taken for a slip.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from math import prod
@@ -13,6 +13,8 @@ _COUNTED_WORDS = 20_000
 _NATIVE, _FOREIGN = (0.05, 0.2, 0.75), (0.45, 0.35, 0.2)
 """The weights of a letter's chance alone, after one letter and after two. Another language puts
 the letters in other orders."""
+_SMOOTHING = 30
+"""The estimate from a shorter context counts as much as this many of the rarest words."""
 _LETTERS = 40
 """About how many letters an alphabet has, for the chance of one that no known word holds."""
 _COMPOUND, _DERIVED = 0.35, 0.25
@@ -32,9 +34,13 @@ class NewWords:
         self._parts_total = sum(min(chance, _COMMONEST_PART) for chance in words.values())
         self._endings = Counter(ending for word in common for ending in self._endings_of(word))
         self._derived_total = (1 + self._endings.total()) * (1 + len(words))
-        padded = [f"  {word} " for word in common]
-        triples = Counter(word[at : at + 3] for word in padded for at in range(len(word) - 2))
-        self._letters = Counter[tuple[str, str]]()
+        triples = defaultdict[str, float](float)
+        for word in common:
+            # Commoner words count for more, so that the texts' own language sets the letters.
+            padded, weight = f"  {word} ", min(words[word], _COMMONEST_PART) / words[common[-1]]
+            for at in range(len(word) + 1):
+                triples[padded[at : at + 3]] += weight
+        self._letters = defaultdict[tuple[str, str], float](float)
         """How often each letter follows each context. The empty letter has the context's total."""
         for triple, count in triples.items():
             for context in (triple[:2], triple[1], ""):
@@ -76,7 +82,8 @@ class NewWords:
             for length, weight in enumerate(weights):
                 context = padded[at - length : at]
                 # Each estimate is smoothed with the one for the next shorter context.
-                chance = (counts[context, padded[at]] + chance) / (counts[context, ""] + 1)
+                count, total = (counts.get((context, end), 0) for end in (padded[at], ""))
+                chance = (count + _SMOOTHING * chance) / (total + _SMOOTHING)
                 mixed += weight * chance
             return mixed
 

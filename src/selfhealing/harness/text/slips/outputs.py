@@ -37,7 +37,7 @@ class Alignment:
             positions = range(given_mask.shape[1])
             tokens = [max(0, bisect_right(places, position) - 1) for position in positions]
             tokens[: places[0] + 1] = [0] * (places[0] + 1)  # a first word may have become two
-            sources.append([mask.index(1) + token for token in tokens])
+            sources.append([mask.index(max(mask)) + token for token in tokens])
         return cls(given_mask.bool(), mended_mask, mended_mask.new_tensor(sources))
 
     def aligned(self, tensor: Tensor) -> Tensor:

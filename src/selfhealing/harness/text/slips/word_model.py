@@ -30,8 +30,10 @@ _PRIOR_PAIRS = 10
 _ZIPF_OFFSET = 100
 """A tokenizer's words fall off as 1 / (rank + this), since its order is only roughly theirs."""
 _EM_STEPS = 30
-_LEAST_UNKNOWN = 0.005
-"""New texts have names and rare words, even if the user's have none."""
+_LEAST_ENGLISH, _LEAST_TOKENS, _LEAST_UNKNOWN = 0.15, 0.01, 0.005
+"""The least shares of each. New texts have other words, however narrow the user's are."""
+_ENGLISH_COVERAGE = 0.75
+"""The texts are taken to be English if the dictionary has this share of their words."""
 _RAREST = 2e-10
 """A word below this probability is left out, since it could hardly ever be the likeliest."""
 
@@ -69,6 +71,9 @@ class WordModel:
             if word in english or word in tokens or holders[word] >= FEWEST_HOLDERS
         }
         *shares, unknown = _shares(counts, kept, english, tokens)
+        coverage = sum(count for word, count in counts.items() if word in english)
+        is_english = coverage > _ENGLISH_COVERAGE * counts.total()
+        shares = list(map(max, shares, (0, _LEAST_ENGLISH * is_english, _LEAST_TOKENS)))
         mixed = defaultdict[str, float](float)
         for share, source in zip(shares, (_normalised(kept), english, tokens), strict=True):
             for word, probability in source.items():
@@ -78,9 +83,7 @@ class WordModel:
             for word in sorted(mixed, key=lambda word: (-mixed[word], word))
             if mixed[word] > _RAREST and len(word) <= LONGEST_WORD
         }
-        # Nearly all of an English text is in the dictionary, and under half of most others.
-        coverage = sum(count for word, count in counts.items() if word in english)
-        pairs = _pairs(distinct, kept, english_pairs if coverage > 0.75 * counts.total() else {})
+        pairs = _pairs(distinct, kept, english_pairs if is_english else {})
         return cls(words, pairs, _rounded(max(unknown, _LEAST_UNKNOWN)))
 
     def affinity(self, first: str, second: str) -> float:
