@@ -106,10 +106,13 @@ def test_an_adapter_gives_what_its_merged_weights_do_on_pairs(trained, tokenizer
     torch.testing.assert_close(*(reader.scores(reader.encode(pairs[:9])) for reader in readers))
 
 
-def test_the_default_keeps_accuracy_and_tuning_keeps_to_max_drop(trained, tokenizer, reviews):
+def test_open_ranks_keep_accuracy_and_tuning_keeps_to_max_drop(trained, tokenizer, reviews):
     with pytest.warns(UserWarning, match="too few samples"):
-        assert sh.heal(trained, reviews, tokenizer=tokenizer).recipe.tuning["share"] == 1
-    healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15)
+        assert (
+            sh.heal(trained, reviews, tokenizer=tokenizer, method="subspace").recipe.tuning["share"]
+            == 1
+        )
+    healed = sh.heal(trained, reviews, tokenizer=tokenizer, method="subspace", max_drop=0.15)
     assert (healed.summary()["share"], healed.summary()["drop"]) == (0.99, 0)
     tuned = sh.heal(trained, reviews, tokenizer=tokenizer, tune={"samples": 30})
     assert tuned.recipe.tuning["drop"] <= 0.02
@@ -124,7 +127,7 @@ def test_the_default_keeps_accuracy_and_tuning_keeps_to_max_drop(trained, tokeni
         ({"sites": ["distilbert.transformer.layer.9"]}, "did you mean"),
         ({"sites": ["classifier"]}, "one state per token"),
         ({"threat": {"eps": 0.1}}, "an attack, such as 'edits', not a norm"),
-        ({"minutes": 1}, "minutes doesn't apply .*give a threat"),
+        ({"controller": "pid", "minutes": 1}, "minutes doesn't apply .*give a threat"),
         ({"threat": "edits", "tune": True}, "tune doesn't apply .*give no threat"),
         ({"threat": "edits", "data": (["a", "b"], [0, 1])}, "too few texts"),
         ({"tokenizer": None}, "give tokenizer="),
@@ -141,7 +144,7 @@ def test_bad_input_is_refused(trained, tokenizer, reviews, change, cause):
 def test_a_controller_that_keeps_every_dimension_says_so(trained, tokenizer, reviews, monkeypatch):
     monkeypatch.setattr(Allowance, "accepts", lambda *_: False)
     with pytest.warns(UserWarning, match="every dimension is kept.*does nothing"):
-        healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15)
+        healed = sh.heal(trained, reviews, tokenizer=tokenizer, method="subspace", max_drop=0.15)
     batch = tokenizer(reviews[0][:8], padding=True, return_tensors="pt")
     torch.testing.assert_close(healed(**batch).logits, trained(**batch).logits)
 

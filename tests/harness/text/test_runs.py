@@ -109,7 +109,9 @@ def test_a_users_csv_gives_the_three_numbers_and_an_escaped_report(
     texts = [f"<b> {text}" for text in reviews[0]]
     names = [("Negative", "Positive")[label] for label in reviews[1]]
     pd.DataFrame({"Review": texts, "Label": names}).to_csv(tmp_path / "mine.csv", sep=";")
-    (tmp_path / "exp.toml").write_text(f"data = 'mine.csv'\nmodel = '{saved}'\nsamples = 20")
+    (tmp_path / "exp.toml").write_text(
+        f"data = 'mine.csv'\nmodel = '{saved}'\nsamples = 20\ndefences = [{{method = 'subspace'}}]"
+    )
     arguments = "run", tmp_path / "exp.toml", "--out", tmp_path / "out", "--json"
     status, shown, stderr = command(*arguments)
     assert status == 0, stderr

@@ -40,6 +40,7 @@ class Pieces:
         if not (continuation_prefix or any(token[:1] in ("Ġ", "▁") for token in vocabulary)):
             raise InputError("this tokenizer doesn't mark where words start, so none can be mended")
         added = self._tokenizer.get_added_tokens_decoder()
+        self._separators = set(self._tokenizer.encode("", "").ids)
         self.letters: dict[int, str] = {}
         """What each token adds to a word. Punctuation and special tokens aren't in it."""
         self.starts: set[int] = set()
@@ -109,6 +110,8 @@ class Pieces:
 
     def mark(self, token: int) -> str:
         """Return a token that is no part of a word, as it is written. A special one is empty."""
+        if token in self._separators:
+            return ""
         return self._tokenizer.decode([token]).strip().removeprefix("##")
 
     def words(self, ids: Sequence[int]) -> list[str]:

@@ -13,7 +13,9 @@ import selfhealing as sh
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.reader import Reader
 from selfhealing.harness.runs.runner import checked_experiment
+from selfhealing.harness.text.slips.corrector import Corrector
 from selfhealing.harness.text.slips.threat import Slips
+from selfhealing.harness.text.speller import Pieces
 from selfhealing.plugins.attacks.text.spellings import slips
 
 FEW = {"max_drop": 0.1}
@@ -153,6 +155,18 @@ def test_it_does_nothing_where_it_cannot_help_or_be_checked(trained, tiny, token
 def test_the_dissertations_method_is_still_reached(arguments, trained, tokenizer, reviews):
     healed = sh.heal(trained, reviews, tokenizer=tokenizer, max_drop=0.15, **arguments)
     assert healed.summary()["method"] == "text-subspace"
+
+
+def test_a_text_that_recurs_in_many_pairs_is_not_saved(tokenizer, reviews):
+    rows = tokenizer(["zorblatt was quuxing"] * 20, reviews[0][:20])["input_ids"]
+    model = Corrector.fitted(Pieces.of(tokenizer), rows).decoder.model
+    assert "zorblatt" not in model.words
+    assert "quuxing" not in model.pairs["was"]
+
+
+def test_labels_in_the_wrong_order_are_refused(trained, tokenizer, reviews):
+    with pytest.raises(sh.InputError, match="labels permuted"):
+        sh.heal(trained, (reviews[0], [1 - label for label in reviews[1]]), tokenizer=tokenizer)
 
 
 def test_sites_for_the_words_method_are_refused(trained, tokenizer, reviews):

@@ -73,7 +73,7 @@ class SlipControl(Respelling):
     def _mended_pass(self, *args: Any, **kwargs: Any) -> Any:
         model, inputs = self.healed.model, self._named(args, kwargs)
         texts = real_tokens(inputs)
-        changed = [list(self.speller(text)[0]) != text for text in texts]
+        changed = list(map(self.speller.changes, texts))
         with in_eval_mode_for_a_pass(model):
             if not any(changed):
                 return model(*args, **kwargs)

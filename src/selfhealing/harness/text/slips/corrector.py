@@ -1,9 +1,10 @@
 """Correcting the slips in a row of token ids, so that any caller's tokens will do."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from itertools import groupby
 from math import inf, isfinite
 
 from torch import Tensor
@@ -38,6 +39,15 @@ class _Parsed:
     """One for each run."""
     cased: dict[int, Cased]
     """The words that may change, by the number of their run."""
+    marks: list[str | None]
+    """For each run that is no word, how it is written."""
+
+    def parts(self) -> Iterator[list[str]]:
+        """Yield the words of each text of a pair apart, since one may recur with many others."""
+        pairs = zip(self.marks, self.written, strict=True)
+        for is_special, part in groupby(pairs, lambda pair: pair[0] == ""):
+            if not is_special:
+                yield ["" if word.fixed else word.spelling for _, word in part]
 
 
 class Corrector:
@@ -57,7 +67,7 @@ class Corrector:
     def fitted(cls, pieces: Pieces, rows: Iterable[Sequence[int]]) -> "Corrector":
         """Learn the words and the letter case of the clean texts whose ids are `rows`."""
         texts, vocabulary = [_parsed(pieces, ids) for ids in rows], pieces.whole_words()
-        spellings = (["" if w.fixed else w.spelling for w in text.written] for text in texts)
+        spellings = (part for text in texts for part in text.parts())
         model = WordModel.fitted(spellings, list(dict.fromkeys(map(str.lower, vocabulary))))
         cased = list(dict.fromkeys(tuple(text.cased.values()) for text in texts))
         return cls(pieces, Decoder(model), Casing.fitted(cased, vocabulary, model.words))
@@ -75,6 +85,9 @@ class Corrector:
         """Return the new ids, and for each the position in `ids` that it comes from."""
         mended = self._mended(tuple(ids)) if isfinite(self.edge) else None
         return mended or (ids, range(len(ids)))
+
+    def changes(self, ids: Sequence[int]) -> bool:
+        return list(self(ids)[0]) != list(ids)
 
     def _mend(self, ids: tuple[int, ...]) -> tuple[list[int], list[int]] | None:
         text = _parsed(self.pieces, ids)
@@ -141,7 +154,7 @@ def _parsed(pieces: Pieces, ids: Sequence[int]) -> _Parsed:
             written.append(Written(word.lower(), like_a_name, fixed or is_acronym))
             cased[run] = Cased(word, opens)
         opens = mark in _SENTENCE_ENDS or (opens and not word)
-    return _Parsed(runs, written, cased)
+    return _Parsed(runs, written, cased, marks)
 
 
 def _is_no_word_by_itself(run: int, shown: Sequence[str]) -> bool:

@@ -24,13 +24,10 @@ space has cut in two. Outside English it knows only the words of your texts and 
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from itertools import groupby
 from math import inf
-from random import Random
 from typing import Any, ClassVar
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from selfhealing._internal.progress.display import track
@@ -41,15 +38,15 @@ from selfhealing.api.cost import NO_COST, Allowance, CleanCost
 from selfhealing.api.data import Listed, Samples
 from selfhealing.api.errors import InputError, NotInstalledError
 from selfhealing.api.heal_settings import HealSettings
-from selfhealing.api.held_out import HeldOut
 from selfhealing.api.hooks import extra
 from selfhealing.api.method import Fitting, Method
 from selfhealing.api.options import parse
 from selfhealing.api.reader import Reader
 from selfhealing.api.text import STATE_ARGUMENTS
+from selfhealing.harness.inputs.labels import check_order
 from selfhealing.harness.text.slips.control import SlipControl
 from selfhealing.harness.text.slips.corrector import Corrector
-from selfhealing.harness.text.slips.threat import Slips
+from selfhealing.harness.text.slips.trial import TRIAL_TEXTS, share_won_back
 from selfhealing.harness.text.speller import Pieces
 
 _NO_STATE_CONTROL = {
@@ -70,11 +67,6 @@ _LENGTH_SAMPLES = 64
 """The mean length of the texts is taken on this many."""
 _INSIDE = 0.95
 """At least this share of the held-out texts lie inside the dead band."""
-_TRIAL_TEXTS, _TRIAL_BATCH = 256, 32
-_FALSE_HELP = 0.05
-"""The chance that the trial takes a useless controller for a helpful one."""
-_HELD_OUT_PASSES = 2.5
-"""The model and the healed model each run the held-out texts, whose words are also read."""
 
 
 class TextSlipsMethod(Method):
@@ -109,13 +101,16 @@ class TextSlipsMethod(Method):
         return fitting.usual_sites()
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
-        held = min(len(fitting.data.samples) / 3, MOST_HELD)
-        return _HELD_OUT_PASSES * held + 3 * min(held, _TRIAL_TEXTS)
+        """Both models run about a quarter of the texts as they are, and some with slips."""
+        held = min(len(fitting.data.samples) / 4, MOST_HELD)
+        return 2 * (held + min(held, TRIAL_TEXTS))
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         reader, allowance = fitting.reader(), fitting.settings.allowance(_ALLOWANCE)
         pieces = Pieces.of(reader.plain_tokenizer)
         held = fitting.hold_out(allowance)
+        if fitting.data.labelled and held.labels.ndim == 1:
+            check_order(held.plain_scores.argmax(1), held.labels, reader.names)
         items = fitting.data.samples.take()[0]
         start = fitting.close_loop(sites, [(items[:2], None)])
         corrector = Corrector.fitted(pieces, _ids(reader, items))
@@ -134,15 +129,15 @@ class TextSlipsMethod(Method):
         cost = held.cost(with_edge(narrowest))
         edge = _edge(narrowest, damaged, cost, allowance)
         healed = with_edge(edge)
-        won_back = _trial(fitting, healed, held, held_items)
+        won_back = share_won_back(fitting, healed, held, held_items)
         if won_back is None:
             warn_of_nothing(
-                "mending brought the model's outputs on texts with slips no nearer to its clean "
-                "ones", "check that the texts are clean, and in a script with spaces",
-            )  # fmt: skip
+                "on texts with slips, mending brought the outputs no nearer to the clean ones",
+                "give more texts, which must be clean and in a script with spaces",
+            )
             return with_edge(inf).add_to_summary(**NO_COST, changed=0.0)
         final = corrector.with_edge(edge)
-        changed = sum(list(final(ids)[0]) != ids for ids in held_ids[: len(held)]) / len(held)
+        changed = sum(map(final.changes, held_ids[: len(held)])) / len(held)
         figures = cost.where(damaged > edge).figures(allowance.max_drop if edge > narrowest else 0)
         return healed.add_to_summary(**figures, dead_band=edge, changed=changed, won_back=won_back)
 
@@ -182,46 +177,3 @@ def _edge(narrowest: float, damaged: Tensor, cost: CleanCost, allowance: Allowan
             break
         edge = candidate
     return float(edge)
-
-
-def _trial(
-    fitting: Fitting, healed: ClosedLoop, held: HeldOut, items: Sequence[Any]
-) -> float | None:
-    """Return the share of the slips' distance that `healed` takes back, if that is significant."""
-    reader, draw = fitting.reader(), Random(fitting.seed)
-    plain_parts, healed_parts = list[Tensor](), list[Tensor]()
-    count, seconds_per_batch = min(len(held), _TRIAL_TEXTS), 0.0
-    for start in range(0, count, _TRIAL_BATCH):
-        if (seconds := fitting.seconds_left()) < seconds_per_batch and start > _TRIAL_BATCH:
-            break
-        rows = slice(start, min(count, start + _TRIAL_BATCH))
-        slipped = [_slipped(item, reader, draw) for item in items[rows]]
-        for model, parts in ((fitting.model, plain_parts), (healed, healed_parts)):
-            parts.append(held.task.distance(held.scores(model, [slipped]), held.plain_scores[rows]))
-        seconds_per_batch = seconds - fitting.seconds_left()
-    plain, mended = torch.cat(plain_parts), torch.cat(healed_parts)
-    nearer, further = int((mended < plain).sum()), int((mended > plain).sum())
-    is_significant = stats.binom.sf(nearer - 1, nearer + further, 0.5) <= _FALSE_HELP
-    if not is_significant or mended.sum() >= plain.sum():
-        return None
-    return 1 - float(mended.sum() / plain.sum())
-
-
-def _slipped(item: Any, reader: Reader, draw: Random) -> Any:
-    """Return a text with slips, in its own form: as strings or as tokens."""
-    if not isinstance(item, Mapping):
-        return Slips().slipped_text(item, draw)
-    tokenizer = reader.plain_tokenizer
-    special = set(tokenizer.all_special_ids)
-    row: dict[str, list[int]] = {key: [] for key in item}
-    positions = range(len(item["input_ids"]))
-    for is_special, group in groupby(positions, lambda at: item["input_ids"][at] in special):
-        run = list(group)
-        ids = [item["input_ids"][at] for at in run]
-        if not is_special:
-            text = Slips().slipped(tokenizer.decode(ids), draw)
-            room = len(ids) + reader.longest - len(positions) - (len(row["input_ids"]) - run[0])
-            ids = tokenizer(text, add_special_tokens=False)["input_ids"][: max(1, room)]
-        for key, values in row.items():
-            values += ids if key == "input_ids" else [item[key][run[0]]] * len(ids)
-    return row
