@@ -38,7 +38,7 @@ from selfhealing.harness.inputs.labels import check_order
 from selfhealing.harness.inputs.shorthands import data_table
 from selfhealing.harness.inputs.texts import reader_of
 from selfhealing.harness.text.reading import matched_texts, texts_or_tokens, with_raw_labels
-from selfhealing.harness.text.sites import text_sites
+from selfhealing.harness.text.sites import run_on_ids, text_sites
 
 _SORTED_AT_ONCE = 8192
 """Texts are batched by length within this many."""
@@ -177,8 +177,7 @@ class TextHealer(Healer):
                 raise InputError("the model gets no training text right: there is nothing to fit")
 
     def probe(self, model: nn.Module, input_shape: Sequence[int] | None) -> Any:
-        ids = probe_ids(model, 8)
-        output = run_on_tokens(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        output = run_on_ids(model, probe_ids(model, 8))
         if sentence_transformer_in(model) is None:
             return output
         return {SENTENCE_EMBEDDING: output[SENTENCE_EMBEDDING]}  # it returns its inputs as well

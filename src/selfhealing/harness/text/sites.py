@@ -57,6 +57,14 @@ def text_sites(model: nn.Module, names: Sequence[str] | None, longest: int) -> l
     ]
 
 
+def run_on_ids(model: nn.Module, ids: Tensor) -> Any:
+    """Return the model's output on a batch without padding, or refuse a model that needs more."""
+    try:
+        return run_on_tokens(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise InputError(f"the model fails on token ids: {brief(error)}") from error
+
+
 def _record_pass(model: nn.Module, ids: Tensor) -> tuple[dict[str, list[Tensor]], dict[str, Any]]:
     """Return each submodule's outputs, in the order that they finished, and its input."""
     outputs: dict[str, list[Tensor]] = {}
@@ -67,11 +75,8 @@ def _record_pass(model: nn.Module, ids: Tensor) -> tuple[dict[str, list[Tensor]]
             outputs.setdefault(name, []).append(tensor)
             inputs[name] = args[0] if args else None
 
-    try:
-        with hooked({module: partial(note, name) for name, module in hookable(model)}):
-            run_on_tokens(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        raise InputError(f"the model fails on token ids: {brief(error)}") from error
+    with hooked({module: partial(note, name) for name, module in hookable(model)}):
+        run_on_ids(model, ids)
     return outputs, inputs
 
 

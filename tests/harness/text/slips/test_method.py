@@ -101,6 +101,18 @@ def test_p_values_are_uniform_on_new_clean_texts_and_small_under_slips(healed, r
     assert (healed.p_values(with_slips(fresh[:40])) <= 0.05).float().mean() > 0.8
 
 
+def test_two_pairs_get_the_p_values_of_their_tokens(healed, tokenizer):
+    firsts, seconds = MEANT[:2], ["the plot was quite boring", "teh plto was qiute borng"]
+    p_values = healed.p_values(list(zip(firsts, seconds, strict=True)))
+    assert p_values.equal(healed.p_values(**batch(tokenizer, firsts, seconds)))
+    assert p_values[1] < p_values[0]
+
+
+def test_a_model_that_needs_a_decoders_input_is_refused(tiny, tokenizer, reviews):
+    with pytest.raises(sh.InputError, match="fails on token ids"):
+        sh.heal(tiny("t5").transformer, reviews[0], tokenizer=tokenizer)
+
+
 def test_both_models_meet_the_same_slips_in_an_evaluation(healed, trained, tokenizer, reviews):
     data, threat = (reviews[0][:60], reviews[1][:60]), {"name": "slips", "rate": 0.8}
     result = sh.evaluate(healed, data, threat=threat, tokenizer=tokenizer)

@@ -122,6 +122,8 @@ class SlipControl(Respelling):
         return ((1 + as_odd) / (1 + count)).to(placement(self.healed.model)[0])
 
     def _tokens(self, data: Any) -> Sequence[Tokens]:
+        if isinstance(data, list) and all(isinstance(pair, tuple) for pair in data):
+            data = data, None  # or else two pairs would be read as texts and their labels
         items = with_raw_labels(data)[0]
         if isinstance(items[0], Mapping):
             return items
