@@ -29,7 +29,7 @@ TABLES = {
         "benchmarks.text_slips --misspellings {outside}/charNMT-noise/noise/en.natural",
         25,
     ),
-    "text-unusual": ("benchmarks.text_slips --treebanks {outside}/pud unusual", 3),
+    "text-unusual": ("benchmarks.text_slips --treebanks {outside}/treebanks unusual", 3),
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),
     "power": ("benchmarks.requirements_power", 3),
     "fairlearn": ("benchmarks.requirements_fairlearn --booster --cases 1 3", 12),

@@ -4,7 +4,7 @@
     python -m benchmarks.text_slips --treebanks FOLDER unusual
 
 A name is `sst2`, `mnli` or `embedding`. FILE is noise/en.natural of ybisk/charNMT-noise (Belinkov
-and Bisk, 2018), and FOLDER holds the .conllu files of Universal Dependencies' PUD treebanks.
+and Bisk, 2018), and FOLDER holds .conllu files of Universal Dependencies.
 Neither is seen by any fit. The controllers are kept in the folder of models.
 """
 
@@ -38,6 +38,7 @@ NAMES = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
 }
 NEIGHBOURS = 10
+TEXT = "# text = "
 CLOSE = 0.5
 """Classifiers run in bfloat16, and again in full where the top two scores are this close."""
 WORDS = re.compile(r"(?<![\w'])[A-Za-z0-9]*[A-Za-z][A-Za-z0-9]*(?![\w'])")
@@ -155,13 +156,14 @@ def damage_rows(name, tested, misspellings):
             row(f"{name}, {measure}", damage, *map(percent, shares), won)
 
 
-def unusual_rows(name, tested, treebanks):
+def unusual_rows(tested, treebanks):
     """How often clean texts of another kind are changed, and how often that changes the answer."""
     plain, healed = tested.target(tested.healed.model), tested.target(tested.healed)
     correct = spelling_correctors(tested.train.texts)[0]
     for file in sorted(treebanks.glob("*.conllu")):
         lines = file.read_text("utf-8").splitlines()
-        texts = [(line[9:],) for line in lines if line.startswith("# text = ")][:500]
+        texts = [(line.removeprefix(TEXT),) for line in lines if line.startswith(TEXT)]
+        texts = Random(0).sample(texts, min(500, len(texts)))
         rows = [row["input_ids"] for row in plain.reader.encode(texts)]
         corrected = [(correct(text),) for (text,) in texts]
         cells, before = [], plain.scores(texts)
@@ -174,7 +176,7 @@ def unusual_rows(name, tested, treebanks):
         ):
             other_answer = after.argmax(1) != before.argmax(1)
             cells += [Share.of(torch.tensor(changed)), Share.of(other_answer)]
-        row(name, file.stem.partition("-")[0], *map(percent, cells))
+        row(file.stem.partition("-")[0], *map(percent, cells))
 
 
 def main():
@@ -186,8 +188,8 @@ def main():
     given = options.parse_args()
     if given.names == ["unusual"] and given.treebanks:
         answers = "SymSpell changes %", "its answers differ %", "healing changes %"
-        header("model", "texts", *answers, "its answers differ %")
-        unusual_rows("sst2", subject("sst2", given.models), given.treebanks)
+        header("treebank", *answers, "its answers differ %")
+        unusual_rows(subject("sst2", given.models), given.treebanks)
     elif given.misspellings and set(given.names) <= set(NAMES):
         systems = "plain %", "SymSpell by word %", "SymSpell compound %", "healed %"
         header("model", "damage", *systems, "won back")
