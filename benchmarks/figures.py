@@ -27,7 +27,7 @@ TABLES = {
     "text-defence": ("benchmarks.text_defence", 25),
     "text-slips": (
         "benchmarks.text_slips --misspellings {outside}/charNMT-noise/noise/en.natural",
-        25,
+        20,
     ),
     "text-unusual": ("benchmarks.text_slips --treebanks {outside}/treebanks unusual", 3),
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),

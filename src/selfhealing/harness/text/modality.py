@@ -132,8 +132,9 @@ class TextModality(Modality):
         attacks = with_effort(threat.attacks, "queries", _QUERIES[self.effort])
         return threat.model_copy(update={"attacks": attacks})
 
-    def is_corruption(self, threat: TextThreat) -> bool:
-        return bool(threat.attacks) and all(isinstance(part, Slips) for part in threat.attacks)
+    def is_corruption(self, threat: TextThreat | None) -> bool:
+        attacks = threat.attacks if threat else ()
+        return bool(attacks) and all(isinstance(attack, Slips) for attack in attacks)
 
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
         if (source := _fixed_source(threat)) is None:

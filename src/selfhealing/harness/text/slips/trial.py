@@ -17,7 +17,7 @@ from selfhealing.harness.text.slips.threat import Slips
 
 TRIAL_TEXTS, _BATCH = 256, 32
 _FALSE_HELP = 0.05
-"""The chance that the sign test takes a useless controller for a helpful one."""
+"""The chance that Wilcoxon's test takes a useless controller for a helpful one."""
 
 
 def share_won_back(
@@ -39,9 +39,9 @@ def share_won_back(
             parts.append(held.task.distance(held.scores(model, [slipped]), held.plain_scores[rows]))
         seconds_per_batch = seconds - fitting.seconds_left()
     plain, mended = torch.cat(plain_parts), torch.cat(healed_parts)
-    nearer, further = int((mended < plain).sum()), int((mended > plain).sum())
-    is_significant = stats.binom.sf(nearer - 1, nearer + further, 0.5) <= _FALSE_HELP
-    if not is_significant or mended.sum() >= plain.sum():
+    # The test goes by ranks, since a few texts whose answer flips make up most of the sum.
+    gains = (plain - mended)[plain != mended].numpy()
+    if not len(gains) or stats.wilcoxon(gains, alternative="greater").pvalue > _FALSE_HELP:
         return None
     return 1 - float(mended.sum() / plain.sum())
 
