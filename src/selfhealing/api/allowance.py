@@ -22,6 +22,7 @@ since an answer that is mended then counts as lost, so give labels if you have t
 |---|---|---|---|
 | Feedback | 0.01 | Its dead band is widened. | 598 |
 | Against a threat to tensors | 0.15 | It is moved back towards its untrained weights. | 38 |
+| Slips in texts | 0.02 | Its dead band is widened. | 298 |
 | Against a threat to texts | 0.02 | The same, with a milder lexicon and lighter votes | 298 |
 | Subspaces, with 99% confidence | 0.02 | Larger ranks are kept. | about 1,140 |
 

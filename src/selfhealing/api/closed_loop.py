@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -41,6 +41,8 @@ class OuterControl(nn.Module):
 
     why_no_graph: ClassVar[str]
     """What `export` refuses it with."""
+    uses_law: ClassVar[bool] = True
+    """Without it, the law is never run, and `describe` and `summary` leave it out."""
     _owner: tuple["ClosedLoop"]  # in a tuple, so that it doesn't become a submodule
 
     @property
@@ -58,6 +60,14 @@ class OuterControl(nn.Module):
     def stored(self) -> dict[str, Tensor]:
         """Return the tensors from which `Method.outer_control` rebuilds it."""
         return {}
+
+
+@runtime_checkable
+class DetectingControl(Protocol):
+    """An outer control that says how unlike the clean data a sample is, without the model."""
+
+    def p_values(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return what `Healed.detect` does."""
 
 
 class Voting(OuterControl):

@@ -158,6 +158,8 @@ class Method(Plugin):
     takes_any_model: ClassVar[bool] = False
     """Whether it takes several inputs, several outputs' tasks, and amounts without a tolerance.
     Its task's scores then have one shape at any size of the input."""
+    uses_law: ClassVar[bool] = True
+    """Without it, the outer control does all, and tables call the defence by the method's name."""
     how_to_ask: ClassVar[str] = "name it as the method"
     """What a user must do to get it, for messages."""
     example: ClassVar[Mapping[str, Any]] = {}

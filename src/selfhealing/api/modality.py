@@ -17,7 +17,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.labels import class_labels
 from selfhealing.api.options import Plugin
 from selfhealing.api.task import PredictionTask
-from selfhealing.api.threat import Bounds
+from selfhealing.api.threat import Bounds, Corruption, Precomputed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -160,6 +160,10 @@ class Modality(Plugin):
         The `threat` that `check` and `columns` are then given is None, and nothing is searched.
         """
         return self
+
+    def is_corruption(self, threat: Any) -> bool:
+        """Return whether no attacker chooses this threat's changes."""
+        return isinstance(threat, Corruption | Precomputed)
 
     def fixed_set(self, model: nn.Module, threat: Any, classes: Sequence[str]) -> Samples | None:
         """Return the samples, if `threat` is a set of adversarial inputs of its own.

@@ -15,7 +15,6 @@ from selfhealing.api.criterion import Criterion
 from selfhealing.api.data import PictureRows, Samples
 from selfhealing.api.modality import Finding, Modality
 from selfhealing.api.tasks import Classes
-from selfhealing.api.threat import Corruption, Precomputed
 from selfhealing.harness.core.storage import Finished, Record
 from selfhealing.harness.evaluation.chance import near_chance, undecided
 from selfhealing.harness.evaluation.figures import STAGES
@@ -123,7 +122,7 @@ def assemble(
         findings,
         passes={key: shards.counts[key] for key in ("forward", "backward")},
         criterion=criterion,
-        corrupted=isinstance(untargeted, Corruption | Precomputed),
+        corrupted=modality.is_corruption(untargeted),
         checked=checked,
         present=modality.present,
     )

@@ -80,7 +80,8 @@ def heal(
             different sizes come as a list or a Dataset, and several inputs as a tuple or a mapping.
             A path or a data set's name stands for its training part.
         method: The method of healing, such as a plugin of your own. The default is the one that the
-            other arguments ask for: `feedback`, `threat`, `smoothing` or `subspace`.
+            other arguments ask for: `feedback`, `threat`, `smoothing` or `subspace`. On texts with
+            no threat it is `text-slips`.
         shifted: Unlabelled inputs from where the model will run, which feedback adapts to as well.
         disturbances: What feedback learns from: corruptions by name or table, or functions of a
             batch. The default, `"disturbances"`, is a random mixture that suits the input's shape.
@@ -88,9 +89,9 @@ def heal(
             normalisations, subspaces on the top-level blocks, and a threat's on every layer.
         embedding: The model of states that is fitted at each site. Naming it or a controller, with
             no threat, gives the dissertation's method, whose defaults are `pca` and `riccati`.
-            The default is `residual` with a threat, and `tucker` on texts.
+            The default is `residual` with a threat, and `tucker` for subspaces of texts.
         controller: The rule that sets the control. The default is `feedback`; `learned` with a
-            threat; `pid` on texts.
+            threat; `pid` for subspaces of texts.
         preset: `"paper-pmp"` or `"paper-pid"`: the dissertation's embedding and controller.
         norm: With `eps`, the threat's norm, as in `evaluate`. The default is `"linf"`.
         eps: The budget of an attacker to fit against, in the data's own units.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfhealing.api.closed_loop import ClosedLoop, OuterControl, Recipe
+from selfhealing.api.closed_loop import ClosedLoop, DetectingControl, OuterControl, Recipe
 from selfhealing.api.control import DetectingLaw, Law, Site, Steer
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
@@ -96,6 +96,8 @@ class Healed(ClosedLoop):
         On clean inputs it is at most 0.05 for 5% of them. It takes what the model takes, or data
         in any form that `heal` takes. A sample that holds NaN gets the smallest p-value.
         """
+        if isinstance(self.outer, DetectingControl):
+            return self.outer.p_values(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return self.with_p_values(*args, **kwargs)[1]
         self.detecting_law()  # which refuses before any data is read
@@ -105,6 +107,8 @@ class Healed(ClosedLoop):
 
     def with_p_values(self, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         """Return `healed(...)` and `healed.detect(...)` of one batch, from one pass."""
+        if isinstance(self.outer, DetectingControl):
+            return self(*args, **kwargs), self.outer.p_values(*args, **kwargs)
         law = self.detecting_law()
         if torch.compiler.is_dynamo_compiling():
             from selfhealing.harness.healing.compiling import refresh
@@ -179,6 +183,8 @@ class Healed(ClosedLoop):
 
     def describe(self) -> list[str]:
         """Return a line for each site, which describes its embedding."""
+        if self.outer and not self.outer.uses_law:
+            return self.outer.description()
         pairs = zip(self.sites, self.law.projections, strict=False)
         lines = [projection.extra_repr() or site.name for site, projection in pairs]
         return [*(self.outer.description() if self.outer else ()), *lines]
@@ -190,6 +196,8 @@ class Healed(ClosedLoop):
         is its one-sided 95% bound. `worst_class` is the class that lost most.
         """
         parts = {"method": self.recipe.method["name"], "controller": self.recipe.controller}
+        if self.outer and not self.outer.uses_law:
+            del parts["controller"]
         return {"sites": self.describe(), **parts, **self.recipe.tuning}
 
     def extra_repr(self) -> str:

@@ -43,12 +43,12 @@ UNDEFENDED = "none"
 class Defence(HealSettings):
     name: str = ""
     """Its name in tables. The default is its embedding's and its controller's, or that of a method
-    which isn't built in."""
+    which isn't built in or has neither."""
 
     @property
     def title(self) -> str:
         method = installed().entries["method"].get(name_of("method", self.method))
-        if method and method.origin != PROJECT:
+        if method and (method.origin != PROJECT or not self.method.uses_law):
             return self.name or method.ref.name
         parts = describe("embedding", self.embedding), describe("controller", self.controller)
         return self.name or "+".join(part["name"] for part in parts)
