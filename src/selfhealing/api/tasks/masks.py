@@ -44,7 +44,8 @@ class Masks(PredictionTask):
 
     def for_example(self, output: Any, labels: AnyTensors | None) -> "Masks":
         scores = pixel_scores(output)
-        grid = scores.shape[2:]
+        if not (grid := scores.shape[2:]):
+            raise InputError(f"masks need scores for each pixel, not shape {tuple(scores.shape)}")
         if isinstance(labels, Tensor):
             self.check_labels(masks := self.labels_from(labels, scores), scores)
             grid = masks.shape[1:]
