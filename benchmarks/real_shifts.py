@@ -38,7 +38,7 @@ from selfhealing.api.data import Samples, Splits
 from selfhealing.harness.core.storage import Record
 from selfhealing.plugins.threats.common_corruptions import CommonCorruptions
 
-BATCH, MOST_SHIFTED, MINUTES = 64, 2000, 1
+BATCH, MOST_SHIFTED = 64, 2000
 BASELINES = {
     "batch-norm": [ADAPTING["batch-norm"][USUAL], {"prior": 64}],
     "tent": [ADAPTING["tent"][USUAL], {}, {"prior": 64}],
@@ -219,7 +219,7 @@ def shifts(outside, folder, tune):
 
 def healed(source, path, shifted=None):
     if not path.exists():
-        sh.save(sh.heal(source.model, source.train, shifted=shifted, minutes=MINUTES), path)
+        sh.save(sh.heal(source.model, source.train, shifted=shifted), path)
     return sh.load(path, source.model)
 
 
