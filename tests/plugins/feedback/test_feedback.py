@@ -145,6 +145,27 @@ def test_shifted_inputs_are_adapted_to_and_clean_ones_stay_right(cnn, digits):
     assert accuracy(healed, x, y) >= accuracy(cnn, x, y) - 0.03
 
 
+def test_an_alignment_is_saved_exported_and_ignores_batch_mates(cnn, digits, tmp_path):
+    x, train = digits.test.take(slice(8))[0], digits.train.take()[0]
+    x[4:] = faded(x[4:])
+    healed = sh.heal(cnn, train, shifted=faded(train[:300]), trainer=QUICK, max_drop=0.03)
+    assert healed.summary()["aligned"] > 0.9
+    sh.save(healed, tmp_path / "aligned.safetensors")
+    sh.export(healed, tmp_path / "aligned.pt2", x)
+    assert sh.load(tmp_path / "aligned.safetensors", cnn)(x).equal(healed(x))
+    alone = torch.cat([healed(one) for one in x.split(1)])
+    for output in (alone, torch.export.load(tmp_path / "aligned.pt2").module()(x)):
+        torch.testing.assert_close(output, healed(x), atol=1e-3, rtol=1e-3)
+
+
+def test_a_change_in_the_mix_of_classes_is_no_shift(cnn, digits):
+    (x, y), (shifted, _) = (part.take() for part in digits.train.split(900, seed=0))
+    few_classes = shifted[cnn(shifted).argmax(1) < 3]
+    with pytest.warns(UserWarning, match="nothing shows that adapting"):
+        healed = sh.heal(cnn, (x, y), shifted=few_classes, trainer=QUICK, max_drop=0.03)
+    assert healed.summary()["aligned"] == 0
+
+
 def test_with_nothing_to_gain_it_says_so_and_does_nothing(mlp, digits):
     x = digits.train.take()[0]
     with pytest.warns(UserWarning, match="wins back no accuracy"):

@@ -1,9 +1,12 @@
 """Adapting a trained law to `shifted`, the unlabelled inputs from where the model will run.
 
-If the dead band takes most of them for damage that feedback knows, feedback acts on all that are
-aligned, and the maps correct what it leaves. The gate then opens step by step for as long as
-`max_drop` holds on clean held-out samples, and the dead band gets what is left of that allowance.
-The summary gives the share of the shifted inputs that the gate passes as `aligned`.
+If they are pictures or signals, and the dead band takes most of them for damage that feedback
+knows, feedback acts on all that are aligned, and the maps correct what it leaves. A table gets the
+maps alone: its lasting drift looks like damage to single cells, and mending those loses the row.
+
+The gate then opens step by step for as long as `max_drop` holds on clean held-out samples, and the
+dead band gets what is left of that allowance. The summary gives the share of the shifted inputs
+that the gate passes as `aligned`.
 """
 
 import warnings
@@ -28,6 +31,7 @@ from selfhealing.plugins.feedback.alignment import Alignment
 from selfhealing.plugins.feedback.dead_band import BandFit, last_allowed
 from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.feedback.shift_maps import Plant, fit_maps
+from selfhealing.plugins.feedback.statistics import band_count
 
 _FOR_REFERENCE = 1000
 """The clean moments of each class are taken on this many samples."""
@@ -55,7 +59,8 @@ def adapt(band: BandFit, shifted: Samples, allowance: Allowance) -> None:
     alignment = Alignment(band.healed.sites, law.dead_band.sizes).to(law.dead_band.edge)
     errors, held_errors = band.errors(batches), band.errors(band.held.inputs)
     usual_edge = law.dead_band(held_errors).quantile(_USUAL_BAND)
-    alignment.with_feedback.fill_(law.dead_band(errors).median() > usual_edge)
+    is_known = bool(law.dead_band(errors).median() > usual_edge)
+    alignment.with_feedback.fill_(is_known and any(map(band_count, band.healed.sites)))
     plant = _plant(band, bool(alignment.with_feedback))
     if not fit_maps(alignment, plant, clean_batches, batches):
         warnings.warn(
