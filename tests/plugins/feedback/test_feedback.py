@@ -148,7 +148,8 @@ def test_shifted_inputs_are_adapted_to_and_clean_ones_stay_right(cnn, digits):
 def test_an_alignment_is_saved_exported_and_ignores_batch_mates(cnn, digits, tmp_path):
     x, train = digits.test.take(slice(8))[0], digits.train.take()[0]
     x[4:] = faded(x[4:])
-    healed = sh.heal(cnn, train, shifted=faded(train[:300]), trainer=QUICK, max_drop=0.03)
+    options = {"disturbances": torch.clone, "trainer": {"samples": 500}, "max_drop": 0.03}
+    healed = sh.heal(cnn, train, shifted=faded(train[:300]), **options)
     assert healed.summary()["aligned"] > 0.9
     sh.save(healed, tmp_path / "aligned.safetensors")
     sh.export(healed, tmp_path / "aligned.pt2", x)

@@ -1,8 +1,8 @@
 """Adapting a trained law to `shifted`, the unlabelled inputs from where the model will run.
 
-If they are pictures or signals, and the dead band takes most of them for damage that feedback
-knows, feedback acts on all that are aligned, and the maps correct what it leaves. A table gets the
-maps alone: its lasting drift looks like damage to single cells, and mending those loses the row.
+Samples like them get the maps of `alignment.py` in place of feedback, since maps on top of feedback
+did worse than either alone. Feedback stays in charge of pictures and signals where it knows their
+damage and does clearly better. A table's maps aren't refined, which cost accuracy on sensor drift.
 
 The gate then opens step by step for as long as `max_drop` holds on clean held-out samples, and the
 dead band gets what is left of that allowance. The summary gives the share of the shifted inputs
@@ -11,7 +11,6 @@ that the gate passes as `aligned`.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from torch import Tensor
 
 from selfhealing._internal.models.prepared import as_logits
 from selfhealing._internal.models.probabilities import gives_probabilities
-from selfhealing.api.control import Rollout, Steer
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError
@@ -31,7 +29,6 @@ from selfhealing.plugins.feedback.alignment import Alignment
 from selfhealing.plugins.feedback.dead_band import BandFit, last_allowed
 from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.feedback.shift_maps import Plant, fit_maps
-from selfhealing.plugins.feedback.statistics import band_count
 
 _FOR_REFERENCE = 1000
 """The clean moments of each class are taken on this many samples."""
@@ -58,14 +55,15 @@ def adapt(band: BandFit, shifted: Samples, allowance: Allowance) -> None:
 
     alignment = Alignment(band.healed.sites, law.dead_band.sizes).to(law.dead_band.edge)
     errors, held_errors = band.errors(batches), band.errors(band.held.inputs)
+    plant = _plant(band)
     usual_edge = law.dead_band(held_errors).quantile(_USUAL_BAND)
-    is_known = bool(law.dead_band(errors).median() > usual_edge)
-    alignment.with_feedback.fill_(is_known and any(map(band_count, band.healed.sites)))
-    plant = _plant(band, bool(alignment.with_feedback))
-    if not fit_maps(alignment, plant, clean_batches, batches):
+    rival = None
+    if _is_on_grid(band) and law.dead_band(errors).median() > usual_edge:
+        rival = torch.cat([plant.read(law(plant.rollout(batch))) for batch in batches])
+    if not fit_maps(alignment, plant, clean_batches, batches, rival):
+        kept = "so they change nothing" if rival is None else "beyond what feedback does for them"
         warnings.warn(
-            "nothing shows that adapting to the shifted inputs helps, so they change nothing",
-            stacklevel=1,
+            f"nothing shows that adapting to the shifted inputs helps, {kept}", stacklevel=1
         )
         band.healed.add_to_summary(aligned=0.0)
         return
@@ -94,29 +92,19 @@ def _open_gate(
     alignment.edge.fill_(edges[step])
 
 
-def _plant(band: BandFit, with_feedback: bool) -> Plant:
-    """Return the model as the maps meet it, which is under feedback or plain."""
-    fitting, sites = band.fitting, band.healed.sites
-    plain = partial(fitting.rollout, sites)
+def _is_on_grid(band: BandFit) -> bool:
+    """Return whether the inputs are anything but the rows of a table."""
+    return any(site.positions > 1 for site in band.healed.sites)
 
-    def under_feedback(batch: Any) -> Rollout:
-        rollout = plain(batch)
 
-        def run(align: Steer) -> Any:
-            def after(feedback: Steer) -> Any:
-                return rollout(lambda index, state: align(index, feedback(index, state)))
-
-            return band.law(replace(rollout, run=after))
-
-        return Rollout(run)
-
+def _plant(band: BandFit) -> Plant:
+    sites = band.healed.sites
     return Plant(
         sites,
-        plain,
-        under_feedback if with_feedback else plain,
+        partial(band.fitting.rollout, sites),
         _reader(band),
         classifies=isinstance(band.held.task, Classes),
-        refining=band.effort.refining,
+        refining=band.effort.refining if _is_on_grid(band) else 0,
     )
 
 

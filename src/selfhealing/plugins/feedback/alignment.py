@@ -1,7 +1,7 @@
 """The part of feedback's law that adapts to a lasting shift: a gate, and a map at each site.
 
 The gate is a small network that tells shifted samples from others by their errors at the inputs.
-For a sample that it passes, each feature of the state x at each inner site becomes
+A sample that it passes gets no feedback. Each feature of its state x at each inner site becomes
 
     x ← m + (s / s') (x − m')
 
@@ -38,15 +38,12 @@ class Alignment(nn.Module):
     """The gate, and each site's map. A new one passes no sample."""
 
     edge: Tensor
-    with_feedback: Tensor
-    """Whether feedback acts on every sample that is aligned, or on none of them."""
 
     def __init__(self, sites: Sequence[Site], error_sizes: Sequence[int]) -> None:
         super().__init__()
         self.maps = nn.ModuleList(FeatureMap(site.features) for site in sites)
         self.gate = Oddness(error_sizes)
         self.register_buffer("edge", torch.tensor(torch.inf))
-        self.register_buffer("with_feedback", torch.tensor(False))
 
     def forward(self, errors: Tensor) -> Tensor:
         """Return which samples are aligned. One whose errors overflowed isn't."""

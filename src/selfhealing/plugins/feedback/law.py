@@ -103,6 +103,8 @@ class _Pass:
         self.hidden: Tensor | None = None
         self.controlled: Tensor | None = None
         """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
+        self.feeds_back = True
+        """Whether any does."""
         self.aligned: Tensor | None = None
         """Which samples are taken for shifted ones, in the same shape. None if none is."""
         self.idle = False
@@ -125,8 +127,8 @@ class _Pass:
                     self._apply_dead_band(measured.error)
             if self.idle:
                 return state
-            steered = self._controlled_state(index, values, measured)
-            if self.controlled is not None:
+            steered = self._controlled_state(index, values, measured) if self.feeds_back else state
+            if self.controlled is not None and self.feeds_back:
                 steered = steered.where(self.controlled, state)
             if self.aligned is not None and self.law.alignment is not None:
                 steered = self.law.alignment.maps[index](steered).where(self.aligned, steered)
@@ -154,12 +156,13 @@ class _Pass:
             aligned = None if alignment is None else alignment(errors)
         # An error that overflowed says nothing about which control would help.
         controlled = (oddness > band.edge) & oddness.isfinite()
-        if alignment is not None and aligned is not None and (is_traced or aligned.any()):
+        if aligned is not None and (is_traced or aligned.any()):
             self.aligned = aligned[:, None, None]
-            controlled = (controlled & ~aligned) | (aligned & alignment.with_feedback)
+            controlled = controlled & ~aligned
         if is_traced or not controlled.all():
             self.controlled = controlled[:, None, None]
-        self.idle = not is_traced and self.aligned is None and not controlled.any()
+        self.feeds_back = is_traced or bool(controlled.any())
+        self.idle = not self.feeds_back and self.aligned is None
 
     def _controlled_state(self, index: int, state: Tensor, measured: Measured) -> Tensor:
         control: Any = self.law.controls[index]

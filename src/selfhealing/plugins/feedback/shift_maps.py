@@ -42,6 +42,9 @@ _NEIGHBOURS, _MOST_REFERENCES = 3, 1000
 """An output's distance from clean ones is its mean distance to the nearest of this many."""
 _CLEARLY_SURER = 0.9
 """A fall in entropy counts as a gain only below this share, which unshifted data didn't reach."""
+_CLEARLY_NEARER = 0.95
+"""Feedback is kept where its outputs are this near to clean ones, as a share of the maps' distance.
+It was then more accurate too, as under noise. With a smaller lead, the maps were as good."""
 _BATCH, _RATE = 64, 0.01
 """Information maximisation. The rate is per deviation, and falls to 0 over the second half."""
 _HELD_EVERY = 4
@@ -55,15 +58,14 @@ class Plant:
     """The frozen model, as fitting runs it."""
 
     sites: Sequence[Site]
-    clean_rollout: Callable[[Any], Rollout]
     rollout: Callable[[Any], Rollout]
-    """Each binds a batch at the sites: one of clean inputs, and one of shifted inputs."""
+    """Binds a batch of inputs at the sites."""
     read: Callable[[Any], Tensor]
     """Finds the task's scores in the model's output. Those of classes must be logits."""
     classifies: bool
     """Whether each sample has one class. Otherwise only the closed form applies."""
     refining: int
-    """The samples that information maximisation may take in all."""
+    """The samples that information maximisation may take in all. With 0 there is none."""
 
     def scores(self, batches: Sequence[Any], steer: Steer) -> Tensor:
         outputs = (self.read(self.rollout(batch)(steer)) for batch in batches)
@@ -71,11 +73,16 @@ class Plant:
 
 
 def fit_maps(
-    alignment: Alignment, plant: Plant, clean: Sequence[Any], shifted: Sequence[Any]
+    alignment: Alignment,
+    plant: Plant,
+    clean: Sequence[Any],
+    shifted: Sequence[Any],
+    rival: Tensor | None,
 ) -> bool:
     """Fit the maps of `alignment`, if there is evidence of a gain. Return whether there is.
 
     `clean` and `shifted` are batches of inputs in a random order, and `shifted` has at least two.
+    `rival` is the scores that feedback gives on `shifted`, which are kept if they are clearly better.
     Fitting draws on torch's global generator.
     """
     with torch.no_grad():
@@ -86,7 +93,11 @@ def fit_maps(
         mix, maps = _fit_with_mix(plant, reference, shifted)
         if not _shows_gain(plant, reference, mix, shifted):
             return False
-    if plant.classifies and _refining_carries_over(plant, maps, mix, shifted):
+        if rival is not None:
+            aligned = reference.distances(plant.scores(shifted, _steering(maps))).mean()
+            if reference.distances(rival.flatten(1).float()).mean() < _CLEARLY_NEARER * aligned:
+                return False
+    if plant.classifies and plant.refining and _refining_carries_over(plant, maps, mix, shifted):
         maps = _maximise_information(plant, maps, mix, shifted)
     for index, site_map in maps.items():
         feature_map: Any = alignment.maps[index]
@@ -140,7 +151,7 @@ class _CleanReference:
         self._counts = torch.zeros((), dtype=torch.float64)
         kept: list[Tensor] = []
         for batch in batches:
-            states, output = plant.clean_rollout(batch).uncontrolled()
+            states, output = plant.rollout(batch).uncontrolled()
             scores = plant.read(output).flatten(1).float()
             members = torch.ones(len(scores), 1).double()
             if plant.classifies:
