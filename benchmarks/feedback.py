@@ -1,4 +1,4 @@
-"""Feedback beyond the headline: `detect`, left-out disturbances, `shifted=`, signals
+"""Feedback beyond the headline: `detect`, left-out disturbances, short signals
 and a vision transformer. Controllers are kept in `--models`, so a second call fits none again.
 """
 
@@ -48,18 +48,16 @@ def detection(given, images):
     row(*(f"{each:.1f}" for each in (flagged(cifar().test.take(slice(2000))[0]), *means)))
 
 
-def by_family(name, options):
-    def measure(given, images):
-        header("family", "undefended", name, "clean")
-        for family, kinds in FAMILIES.items():
-            x, y = torch.cat([images[kind] for kind in kinds]), images["labels"]
-            path = given.models / f"resnet20-{name}-{family}.safetensors"
-            train = cifar().train.part(slice(6000))
-            model = healed(path, resnet(), train, **options(family, x), **SHORT)
-            both = [accuracy(each, x, y.repeat(len(kinds))) for each in (model.model, model)]
-            row(family, *(f"{each:.1f}" for each in (*both, accuracy(model, images["clean"], y))))
-
-    return measure
+def left_out(given, images):
+    header("family", "undefended", "left out", "clean")
+    for family, kinds in FAMILIES.items():
+        x, y = torch.cat([images[kind] for kind in kinds]), images["labels"]
+        path = given.models / f"resnet20-left-out-{family}.safetensors"
+        disturbances = {"name": "disturbances", "without": RESEMBLING[family]}
+        train = cifar().train.part(slice(6000))
+        model = healed(path, resnet(), train, disturbances=disturbances, **SHORT)
+        both = [accuracy(each, x, y.repeat(len(kinds))) for each in (model.model, model)]
+        row(family, *(f"{each:.1f}" for each in (*both, accuracy(model, images["clean"], y))))
 
 
 def signals(given, _images):
@@ -101,14 +99,9 @@ def transformer(given, _images):
     print(result, result.baseline.by_corruption, result.by_corruption, sep="\n")
 
 
-def left_out(family, _x):
-    return {"disturbances": {"name": "disturbances", "without": RESEMBLING[family]}}
-
-
 PARTS = {
     "detect": detection,
-    "left-out": by_family("left-out", left_out),
-    "shifted": by_family("shifted", lambda _family, x: {"shifted": x}),
+    "left-out": left_out,
     "signals": signals,
     "transformer": transformer,
 }

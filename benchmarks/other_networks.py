@@ -19,8 +19,8 @@ import torch
 from torch.nn import functional
 
 import selfhealing as sh
-from benchmarks.common_corruptions import KINDS, answers, corrupted
-from benchmarks.feedback import healed
+from benchmarks.common_corruptions import KINDS, corrupted
+from benchmarks.feedback import accuracy, healed
 from benchmarks.measure import header, parser, row, wanted
 from benchmarks.resnet_healing import cifar, resnet
 
@@ -87,10 +87,6 @@ FAULTS = {
 }
 
 
-def accuracy(model, inputs, labels):
-    return 100 * float(answers(model, inputs, 100).eq(labels).double().mean())
-
-
 def main():
     options = parser(__doc__)
     options.add_argument("--outside", type=Path, required=True)
@@ -111,7 +107,7 @@ def main():
             fault: accuracy(both[1], change(x), y) - accuracy(model, change(x), y)
             for fault, change in FAULTS.items()
         }
-        print(name, changes, file=sys.stderr)
+        print(name, {fault: round(change, 1) for fault, change in changes.items()})
         worst = min(changes, key=changes.get)
         mean = sum(changes.values()) / len(changes)
         row(name, *cells, f"{mean:+.1f}", f"{changes[worst]:+.1f}, {worst}")

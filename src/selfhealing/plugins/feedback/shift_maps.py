@@ -82,7 +82,7 @@ def fit_maps(
     """Fit the maps of `alignment`, if there is evidence of a gain. Return whether there is.
 
     `clean` and `shifted` are batches of inputs in a random order, and `shifted` has at least two.
-    `rival` is the scores that feedback gives on `shifted`, which are kept if they are clearly better.
+    `rival` is the scores that feedback gives on `shifted`. If it is clearly better, it is kept.
     Fitting draws on torch's global generator.
     """
     with torch.no_grad():

@@ -81,7 +81,8 @@ def test_only_a_gain_stands_against_a_baseline_that_may_be_too_high(kind, surviv
             scores = labels.where(torch.arange(50)[:, None] < survivors, 1 - labels)
             columns = {"label": labels, "clean": labels, "robust": scores}
             samples = pd.DataFrame({name: each.tolist() for name, each in columns.items()})
-        return Result({}, samples, None, diagnostics, baseline=baseline, criterion=kind())
+        threat = {"norm": "linf", "eps": 0.1}
+        return Result(threat, samples, None, diagnostics, baseline=baseline, criterion=kind())
 
     baseline = result(20, list(from_counts({"random search": 4}, 50, counted=True)))
     assert result(survivors, [], baseline).verdict.startswith(verdict)
