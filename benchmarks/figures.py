@@ -65,7 +65,7 @@ def timings(command):
 def measure(name, commit, outside):
     words = TABLES[name][0].split()
     command = [sys.executable, "-m", *(word.format(outside=outside) for word in words)]
-    arguments = TABLES[name][0].replace("{outside}/", "")
+    arguments = TABLES[name][0].replace("{outside}/", "").replace("{outside}", "FOLDER")
     lines = timings(command) if arguments.startswith("pytest") else output(*command).splitlines()
     table = "\n".join(line for line in lines if line.startswith("|"))
     return f"{table}\n\nMeasured at commit {commit}. To repeat: `python -m {arguments}`.\n"
