@@ -77,7 +77,10 @@ def pressing_ctrl_c(*at):
 @pytest.fixture
 def quiet(monkeypatch):
     monkeypatch.setenv("SELFHEALING_PROGRESS", "0")  # a rehearsal would call the disturbance
-    return {"trainer": {"samples": 100 * 32}, "max_drop": 0.05}
+    # A process that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield {"trainer": {"samples": 100 * 32}, "max_drop": 0.05}
+    signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_returns_what_was_learned_after_the_clean_check(quiet, cnn, digits):
