@@ -13,6 +13,7 @@ import selfhealing as sh
 from benchmarks.subjects import FAST_FGSM
 from selfhealing.api.scores import margin
 from selfhealing.harness.evaluation.suite.surrogates import Skip
+from selfhealing.harness.healing.rollout import bind
 
 
 def codes(result):
@@ -257,7 +258,7 @@ def test_an_example_that_hides_inside_the_dead_band_is_found(cnn, digits, tmp_pa
     law, points, survives = healed.law, x.clone(), torch.ones(len(x), dtype=torch.bool)
     for step in range(100):
         points.requires_grad_()
-        oddness = law.dead_band(law.first_errors(healed.sites[0].state(points)))
+        oddness = law.dead_band(law.first_errors(bind(cnn, healed.sites, [points], {})))
         loss = margin(cnn(points), y) - 10 * (oddness - law.dead_band.edge + 0.02).relu()
         (slope,) = torch.autograd.grad(loss.sum(), points)
         points = points.detach() + 0.3 * eps * (1 - step / 100) * slope.sign()
