@@ -73,10 +73,14 @@ def stand_ins(tmp_path, monkeypatch):
     monkeypatch.setattr(utils.install, "TEXTATTACK_CACHE_DIR", str(tmp_path / "textattack"))
     monkeypatch.setattr(flair.models.SequenceTagger, "load", lambda _: SimpleNamespace(predict=tag))
     monkeypatch.setattr(recipes, "_checked", set())
-    encoder = SimpleNamespace(encode=encoded, to=lambda _device: None)
+
+    class Encoder(SimpleNamespace):
+        def __init__(self, _name):
+            super().__init__(encode=encoded, to=lambda _device: None)
+
     for name, members in {
         "tensorflow_hub": {"load": lambda _url: encoded},
-        "sentence_transformers": {"SentenceTransformer": lambda _name: encoder},
+        "sentence_transformers": {"SentenceTransformer": Encoder},
     }.items():
         vars(module := ModuleType(name)).update(members, __spec__=ModuleSpec(name, None))
         monkeypatch.setitem(sys.modules, name, module)
