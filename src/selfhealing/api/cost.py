@@ -1,8 +1,9 @@
 """What a controller costs on clean held-out samples, with exact confidence bounds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import takewhile
 from math import ceil, inf, log, sqrt
 
 import numpy as np
@@ -45,6 +46,13 @@ class Allowance:
 
     def accepts(self, cost: "CleanCost") -> bool:
         return self.needed_for(cost) <= self.max_drop
+
+    def last_accepted(self, costs: Iterable["CleanCost"]) -> int:
+        """Return the index before that of the first cost that is too high, and at least 0.
+
+        The tests come in a fixed order and stop at the first failure, so they share one risk.
+        """
+        return max(0, len(list(takewhile(self.accepts, costs))) - 1)
 
     def objection(self, cost: "CleanCost") -> str:
         """Say what the controller's largest cost is, to follow the word "costs"."""

@@ -11,7 +11,7 @@ from selfhealing._internal.models.outputs import spread
 from selfhealing._internal.torch.batches import AnyBatch
 from selfhealing.api.cost import CleanCost
 from selfhealing.api.data import Samples
-from selfhealing.api.task import OutputLoss, PredictionTask
+from selfhealing.api.task import IN_SPREADS, OutputLoss, PredictionTask
 from selfhealing.api.tasks import settled
 
 _SPREAD_SAMPLES = 256
@@ -106,7 +106,7 @@ class HeldOut:
             for name, unit in self._spreads.items():
                 moved[name].append(_movement(before[name], after[name], unit)[: len(batch)])
         return {
-            name: OutputLoss(torch.cat(parts)[: len(self)].cpu(), "its standard deviation")
+            name: OutputLoss(torch.cat(parts)[: len(self)].cpu(), IN_SPREADS)
             for name, parts in moved.items()
         }
 

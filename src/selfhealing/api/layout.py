@@ -10,7 +10,7 @@ from selfhealing.api.options import Options
 
 Channels = Literal["first", "last"] | None
 """(channels, height, width) or (height, width, channels). With None, the shape must show it."""
-_MOST_COLOURS = 4
+MOST_COLOURS = 4
 """An axis of up to this size may hold colours: red, green, blue and alpha."""
 
 
@@ -19,9 +19,9 @@ def apparent_channels(inputs: Tensor) -> Channels:
     if inputs.ndim != 4:
         return "first"
     first, middle, last = inputs.shape[1:]
-    if first <= _MOST_COLOURS < last or first < middle == last:
+    if first <= MOST_COLOURS < last or first < middle == last:
         return "first"
-    if last <= _MOST_COLOURS < first or last < middle == first:
+    if last <= MOST_COLOURS < first or last < middle == first:
         return "last"
     return None
 

@@ -14,6 +14,9 @@ from selfhealing.api.options import Plugin
 from selfhealing.api.scores import class_scores
 from selfhealing.api.tensors import AnyTensors
 
+IN_SPREADS = "its standard deviation"
+"""The unit of an output that has no other."""
+
 
 class ClassCredit(NamedTuple):
     """Each pair of a sample and a class that occurs in it."""

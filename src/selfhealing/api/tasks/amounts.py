@@ -13,15 +13,14 @@ from selfhealing.api.criterion import Goal
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.scores import amount_scores, score_tensor
-from selfhealing.api.task import OutputLoss, PredictionTask
+from selfhealing.api.task import IN_SPREADS, OutputLoss, PredictionTask
 from selfhealing.api.tasks.classes import check_finite
 from selfhealing.api.tensors import AnyTensors, resampled
 
-_MOST_COLUMNS = 32
+MOST_COLUMNS = 32
 """More amounts than this are a map or a sequence: they share one unit, and may vary in number."""
 _SMALL_CHANGE = 0.05
 """In standard deviations: above this, the distance between two outputs grows linearly."""
-_SPREAD = "its standard deviation"
 
 
 def huber_distance(changes: Tensor) -> Tensor:
@@ -62,13 +61,13 @@ class Amounts(PredictionTask):
                 f"the model has {shape.numel()} outputs, and a label {amounts} amounts"
             )
         is_flattened = isinstance(labels, Tensor) and labels.ndim == 2 and len(shape) > 1
-        if self.size or shape.numel() <= _MOST_COLUMNS or is_flattened:
+        if self.size or shape.numel() <= MOST_COLUMNS or is_flattened:
             return self
         return self.model_copy(update={"size": tuple(shape[1:] if shape[0] == 1 else shape)})
 
     def fitted_to(self, scores: Tensor) -> "Amounts":
         outputs = _outputs(scores)
-        spreads = spread(outputs if outputs.shape[1] <= _MOST_COLUMNS else outputs[..., None])
+        spreads = spread(outputs if outputs.shape[1] <= MOST_COLUMNS else outputs[..., None])
         return self.model_copy(update={"spreads": self.spreads or tuple(spreads.view(-1).tolist())})
 
     def read(self, output: Any) -> Tensor:
@@ -113,7 +112,7 @@ class Amounts(PredictionTask):
         if len(self.spreads or ()) < 2:
             return {}
         rises = self._errors(scores, labels) - self._errors(plain_scores, labels)
-        return {f"[{column}]": OutputLoss(rise, _SPREAD) for column, rise in enumerate(rises.T)}
+        return {f"[{column}]": OutputLoss(rise, IN_SPREADS) for column, rise in enumerate(rises.T)}
 
     @property
     def _is_flat(self) -> bool:

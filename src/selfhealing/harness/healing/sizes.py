@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from selfhealing.api.control import Site
+from selfhealing.api.layout import MOST_COLOURS
 from selfhealing.api.tensors import AnyTensors, Batch, Key, parts_of, with_parts
 from selfhealing.harness.healing.sites import input_name, output_shapes
 
 FreeAxes = Mapping[Key, Sequence[int]]
 """For each input, the axes whose size may change."""
-_MOST_COLOURS = 4
-"""An axis of up to this size holds channels, even if the model would take more of them."""
 
 
 def free_axes(run: Callable[[Any], Any], example: AnyTensors) -> FreeAxes:
@@ -25,7 +24,7 @@ def free_axes(run: Callable[[Any], Any], example: AnyTensors) -> FreeAxes:
     by_size: dict[int, list[tuple[Key, int]]] = {}
     for key, part in parts_of(example).items():
         for axis, size in enumerate(part.shape[1:], 1):
-            if size > _MOST_COLOURS:
+            if size > MOST_COLOURS:  # a shorter axis holds channels, even if more would do
                 by_size.setdefault(size, []).append((key, axis))
     free: list[tuple[Key, int]] = []
 

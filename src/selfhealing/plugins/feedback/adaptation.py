@@ -26,7 +26,7 @@ from selfhealing.api.scores import class_scores, placement, score_tensor
 from selfhealing.api.tasks import Classes
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.alignment import Alignment
-from selfhealing.plugins.feedback.dead_band import BandFit, last_allowed
+from selfhealing.plugins.feedback.dead_band import BandFit, edges_at
 from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.feedback.shift_maps import Plant, fit_maps
 
@@ -84,11 +84,10 @@ def _open_gate(
 ) -> None:
     """Lower the gate's edge for as long as `allowance` holds."""
     odds = alignment.gate.log_odds(held_errors).cpu()
-    ranked = odds[: len(band.held)].sort(descending=True).values
-    edges = ranked[[int(share * len(ranked)) for share in _SHARES]].clamp(min=_LOWEST_EDGE)
+    edges = edges_at(odds[: len(band.held)], _SHARES).clamp(min=_LOWEST_EDGE)
     alignment.edge.fill_(-torch.inf)
     everywhere = band.held.cost(band.healed)
-    step = last_allowed([everywhere.where(odds > edge) for edge in edges], allowance)
+    step = allowance.last_accepted(everywhere.where(odds > edge) for edge in edges)
     alignment.edge.fill_(edges[step])
 
 

@@ -62,13 +62,9 @@ class Trial:
         return self.controlled.where(self.oddness > edge, self.plain).mean(0)
 
 
-def last_allowed(costs: Sequence[CleanCost], allowance: Allowance) -> int:
-    """Return the step before the first that costs too much.
-
-    Stopping at the first keeps the risk of the whole search that of one test.
-    """
-    refused = (step for step, cost in enumerate(costs) if not allowance.accepts(cost))
-    return max(0, next(refused, len(costs)) - 1)
+def edges_at(oddness: Tensor, shares: Sequence[float]) -> Tensor:
+    """Return, for each share, the edge that this share of the samples lies above."""
+    return oddness.sort(descending=True).values[[int(share * len(oddness)) for share in shares]]
 
 
 @dataclass(frozen=True)
@@ -99,15 +95,14 @@ class BandFit:
 
     def edges(self, allowance: Allowance) -> Edges:
         """Return the edges to choose from, with the lowest that does no harm."""
-        oddness = self._oddness(self.held.inputs)
-        ranked = oddness[: len(self.held)].sort(descending=True).values
-        values = ranked[[int(share * len(ranked)) for share in SHARES]]
-        everywhere, aligned = self.held.cost(self.healed), self._aligned(self.held.inputs)
+        oddness, aligned = self._gates(self.held.inputs)
+        uniform = oddness[: len(self.held)]
+        values, everywhere = edges_at(uniform, SHARES), self.held.cost(self.healed)
         costs = [everywhere.where(aligned | (oddness > edge)) for edge in values]
-        allowed = last_allowed(costs, allowance)
+        allowed = allowance.last_accepted(costs)
         harm = self._harm_on_faults(values[-1])
         harmless = sum(share * harm <= allowance.max_drop for share in SHARES) - 1
-        shares = (ranked > values[:, None]).double().mean(1)
+        shares = (uniform > values[:, None]).double().mean(1)
         return Edges(
             values, costs, everywhere.where(aligned), shares, allowed, min(allowed, harmless)
         )
@@ -119,7 +114,8 @@ class BandFit:
             credits = (
                 held.right(held.scores(m, batches)) for m in (self.fitting.model, self.healed)
             )
-            oddness = self._oddness(batches).where(~self._aligned(batches), torch.inf)
+            oddness, aligned = self._gates(batches)
+            oddness = oddness.where(~aligned, torch.inf)
             rows.append(torch.stack([*credits, oddness]).double())
         return Trial(*torch.stack(rows, 1))
 
@@ -132,16 +128,13 @@ class BandFit:
         lost = (trial.plain - trial.controlled)[trial.oddness <= lowest_edge]
         return _TAIL_HARM * upper_confidence_bound(lost) if len(lost) else 0.0
 
-    def _oddness(self, batches: Sequence[Any]) -> Tensor:
-        oddness: Tensor = self.law.dead_band(self.errors(batches)).cpu()
-        return oddness
-
-    def _aligned(self, batches: Sequence[Any]) -> Tensor:
-        """Return which samples the law takes for shifted ones, whatever the dead band says."""
+    def _gates(self, batches: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Return each sample's oddness, and whether the law takes it for a shifted one."""
+        errors = self.errors(batches)
+        oddness = self.law.dead_band(errors).cpu()
         if not isinstance(self.law, FeedbackLaw) or self.law.alignment is None:
-            return torch.zeros(sum(map(len, batches)), dtype=torch.bool)
-        aligned: Tensor = self.law.alignment(self.errors(batches)).cpu()
-        return aligned
+            return oddness, torch.zeros_like(oddness, dtype=torch.bool)
+        return oddness, self.law.alignment(errors).cpu()
 
     def errors(self, batches: Iterable[Any]) -> Tensor:
         """Return the errors that the dead band reads."""

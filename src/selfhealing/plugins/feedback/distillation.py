@@ -26,7 +26,7 @@ from selfhealing.api.control import ModelSummary
 from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number, with_default
-from selfhealing.api.tasks.amounts import huber_distance
+from selfhealing.api.tasks.amounts import MOST_COLUMNS, huber_distance
 from selfhealing.api.tensors import shapes_of, values_per_sample
 from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layouts_at
 from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES, OneCycleLoop
@@ -51,8 +51,6 @@ _RARE_CLASS_SHARE = 0.7
 on the common classes, where the held-out samples are enough to show it."""
 _SPREAD_SAMPLES = 32
 """The standard deviation of each further output is taken on this many samples."""
-_MOST_COLUMNS = 32
-"""A wider output may be a sequence, whose length differs from batch to batch."""
 
 
 class Distillation(ERM):
@@ -241,4 +239,4 @@ class _Outputs(NamedTuple):
 def _as_columns(values: Tensor) -> Tensor:
     """Return a few values as columns, which each have a spread, and more as a map with one."""
     values = values.reshape(len(values), -1) if values.ndim < 2 else values
-    return values[..., None] if values.shape[1] > _MOST_COLUMNS else values
+    return values[..., None] if values.shape[1] > MOST_COLUMNS else values

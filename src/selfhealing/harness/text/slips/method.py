@@ -167,13 +167,6 @@ def _ids(reader: Reader, items: Sequence[Any]) -> Iterator[list[int]]:
 
 
 def _edge(narrowest: float, damaged: Tensor, cost: CleanCost, allowance: Allowance) -> float:
-    """Narrow the band, one held-out text at a time, until the next would cost too much.
-
-    The tests come in a fixed order and stop at the first failure, so they share one risk.
-    """
-    edge, *narrower = sorted({narrowest, *damaged[damaged > narrowest].tolist()}, reverse=True)
-    for candidate in narrower:
-        if not allowance.accepts(cost.where(damaged > candidate)):
-            break
-        edge = candidate
-    return float(edge)
+    """Narrow the band, one held-out text at a time, until the next would cost too much."""
+    edges = sorted({narrowest, *damaged[damaged > narrowest].tolist()}, reverse=True)
+    return float(edges[allowance.last_accepted(cost.where(damaged > edge) for edge in edges)])
