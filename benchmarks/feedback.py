@@ -16,10 +16,10 @@ from benchmarks.resnet_healing import resnet
 from selfhealing.plugins.threats.common_corruptions import FAMILIES
 
 RESEMBLING = {
-    "noise": ("noise", "overlay"),  # an overlay can be fine specks
-    "blur": ("lowpass", "kernel"),
-    "weather": ("overlay", "tone"),
-    "digital": ("tone", "warp", "sparsify", "lowpass"),
+    "noise": ("noise", "overlay", "outliers", "interference"),  # an overlay can be fine specks
+    "blur": ("lowpass", "kernel", "smear"),
+    "weather": ("overlay", "tone", "marks"),
+    "digital": ("tone", "warp", "sparsify", "lowpass", "cells", "rounding"),
 }
 SHORT = {"trainer": {"samples": 6000}, "max_drop": 0.05}
 """A sixth of the default training, which would seldom keep within the default allowance."""

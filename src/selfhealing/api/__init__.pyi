@@ -10,6 +10,8 @@ from .control import Embedding as Embedding
 from .control import Law as Law
 from .control import Site as Site
 from .control import System as System
+from .correction import Correction as Correction
+from .correction import Corrector as Corrector
 from .criterion import Criterion as Criterion
 from .criterion import Goal as Goal
 from .data import Dataset as Dataset

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from selfhealing.api.correction import Corrected
 from selfhealing.api.data import Splits
 
 INPUT = "input"
@@ -290,6 +291,19 @@ class DeadBandLaw(DetectingLaw):
 
     def first_errors(self, rollout: Rollout) -> Tensor:
         """Return those errors, as (batch, errors)."""
+        raise NotImplementedError
+
+
+class CorrectingLaw(Law):
+    """A law that may correct a picture before the model sees it."""
+
+    @property
+    def corrections(self) -> list[str]:
+        """The names of its corrections, in order. It may have none."""
+        raise NotImplementedError
+
+    def corrected(self, rollout: Rollout) -> Corrected:
+        """Return what those do to the input. No model runs."""
         raise NotImplementedError
 
 

@@ -23,6 +23,8 @@ BATCH_SIZE = 128
 """The most samples in one pass of the model, unless `batch_size` is given."""
 _SLACK = 1.25
 """A stream is thinned only when this much more than is wanted has gathered, which saves copies."""
+_LARGE = 2**15
+"""Pictures of this many values take enough memory to be worth keeping as bytes."""
 
 
 class FittingData:
@@ -134,12 +136,15 @@ class FittingData:
         for inputs, labels in self.batches():
             labels = torch.zeros(len(inputs)).long() if labels is None else labels
             keys = torch.rand(len(inputs), dtype=torch.float64)
-            parts.append(_Drawn(keys, inputs.cpu(), labels.cpu()))
+            parts.append(_Drawn(keys, _compact(inputs.cpu()), labels.cpu()))
             if (count := count + len(inputs)) > _SLACK * most:
                 parts, count = _with_smallest_keys(parts, most), most
             if must_stop():
                 break
         _, kept_inputs, kept_labels = zip(*_with_smallest_keys(parts, most), strict=True)
+        del parts
+        if len({inputs.dtype for inputs in kept_inputs}) > 1:
+            kept_inputs = tuple(x / 255 if x.dtype == torch.uint8 else x for x in kept_inputs)
         return self._as_samples(gathered(kept_inputs), _joined_labels(kept_labels))
 
     def with_own_labels(self, batches: Iterator[AnyBatch]) -> "FittingData":
@@ -167,6 +172,15 @@ class FittingData:
         return Samples(source, labels, torch.arange(len(labels)), task)
 
 
+def _compact(inputs: AnyTensors) -> AnyTensors:
+    """Return large pictures as bytes, if `Samples` would give back exactly these values."""
+    is_large = isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs[0].numel() >= _LARGE
+    if not isinstance(inputs, Tensor) or not is_large or inputs.dtype != torch.float32:
+        return inputs
+    pixels = (255 * inputs).round_().clamp_(0, 255).to(torch.uint8)
+    return pixels if (pixels / 255).equal(inputs) else inputs
+
+
 def _joined_labels(parts: Sequence[Tensor]) -> Tensor:
     if len({part.shape[1:] for part in parts}) > 1:
         raise InputError("the labels differ in shape, which only masks and maps of amounts may")
@@ -186,9 +200,9 @@ def _with_smallest_keys(parts: list[_Drawn], count: int) -> list[_Drawn]:
     if len(keys) <= count:
         return parts
     largest = keys.kthvalue(count).values
-    chosen = ((part, part.keys <= largest) for part in parts)
-    return [
-        _Drawn(part.keys[rows], part.inputs[rows], part.labels[rows])
-        for part, rows in chosen
-        if rows.any()
-    ]
+    kept = []
+    while parts:  # each is let go as it is thinned, so that the samples are never held twice
+        part = parts.pop(0)
+        if (rows := part.keys <= largest).any():
+            kept.append(_Drawn(part.keys[rows], part.inputs[rows], part.labels[rows]))
+    return kept

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.models.outputs import spread
-from selfhealing._internal.torch.batches import AnyBatch
+from selfhealing._internal.torch.batches import AnyBatch, joined
 from selfhealing.api.cost import CleanCost
 from selfhealing.api.data import Samples
 from selfhealing.api.task import IN_SPREADS, OutputLoss, PredictionTask
 from selfhealing.api.tasks import settled
+from selfhealing.api.tensors import shapes_of
 
 _SPREAD_SAMPLES = 256
 """An output's standard deviation is taken on this many samples."""
@@ -56,13 +58,32 @@ class HeldOut:
         scorer = self.scorer(model, self.inputs[0])
         return torch.cat([scorer(batch) for batch in batches or self.inputs]).cpu()
 
+    def scores_among(self, model: nn.Module, batches: Sequence[Any], among: Tensor) -> Tensor:
+        """Run `model` where the mask `among` holds. The other samples keep their plain scores."""
+        if among.all():
+            return self.scores(model, batches)
+        scores = self.plain_scores[: len(among)].clone()
+        if among.any():
+            scores[among] = self.scores(model, _rows_of(batches, among))
+        return scores
+
     def right(self, scores: Tensor) -> Tensor:
         """Return the credit of each of the first samples: 1 if right, or its pixels' share."""
         return self.task.credit(scores, self.labels[: len(scores)])
 
-    def cost(self, healed: nn.Module) -> CleanCost:
-        """Run `healed` on every sample, and compare all its outputs with the model's."""
-        return self.cost_of(self.scores(healed), self._movements(healed))
+    def distance(self, scores: Tensor) -> Tensor:
+        """Return how far each of the first samples' scores lie from the model's on clean data."""
+        return self.task.distance(scores, self.plain_scores[: len(scores)])
+
+    def cost(self, healed: nn.Module, among: Tensor | None = None) -> CleanCost:
+        """Run `healed`, and compare all its outputs with the model's.
+
+        With the mask `among`, it is the cost of controlling those samples alone.
+        """
+        if among is None:
+            return self.cost_of(self.scores(healed), self._movements(healed))
+        scores = self.scores_among(healed, self.inputs, among)
+        return self.cost_of(scores, self._movements(healed)).where(among)
 
     def cost_of(self, scores: Tensor, moved: Mapping[str, OutputLoss] = {}) -> CleanCost:
         """Compare `scores`, which are those of the first samples, with the model's."""
@@ -112,6 +133,16 @@ class HeldOut:
 
     def _other_outputs(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return self.task.other_outputs(self._output(model, batch))
+
+
+def _rows_of(batches: Sequence[Any], mask: Tensor) -> list[Any]:
+    """Return the samples of `batches` that `mask` holds, in order, as batches of tensors."""
+    masks = mask.split([len(batch) for batch in batches])
+    parts = [batch[rows.nonzero()[:, 0]] for batch, rows in zip(batches, masks, strict=True)]
+    size, chosen = max(map(len, batches)), []
+    for _, alike in groupby((part for part in parts if len(part)), shapes_of):
+        chosen += joined(list(alike)).split(size)
+    return chosen
 
 
 def _joined_rows(parts: list[Tensor]) -> Tensor:

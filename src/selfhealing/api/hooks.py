@@ -58,6 +58,11 @@ class Specifications:
         raise NotImplementedError
 
     @_hookspec
+    def register_corrections(self) -> Iterable[Ref]:
+        """Repairs of a picture, which feedback applies by its errors: `correction.Correction`."""
+        raise NotImplementedError
+
+    @_hookspec
     def register_corruptions(self) -> Iterable[Ref]:
         """Changes to inputs that ignore the model: `threat.Corruption`."""
         raise NotImplementedError
@@ -133,6 +138,7 @@ HOOKS = {
     "claim": "register_claims",
     "constraint": "register_constraints",
     "controller": "register_controllers",
+    "correction": "register_corrections",
     "corruption": "register_corruptions",
     "dataset": "register_datasets",
     "defence": "register_defences",

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -66,6 +67,8 @@ class Fitting(Protocol):
     data: FittingData
     """The data to fit on. A method may replace it by a part."""
     seed: int
+    measured: dict[str, Any]
+    """Where a method may keep what it has measured, so that its cost and its fit measure once."""
 
     @property
     def interrupted(self) -> bool:
@@ -87,6 +90,9 @@ class Fitting(Protocol):
     def named_sites(self, names: Sequence[str]) -> list[Site]:
         """Return the sites of these names, in the order in which they run."""
 
+    def block_sites(self) -> list[Site]:
+        """Return the inputs and the top-level blocks, whichever sites the user named."""
+
     def layer_sites(self) -> list[Site]:
         """Return a site after each layer before the head, or after its normalisation."""
 
@@ -105,10 +111,13 @@ class Fitting(Protocol):
     def reader(self) -> Reader:
         """Return a language model with its tokenizer."""
 
-    def hold_out(self, allowance: Allowance, most: int | None = None) -> HeldOut:
+    def hold_out(
+        self, allowance: Allowance, most: int | None = None, scored: int | None = None
+    ) -> HeldOut:
         """Take as many samples out of `data` as it takes to judge a cost by `allowance`.
 
-        It takes more than `most` only if no cost could be shown to be allowed on so few.
+        It takes more than `most` only if no cost could be shown to be allowed on so few. With
+        `scored`, the model runs on no more of them than that, and the rest are only in `samples`.
         """
 
     def judged_on(self, batches: Sequence[AnyBatch]) -> HeldOut:
@@ -124,6 +133,9 @@ class Fitting(Protocol):
 
         If the embedding's size is open, it is the least from `least_share` that `max_drop` allows.
         """
+
+    def stoppable(self) -> AbstractContextManager[None]:
+        """Return a block of training, which the first Ctrl-C ends quietly. Blocks may nest."""
 
     def train(
         self,
@@ -199,6 +211,10 @@ class Method(Plugin):
         `heal` tells the user how long a long fit will take, before it reads all of the data.
         """
         return None
+
+    def samples_in_a_step(self, settings: HealSettings) -> int:
+        """Return how many samples it trains on at once, for the estimate of its memory."""
+        return 32
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         """Return the model under control, with what that costs on clean data in its summary."""

@@ -14,6 +14,7 @@ def register_datasets() -> Iterator[Ref]:
         ("cifar10", "cifar:CIFAR10", "32×32 colour pictures in 10 classes"),
         ("cifar100", "cifar:CIFAR100", "32×32 colour pictures in 100 classes"),
         ("tiny-imagenet", "tiny_imagenet:TinyImageNet", "64×64 pictures in 200 classes"),
+        ("imagenette", "imagenette:Imagenette", "Photographs of ten of ImageNet's classes"),
         ("voc", "voc:VOC", "PASCAL VOC, with 20 labels per picture"),
         ("arrays", "arrays:Arrays", "Your .npz, .npy or .safetensors file"),
         ("images", "images:Images", "Your pictures, in a folder per class"),

@@ -13,6 +13,7 @@ from selfhealing.api.options import NeedsResources
 from selfhealing.testing import (
     attacks,
     control,
+    corrections,
     defences,
     learning,
     methods,
@@ -28,6 +29,7 @@ _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "claim": statements.check_claim,
     "constraint": learning.check_constraint,
     "controller": control.check_controller,
+    "correction": corrections.check_correction,
     "corruption": attacks.check_corruption,
     "dataset": learning.check_dataset,
     "defence": defences.check_defence,

@@ -48,7 +48,7 @@ def fast_forward(
                 stack.enter_context(_GreyConvolution())
             if bfloat16:
                 stack.enter_context(in_bfloat16(inputs.device))
-            return forward(_in_channels_last(inputs))
+            return forward(in_channels_last(inputs))
 
     return fast
 
@@ -59,8 +59,8 @@ def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
 
     def convert(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if args and isinstance(args[0], Tensors):
-            return args[0].mapped(_in_channels_last), *args[1:]
-        return (_in_channels_last(args[0]), *args[1:]) if args else args
+            return args[0].mapped(in_channels_last), *args[1:]
+        return (in_channels_last(args[0]), *args[1:]) if args else args
 
     if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
         yield
@@ -73,7 +73,8 @@ def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
         yield
 
 
-def _in_channels_last(inputs: Tensor) -> Tensor:
+def in_channels_last(inputs: Tensor) -> Tensor:
+    """Return a copy of images in the faster layout, and anything else as it is."""
     return inputs.clone(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
 
 

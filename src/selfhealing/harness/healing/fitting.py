@@ -1,8 +1,8 @@
 """What `heal` hands to a method: the model, its data, and the steps that all methods share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from math import inf
 from time import monotonic, perf_counter
 from typing import Any
@@ -56,6 +56,7 @@ class ModelFitting:
     """When the call began, by `time.monotonic`."""
     interruption: Interruption | None = None
     """Without one, Ctrl-C aborts."""
+    measured: dict[str, Any] = field(default_factory=dict)
     _pass_seconds: float | None = None
 
     @property
@@ -91,6 +92,9 @@ class ModelFitting:
     def named_sites(self, names: Sequence[str]) -> list[Site]:
         return find_sites(self.model, self.data.example, names)
 
+    def block_sites(self) -> list[Site]:
+        return find_sites(self.model, self.data.example, None)
+
     def layer_sites(self) -> list[Site]:
         return layer_sites(self.model, self.data.example)
 
@@ -109,7 +113,9 @@ class ModelFitting:
     def reader(self) -> Reader:
         return self.healer.reader(self.model)
 
-    def hold_out(self, allowance: Allowance, most: int | None = None) -> HeldOut:
+    def hold_out(
+        self, allowance: Allowance, most: int | None = None, scored: int | None = None
+    ) -> HeldOut:
         healer, data = self.healer, self.data
         healer.check_bounds(data)
         most = most or healer.most_held
@@ -119,9 +125,10 @@ class ModelFitting:
         if min(len(parts.held), len(parts.fitting)) < _FEWEST_IN_A_PART:
             raise InputError("too few samples to train a controller on: give hundreds that differ")
         judged = replace(parts.held, ids=torch.cat([parts.held.ids, parts.rare.ids]))
+        judged = judged.part(slice(scored))
         batches = healer.batches(self.model, judged, self.settings.batch_size or BATCH_SIZE)
         batches = [(inputs, labels if data.labelled else None) for inputs, labels in batches]
-        held = healer.held_out(self.model, judged.task, batches, len(parts.held))
+        held = healer.held_out(self.model, judged.task, batches, min(len(judged), len(parts.held)))
         held.samples = parts.held
         self.data = data.with_samples(parts.fitting)
         return held
@@ -142,6 +149,9 @@ class ModelFitting:
             return embeddings.smallest(embeddings.fit_and_hold_out(batches), least_share)
         embeddings.fit(batches)
         return embeddings.close_loop(embeddings.share)
+
+    def stoppable(self) -> AbstractContextManager[None]:
+        return self.interruption.of_training() if self.interruption else nullcontext()
 
     def train(
         self,
@@ -164,9 +174,8 @@ class ModelFitting:
             teacher=self.plain_model(),
         )
         trainable = self.healer.trainable(healed, data.samples, self.settings.batch_size)
-        stoppable = self.interruption.of_training() if self.interruption else nullcontext()
         report: Any = {"interrupted": True}
-        with torch.enable_grad(), reserving(self._reserved(held, seconds_after)), stoppable:
+        with torch.enable_grad(), reserving(self._reserved(held, seconds_after)), self.stoppable():
             report = trainer.train(trainable, splits)
         healed.law.requires_grad_(False).eval().zero_grad()
         return report if isinstance(report, Mapping) else {}

@@ -15,8 +15,6 @@ from selfhealing.harness.healing.fitting import ModelFitting
 
 _FEWEST_SECONDS = 10
 """A shorter fit is over too soon to be worth a message."""
-_STEP_SAMPLES = 32
-"""The samples in a step of most trainers."""
 _STEP_FACTOR = 2.5
 """A step's peak memory over what the model alone keeps for its backward pass. The rest is the
 controller's own states, the gradients, and what the allocator doesn't hand back."""
@@ -38,8 +36,9 @@ def announce(fitting: ModelFitting, sites: Sequence[Site]) -> None:
     method, task = name_of("method", settings.method), name_of("task", data.task)
     time = f"{seconds / 60:.0f} min" if seconds >= 120 else f"{round(seconds, -1):.0f} s"
     space = f" and {max(0.1, memory / 1e9):.1f} GB more memory" if memory else ""
+    places = f"{len(sites)} sites" if len(sites) > 1 else f"the site {sites[0].name}"
     say(
-        f"Healing by the method {method}, for the task {task}, at {len(sites)} sites and from "
+        f"Healing by the method {method}, for the task {task}, at {places} and from "
         f"{data.count():,} samples. That will take roughly {time}{space}."
     )
 
@@ -50,7 +49,8 @@ def _further_bytes(fitting: ModelFitting) -> int | None:
     if not isinstance(example, AnyTensors):
         return None
     kept = fitting.data.count() * bytes_per_sample(example)
-    step = min(_STEP_SAMPLES, fitting.settings.batch_size or _STEP_SAMPLES)
+    step = fitting.settings.method.samples_in_a_step(fitting.settings)
+    step = min(step, fitting.settings.batch_size or step)
     # Gathering the samples holds them twice, before any step is taken.
     return kept + max(kept, round(_STEP_FACTOR * step * _saved_bytes(fitting, example)))
 

@@ -178,11 +178,11 @@ def fit_controller(
     with frozen(model, seed), without_autocast(placement(model)[0]):
         healer, read = _read(healer, model, data, settings, started)
         fitting = ModelFitting(healer, model, read, settings, seed, reused, started, interruption)
-        with seeded(seed):
-            sites = method.sites(fitting)
         if shifted is not None:
             most = method.most_samples(read.example)
             read.shifted = healer.read_shifted(shifted, model, read.example, most)
+        with seeded(seed):
+            sites = method.sites(fitting)
         announce(fitting, sites)
         healer.check_data(model, read, settings)
         healed = method.fit(fitting, sites)

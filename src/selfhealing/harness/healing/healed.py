@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing.api.closed_loop import ClosedLoop, DetectingControl, OuterControl, Recipe
-from selfhealing.api.control import DetectingLaw, Law, Site, Steer
+from selfhealing.api.control import CorrectingLaw, DetectingLaw, Law, Site, Steer
+from selfhealing.api.correction import Corrected
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import placement
 from selfhealing.api.tensors import as_arguments
@@ -181,12 +182,38 @@ class Healed(ClosedLoop):
             )
         return [seen[index] for index in range(len(self.sites))]
 
-    def describe(self) -> list[str]:
-        """Return a line for each site, which describes its embedding."""
+    @property
+    def corrections(self) -> list[str]:
+        """The names of the corrections that a picture may get, in order."""
+        return self.law.corrections if isinstance(self.law, CorrectingLaw) else []
+
+    def corrected(self, *args: Any, **kwargs: Any) -> Corrected:
+        """Return a batch of pictures before and after the corrections, and which of those acted.
+
+        It takes what the model takes, and doesn't run the model.
+        """
+        if not self.corrections or not isinstance(self.law, CorrectingLaw):
+            raise InputError(
+                "this controller has no corrections, which feedback gives to large pictures: "
+                "`states` shows what it does"
+            )
+        with torch.no_grad():
+            return self.law.corrected(bind(self.model, self.sites, args, kwargs))
+
+    def describe(self, *args: Any, **kwargs: Any) -> list[str]:
+        """Return a line for each site, which describes its embedding, and one for any corrections.
+
+        Given a batch of pictures, it instead says for each which corrections acted on it.
+        """
+        if args or kwargs:
+            corrected = self.corrected(*args, **kwargs)
+            return [corrected.acted(row) for row in range(len(corrected.before))]
         if self.outer and not self.outer.uses_law:
             return self.outer.description()
         pairs = zip(self.sites, self.law.projections, strict=False)
         lines = [projection.extra_repr() or site.name for site, projection in pairs]
+        if self.corrections:
+            lines.append(f"corrections: {', '.join(self.corrections)}")
         return [*(self.outer.description() if self.outer else ()), *lines]
 
     def summary(self) -> dict[str, Any]:

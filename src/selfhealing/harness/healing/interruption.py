@@ -16,11 +16,15 @@ class Interruption(ExitStack):
     Before training there is nothing to keep, so Ctrl-C aborts at once.
     """
 
-    stopped_training = False
+    stopped_training = _is_training = False
 
     @contextmanager
     def of_training(self) -> Iterator[None]:
         """End the block quietly at Ctrl-C. Its checkpoint stays, so the same call resumes."""
+        if self._is_training:  # the outer block ends too
+            yield
+            return
+        self._is_training = True
         try:
             yield
         except KeyboardInterrupt:
@@ -32,6 +36,8 @@ class Interruption(ExitStack):
             say("Training has stopped, and the controller is being checked. Ctrl-C again aborts.")
         else:
             self._spare_the_checks()
+        finally:
+            self._is_training = False
 
     def _spare_the_checks(self) -> None:
         """Let one Ctrl-C pass after a whole training, unless the caller has a handler for it."""

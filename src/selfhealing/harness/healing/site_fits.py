@@ -33,6 +33,8 @@ class SiteFits:
         """Run the model on one batch, and take in its clean states."""
         if isinstance(self.controller, SignalController):
             self.absorb(rollout.uncontrolled()[0])
+        elif rollout.show_inputs and all(site.is_input for site in self.sites):
+            rollout.show_inputs(self._update)
         else:  # one state at a time, which takes less memory
             rollout(self._update)
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from selfhealing._internal.models.arguments import required_inputs
+from selfhealing._internal.models.prepared import preparation_of
 from selfhealing.api.data import Samples
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.scores import placement
@@ -37,14 +38,17 @@ def any_batches(
 
     Several inputs, or several outputs' labels, come as `Tensors`. A batch ends where the samples
     change in size. Inputs have the model's float type, but at least 32 bits, which small
-    perturbations need. NaN and infinity are refused, unless `gaps` allows them.
+    perturbations need. NaN and infinity are refused, unless `gaps` allows them. A published image
+    model takes values from 0 to 1, so bytes are divided by 255 for it.
     """
     (device, dtype), count = placement(model), required_inputs(model)
-    seen = 0
+    seen, takes_pixels = 0, len(preparation_of(model).shape or ()) == 3
     for raw in _raw_batches(data, size, count):
         inputs, labels = _inputs_and_labels(raw, count)
         if not len(inputs):
             continue
+        if takes_pixels and inputs.dtype == torch.uint8:
+            inputs = inputs / 255
         if dtype is not None or not inputs.dtype.is_floating_point:
             inputs = inputs.to(torch.promote_types(dtype or torch.float32, torch.float32))
         for part in () if gaps else parts_of(inputs).values():

@@ -18,7 +18,7 @@ def examples(model: nn.Module, test: Samples, result: Result) -> dict[str, Tenso
     """Pick a few failures across the classes: clean, attacked and, if healed, after control."""
     if not (result.threat and result.criterion.decisive and _holds_pictures(test)):
         return {}
-    if not len(rows := _failures(result.samples)):
+    if not len(rows := failures(result.samples, _EXAMPLES)):
         return {}
     clean, labels = test.take(rows)
     attacked = result.worst.take(rows)[0]
@@ -43,10 +43,10 @@ def _holds_pictures(samples: Samples) -> bool:
     return first.ndim == 3 or (first.ndim == 4 and first.shape[1] in (1, 3))
 
 
-def _failures(table: pd.DataFrame) -> Tensor:
+def failures(table: pd.DataFrame, count: int) -> Tensor:
     """Return rows that were right and became wrong, one of each class before a second of any."""
     broken = (table["prediction"] == table["label"]) & (table["robust"] < 1)
     broken &= table["adversarial_prediction"] != table["label"]
     mixed = table.loc[broken, ["label"]].sample(frac=1, random_state=0)
     ranked = mixed.assign(turn=mixed.groupby("label").cumcount()).sort_values("turn", kind="stable")
-    return torch.tensor(ranked.head(_EXAMPLES).sort_values("label").index.to_numpy())
+    return torch.tensor(ranked.head(count).sort_values("label").index.to_numpy())

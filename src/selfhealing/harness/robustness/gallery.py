@@ -7,6 +7,14 @@ from torch import Tensor
 
 from selfhealing.harness.runs.pages.plots import wrapped
 
+WRONG_COLOUR = "#c0182b"
+
+
+def class_names(numbers: Tensor, classes: Sequence[str]) -> list[str]:
+    """Return each class's first name, wrapped to fit above a picture."""
+    known = (classes[n] if n < len(classes) else f"other ({n})" for n in numbers.tolist())
+    return [wrapped(name.split(",")[0], 14) for name in known]
+
 
 def gallery(
     found: Mapping[str, Tensor], classes: Sequence[str], bounds: Sequence[float] | None
@@ -21,14 +29,10 @@ def gallery(
     sizes = (changed - clean).flatten(1).abs().amax(1).clamp(min=1e-9)
     change = 0.5 + (changed - clean) / (2 * sizes.view(-1, *[1] * (clean.ndim - 1)))
 
-    def names(numbers: Tensor) -> list[str]:
-        known = (classes[n] if n < len(classes) else f"other ({n})" for n in numbers.tolist())
-        return [wrapped(name.split(",")[0], 14) for name in known]
-
     strips = {
-        "input": (clean, names(labels)),
+        "input": (clean, class_names(labels, classes)),
         "change": (change, [f"×{0.5 / size:.3g}" for size in sizes.tolist()]),
-        "changed input": (changed, names(guesses)),
+        "changed input": (changed, class_names(guesses, classes)),
     }
     if (healed := found.get(f"{key} healed")) is not None:
         strips["after control"] = (healed.float() - low) / (high - low), [""] * len(labels)
@@ -40,6 +44,6 @@ def gallery(
         for axes, image, title, red in zip(strip, images.clamp(0, 1), titles, wrong, strict=True):
             pixels = image.movedim(0, -1).squeeze(-1) if image.ndim == 3 else image
             axes.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1)
-            axes.set_title(title, fontsize=8, color="#c0182b" if red else "black")
+            axes.set_title(title, fontsize=8, color=WRONG_COLOUR if red else "black")
             axes.set(xticks=[], yticks=[])
     return figure

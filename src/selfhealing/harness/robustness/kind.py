@@ -14,8 +14,9 @@ from selfhealing.harness.robustness.experiment import (
 from selfhealing.harness.robustness.figures import Row
 from selfhealing.harness.robustness.gallery import gallery
 from selfhealing.harness.robustness.headline import has_defences, table, title, who, with_threat
-from selfhealing.harness.robustness.outputs import EXAMPLES
+from selfhealing.harness.robustness.outputs import EXAMPLES, RECOVERED
 from selfhealing.harness.robustness.passages import passage
+from selfhealing.harness.robustness.recoveries import recovery_figure
 from selfhealing.harness.robustness.run import run_robustness
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind
@@ -60,6 +61,12 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
     )
     found = [Section(*_meaning(rows, defended), pictures=[bars])]
     found += breakdowns(rows, lambda row: with_threat(row["name"], row))
+    if recovered := [figure for run in runs for figure in _recoveries(run, len(runs) > 1)]:
+        text = (
+            "Pictures that the undefended model gets wrong and the healed one right, with each "
+            "answer above. Below are the corrections that acted, with how far each moved a pixel."
+        )
+        found.append(Section("Corrections", text, pictures=recovered))
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:
         text = (
             "Inputs that the model got right and then wrong, with its answers above them. The "
@@ -133,6 +140,18 @@ def _galleries(run: StoredRun, named: bool) -> Iterator[Picture]:
         if found := under(f"{index}/", record.tensors):
             name = f"{run.name}: " * named + title(rows[int(index)], has_defences(rows))
             yield picture(gallery(found, **record.notes[index]), name)
+
+
+def _recoveries(run: StoredRun, named: bool) -> Iterator[Picture]:
+    if not (run.folder / RECOVERED).exists():
+        return
+    record, rows = run.record(RECOVERED), stored.rows_of(run)
+    for index in list(record.notes)[:_MOST_GALLERIES]:
+        tensors = under(f"{index}/", record.tensors)
+        right, tried = tensors["counts"].tolist()
+        name = f"{run.name}: " * named + title(rows[int(index)], True)
+        caption = f"{name}. Of {tried} failures that were tried, {right} recovered."
+        yield picture(recovery_figure(tensors, **record.notes[index]), caption)
 
 
 KIND = Kind(

@@ -20,6 +20,7 @@ from selfhealing.harness.runs.folder import Run
 from selfhealing.harness.runs.pairing import FINGERPRINT
 
 EXAMPLES = "examples.safetensors"
+RECOVERED = "recovered.safetensors"
 ADVERSARIAL = "adversarial"
 
 
@@ -61,6 +62,8 @@ class Outputs:
     tables: list[pd.DataFrame] = field(default_factory=list)
     pictures: dict[str, Tensor] = field(default_factory=dict)
     captions: dict[str, Any] = field(default_factory=dict)
+    recovered: dict[str, Tensor] = field(default_factory=dict)
+    recovered_names: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Record] = field(default_factory=dict)
     headings: list[dict[str, str]] = field(default_factory=list)
 
@@ -97,6 +100,8 @@ class Outputs:
 
     def write(self, run: Run) -> dict[str, Any]:
         Record(self.pictures, self.captions).write(run.output(EXAMPLES))
+        if self.recovered:
+            Record(self.recovered, self.recovered_names).write(run.output(RECOVERED))
         run.write_samples(pd.concat(self.tables))
         for name, record in self.files.items():
             record.write(run.output(name))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from selfhealing._internal.registry.threats import Union, from_test, members
 from selfhealing.api.modality import bounds_of
@@ -25,6 +25,7 @@ from selfhealing.harness.robustness.examples import examples
 from selfhealing.harness.robustness.experiment import UNDEFENDED, Defence, Robustness
 from selfhealing.harness.robustness.heading import heading
 from selfhealing.harness.robustness.outputs import ADVERSARIAL, Outputs, Setting, fingerprints
+from selfhealing.harness.robustness.recoveries import recoveries
 from selfhealing.harness.robustness.saved import Saved
 from selfhealing.harness.robustness.subject import Subject
 from selfhealing.harness.runs.folder import Run
@@ -134,11 +135,22 @@ class _Study:
                 row["fit"] = candidate.model.summary()
                 if threat is not None and not self.fixed[column]:
                     row |= subject.details(candidate.model, result)
-            if pictures := examples(candidate.model, subject.test, result):
-                out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
-                bounds = bounds_of(subject.modality)
-                plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
-                out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
+            self._add_pictures(number, candidate.model, result, results[0])
+
+    def _add_pictures(
+        self, number: int, model: nn.Module, result: Result, undefended: Result
+    ) -> None:
+        out, subject = self.out, self.subject
+        if pictures := examples(model, subject.test, result):
+            out.pictures |= {f"{number}/{name}": each for name, each in pictures.items()}
+            bounds = bounds_of(subject.modality)
+            plain = bounds if bounds and not any(map(np.ndim, bounds)) else None
+            out.captions[str(number)] = {"classes": subject.classes, "bounds": plain}
+        if recovered := recoveries(model, undefended):
+            assert isinstance(model, Healed)
+            out.recovered |= {f"{number}/{name}": part for name, part in recovered.items()}
+            names = {"classes": subject.classes, "corrections": model.corrections}
+            out.recovered_names[str(number)] = names
 
     def _fit(self, defence: Defence, store: Store) -> None:
         subject, unnamed = self.subject, defence.model_copy(update={"name": ""})

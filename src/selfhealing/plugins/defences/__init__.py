@@ -9,6 +9,8 @@ from selfhealing.api.hooks import Ref, hookimpl
 def register_defences() -> Iterator[Ref]:
     yield Ref("batch-norm", f"{__name__}.batch_norm:BatchNorm", "Statistics from each test batch")
     yield Ref("tent", f"{__name__}.tent:Tent", "Lowers the entropy of its answers as it runs")
+    summary = "Adapts every weight to each picture's random crops"
+    yield Ref("memo", f"{__name__}.memo:MEMO", summary, example={"copies": 2})
     yield Ref(
         "fine-tuning",
         f"{__name__}.fine_tuning:FineTuning",

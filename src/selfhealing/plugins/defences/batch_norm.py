@@ -25,16 +25,21 @@ class BatchNorm(Plugin):
         return model
 
 
-def use_batch_statistics(model: nn.Module, prior: float) -> bool:
-    """Change `model` in place, and say whether it had a layer to change."""
+def use_batch_statistics(model: nn.Module, prior: float, per_batch: bool = False) -> bool:
+    """Change `model` in place, and say whether it had a layer to change.
+
+    With `per_batch`, a whole batch counts as one sample beside the `prior`.
+    """
     norms = (each for each in model.modules() if isinstance(each, _BatchNorm))
     layers = [each for each in norms if each.running_mean is not None]
     for layer in layers:
-        layer.register_forward_pre_hook(partial(_restandardised, prior))
+        layer.register_forward_pre_hook(partial(_restandardised, prior, per_batch))
     return bool(layers)
 
 
-def _restandardised(prior: float, layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _restandardised(
+    prior: float, per_batch: bool, layer: Any, args: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
     """The input that the layer's stored statistics normalise as the mixed ones would this one.
 
     So a subclass keeps its own `forward`, and gradients pass through the batch's statistics.
@@ -45,7 +50,7 @@ def _restandardised(prior: float, layer: Any, args: tuple[Tensor, ...]) -> tuple
     mean = x.mean(axes, keepdim=True)
     variance = (x - mean).square().mean(axes, keepdim=True)
     old_mean, old_variance = layer.running_mean.view_as(mean), layer.running_var.view_as(mean)
-    share = prior / (prior + len(x))
+    share = prior / (prior + (1 if per_batch else len(x)))
     mean, variance = mean.lerp(old_mean, share), variance.lerp(old_variance, share)
     scale = ((old_variance + layer.eps) / (variance + layer.eps)).sqrt()
     return torch.addcmul(old_mean - mean * scale, x, scale), *args[1:]

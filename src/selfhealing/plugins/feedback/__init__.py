@@ -3,8 +3,9 @@
 `fit.py` is the whole fit, from top to bottom. `statistics.py` measures how far a sample is from
 clean data, `law.py` turns that error into a control, and `detector.py` into a p-value.
 `distillation.py` trains the law under the random damage of `disturbances/`, and `dead_band.py`
-chooses where it acts. `adaptation.py` adds an alignment to shifted inputs. `method.py` has
-the defaults and the sites, and `effort.py` the time.
+chooses where it acts. `corrections/` repairs large pictures before the model sees them, and
+`adaptation.py` adds an alignment to shifted inputs. `method.py` has the defaults and the sites,
+`design.py` chooses the parts, and `effort.py` the time.
 """
 
 from collections.abc import Iterator
@@ -27,6 +28,18 @@ def register_embeddings() -> Iterator[Ref]:
 @hookimpl
 def register_controllers() -> Iterator[Ref]:
     yield Ref("feedback", f"{__name__}.law:Feedback", "Learned, on each sample's statistics")
+
+
+@hookimpl
+def register_corrections() -> Iterator[Ref]:
+    folder = f"{__name__}.corrections"
+    yield Ref("notch", f"{folder}.notch:Notch", "Removes stripes, waves and banding")
+    yield Ref("levels", f"{folder}.levels:Levels", "Stretches a flat, dark or veiled picture")
+    yield Ref("deconvolution", f"{folder}.deconvolution:Deconvolution", "Estimates and undoes blur")
+    yield Ref(
+        "network", f"{folder}.network:Network", "Learns to remove local damage, such as noise"
+    )
+    yield Ref("grain", f"{folder}.grain:Grain", "Gives a restored picture some fine texture back")
 
 
 @hookimpl

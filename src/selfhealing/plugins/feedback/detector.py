@@ -6,7 +6,7 @@ The p-value is the conformal one (Vovk et al., 2005): the sample's rank among cl
 nothing was fitted on. So on clean data it is at most α with probability at most α.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,19 @@ _TAILS = (0.5, 0.99)
 """Each statistic is measured from the first of these clean quantiles, in units of their gap."""
 _DISTANCE_WEIGHT = 0.5
 """The distances share the false alarms with the network, which finds more for the same number."""
+
+
+def train_small_network(network: nn.Module, loss: Callable[[], Tensor]) -> None:
+    """Minimise `loss`, which draws a batch of its own, and leave the network frozen."""
+    weights = list(network.requires_grad_(True).parameters())
+    optimiser = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY)
+    for step in range(_STEPS):
+        with torch.enable_grad():
+            loss().backward()
+        optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
+        optimiser.step()
+        optimiser.zero_grad()
+    network.requires_grad_(False)
 
 
 class Oddness(nn.Module):
@@ -64,20 +77,16 @@ class Oddness(nn.Module):
         kinds = [(wanted, _BATCH), (clean, _BATCH)]
         kinds += [] if others is None else [(others, _BATCH // 2)]
         features = [(self._features(errors), count) for errors, count in kinds]
-        weights = list(self.network.requires_grad_(True).parameters())
-        optimiser = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY)
         labels = (torch.arange(sum(count for _, count in kinds)) < _BATCH).to(clean)
-        for step in range(_STEPS):
+
+        def loss() -> Tensor:
             batch = torch.cat(
                 [kind[torch.randint(len(kind), (count,))] for kind, count in features]
             )
-            with torch.enable_grad():
-                odds = self.network(functional.dropout(batch, _DROPOUT))[:, 0]
-                functional.binary_cross_entropy_with_logits(odds, labels).backward()
-            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
-            optimiser.step()
-            optimiser.zero_grad()
-        self.network.requires_grad_(False)
+            odds = self.network(functional.dropout(batch, _DROPOUT))[:, 0]
+            return functional.binary_cross_entropy_with_logits(odds, labels)
+
+        train_small_network(self.network, loss)
 
 
 class Detector(Oddness):
@@ -112,6 +121,10 @@ class DeadBand(Oddness):
 
     def forward(self, errors: Tensor) -> Tensor:
         return self.oddness(errors)
+
+    def at_log_odds(self, log_odds: float) -> float:
+        """Return the oddness of a sample with these log-odds of being disturbed."""
+        return float((log_odds - self.scales[0, 0]) * self.scales[1, 0])
 
     def fit(self, clean: Tensor, disturbed: Tensor, faulted: Tensor) -> None:
         """The distances count for nothing, since control may do harm on what is merely unusual."""

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, NamedTuple, cast
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.flop_counter import FlopCounterMode
 
 from selfhealing._internal.models.classes import rare_class_members
@@ -29,7 +28,7 @@ from selfhealing.api.options import Number, with_default
 from selfhealing.api.tasks.amounts import MOST_COLUMNS, huber_distance
 from selfhealing.api.tensors import shapes_of, values_per_sample
 from selfhealing.plugins.feedback.disturbances.applying import Layout, disturbed, layouts_at
-from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES, OneCycleLoop
+from selfhealing.plugins.trainers.erm import ERM, STEP_PASSES, LinearCycleLoop
 
 _OPERATIONS = 4e12
 """By default, forward passes take this many in all: a few CPU minutes of training."""
@@ -141,7 +140,7 @@ def affordable_samples(model: nn.Module, samples: Samples) -> int:
     return int(_OPERATIONS / (counter.get_total_flops() / 2 + _OPERATIONS_PER_VALUE * values))
 
 
-class _DistillationLoop(OneCycleLoop):
+class _DistillationLoop(LinearCycleLoop):
     trainer: Distillation
     label = "Fitting under disturbances"
     in_bfloat16 = False
@@ -156,11 +155,6 @@ class _DistillationLoop(OneCycleLoop):
         # With several labels, each is present or absent, and so makes two classes.
         classes = some.scores.shape[1] * (2 if labels.ndim == 2 else 1)
         self.rare_share = _RARE_CLASS_SHARE * members.shape[1] / classes
-
-    def new_schedule(self, steps: int) -> OneCycleLR:
-        rate, warm_up = self.optimiser.defaults["lr"], max(0.1, 2 / steps)
-        options: Any = {"anneal_strategy": "linear", "cycle_momentum": False}
-        return OneCycleLR(self.optimiser, rate, steps, pct_start=warm_up, **options)
 
     def draw_batches(self) -> list[Tensor]:
         """Draw each rare class equally often, and batch samples of like sizes together."""
@@ -221,10 +215,6 @@ class _DistillationLoop(OneCycleLoop):
         others = task.other_outputs(output)
         floats = {name: part.float() for name, part in others.items() if part.is_floating_point()}
         return _Outputs(task.read(output), floats)
-
-    def update(self) -> None:
-        if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
-            self.optimiser.step()
 
     def _some(self, samples: Samples, count: int) -> Any:
         """Return up to `count` random inputs."""

@@ -5,25 +5,29 @@ fewer samples, so that most of the time is left for training.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from math import inf
+from dataclasses import dataclass, replace
+from math import ceil, inf
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from selfhealing._internal.models.outputs import sample_outputs
+from selfhealing._internal.progress.budget import reserving, training_seconds
 from selfhealing._internal.torch.fast import can_lower_precision
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.allowance import MOST_HELD
-from selfhealing.api.control import DeadBandLaw, Site
+from selfhealing.api.control import CorrectingLaw, DeadBandLaw, Site
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
 from selfhealing.api.scores import placement
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.corrections.fit import Work
+from selfhealing.plugins.feedback.design import corrects, steers
 from selfhealing.plugins.feedback.distillation import COSTLY, PASSES_PER_SAMPLE, affordable_samples
+from selfhealing.plugins.trainers.erm import STEP_PASSES
 
 ALLOWANCE = Allowance(0.01)
 """The clean accuracy that feedback may cost, unless `max_drop` is given."""
@@ -43,6 +47,11 @@ _LEAST_SHARE = 0.25
 """For a costly model, the steps that run it take fewer samples, but at least this share."""
 _FEWEST_HELD = 1000
 """On fewer, chance alone takes most of the default allowance, and the dead band stays wide."""
+_MOST_CONTROLLED, _TRIALS = 0.2, 1.3
+"""The share of the held-out samples that are run under control, and the number of whole trials
+that the one on disturbances and the one on faults that look clean come to."""
+_PASSES_FOR_CHECKS = 3000
+"""With time for fewer plain passes, the usual check on held-out samples would take too much."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
@@ -52,6 +61,17 @@ _REHEARSED_SAMPLES, _REHEARSED_SECONDS = 32, 0.15
 """The rehearsal takes a training batch, or as many samples as pass in this time."""
 _BFLOAT16_SPEED = 1.8
 """A costly model trains about this many times faster in bfloat16."""
+_USUAL_VALUES, _PATCH_VALUES = 3 * 224**2, 3 * 48**2
+"""The values in a usual photograph, and in a patch of one."""
+_FOR_POLICIES, _EXAMPLES, _MOST_ROUNDS = 1000, 4000, 10
+"""Disturbed photographs for the corrections, and the most that are made of each clean one. Larger
+ones are fewer, to bound time and memory."""
+_PATCHES_OF_EACH = 24
+_THROUGH_MODEL, _AFFORDABLE_FACTOR = (800, 2000), 4
+"""The pictures that go through the model follow the samples that it affords, within these limits.
+Without bfloat16 there are fewer, and fewer patches."""
+_WITH_MINUTES = 10
+"""The clock then ends the corrections' training, unless they have taken this many times as long."""
 _NETWORK_SECONDS = 1.5
 """About what training the networks of the detector and of the dead band takes."""
 
@@ -68,9 +88,19 @@ class Speeds:
     step: float
     """A step of training, with its disturbance and its pass of the plain model."""
     sites: int
+    watching: float
+    """Measuring the errors at every site, which takes no pass if all of them are inputs."""
+    correcting: float
+    """Applying the corrections that have weights."""
 
     @classmethod
     def rehearsed(cls, fitting: Fitting, sites: Sequence[Site]) -> "Speeds":
+        if "speeds" not in fitting.measured:
+            fitting.measured["speeds"] = cls._rehearsed(fitting, sites)
+        return cast(Speeds, fitting.measured["speeds"])
+
+    @classmethod
+    def _rehearsed(cls, fitting: Fitting, sites: Sequence[Site]) -> "Speeds":
         plain = fitting.seconds_per_pass()
         count = min(_REHEARSED_SAMPLES, fitting.settings.batch_size or _REHEARSED_SAMPLES)
         count = max(2, min(count, round(_REHEARSED_SECONDS / plain)))
@@ -93,11 +123,24 @@ class Speeds:
                 measuring = (
                     _seconds(lambda: law.first_errors(fitting.rollout(sites, trained))) / count
                 )
-            stepping = _seconds(step) / count + plain
+            stepping = _seconds(step) / count + plain if steers(fitting.settings) else plain
+            correcting = 0.0
+            if isinstance(law, CorrectingLaw) and corrects(fitting.settings):
+                whole = _seconds(lambda: law.corrected(fitting.rollout(sites, trained))) / count
+                correcting = max(whole - measuring, whole / 2)
             if _affordable(fitting) < COSTLY and can_lower_precision(*placement(fitting.model)):
                 stepping /= _BFLOAT16_SPEED
+            watching = measuring if all(site.is_input for site in sites) else controlled
+            step_seconds = stepping + disturbance
             return cls(
-                plain, controlled, measuring, disturbance, stepping + disturbance, len(sites)
+                plain,
+                controlled,
+                measuring,
+                disturbance,
+                step_seconds,
+                len(sites),
+                watching,
+                correcting,
             )
 
 
@@ -115,6 +158,9 @@ class Effort:
     shifted: int
     refining: int
     """Shifted inputs that maps are fitted on, and that refining them takes. Both are 0 if none."""
+    corrections: Work
+    scored: int | None = None
+    """If there is no time to run the model on every held-out sample, how many it is run on."""
 
     @classmethod
     def usual(cls, fitting: Fitting, most_training: float = inf) -> "Effort":
@@ -126,29 +172,36 @@ class Effort:
         tried = max(_TRIED, _TRIED_VALUES // values_per_sample(fitting.data.example))
         shifted = min(_MOST_SHIFTED, len(fitting.data.shifted or ()))
         share = min(1.0, max(_LEAST_SHARE, _affordable(fitting) / COSTLY))
+        tried = _share_of(min(tried, samples.MOST_COPIES * count // 2), share)
         return cls(
             training=training,
             held=max(_FEWEST_HELD, int(share * MOST_HELD)),
             statistics=_share_of(min(count, _FOR_STATISTICS), share),
             detection=_share_of(min(count, detection), share),
             dead_band=min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training))),
-            tried=_share_of(min(tried, samples.MOST_COPIES * count // 2), share),
+            tried=tried if steers(fitting.settings) else 2 * tried,
             shifted=_share_of(shifted, share),
             refining=min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0,
+            corrections=_corrections_work(fitting),
         )
 
     @classmethod
     def in_time(cls, fitting: Fitting, speeds: Speeds) -> "Effort":
         """Return the effort for what is left of `minutes`."""
-        effort = cls.usual(fitting, max(_FEWEST, fitting.seconds_left() / speeds.step))
+        most_training = max(_FEWEST, fitting.seconds_left() / speeds.step)
+        effort = cls.usual(fitting, most_training if steers(fitting.settings) else inf)
+        is_alone = not steers(fitting.settings) and not effort.shifted
+        if is_alone and fitting.seconds_left() < _PASSES_FOR_CHECKS * speeds.plain:
+            effort = replace(effort, scored=_FEWEST // 2)
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
         allowed = (2 if effort.shifted else 1) * _SIDE_SHARE * fitting.seconds_left()
         return effort.scaled(min(1.0, allowed / seconds))
 
     def scaled(self, share: float) -> "Effort":
         """Return the effort with this share of the samples for each step after holding out."""
-        steps = {step: _share_of(count, share) for step, count in asdict(self).items()}
-        return Effort(**steps | {"training": self.training, "held": self.held})
+        steps = ("statistics", "detection", "dead_band", "tried", "shifted", "refining")
+        counts: dict[str, Any] = {step: _share_of(getattr(self, step), share) for step in steps}
+        return replace(self, **counts)
 
     @property
     def kept(self) -> int:
@@ -156,14 +209,19 @@ class Effort:
         return max(self.training, self.statistics, self.detection) + self.held
 
     def seconds_before(self, speeds: Speeds) -> float:
-        return self.statistics * speeds.controlled
+        return self.statistics * speeds.watching
 
     def seconds_after(self, speeds: Speeds, held: int) -> float:
         """Return the time of the steps after training, with `held` samples held out."""
-        on_held_out = 2 * held * speeds.controlled
-        detection = self.detection * (2 * speeds.controlled + speeds.disturbance)
+        on_held_out = held * (
+            _MOST_CONTROLLED * speeds.controlled + speeds.measuring + speeds.watching
+        )
+        detection = self.detection * (2 * speeds.watching + speeds.disturbance)
         dead_band = self.dead_band * (2 * speeds.disturbance + 3 * speeds.measuring)
-        trials = 2 * self.tried * (speeds.plain + speeds.controlled + speeds.disturbance)
+        tried = _TRIALS * self.tried
+        if self.scored is not None:
+            on_held_out, tried = held * (speeds.measuring + speeds.watching), self.tried
+        trials = tried * (speeds.plain + speeds.controlled + speeds.disturbance)
         usual = on_held_out + detection + dead_band + trials + _NETWORK_SECONDS
         if not self.shifted:
             return usual
@@ -181,7 +239,47 @@ def expected_seconds(fitting: Fitting, sites: Sequence[Site]) -> float:
     before = (labelling + held) * speeds.plain + effort.seconds_before(speeds)
     if kept // 2 < fitting.settings.allowance(ALLOWANCE).fewest_samples:
         return before  # nothing will be trained
-    return before + effort.training * speeds.step + effort.seconds_after(speeds, held)
+    training = effort.training * speeds.step if steers(fitting.settings) else 0.0
+    if corrects(fitting.settings):
+        training += _corrections_seconds(fitting, effort.corrections, speeds)
+    return before + training + effort.seconds_after(speeds, held)
+
+
+def training_seconds_left(fitting: Fitting, seconds_after: float | None) -> float:
+    """Return what training may still take of `minutes`, or infinity."""
+    if not (minutes := fitting.settings.minutes):
+        return inf
+    with reserving(60 * minutes - fitting.seconds_left() + (seconds_after or 0)):
+        return training_seconds(minutes)
+
+
+def _corrections_work(fitting: Fitting) -> Work:
+    """Return the work of a few CPU minutes, or more than `minutes` is likely to leave time for."""
+    if not corrects(fitting.settings):
+        return Work()
+    size = max(1, values_per_sample(fitting.data.example) / _USUAL_VALUES)
+    most = _MOST_ROUNDS * fitting.data.count()
+    for_policies = min(most, ceil(_FOR_POLICIES / size))
+    examples = min(most, max(for_policies, ceil(_EXAMPLES / size**0.5)))
+    factor = 1 if can_lower_precision(*placement(fitting.model)) else 1 / _BFLOAT16_SPEED
+    factor *= _WITH_MINUTES if fitting.settings.minutes else 1
+    affordable = max(_THROUGH_MODEL[0] / size, _AFFORDABLE_FACTOR * _affordable(fitting))
+    through_model = ceil(factor * min(most, _THROUGH_MODEL[1], affordable))
+    patches = ceil(factor * _PATCHES_OF_EACH * examples)
+    # Steering's own training takes the corrections through the model.
+    return Work(for_policies, examples, patches, 0 if steers(fitting.settings) else through_model)
+
+
+def _corrections_seconds(fitting: Fitting, work: Work, speeds: Speeds) -> float:
+    drawing = 2 * speeds.disturbance + 2 * speeds.measuring
+    pictures = (
+        work.for_policies * speeds.correcting + (work.examples + work.through_model) * drawing
+    )
+    patch = min(1, _PATCH_VALUES / values_per_sample(fitting.data.example))
+    network = STEP_PASSES * speeds.correcting * (patch * work.patches + work.through_model)
+    training = network + work.through_model * STEP_PASSES * speeds.plain
+    faster = _BFLOAT16_SPEED if can_lower_precision(*placement(fitting.model)) else 1
+    return pictures + training / faster
 
 
 def _share_of(count: int, share: float) -> int:
@@ -189,8 +287,11 @@ def _share_of(count: int, share: float) -> int:
 
 
 def _affordable(fitting: Fitting) -> int:
-    with seeded(fitting.seed):  # the model may draw numbers
-        return affordable_samples(fitting.plain_model(), fitting.data.preview())
+    if "affordable" not in fitting.measured:
+        with seeded(fitting.seed):  # the model may draw numbers
+            count = affordable_samples(fitting.plain_model(), fitting.data.preview())
+        fitting.measured["affordable"] = count
+    return cast(int, fitting.measured["affordable"])
 
 
 def _seconds(work: Callable[[], Any]) -> float:

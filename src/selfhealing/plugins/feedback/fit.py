@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfhealing._internal.torch.memory import release_freed_memory
 from selfhealing.api.allowance import larger_max_drop, warn_of_nothing, warn_of_too_few
 from selfhealing.api.closed_loop import ClosedLoop
 from selfhealing.api.control import DeadBandLaw, DetectingLaw, Site
@@ -27,11 +28,17 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.adaptation import adapt
+from selfhealing.plugins.feedback.corrections.examples import Source
+from selfhealing.plugins.feedback.corrections.fit import fit_corrections
 from selfhealing.plugins.feedback.dead_band import BandFit, Edges, Trial
-from selfhealing.plugins.feedback.effort import ALLOWANCE, Effort, Speeds
+from selfhealing.plugins.feedback.design import steers
+from selfhealing.plugins.feedback.effort import ALLOWANCE, Effort, Speeds, training_seconds_left
+from selfhealing.plugins.feedback.law import FeedbackLaw
 
 _AFTER_CTRL_C = 0.25
 """The share of the usual samples that the steps after training take, if the user is waiting."""
+_ENOUGH_FOR_CREDIT = 300
+"""A costly model affords fewer disturbed samples than this for measuring the gain."""
 _OF_TRAINING = ("samples_seen", "interrupted", "aligned")
 """The figures that still hold when a controller is switched off."""
 
@@ -43,18 +50,19 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
     fitting.data = fitting.data.thinned(effort.kept)
     samples.fill_in_labels_and_bounds(fitting, sites)
     allowance = fitting.settings.allowance(ALLOWANCE)
-    held = fitting.hold_out(allowance, effort.held)
+    held = fitting.hold_out(allowance, effort.held, effort.scored)
+    assert held.samples is not None
 
     # The clean statistics at each site define the error. An untrained law changes nothing.
     healed = fitting.close_loop(sites, samples.for_statistics(fitting, effort.statistics))
     if not isinstance(law := healed.law, DeadBandLaw):
         raise InputError("without a threat, a trained controller's law must be a DeadBandLaw")
 
-    if warn_of_too_few(len(held), allowance):
+    if warn_of_too_few(len(held.samples), allowance):
         _switch_off(healed, law, held)
     else:
-        seconds_after = effort.seconds_after(speeds, len(held)) if speeds else None
-        healed.add_to_summary(**fitting.train(healed, held, seconds_after=seconds_after))
+        seconds_after = effort.seconds_after(speeds, len(held.samples)) if speeds else None
+        _train(fitting, healed, held, effort, seconds_after)
         effort = effort.scaled(_AFTER_CTRL_C) if fitting.interrupted else effort
 
         band = BandFit(fitting, healed, law, held, effort)
@@ -72,6 +80,25 @@ def fit_feedback(fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
 
     fit_detector(fitting, healed, held, effort.detection)
     return healed
+
+
+def _train(
+    fitting: Fitting, healed: ClosedLoop, held: HeldOut, effort: Effort, seconds_after: float | None
+) -> None:
+    """Fit any corrections, and then any steering, which so learns from what they leave."""
+    law, has_steering = healed.law, steers(fitting.settings)
+    release_freed_memory()
+    with fitting.stoppable():
+        if isinstance(law, FeedbackLaw) and law.chain is not None:
+            seconds = training_seconds_left(fitting, seconds_after) / (2 if has_steering else 1)
+            source = Source(fitting, healed.sites[0], law.chain, law.picture_errors)
+            seen = fit_corrections(source, effort.corrections, seconds)
+            healed.add_to_summary(samples_seen=seen)
+        if has_steering:
+            healed.add_to_summary(**fitting.train(healed, held, seconds_after=seconds_after))
+    if fitting.interrupted:
+        healed.add_to_summary(interrupted=True)
+    law.requires_grad_(False).eval().zero_grad()
 
 
 def _is_aligned(healed: ClosedLoop) -> bool:
@@ -100,7 +127,10 @@ def _judge_gain(healed: ClosedLoop, edges: Edges, trial: Trial, allowance: Allow
     )
     is_held_back = not allowance.accepts(costliest)
     gain, forgone = allowed - undefended, narrowest - allowed
-    if not is_significant(gain):
+    # Few samples can't show a gain of ten points by their credit, but can by their outputs.
+    is_few = trial.plain.numel() < _ENOUGH_FOR_CREDIT
+    is_nearer = is_significant(trial.nearer_at(edges.values[edges.chosen]))
+    if not (is_significant(gain) or (is_few and gain.mean() > 0 and is_nearer)):
         remedy = "give more data, or disturbances that suit it"
         if is_held_back and is_significant(narrowest - undefended):
             remedy = f"give more data. {offer}"
@@ -131,7 +161,10 @@ def fit_detector(fitting: Fitting, healed: ClosedLoop, held: HeldOut, count: int
     assert held.samples is not None
 
     def errors(batches: Iterable[Any]) -> Tensor:
-        return torch.cat([law.with_errors(fitting.rollout(healed.sites, x))[1] for x in batches])
+        rollouts = (fitting.rollout(healed.sites, inputs) for inputs in batches)
+        if isinstance(law, DeadBandLaw) and all(site.is_input for site in healed.sites):
+            return torch.cat([law.first_errors(rollout) for rollout in rollouts])
+        return torch.cat([law.with_errors(rollout)[1] for rollout in rollouts])
 
     some, damaged = samples.drawn(fitting.data.samples, count), None
     if not fitting.settings.threat:  # whose trainer has no disturbances to learn damage from

@@ -10,25 +10,46 @@ Here m is the sample's mean over the positions, and σ the features' clean devia
 or a signal itself, the gains act on its frequency bands and on a two-layer convolution instead.
 C starts at zero, so an unfitted controller changes nothing. No sample affects another.
 
+A picture may first pass the corrections of `corrections/chain.py`, which the same errors drive.
+
 The control has a dead band. While a sample's errors at the model's inputs are like those of clean
 data, no site acts on it, and the model gives its own answer, bit for bit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfhealing._internal.registry.fields import Built
 from selfhealing._internal.torch.precision import without_autocast
-from selfhealing.api.control import DeadBandLaw, Law, Rollout, Site, System, leave_alone
+from selfhealing.api.control import (
+    CorrectingLaw,
+    DeadBandLaw,
+    Law,
+    Rollout,
+    Site,
+    System,
+    input_grid,
+    leave_alone,
+    on_grid,
+)
+from selfhealing.api.correction import Corrected, Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.alignment import Alignment
+from selfhealing.plugins.feedback.corrections.chain import Chain
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
-from selfhealing.plugins.feedback.statistics import CleanStatistics, Measured, band_count
+from selfhealing.plugins.feedback.statistics import (
+    CleanStatistics,
+    Measured,
+    band_count,
+    frequency_bands,
+    is_picture,
+)
 
 _GAIN = 0.3
 """Scales C, so that one learning rate suits it and the other weights."""
@@ -46,6 +67,12 @@ class Feedback(Plugin):
     """The size of h."""
     rank: PositiveInt = 16
     """Gains of the linear correction at each site, and channels of the input's convolution."""
+    corrections: tuple[Annotated[Correction, Built("correction")], ...] | None = None
+    """What may be done to a picture before the model sees it, in order. For pictures of at least
+    128 pixels a side, the default is `notch`, `levels`, `deconvolution`, `network` and `grain`."""
+    steering: bool | None = None
+    """Whether the learned map acts at the sites. The default leaves it out for such pictures, where
+    it adds little to the corrections, unless you give `sites` or options of its training."""
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
         return lambda projections: FeedbackLaw(projections, self)
@@ -62,7 +89,7 @@ class Feedback(Plugin):
         return law
 
 
-class FeedbackLaw(DeadBandLaw):
+class FeedbackLaw(DeadBandLaw, CorrectingLaw):
     """The equations above. Its projections are each site's clean statistics."""
 
     def __init__(self, projections: Sequence[Any], options: Feedback) -> None:
@@ -71,8 +98,9 @@ class FeedbackLaw(DeadBandLaw):
         super().__init__(projections)
         self.controls = nn.ModuleList(
             _OnGrid(clean, options) if band_count(clean.site) else _OnFeatures(clean, options)
-            for clean in projections
+            for clean in (() if options.steering is False else projections)
         )
+        self.chain = _chain(projections, options.corrections) if options.corrections else None
         self.detector = Detector([len(clean.centre) for clean in projections])
         inputs = [clean for clean in projections if clean.site.is_input]
         self.dead_band = DeadBand([len(clean.centre) for clean in inputs or projections[:1]])
@@ -92,6 +120,31 @@ class FeedbackLaw(DeadBandLaw):
         if rollout.show_inputs is None:
             return self.with_errors(rollout)[1][:, : self.dead_band.sizes[0]]
         return torch.cat([*_Pass(self, rollout, every_error=False).errors.values()], 1)
+
+    @property
+    def corrections(self) -> list[str]:
+        return [] if self.chain is None else list(self.chain.names)
+
+    def corrected(self, rollout: Rollout) -> Corrected:
+        assert rollout.show_inputs is not None
+        this_pass, results = _Pass(self, rollout, every_error=False), []
+        rollout.show_inputs(lambda _, state: results.append(this_pass.corrections(state)))
+        return results[0]
+
+    def picture_errors(self, pictures: Tensor) -> Tensor:
+        """Return the errors of pictures in the form that the corrections see."""
+        assert self.chain is not None
+        clean: Any = self.projections[0]
+        with on_grid(tuple(pictures.shape[2:])):
+            error: Tensor = clean.measured(self.chain.state(pictures)).error
+        return error
+
+
+def _chain(projections: Sequence[CleanStatistics], corrections: Sequence[Correction]) -> Chain:
+    first, *others = projections
+    if not is_picture(first.site) or any(clean.site.is_input for clean in others):
+        raise InputError("corrections are for a model whose one input is a picture, and a site")
+    return Chain(corrections, first.site.features, len(first.centre))
 
 
 class _Pass:
@@ -115,7 +168,8 @@ class _Pass:
             self._apply_dead_band(torch.cat([*self.errors.values()], 1))
 
     def steer(self, index: int, state: Tensor) -> Tensor:
-        if self.idle and not self.every_error:
+        has_work = index == 0 or self.aligned is not None or len(self.law.controls) > 0
+        if (self.idle or not has_work) and not self.every_error:
             return state
         with without_autocast(state.device):
             values = self._values(index, state)
@@ -127,12 +181,30 @@ class _Pass:
                     self._apply_dead_band(measured.error)
             if self.idle:
                 return state
-            steered = self._controlled_state(index, values, measured) if self.feeds_back else state
+            steered = self._fed_back(index, values, measured) if self.feeds_back else state
             if self.controlled is not None and self.feeds_back:
                 steered = steered.where(self.controlled, state)
             if self.aligned is not None and self.law.alignment is not None:
                 steered = self.law.alignment.maps[index](steered).where(self.aligned, steered)
         return steered
+
+    def corrections(self, state: Tensor) -> Corrected:
+        """Apply the corrections to the pictures at the input that lie outside the dead band."""
+        chain, values = self.law.chain, self._values(0, state)
+        assert chain is not None
+        pictures = chain.pictures(values, input_grid(cast(Site, self.law.projections[0].site)))
+        rows = pictures.new_ones(pictures.shape[0], dtype=torch.bool)
+        rows = rows if self.controlled is None else self.controlled.flatten()
+        with without_autocast(state.device):
+            return chain(pictures, self.errors[0], rows, self.law.picture_errors)  # type: ignore[no-any-return]
+
+    def _fed_back(self, index: int, state: Tensor, measured: Measured) -> Tensor:
+        chain, steers = self.law.chain, len(self.law.controls) > 0
+        if index == 0 and chain is not None:
+            state = chain.state(self.corrections(state).after)
+            if steers:  # which then acts on what the corrections have left
+                measured = cast(CleanStatistics, self.law.projections[0]).measured(state)
+        return self._controlled_state(index, state, measured) if steers else state
 
     def _values(self, index: int, state: Tensor) -> Tensor:
         clean: Any = self.law.projections[index]
@@ -226,6 +298,7 @@ class _OnGrid(_Control):
 
     def __init__(self, clean: CleanStatistics, options: Feedback) -> None:
         site, width = clean.site, options.rank
+        self.site = site
         self.parts = [band_count(site) * site.features, width, width, width]
         super().__init__(clean, options.hidden, sum(self.parts))
         convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(site.grid) - 1]
@@ -241,14 +314,14 @@ class _OnGrid(_Control):
         scale: Tensor,
         gains: Tensor,
     ) -> Tensor:
-        assert measured.bands is not None
-        grid = measured.bands.shape[3:]
+        bands = frequency_bands(self.site, x / std) if measured.bands is None else measured.bands
+        grid = bands.shape[3:]
         by_band, stretch, bias, weight = (
             part.view(-1, part.shape[2], *[1] * len(grid)) for part in gains.split(self.parts, 2)
         )
         centred = ((x - measured.mean) / std).contiguous()
         hidden = self.first(centred.unflatten(1, grid).movedim(-1, 1))
         change = self.second(torch.addcmul(bias, hidden, 1 + stretch).relu_() * weight)
-        bands = measured.bands * by_band.unflatten(1, (-1, len(std)))
+        bands = bands * by_band.unflatten(1, (-1, len(std)))
         change = (change + 2 * bands.sum(1)).flatten(2).mT
         return torch.addcmul(measured.mean, std, shift + scale * (centred + change))

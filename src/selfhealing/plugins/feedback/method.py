@@ -19,6 +19,8 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.method import Fitting, Method
 from selfhealing.api.tensors import Tensors, bytes_per_sample
+from selfhealing.plugins.feedback.corrections.fit import PICTURES_IN_A_STEP
+from selfhealing.plugins.feedback.design import designed, steers
 from selfhealing.plugins.feedback.effort import expected_seconds
 from selfhealing.plugins.feedback.fit import fit_feedback
 from selfhealing.plugins.feedback.samples import key_at
@@ -69,14 +71,17 @@ class FeedbackMethod(Method):
         return max(_FEWEST_KEPT, min(_MOST_KEPT, fitting_in_memory))
 
     def sites(self, fitting: Fitting) -> list[Site]:
-        sites, trainer = feedback_sites(fitting), fitting.settings.trainer
-        if isinstance(trainer, ModelDependent):
+        sites = designed(fitting, feedback_sites(fitting))
+        if isinstance(trainer := fitting.settings.trainer, ModelDependent):
             trainer = trainer.for_model(ModelSummary.of(fitting.model, sites))
             fitting.settings = fitting.settings.model_copy(update={"trainer": trainer})
         return sites
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
         return expected_seconds(fitting, sites) / fitting.seconds_per_pass()
+
+    def samples_in_a_step(self, settings: HealSettings) -> int:
+        return super().samples_in_a_step(settings) if steers(settings) else PICTURES_IN_A_STEP
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         return fit_feedback(fitting, sites)

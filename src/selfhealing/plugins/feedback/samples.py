@@ -13,8 +13,9 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.api.tensors import AnyTensors, Key, Tensors, parts_of
 from selfhealing.api.threat import Bounds
+from selfhealing.plugins.feedback.design import steers
 from selfhealing.plugins.feedback.disturbances import applying
-from selfhealing.plugins.feedback.disturbances.mixture import Faults
+from selfhealing.plugins.feedback.disturbances.mixture import Faults, Variations
 
 Damage = Callable[[Any], Any]
 """Maps a batch of inputs to a damaged copy."""
@@ -25,8 +26,11 @@ _ALIKE_AT_ONCE = 32
 
 
 def needs_own_labels(fitting: Fitting) -> bool:
-    """Return whether the model's answers must show which classes are rare."""
-    return not fitting.data.labelled and fitting.data.task.class_scores
+    """Return whether the model's answers must show which classes are rare.
+
+    Corrections alone know nothing of classes, and so can't take a rare one for a common one.
+    """
+    return not fitting.data.labelled and fitting.data.task.class_scores and steers(fitting.settings)
 
 
 def fill_in_labels_and_bounds(fitting: Fitting, sites: Sequence[Site]) -> None:
@@ -121,7 +125,7 @@ def damaged_copies(
     Few samples are damaged many times each, or a real gain would be lost in the draws' noise.
     """
     assert held.samples is not None
-    clean = held.samples.part(slice(tried))
+    clean = held.samples.part(slice(min(tried, len(held))))
     for _ in range(min(MOST_COPIES, tried // len(clean))):
         yield list(to_judge(fitting, clean, damage))
 
@@ -135,3 +139,9 @@ def disturbed(fitting: Fitting, inputs: AnyTensors, bounds: Any = None) -> Any:
 def faulted(fitting: Fitting, sites: Sequence[Site], inputs: AnyTensors) -> Any:
     """Return a copy of `inputs` with faults that the controller doesn't practise on."""
     return applying.disturbed([Faults()], inputs, fitting.data.bounds, applying.layouts_at(sites))
+
+
+def varied(fitting: Fitting, sites: Sequence[Site], inputs: AnyTensors) -> Any:
+    """Return a copy of clean pictures, as another source might have given them."""
+    layouts = applying.layouts_at(sites)
+    return applying.disturbed([Variations()], inputs, fitting.data.bounds, layouts)

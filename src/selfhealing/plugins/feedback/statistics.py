@@ -2,7 +2,8 @@
 
 They are each feature's mean and log variance over the positions. At a picture or a signal itself,
 the log power in a few frequency bands takes the variance's place. A long signal adds those of its
-spectrogram. A vector is its own statistic.
+spectrogram, and a picture with corrections has those of its detail instead.
+A vector is its own statistic.
 """
 
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from selfhealing.api.control import Site, input_grid, on_grid
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.embeddings.networks import floored_std
+from selfhealing.plugins.feedback.detail import detail_statistics, scale_count
 from selfhealing.plugins.feedback.spectrogram import filters_for, spectrogram_statistics
 
 _REACHES = (1, 1, 2, 4)
@@ -41,6 +43,10 @@ class Measured(NamedTuple):
 class Statistics(Plugin):
     """The mean and covariance of each sample's own statistics."""
 
+    detail: bool | None = None
+    """Whether a picture's statistics are those of its detail at several scales, in place of its
+    bands' powers. The default is that they are if the controller has corrections."""
+
     @property
     def sized(self) -> bool:
         return True
@@ -48,10 +54,13 @@ class Statistics(Plugin):
     def start(self, site: Site) -> "_Fit":
         if site.tokens:
             raise InputError("statistics are for pictures, signals and tables, not for texts")
-        return _Fit(site)
+        return _Fit(site, self._scales(site))
 
     def restore(self, site: Site, tensors: Mapping[str, Tensor]) -> nn.Module:
-        return CleanStatistics(site, **tensors)
+        return CleanStatistics(site, self._scales(site), **tensors)
+
+    def _scales(self, site: Site) -> int:
+        return scale_count(site.grid) if self.detail and is_picture(site) else 0
 
 
 class CleanStatistics(nn.Module):
@@ -64,15 +73,20 @@ class CleanStatistics(nn.Module):
     filters: Tensor | None
     """The kernels of a long signal's spectrogram. A controller of format 1 has none."""
 
-    def __init__(self, site: Site, filters: Tensor | None = None, **tensors: Tensor) -> None:
+    def __init__(
+        self, site: Site, scales: int, filters: Tensor | None = None, **tensors: Tensor
+    ) -> None:
+        """With `scales`, the statistics are those of a picture's detail at so many scales."""
         super().__init__()
-        self.site = site
+        self.site, self.scales = site, scales
         self.register_buffer("filters", filters)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
     def measured(self, state: Tensor) -> Measured:
-        values, mean, bands = _statistics(self.site, state, self.mean, self.std, self.filters)
+        values, mean, bands = _statistics(
+            self.site, self.scales, state, self.mean, self.std, self.filters
+        )
         values = values - self.centre
         error = values @ self.whitening if self.whitening.ndim == 2 else values * self.whitening
         return Measured(error.asinh(), mean, bands)
@@ -84,6 +98,10 @@ class CleanStatistics(nn.Module):
         return f"{self.site.name}: {len(self.centre)} statistics"
 
 
+def is_picture(site: Site) -> bool:
+    return site.is_input and len(site.grid) == 2 and min(site.grid) > 1
+
+
 def band_count(site: Site) -> int:
     """Return the number of frequency bands, which only a picture or a signal itself has."""
     has_bands = site.is_input and site.positions > 1 and len(site.grid) <= 3
@@ -91,14 +109,19 @@ def band_count(site: Site) -> int:
 
 
 def _statistics(
-    site: Site, state: Tensor, clean_mean: Tensor, std: Tensor, filters: Tensor | None
+    site: Site, scales: int, state: Tensor, clean_mean: Tensor, std: Tensor, filters: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return each sample's statistics, its mean over the positions, and its bands if it has any."""
     if site.positions == 1:
         return (state.mean(1) - clean_mean) / std, clean_mean[None, None], None
     mean = state.mean(1)
+    if scales:
+        pictures = state.mT.unflatten(2, input_grid(site)) / std[:, None, None]
+        spread = (pictures.var((2, 3), correction=0) + _BAND_FLOOR).log()
+        values = [(mean - clean_mean) / std, spread, detail_statistics(pictures, scales)]
+        return torch.cat(values, 1), mean[:, None], None
     if band_count(site):
-        bands = _bands((state / std).mT.unflatten(2, input_grid(site)))
+        bands = frequency_bands(site, state / std)
         powers = bands.flatten(3).square().mean(3).flatten(1) + _BAND_FLOOR
     else:
         bands = None
@@ -107,8 +130,9 @@ def _statistics(
     return torch.cat([(mean - clean_mean) / std, powers.log(), *further], 1), mean[:, None], bands
 
 
-def _bands(values: Tensor) -> Tensor:
-    """Split (batch, features, *grid) into frequency bands, from the finest to the coarsest."""
+def frequency_bands(site: Site, state: Tensor) -> Tensor:
+    """Split an input's state into (batch, bands, features, *grid), from fine to coarse."""
+    values = state.mT.unflatten(2, input_grid(site))
     bands, axes = [], values.ndim - 2
     for reach in _REACHES:
         for axis in range(2, values.ndim):
@@ -124,8 +148,8 @@ def _bands(values: Tensor) -> Tensor:
 class _Fit:
     """The first samples set the features' scale, in which all statistics are then summed."""
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._count = site, 0
+    def __init__(self, site: Site, scales: int) -> None:
+        self._site, self._scales, self._count = site, scales, 0
         self._waiting: list[tuple[Tensor, tuple[int, ...]]] = []
         """The first states, each with its grid."""
 
@@ -154,7 +178,9 @@ class _Fit:
                 self._add(state)
 
     def _add(self, state: Tensor) -> None:
-        values = exact(_statistics(self._site, state, self._mean, self._std, self._filters)[0])
+        values = exact(
+            _statistics(self._site, self._scales, state, self._mean, self._std, self._filters)[0]
+        )
         correlated = values.shape[1] <= _MOST_CORRELATED
         self._count, self._sum = self._count + len(values), self._sum + values.sum(0)
         self._squares = self._squares + (
@@ -175,4 +201,6 @@ class _Fit:
             "centre": rounded(centre, self._mean),
             "whitening": rounded(whitening, self._mean),
         }
-        return CleanStatistics(self._site, self._filters, mean=self._mean, std=self._std, **learned)
+        return CleanStatistics(
+            self._site, self._scales, self._filters, mean=self._mean, std=self._std, **learned
+        )

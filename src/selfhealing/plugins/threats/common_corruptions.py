@@ -24,6 +24,8 @@ FAMILIES = {
     for name in ("noise", "blur", "weather", "digital")
 }
 _KINDS = [kind for kinds in FAMILIES.values() for kind in kinds]
+EXTRA = imagecorruptions.get_corruption_names("validation")
+"""Speckle noise, Gaussian blur, spatter and saturation, which ImageNet-C keeps for validation."""
 _SEEDED_APART = ("impulse_noise", "glass_blur")
 """The library draws these from generators of their own."""
 _LEAST_SIDE = 8
@@ -44,7 +46,8 @@ class CommonCorruptions(Plugin, OnImages):
 
     from_test: ClassVar[bool] = True
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """Kinds, such as `fog`, or the families noise, blur, weather and digital. By default, all."""
+    """Kinds, such as `fog`, or the families noise, blur, weather and digital. By default, all.
+    With ImageNet-C's severities there is also the family `extra`, with its four further kinds."""
     severities: tuple[Annotated[int, Field(ge=1, le=5)], ...] = Field((1, 2, 3, 4, 5), min_length=1)
     """From 1, the mildest, to 5."""
     side: Literal[32, 64, 224] | None = None
@@ -73,6 +76,8 @@ class CommonCorruptions(Plugin, OnImages):
         side = self.side or nearest
         if side == 224 and min(sides) < 32:
             raise InputError("ImageNet-C's severities need pictures of at least 32 pixels a side")
+        if side != 224 and (extra := set(self._kinds()) & set(EXTRA)):
+            raise InputError(f"{min(extra)} has only ImageNet-C's severities: give side = 224")
         labels = test.labels[test.ids]
         return [
             CorruptedSet(
@@ -85,9 +90,10 @@ class CommonCorruptions(Plugin, OnImages):
     def _kinds(self) -> list[str]:
         """Return the kinds that `corruptions` names, with each family replaced by its kinds."""
         keys = [corruption_key(name) for name in self.corruptions or FAMILIES]
-        for key in set(keys) - {*_KINDS, *FAMILIES}:
-            raise unknown("corruption", key, [*FAMILIES, *_KINDS])
-        return list(dict.fromkeys(kind for key in keys for kind in FAMILIES.get(key, [key])))
+        families = {**FAMILIES, "extra": EXTRA}
+        for key in set(keys) - {*_KINDS, *EXTRA, *families}:
+            raise unknown("corruption", key, [*families, *_KINDS, *EXTRA])
+        return list(dict.fromkeys(kind for key in keys for kind in families.get(key, [key])))
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,8 @@ class _Copies:
 
     def _corrupted(self, picture: Any) -> Any:
         content = crc32(picture.tobytes())
-        np.random.seed([self.seed % 2**32, _KINDS.index(self.kind), self.severity, content])
+        number = [*_KINDS, *EXTRA].index(self.kind)
+        np.random.seed([self.seed % 2**32, number, self.severity, content])
         colour = picture.repeat(3 // picture.shape[2], 2)
         if self.side != 224:
             corrupted = small_corruptions.corrupted(colour, self.kind, self.severity, self.side)

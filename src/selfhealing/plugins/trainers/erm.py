@@ -171,6 +171,19 @@ class OneCycleLoop(TrainingLoop):
         self.started = monotonic() - seconds
 
 
+class LinearCycleLoop(OneCycleLoop):
+    """The rate rises and falls in straight lines. Gradients are clipped, and NaN ones skipped."""
+
+    def new_schedule(self, steps: int) -> OneCycleLR:
+        rate, warm_up = self.optimiser.defaults["lr"], max(0.1, 2 / steps)
+        options: Any = {"anneal_strategy": "linear", "cycle_momentum": False}
+        return OneCycleLR(self.optimiser, rate, steps, pct_start=warm_up, **options)
+
+    def update(self) -> None:
+        if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
+            self.optimiser.step()
+
+
 def _shifted_and_mirrored(images: Tensor) -> Tensor:
     """Return a random crop of each zero-padded image, mirrored with probability 1/2."""
     count, _, height, width = images.shape

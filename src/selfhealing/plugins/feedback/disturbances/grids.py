@@ -21,7 +21,7 @@ def uniform(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     return like.new_empty(len(like), *[1] * (like.ndim - 1)).uniform_(low, high)
 
 
-def _chance(like: Tensor, probability: float) -> Tensor:
+def chance(like: Tensor, probability: float) -> Tensor:
     """Draw a mask that holds each sample with `probability`. As a factor, it zeroes the others."""
     return uniform(like) < probability
 
@@ -30,18 +30,29 @@ def _grid_axes(x: Tensor) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
+def relative_side(x: Tensor) -> float:
+    """Return the shortest side over `_SIDE`, from 1 to 8."""
+    return max(1, min(*x.shape[2:], 8 * _SIDE) / _SIDE)
+
+
 def _length_scale(x: Tensor) -> Tensor:
-    """Draw a log-uniform factor on lengths, from 1 to the side over `_SIDE`, and at most 8."""
-    side = min(*x.shape[2:], 8 * _SIDE)
-    return uniform(x, 0, log(max(1, side / _SIDE))).exp()
+    """Draw a log-uniform factor on lengths, from 1 to the relative side."""
+    return uniform(x, 0, log(relative_side(x))).exp()
 
 
-def _unit_power(x: Tensor) -> Tensor:
+def _amplitude_scale(x: Tensor) -> Tensor | float:
+    """Draw a factor on what is added to a picture. A large one has the pixels to outvote more."""
+    if x.ndim < 4 or relative_side(x) == 1:
+        return 1.0
+    return relative_side(x) ** (0.65 * uniform(x).sqrt())
+
+
+def unit_power(x: Tensor) -> Tensor:
     """Scale each sample to a mean square of 1."""
     return x / x.square().mean((1, *_grid_axes(x)), keepdim=True).sqrt().clamp(min=1e-8)
 
 
-def _filtered(x: Tensor, gain: Callable[[Tensor], Tensor]) -> Tensor:
+def filtered(x: Tensor, gain: Callable[[Tensor], Tensor]) -> Tensor:
     """Multiply each sample's spectrum by `gain` of the frequency's magnitude.
 
     In 4 samples of 10 the filter is directional: frequencies across a random direction count less.
@@ -52,13 +63,13 @@ def _filtered(x: Tensor, gain: Callable[[Tensor], Tensor]) -> Tensor:
     direction = functional.normalize(torch.randn(len(x), len(grids)).to(x))
     along = torch.tensordot(direction, frequencies, 1)[:, None].square()
     across = (frequencies.square().sum(0) - along).clamp(min=0)
-    log_squeeze = uniform(x, -6, 0) * _chance(x, 0.4)
+    log_squeeze = uniform(x, -6, 0) * chance(x, 0.4)
     magnitude = (along + across * log_squeeze.exp()).sqrt()
     spectrum = torch.fft.rfftn(x, dim=_grid_axes(x)) * gain(magnitude)
     return torch.as_tensor(torch.fft.irfftn(spectrum, x.shape[2:], _grid_axes(x)))
 
 
-def _random_field(x: Tensor, low: float, high: float, channels: int | None = None) -> Tensor:
+def random_field(x: Tensor, low: float, high: float, channels: int | None = None) -> Tensor:
     """Draw noise of unit power, whose amplitude falls as 1/fᵃ, with a from `low` to `high`.
 
     It has `channels` independent channels or, by default, those of `x` with a random correlation.
@@ -68,8 +79,8 @@ def _random_field(x: Tensor, low: float, high: float, channels: int | None = Non
         shared = uniform(x, -0.7, 1.7).clamp(0, 1)
         white = white.lerp(white[:, :1], shared)
     lowest_frequency = 1 / max(x.shape[2:])
-    coloured = _filtered(white, lambda f: (f + lowest_frequency) ** -uniform(x, low, high))
-    return _unit_power(coloured)
+    coloured = filtered(white, lambda f: (f + lowest_frequency) ** -uniform(x, low, high))
+    return unit_power(coloured)
 
 
 def _convolved(x: Tensor, kernels: Tensor, padding: int) -> Tensor:
@@ -82,19 +93,19 @@ def _convolved(x: Tensor, kernels: Tensor, padding: int) -> Tensor:
 
 def noise(x: Tensor, strength: Tensor) -> Tensor:
     """Add white or coloured noise, with light or heavy tails, perhaps in proportion to `x`."""
-    coloured = _random_field(x, -1, 1.2)
+    coloured = random_field(x, -1, 1.2)
     values = coloured.where(uniform(x) > 0.4, torch.randn_like(x))
-    tail_power = 1 + uniform(x, 0, 5) * _chance(x, 0.35)
-    values = _unit_power(values.sign() * values.abs() ** tail_power)
-    level = 1 + (1.6 * x - 1) * uniform(x) * _chance(x, 0.4)
-    return x + 0.7 * x.std() * strength * level * values
+    tail_power = 1 + uniform(x, 0, 5) * chance(x, 0.35)
+    values = unit_power(values.sign() * values.abs() ** tail_power)
+    level = 1 + (1.6 * x - 1) * uniform(x) * chance(x, 0.4)
+    return x + 0.7 * x.std() * strength * _amplitude_scale(x) * level * values
 
 
 def lowpass(x: Tensor, strength: Tensor) -> Tensor:
     """Remove detail, in every direction or in one."""
     padded = functional.pad(x, [4] * (2 * len(_grid_axes(x))), mode="replicate")
     cutoff_period, order = 8 * strength * _length_scale(x), uniform(x, 2, 6)
-    blurred = _filtered(padded, lambda f: 1 / (1 + (f * cutoff_period) ** order))
+    blurred = filtered(padded, lambda f: 1 / (1 + (f * cutoff_period) ** order))
     return functional.pad(blurred, [-4] * (2 * len(_grid_axes(x))))
 
 
@@ -105,11 +116,11 @@ def kernel(x: Tensor, strength: Tensor) -> Tensor:
     logits = torch.randn(len(x), 1, *shape).to(x) * uniform(x, 0, 3)
     logits = logits - torch.stack(offsets).square().sum(0).to(x) * uniform(x)
     weights = logits.flatten(1).softmax(1).view_as(logits)
-    ripple = torch.randn_like(weights) * 0.15 * uniform(x) * _chance(x, 0.3)
+    ripple = torch.randn_like(weights) * 0.15 * uniform(x) * chance(x, 0.3)
     weights = weights + ripple - ripple.mean(_grid_axes(x), keepdim=True)
     per_channel = weights.repeat_interleave(x.shape[1], 0)[:, None]
-    filtered = _convolved(x.flatten(0, 1)[:, None], per_channel, 2).view_as(x)
-    return x.lerp(filtered, (1.5 * strength).clamp(max=1))
+    convolved = _convolved(x.flatten(0, 1)[:, None], per_channel, 2).view_as(x)
+    return x.lerp(convolved, (1.5 * strength).clamp(max=1))
 
 
 def tone(x: Tensor, strength: Tensor) -> Tensor:
@@ -128,16 +139,16 @@ def tone(x: Tensor, strength: Tensor) -> Tensor:
 
 def overlay(x: Tensor, strength: Tensor) -> Tensor:
     """Put a veil in front of the sample: smooth, patchy or in specks."""
-    cover = torch.sigmoid(_random_field(x, 0, 2.5, 1) * uniform(x, 0, 5) - uniform(x, -1, 4))
-    veil = uniform(x, 0, 1.1) + 0.3 * uniform(x) * _random_field(x, 0.3, 2.5)
+    cover = torch.sigmoid(random_field(x, 0, 2.5, 1) * uniform(x, 0, 5) - uniform(x, -1, 4))
+    veil = uniform(x, 0, 1.1) + 0.3 * uniform(x) * random_field(x, 0.3, 2.5)
     return x.lerp(veil, (1.2 * strength * cover).clamp(max=1))
 
 
 def warp(x: Tensor, strength: Tensor) -> Tensor:
     """Move positions along each axis in turn, by a random field that is smooth or rough."""
     distance = 1.1 * strength * _length_scale(x)
-    whole_steps = _chance(x, 0.5)
-    fields = _random_field(x, -0.3, 2.5, x.ndim - 2).split(1, 1)
+    whole_steps = chance(x, 0.5)
+    fields = random_field(x, -0.3, 2.5, x.ndim - 2).split(1, 1)
     for axis, field in zip(_grid_axes(x), fields, strict=True):
         last = x.shape[axis] - 1
         positions = torch.arange(last + 1).to(x).view(-1, *[1] * (x.ndim - 1 - axis))
@@ -161,7 +172,7 @@ def network(x: Tensor, strength: Tensor) -> Tensor:
     change = _convolved(hidden, second_kernels, 1)
     change = change - change.mean(_grid_axes(x), keepdim=True)
     change = change.lerp(change.mean(1, keepdim=True), uniform(x))
-    return x + 0.8 * x.std() * strength * _unit_power(change)
+    return x + 0.8 * x.std() * strength * unit_power(change)
 
 
 def sparsify(x: Tensor, strength: Tensor) -> Tensor:

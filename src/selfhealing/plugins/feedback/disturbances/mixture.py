@@ -11,7 +11,14 @@ from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.threat import Bounds
-from selfhealing.plugins.feedback.disturbances import columns, faults, grids, signals
+from selfhealing.plugins.feedback.disturbances import (
+    columns,
+    faults,
+    grids,
+    pictures,
+    signals,
+    variations,
+)
 
 Family = Callable[[Tensor, Tensor], Tensor]
 _LEAST_STRENGTH = 0.3
@@ -20,8 +27,8 @@ _FURTHER_STRENGTH = 0.7
 """The factor on the strength of any family but the sample's main one."""
 _FURTHER_FAMILIES = 0.7
 """How many families a sample meets beside its main one, on average."""
-_SIGNAL_WEIGHT = 3
-"""A signal meets each of the signals' own families this many times as often as another."""
+_WEIGHTS = {1: dict.fromkeys(signals.FAMILIES, 3), 2: {"noise": 3, "warp": 2}}
+"""By the number of position axes, the families that are met more often than once in a round."""
 _HEADROOM = 3
 """A signal is damaged within a range of this many times its own peak."""
 
@@ -65,7 +72,8 @@ class Disturbances(Plugin):
         """Return the families for inputs with this many position axes."""
         if not axes:
             return dict(columns.FAMILIES)
-        return {**grids.FAMILIES, **signals.FAMILIES} if axes == 1 else dict(grids.FAMILIES)
+        further = {1: signals.FAMILIES, 2: pictures.FAMILIES}.get(axes, {})
+        return {**grids.FAMILIES, **further}
 
     def _damaged_signals(self, x: Tensor) -> Tensor:
         mean = x.mean(2, keepdim=True)
@@ -100,9 +108,7 @@ class Disturbances(Plugin):
         names = [name for name in known if name not in self.without]
         if not names:
             raise InputError("without leaves no family of disturbances")
-        weights = torch.tensor(
-            [_SIGNAL_WEIGHT if name in signals.FAMILIES else 1 for name in names]
-        )
+        weights = torch.tensor([_WEIGHTS.get(axes, {}).get(name, 1) for name in names])
         return [known[name] for name in names], weights / weights.sum()
 
 
@@ -111,6 +117,13 @@ class Faults(Disturbances):
 
     def families(self, axes: int) -> dict[str, Family]:
         return dict(faults.ON_GRIDS if axes else faults.ON_COLUMNS)
+
+
+class Variations(Disturbances):
+    """Changes to a picture that are no damage."""
+
+    def _damaged(self, x: Tensor) -> Tensor:
+        return variations.varied(x).clamp(0, 1)
 
 
 def _value_range(x: Tensor) -> tuple[Tensor, Tensor]:

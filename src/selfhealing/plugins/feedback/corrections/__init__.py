@@ -1,0 +1,1 @@
+"""The built-in corrections of a picture, and the chain that applies them by the measured error."""

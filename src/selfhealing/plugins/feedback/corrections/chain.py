@@ -1,0 +1,138 @@
+"""The corrections of a picture, applied in turn under feedback.
+
+Before each correction c, a small policy reads the picture's errors e and sets a strength:
+
+    x ← x + s(e) (c(x) − x),        0 ≤ s ≤ 1
+
+The errors are measured again whenever the picture has changed, so each correction meets what the
+earlier ones left. One with weights of its own comes last, and sets its own strength.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from selfhealing._internal.registry.lookup import name_of
+from selfhealing.api.correction import Corrected, Correction, Corrector
+from selfhealing.api.errors import InputError
+
+_HIDDEN = 64
+_LEAST_STRENGTH = 0.15
+"""A weaker correction isn't worth its time, and is left out."""
+_VALUES_AT_ONCE = 2**18
+"""A processor corrects larger batches more slowly, since they outgrow its caches."""
+
+Measure = Callable[[Tensor], Tensor]
+"""Maps pictures from 0 to 1 to their errors."""
+
+
+class Policy(nn.Sequential):
+    """Maps errors to a strength, as (batch, 1). A new one never acts."""
+
+    def __init__(self, statistics: int) -> None:
+        last = nn.Linear(_HIDDEN, 1)
+        super().__init__(nn.Linear(statistics, _HIDDEN), nn.SiLU(), last, nn.Sigmoid())
+        nn.init.zeros_(last.weight)
+        nn.init.constant_(last.bias, -2.0)
+        self.requires_grad_(False)
+
+
+class Chain(nn.Module):
+    """The correctors, with a policy for each that has no weights."""
+
+    limits: Tensor
+    """The lowest and highest value of the model's input, which the correctors see as 0 and 1."""
+
+    def __init__(self, corrections: Sequence[Correction], channels: int, statistics: int) -> None:
+        super().__init__()
+        self.names = [name_of("correction", correction) for correction in corrections]
+        self.correctors = nn.ModuleList(
+            correction.corrector(channels, statistics) for correction in corrections
+        )
+        has_weights = [bool(list(corrector.parameters())) for corrector in self.correctors]
+        if has_weights != sorted(has_weights):
+            name = self.names[has_weights.index(True)]
+            raise InputError(f"put the correction {name} after all that have no weights to train")
+        self.policies = nn.ModuleList(Policy(statistics) for _ in range(has_weights.count(False)))
+        self.register_buffer("limits", torch.tensor([0.0, 1.0]))
+
+    @property
+    def all(self) -> list[Corrector]:
+        return cast(list[Corrector], list(self.correctors))
+
+    @property
+    def learned(self) -> list[Corrector]:
+        """The correctors that have weights."""
+        return self.all[len(self.policies) :]
+
+    def pictures(self, state: Tensor, grid: tuple[int, ...]) -> Tensor:
+        """Return an input's state as (batch, channels, height, width) from 0 to 1."""
+        low, high = self.limits[0], self.limits[1]
+        return (torch.unflatten(state.mT, 2, grid) - low) / (high - low)
+
+    def state(self, pictures: Tensor) -> Tensor:
+        """Undo `pictures`."""
+        low, high = self.limits[0], self.limits[1]
+        return torch.addcmul(low, pictures, high - low).flatten(2).mT
+
+    def forward(
+        self, pictures: Tensor, errors: Tensor, rows: Tensor, measure: Measure
+    ) -> Corrected:
+        """Correct the pictures at which `rows` is true, a few at a time, which suits the caches."""
+
+        def corrected(some: Tensor, _sizes: Tensor, their_errors: Tensor) -> Sequence[Tensor]:
+            if torch.compiler.is_compiling() or not some.is_cpu:
+                return self._in_turn(some, their_errors, measure)
+            count = max(1, _VALUES_AT_ONCE // some[0].numel())
+            parts = zip(some.split(count), their_errors.split(count), strict=True)
+            results = (self._in_turn(*part, measure) for part in parts)
+            return [torch.cat(values) for values in zip(*results, strict=True)]
+
+        none = errors.new_zeros(errors.shape[0], len(self.names))
+        after, sizes = on_rows(rows, corrected, (pictures, none), errors)
+        return Corrected(pictures, after, self.names, sizes)
+
+    def _in_turn(self, pictures: Tensor, errors: Tensor, measure: Measure) -> tuple[Tensor, Tensor]:
+        """Return the corrected pictures, and the size of each correction's change to each."""
+        sizes = []
+        for index, corrector in enumerate(self.correctors):
+            before = pictures
+            if index < len(self.policies):
+                pictures, errors = self.by_policy(index, pictures, errors, measure)
+            else:
+                pictures = corrector(pictures, errors).clamp(0, 1)
+            sizes.append((pictures - before).detach().square().mean((1, 2, 3)).sqrt())
+        return pictures, torch.stack(sizes, 1)
+
+    def by_policy(
+        self, index: int, pictures: Tensor, errors: Tensor, measure: Measure
+    ) -> tuple[Tensor, Tensor]:
+        """Apply one correction as its policy says. Return the pictures and their new errors."""
+        strength = self.policies[index](errors)[..., None, None]
+
+        def corrected(some: Tensor, their_errors: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+            proposed = self.correctors[index](some, their_errors).clamp(0, 1)
+            changed = some + share * (proposed - some)
+            return changed, measure(changed)
+
+        acts = strength.flatten() > _LEAST_STRENGTH
+        pictures, errors = on_rows(acts, corrected, (pictures, errors), strength)
+        return pictures, errors
+
+
+def on_rows(
+    rows: Tensor, change: Callable[..., Sequence[Tensor]], values: Sequence[Tensor], *more: Tensor
+) -> Sequence[Tensor]:
+    """Return `values`, with the `rows` of each replaced by `change` of those rows and `more`'s.
+
+    Only those rows are computed, except in a traced graph, whose shapes can't depend on them.
+    """
+    if torch.compiler.is_compiling():
+        pairs = zip(change(*values, *more), values, strict=True)
+        return [new.where(rows.view(-1, *[1] * (old.ndim - 1)), old) for new, old in pairs]
+    if not rows.any():
+        return values
+    changed = change(*(tensor[rows] for tensor in (*values, *more)))
+    return [old.index_put((rows,), new) for new, old in zip(changed, values, strict=True)]

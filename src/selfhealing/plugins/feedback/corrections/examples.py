@@ -1,0 +1,100 @@
+"""Disturbed pictures beside their clean ones, from which the corrections learn."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfhealing.api.control import Site, input_grid
+from selfhealing.api.method import Fitting
+from selfhealing.plugins.feedback import samples
+from selfhealing.plugins.feedback.corrections.chain import Chain
+
+BATCH = 8
+"""Pictures are disturbed this many at a time."""
+_CLEAN_SHARE = 0.12
+"""This share stays clean, so that the corrections also learn to leave a picture alone."""
+_COARSE, _COARSE_WEIGHT, _MEAN_WEIGHT = 8, 0.2, 0.1
+"""Errors coarser than this many pixels count for less, and that of the mean for less still. They
+seldom mislead a model, and can't be told from the scene."""
+
+
+@dataclass
+class Examples:
+    """A batch of pictures. They are bytes, whose rounding also limits a real deconvolution."""
+
+    damaged: Tensor
+    clean: Tensor
+    errors: Tensor
+    """Those of the whole damaged pictures."""
+
+    def as_floats(self) -> tuple[Tensor, Tensor]:
+        return self.damaged.to(self.errors) / 255, self.clean.to(self.errors) / 255
+
+
+@dataclass(frozen=True)
+class Source:
+    """Makes examples from the data, for the chain at the input `site`."""
+
+    fitting: Fitting
+    site: Site
+    chain: Chain
+    measure: Callable[[Tensor], Tensor]
+
+    def pictures(self, inputs: Any) -> Tensor:
+        """Return the pictures in a batch of the model's inputs, from 0 to 1."""
+        seen: list[Tensor] = []
+
+        def keep(_index: int, state: Tensor) -> None:
+            seen.append(self.chain.pictures(state.to(self.chain.limits), input_grid(self.site)))
+
+        show_inputs = self.fitting.rollout([self.site], inputs).show_inputs
+        assert show_inputs is not None
+        show_inputs(keep)
+        return seen[0].contiguous()
+
+    def examples(self, inputs: Any) -> Examples:
+        inputs = samples.varied(self.fitting, [self.site], inputs)
+        clean = _as_bytes(self.pictures(inputs))
+        damaged = _as_bytes(self.pictures(samples.disturbed(self.fitting, inputs)))
+        stays_clean = torch.rand(len(clean)) < _CLEAN_SHARE
+        damaged[stays_clean] = clean[stays_clean]
+        return Examples(damaged, clean, self.measure(damaged.to(self.chain.limits) / 255))
+
+    def stream(self) -> Iterator[Examples]:
+        """Yield examples without end."""
+        data = self.fitting.data.samples
+        while True:
+            shuffled = samples.drawn(data, len(data))
+            yield from map(self.examples, samples.to_learn_from(self.fitting, shuffled, size=BATCH))
+
+    def corrected(self, batch: Examples, only: int | None = None) -> Examples:
+        """Return `batch` after all the corrections that have a policy, or `only` one of them."""
+        pictures, errors = batch.damaged.to(batch.errors) / 255, batch.errors
+        for index in range(len(self.chain.policies)) if only is None else [only]:
+            pictures, errors = self.chain.by_policy(index, pictures, errors, self.measure)
+        return Examples(_as_bytes(pictures), batch.clean, errors)
+
+
+def _as_bytes(pictures: Tensor) -> Tensor:
+    return (255 * pictures.clamp(0, 1)).round().to(torch.uint8)
+
+
+def weighted(differences: Tensor) -> Tensor:
+    """Return a linear map of `differences`, as (batch, values), whose square is the loss."""
+    differences = differences - (1 - _MEAN_WEIGHT) * differences.mean((2, 3), keepdim=True)
+    cells = functional.avg_pool2d(differences, _COARSE, ceil_mode=True)
+    coarse = functional.interpolate(cells, differences.shape[2:], mode="bilinear")
+    return differences.sub(coarse, alpha=1 - _COARSE_WEIGHT**0.5).flatten(1)
+
+
+def root(mean_square: Tensor) -> Tensor:
+    """Return a loss in which the worst pictures don't outweigh all others, smooth at 0."""
+    return (mean_square + 1e-4).sqrt()
+
+
+def pixel_distance(corrected: Tensor, clean: Tensor) -> Tensor:
+    return root(weighted(corrected - clean).square().mean(1)).mean()

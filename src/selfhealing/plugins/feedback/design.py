@@ -1,0 +1,85 @@
+"""Which parts of feedback a model gets, by its input's size and by what the user asked for.
+
+Small pictures, signals and tables are steered at the input and inside the model. A picture of at
+least 128 pixels a side is corrected before the model sees it, and nothing else is done. Training
+through the whole of such a model affords few steps, and those added nothing to the corrections.
+"""
+
+from selfhealing._internal.registry.lookup import build
+from selfhealing.api.control import INPUT, Site
+from selfhealing.api.errors import InputError
+from selfhealing.api.heal_settings import HealSettings
+from selfhealing.api.method import Fitting
+from selfhealing.plugins.feedback.distillation import Distillation
+from selfhealing.plugins.feedback.law import Feedback
+from selfhealing.plugins.feedback.statistics import Statistics, is_picture
+
+_LEAST_LARGE_SIDE, _MOST_CHANNELS = 128, 4
+"""More channels than this are no photograph, for which the corrections were made."""
+_CORRECTIONS = ("notch", "levels", "deconvolution", "network", "grain")
+_OF_ANY_TRAINING = {"disturbances", "minutes"}
+"""The trainer's options that the corrections follow too."""
+
+
+def designed(fitting: Fitting, sites: list[Site]) -> list[Site]:
+    """Fill in the controller's and the embedding's open options. Return the sites they need."""
+    settings = fitting.settings
+    controller, embedding = settings.controller, settings.embedding
+    if not isinstance(controller, Feedback) or not isinstance(embedding, Statistics):
+        return sites
+    corrections, steering = controller.corrections, controller.steering
+    is_large = _is_one_large_picture(sites)
+    if corrections is None:
+        corrections = tuple(build("correction", name) for name in _CORRECTIONS if is_large)
+    if steering is None:
+        steering = not (is_large and corrections) or _asks_for_steering(settings, controller)
+    if not steering:
+        _check_without_steering(settings, controller, bool(corrections))
+    detail = bool(corrections) if embedding.detail is None else embedding.detail
+    parts = {
+        "controller": controller.model_copy(
+            update={"corrections": corrections, "steering": steering}
+        ),
+        "embedding": embedding.model_copy(update={"detail": detail}),
+    }
+    fitting.settings = settings.model_copy(update=parts)
+    needs_inner_sites = steering or settings.sites is not None or fitting.data.shifted is not None
+    return sites if needs_inner_sites else sites[:1]
+
+
+def steers(settings: HealSettings) -> bool:
+    """Return whether the trainer has a learned map to train."""
+    controller = settings.controller
+    return not isinstance(controller, Feedback) or controller.steering is not False
+
+
+def corrects(settings: HealSettings) -> bool:
+    return isinstance(settings.controller, Feedback) and bool(settings.controller.corrections)
+
+
+def _is_one_large_picture(sites: list[Site]) -> bool:
+    first, *others = sites
+    if not is_picture(first) or any(site.is_input for site in others):
+        return False
+    return min(first.grid) >= _LEAST_LARGE_SIDE and first.features <= _MOST_CHANNELS
+
+
+def _asks_for_steering(settings: HealSettings, controller: Feedback) -> bool:
+    return bool(set(settings.sites or ()) - {INPUT} or _steering_options(settings, controller))
+
+
+def _steering_options(settings: HealSettings, controller: Feedback) -> list[str]:
+    """Return the options that the user gave, and that only steering has a use for."""
+    trainer = settings.trainer
+    if not isinstance(trainer, Distillation):
+        return ["trainer"]
+    given = trainer.model_dump(exclude_defaults=True, exclude={*_OF_ANY_TRAINING, "layouts"})
+    given |= controller.model_dump(exclude_defaults=True, include={"hidden", "rank"})
+    return list(given)
+
+
+def _check_without_steering(settings: HealSettings, controller: Feedback, corrects: bool) -> None:
+    if not corrects:
+        raise InputError("without steering, feedback needs corrections, or it can do nothing")
+    if unused := _steering_options(settings, controller):
+        raise InputError(f"{unused[0]} is for steering, which is switched off")
