@@ -175,7 +175,7 @@ class Study:
         return plain.assign(healed=healed["right"])
 
 
-WITHOUT_CORRECTION = {"blur": ["notch", "levels", "network", "grain"]}
+WITHOUT_CORRECTION = {"blur": ["despeckle", "notch", "levels", "network", "grain"]}
 """Deconvolution knows discs and streaks without any training, so it is left out with the blurs."""
 
 
@@ -183,7 +183,9 @@ def change(table):
     """Return "before to after", with a star if it is a significant fall by McNemar's test."""
     lost, won = (table["right"] & ~table["healed"]).sum(), (~table["right"] & table["healed"]).sum()
     falls = lost > won and binomtest(int(lost), int(lost + won)).pvalue < 0.05
-    return f"{100 * table['right'].mean():.1f} to {100 * table['healed'].mean():.1f}" + "*" * falls
+    return f"{100 * table['right'].mean():.1f} to {100 * table['healed'].mean():.1f}" + (
+        "*" if falls else ""
+    )
 
 
 def with_gain(table):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -10,12 +10,9 @@ from torch import Tensor, nn
 class Corrector(nn.Module):
     """Undoes one kind of damage, in each picture on its own.
 
-    If it has weights, `heal` trains them on patches and then through the model, so it must act
-    locally. If it has none, `heal` learns how much of its change to apply. Its buffers are saved.
+    `heal` learns for which pictures to apply its change, and how much of it. If it has weights,
+    `heal` first trains them on patches, so it must then act locally. Its buffers are saved.
     """
-
-    restores_pixels: ClassVar[bool] = True
-    """Without it, its weights aren't trained on patches, but only by the model's states."""
 
     def fit(self, clean: Tensor) -> None:
         """Take what it needs from a batch of clean pictures. It must keep none of them."""

@@ -80,6 +80,13 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
             example = (example,)  # several inputs, and no pair of inputs and labels
         module, inputs, first_axes = healer.graph(_PlainOutputs(traceable, detect), example)
         sizes = free_axes(partial(called, healed), Tensors(inputs)) if first_axes == 1 else {}
+        if sizes and healed.corrections and file.suffix.lower() == ".onnx":
+            sizes = {}
+            warnings.warn(
+                "the file takes only the example's size, since ONNX Runtime fails on the "
+                "corrections' Fourier transforms at a free one",
+                stacklevel=2,
+            )
         for part in module.modules():
             part.training = False
         try:

@@ -33,6 +33,7 @@ def register_controllers() -> Iterator[Ref]:
 @hookimpl
 def register_corrections() -> Iterator[Ref]:
     folder = f"{__name__}.corrections"
+    yield Ref("despeckle", f"{folder}.despeckle:Despeckle", "Replaces dead, hot and random pixels")
     yield Ref("notch", f"{folder}.notch:Notch", "Removes stripes, waves and banding")
     yield Ref("levels", f"{folder}.levels:Levels", "Stretches a flat, dark or veiled picture")
     yield Ref("deconvolution", f"{folder}.deconvolution:Deconvolution", "Estimates and undoes blur")

@@ -16,7 +16,8 @@ from selfhealing.plugins.feedback.statistics import Statistics, is_picture
 
 _LEAST_LARGE_SIDE, _MOST_CHANNELS = 128, 4
 """More channels than this are no photograph, for which the corrections were made."""
-_CORRECTIONS = ("notch", "levels", "deconvolution", "network", "grain")
+_CORRECTIONS = ("despeckle", "notch", "deconvolution", "levels", "network", "grain")
+"""Deconvolution needs a picture that is still a linear blur, so it comes before the levels."""
 _OF_ANY_TRAINING = {"disturbances", "minutes"}
 """The trainer's options that the corrections follow too."""
 

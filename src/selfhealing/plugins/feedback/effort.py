@@ -17,16 +17,17 @@ from selfhealing._internal.progress.budget import reserving, training_seconds
 from selfhealing._internal.torch.fast import can_lower_precision
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.allowance import MOST_HELD
-from selfhealing.api.control import CorrectingLaw, DeadBandLaw, Site
+from selfhealing.api.control import DeadBandLaw, Site
 from selfhealing.api.cost import Allowance
 from selfhealing.api.data import Samples
 from selfhealing.api.method import Fitting
 from selfhealing.api.scores import placement
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.corrections.fit import Work
+from selfhealing.plugins.feedback.corrections.fit import BFLOAT16_PASS, PASSES_PER_TRIAL, Work
 from selfhealing.plugins.feedback.design import corrects, steers
 from selfhealing.plugins.feedback.distillation import COSTLY, PASSES_PER_SAMPLE, affordable_samples
+from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.trainers.erm import STEP_PASSES
 
 ALLOWANCE = Allowance(0.01)
@@ -63,13 +64,13 @@ _BFLOAT16_SPEED = 1.8
 """A costly model trains about this many times faster in bfloat16."""
 _USUAL_VALUES, _PATCH_VALUES = 3 * 224**2, 3 * 48**2
 """The values in a usual photograph, and in a patch of one."""
-_FOR_POLICIES, _EXAMPLES, _MOST_ROUNDS = 1000, 4000, 10
-"""Disturbed photographs for the corrections, and the most that are made of each clean one. Larger
+_FOR_POLICIES, _AFFORDABLE_FACTOR = (400, 900), 2
+"""The policies' photographs follow the samples that the model affords, within these limits."""
+_EXAMPLES, _MOST_ROUNDS = 4000, 10
+"""Disturbed photographs to cut patches from, and the most that are made of each clean one. Larger
 ones are fewer, to bound time and memory."""
-_PATCHES_OF_EACH = 24
-_THROUGH_MODEL, _AFFORDABLE_FACTOR = (800, 2000), 4
-"""The pictures that go through the model follow the samples that it affords, within these limits.
-Without bfloat16 there are fewer, and fewer patches."""
+_PATCHES_OF_EACH = 18
+"""Without bfloat16 there are fewer of these, and fewer photographs for the policies."""
 _WITH_MINUTES = 10
 """The clock then ends the corrections' training, unless they have taken this many times as long."""
 _NETWORK_SECONDS = 1.5
@@ -91,7 +92,7 @@ class Speeds:
     watching: float
     """Measuring the errors at every site, which takes no pass if all of them are inputs."""
     correcting: float
-    """Applying the corrections that have weights."""
+    """Applying the corrections that a usual damaged picture gets, which is half of all."""
 
     @classmethod
     def rehearsed(cls, fitting: Fitting, sites: Sequence[Site]) -> "Speeds":
@@ -125,9 +126,12 @@ class Speeds:
                 )
             stepping = _seconds(step) / count + plain if steers(fitting.settings) else plain
             correcting = 0.0
-            if isinstance(law, CorrectingLaw) and corrects(fitting.settings):
-                whole = _seconds(lambda: law.corrected(fitting.rollout(sites, trained))) / count
-                correcting = max(whole - measuring, whole / 2)
+            if isinstance(law, FeedbackLaw) and law.chain is not None:
+                for policy in law.chain.policies:  # which don't act until they are trained
+                    policy.register_forward_hook(lambda _, __, strength: torch.ones_like(strength))
+                correcting = (
+                    _seconds(lambda: law.corrected(fitting.rollout(sites, trained))) / count / 2
+                )
             if _affordable(fitting) < COSTLY and can_lower_precision(*placement(fitting.model)):
                 stepping /= _BFLOAT16_SPEED
             watching = measuring if all(site.is_input for site in sites) else controlled
@@ -259,27 +263,21 @@ def _corrections_work(fitting: Fitting) -> Work:
         return Work()
     size = max(1, values_per_sample(fitting.data.example) / _USUAL_VALUES)
     most = _MOST_ROUNDS * fitting.data.count()
-    for_policies = min(most, ceil(_FOR_POLICIES / size))
+    speed = 1 if can_lower_precision(*placement(fitting.model)) else 1 / _BFLOAT16_SPEED**1.5
+    affordable = max(_FOR_POLICIES[0], speed * _AFFORDABLE_FACTOR * _affordable(fitting) * size)
+    for_policies = min(most, ceil(min(_FOR_POLICIES[1], affordable) / size))
     examples = min(most, max(for_policies, ceil(_EXAMPLES / size**0.5)))
-    factor = 1 if can_lower_precision(*placement(fitting.model)) else 1 / _BFLOAT16_SPEED
-    factor *= _WITH_MINUTES if fitting.settings.minutes else 1
-    affordable = max(_THROUGH_MODEL[0] / size, _AFFORDABLE_FACTOR * _affordable(fitting))
-    through_model = ceil(factor * min(most, _THROUGH_MODEL[1], affordable))
-    patches = ceil(factor * _PATCHES_OF_EACH * examples)
-    # Steering's own training takes the corrections through the model.
-    return Work(for_policies, examples, patches, 0 if steers(fitting.settings) else through_model)
+    epochs = speed * _PATCHES_OF_EACH * (_WITH_MINUTES if fitting.settings.minutes else 1)
+    return Work(for_policies, examples, ceil(epochs))
 
 
 def _corrections_seconds(fitting: Fitting, work: Work, speeds: Speeds) -> float:
-    drawing = 2 * speeds.disturbance + 2 * speeds.measuring
-    pictures = (
-        work.for_policies * speeds.correcting + (work.examples + work.through_model) * drawing
-    )
+    drawing = work.examples * 2 * (speeds.disturbance + speeds.measuring)
     patch = min(1, _PATCH_VALUES / values_per_sample(fitting.data.example))
-    network = STEP_PASSES * speeds.correcting * (patch * work.patches + work.through_model)
-    training = network + work.through_model * STEP_PASSES * speeds.plain
-    faster = _BFLOAT16_SPEED if can_lower_precision(*placement(fitting.model)) else 1
-    return pictures + training / faster
+    training = STEP_PASSES * speeds.correcting * patch * work.epochs * work.examples
+    scoring = work.for_policies * PASSES_PER_TRIAL * speeds.plain
+    faster = BFLOAT16_PASS if can_lower_precision(*placement(fitting.model)) else 1
+    return drawing + 4 * work.for_policies * speeds.correcting + faster * (training + scoring)
 
 
 def _share_of(count: int, share: float) -> int:

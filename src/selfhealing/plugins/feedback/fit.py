@@ -93,6 +93,7 @@ def _train(
             seconds = training_seconds_left(fitting, seconds_after) / (2 if has_steering else 1)
             source = Source(fitting, healed.sites[0], law.chain, law.picture_errors)
             seen = fit_corrections(source, effort.corrections, seconds)
+            law.chain.requires_grad_(False)  # since steering's high rate would ruin it
             healed.add_to_summary(samples_seen=seen)
         if has_steering:
             healed.add_to_summary(**fitting.train(healed, held, seconds_after=seconds_after))

@@ -69,7 +69,7 @@ class Feedback(Plugin):
     """Gains of the linear correction at each site, and channels of the input's convolution."""
     corrections: tuple[Annotated[Correction, Built("correction")], ...] | None = None
     """What may be done to a picture before the model sees it, in order. For pictures of at least
-    128 pixels a side, the default is `notch`, `levels`, `deconvolution`, `network` and `grain`."""
+    128 pixels a side, the default is all six of the built-in ones."""
     steering: bool | None = None
     """Whether the learned map acts at the sites. The default leaves it out for such pictures, where
     it adds little to the corrections, unless you give `sites` or options of its training."""

@@ -19,7 +19,6 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.layout import apparent_channels
 from selfhealing.api.method import Fitting, Method
 from selfhealing.api.tensors import Tensors, bytes_per_sample
-from selfhealing.plugins.feedback.corrections.fit import PICTURES_IN_A_STEP
 from selfhealing.plugins.feedback.design import designed, steers
 from selfhealing.plugins.feedback.effort import expected_seconds
 from selfhealing.plugins.feedback.fit import fit_feedback
@@ -81,7 +80,7 @@ class FeedbackMethod(Method):
         return expected_seconds(fitting, sites) / fitting.seconds_per_pass()
 
     def samples_in_a_step(self, settings: HealSettings) -> int:
-        return super().samples_in_a_step(settings) if steers(settings) else PICTURES_IN_A_STEP
+        return super().samples_in_a_step(settings) if steers(settings) else 1
 
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         return fit_feedback(fitting, sites)

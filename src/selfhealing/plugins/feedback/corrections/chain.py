@@ -5,7 +5,7 @@ Before each correction c, a small policy reads the picture's errors e and sets a
     x ← x + s(e) (c(x) − x),        0 ≤ s ≤ 1
 
 The errors are measured again whenever the picture has changed, so each correction meets what the
-earlier ones left. One with weights of its own comes last, and sets its own strength.
+earlier ones left.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from selfhealing._internal.registry.lookup import name_of
 from selfhealing.api.correction import Corrected, Correction, Corrector
-from selfhealing.api.errors import InputError
 
 _HIDDEN = 64
 _LEAST_STRENGTH = 0.15
@@ -40,7 +39,7 @@ class Policy(nn.Sequential):
 
 
 class Chain(nn.Module):
-    """The correctors, with a policy for each that has no weights."""
+    """The correctors, each with its policy."""
 
     limits: Tensor
     """The lowest and highest value of the model's input, which the correctors see as 0 and 1."""
@@ -51,21 +50,12 @@ class Chain(nn.Module):
         self.correctors = nn.ModuleList(
             correction.corrector(channels, statistics) for correction in corrections
         )
-        has_weights = [bool(list(corrector.parameters())) for corrector in self.correctors]
-        if has_weights != sorted(has_weights):
-            name = self.names[has_weights.index(True)]
-            raise InputError(f"put the correction {name} after all that have no weights to train")
-        self.policies = nn.ModuleList(Policy(statistics) for _ in range(has_weights.count(False)))
+        self.policies = nn.ModuleList(Policy(statistics) for _ in corrections)
         self.register_buffer("limits", torch.tensor([0.0, 1.0]))
 
     @property
     def all(self) -> list[Corrector]:
         return cast(list[Corrector], list(self.correctors))
-
-    @property
-    def learned(self) -> list[Corrector]:
-        """The correctors that have weights."""
-        return self.all[len(self.policies) :]
 
     def pictures(self, state: Tensor, grid: tuple[int, ...]) -> Tensor:
         """Return an input's state as (batch, channels, height, width) from 0 to 1."""
@@ -97,25 +87,22 @@ class Chain(nn.Module):
     def _in_turn(self, pictures: Tensor, errors: Tensor, measure: Measure) -> tuple[Tensor, Tensor]:
         """Return the corrected pictures, and the size of each correction's change to each."""
         sizes = []
-        for index, corrector in enumerate(self.correctors):
-            before = pictures
-            if index < len(self.policies):
-                pictures, errors = self.by_policy(index, pictures, errors, measure)
-            else:
-                pictures = corrector(pictures, errors).clamp(0, 1)
+        for index in range(len(self.names)):
+            before, is_last = pictures, index == len(self.names) - 1
+            pictures, errors = self.by_policy(index, pictures, errors, None if is_last else measure)
             sizes.append((pictures - before).detach().square().mean((1, 2, 3)).sqrt())
         return pictures, torch.stack(sizes, 1)
 
     def by_policy(
-        self, index: int, pictures: Tensor, errors: Tensor, measure: Measure
+        self, index: int, pictures: Tensor, errors: Tensor, measure: Measure | None
     ) -> tuple[Tensor, Tensor]:
-        """Apply one correction as its policy says. Return the pictures and their new errors."""
+        """Apply one correction as its policy says. Return the pictures, and measure them again."""
         strength = self.policies[index](errors)[..., None, None]
 
         def corrected(some: Tensor, their_errors: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
             proposed = self.correctors[index](some, their_errors).clamp(0, 1)
             changed = some + share * (proposed - some)
-            return changed, measure(changed)
+            return changed, their_errors if measure is None else measure(changed)
 
         acts = strength.flatten() > _LEAST_STRENGTH
         pictures, errors = on_rows(acts, corrected, (pictures, errors), strength)

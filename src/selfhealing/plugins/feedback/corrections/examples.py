@@ -1,6 +1,6 @@
 """Disturbed pictures beside their clean ones, from which the corrections learn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,10 +71,10 @@ class Source:
             shuffled = samples.drawn(data, len(data))
             yield from map(self.examples, samples.to_learn_from(self.fitting, shuffled, size=BATCH))
 
-    def corrected(self, batch: Examples, only: int | None = None) -> Examples:
-        """Return `batch` after all the corrections that have a policy, or `only` one of them."""
+    def corrected(self, batch: Examples, indices: Iterable[int]) -> Examples:
+        """Return `batch` after these corrections, each as its policy says."""
         pictures, errors = batch.damaged.to(batch.errors) / 255, batch.errors
-        for index in range(len(self.chain.policies)) if only is None else [only]:
+        for index in indices:
             pictures, errors = self.chain.by_policy(index, pictures, errors, self.measure)
         return Examples(_as_bytes(pictures), batch.clean, errors)
 

@@ -1,8 +1,7 @@
-"""Fitting the corrections of a picture, in the order of `fit_corrections`.
+"""Fitting the corrections of a picture, one after another. It needs no labels.
 
-Each policy learns in turn how much of its correction brings disturbed pictures nearest to the clean
-ones. The corrections with weights then learn to restore patches of what is left. Only the last step
-runs the model, to bring its states nearer to the clean ones. No step needs labels.
+A correction with weights first learns to restore patches of what the earlier ones leave. Then each
+gets its policy, from a trial on the same disturbed pictures.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,31 +13,24 @@ from time import monotonic
 import torch
 
 from selfhealing._internal.torch.memory import release_freed_memory
-from selfhealing.api.correction import Corrector
-from selfhealing.api.scores import placement
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source
-from selfhealing.plugins.feedback.corrections.policies import train_policy
-from selfhealing.plugins.feedback.corrections.states import StateDistance, last_block
-from selfhealing.plugins.feedback.corrections.training import (
-    CorrectorTrainer,
-    PatchLoop,
-    StateLoop,
-    random_patches,
-)
+from selfhealing.plugins.feedback.corrections.policies import Scorer, train_policy
+from selfhealing.plugins.feedback.corrections.states import LastState, last_block
+from selfhealing.plugins.feedback.corrections.training import random_patches, train_on_patches
 
-_PATCHES_IN_A_STEP, PICTURES_IN_A_STEP = 16, 2
-_PIXEL_RATE, _STATE_RATE = 0.003, 0.0005
-_KEPT_SIDE = 112
+PASSES_PER_TRIAL, BFLOAT16_PASS = 10, 0.4
+"""Trying every correction on one picture takes about so many passes, each this long in bfloat16."""
+_KEPT_SIDE = 96
 """Of each example, a square of this side is kept to cut patches from."""
 _CLEAN_PICTURES = 96
 """Each corrector's own `fit` gets up to this many."""
-_FEWEST_BATCHES = 8
-"""However short the time is, the policies learn from so many."""
-_POLICIES_SHARE, _EXAMPLES_SHARE, _PIXEL_SHARE = 0.12, 0.15, 0.45
-"""With `minutes`, drawing examples and the patches may each take this share of what is left."""
-_FEWEST_PASSES = 1000
-"""With time for fewer plain passes, all of it goes to the patches, which teach more quickly."""
+_FEWEST_BATCHES, _FEWEST_FOR_MODEL = 8, 200
+"""However short the time is, there are so many batches. Too few pictures would make the model's
+scores too noisy, and they are then left out."""
+_TRIAL_SHARE, _DRAWING_SHARE, _EXAMPLES_SHARE = 0.4, 0.08, 0.2
+"""With `minutes`, the shares of what is left for the model's scores, for drawing the pictures that
+they are taken on, and for drawing further ones to cut patches from."""
 
 
 @dataclass(frozen=True)
@@ -49,41 +41,52 @@ class Work:
     """Disturbed pictures that the policies learn from."""
     examples: int = 0
     """Disturbed pictures that the patches are cut from. They include those."""
-    patches: int = 0
-    through_model: int = 0
-    """Whole pictures that the model's states are restored on."""
+    epochs: int = 0
+    """Patches from each."""
 
 
 def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
     """Fit the source's chain within `seconds`. Return the number of disturbed pictures it saw."""
     chain, clock, stream = source.chain, _Clock(monotonic() + seconds), source.stream()
-    _fit_on_clean(source)
-    examples = clock.drawn(stream, work.for_policies, _POLICIES_SHARE)
-    for index, (policy, corrector) in enumerate(zip(chain.policies, chain.all, strict=False)):
-        train_policy(policy, corrector, examples)
-        for place, batch in enumerate(examples):
-            examples[place] = source.corrected(batch, only=index)
-    seen = sum(len(batch.errors) for batch in examples)
-
-    block = last_block(source.fitting) if chain.learned and work.through_model else None
-    if clock.left() < _FEWEST_PASSES * source.fitting.seconds_per_pass():
-        block = None
-    if restoring := [corrector for corrector in chain.learned if corrector.restores_pixels]:
-        side = min(_KEPT_SIDE, *source.site.grid)
-        examples = [_cut(batch, side) for batch in examples]
+    clean = _fit_on_clean(source)
+    scorer, count = _scorer(source, clean, work.for_policies, clock.left())
+    examples = clock.drawn(stream, count, _DRAWING_SHARE)
+    seen, trial_seconds = sum(len(batch.errors) for batch in examples), 0.0
+    for index, corrector in enumerate(chain.all):
         release_freed_memory()
-        further = (_cut(source.corrected(batch), side) for batch in stream)
-        examples += clock.drawn(further, work.examples - work.for_policies, _EXAMPLES_SHARE)
-        release_freed_memory()
-        kept, examples = _joined(examples), []
-        release_freed_memory()
-        seen = len(kept.errors)
-        _train_on_patches(restoring, kept, work, clock.minutes(_PIXEL_SHARE if block else 1))
-        del kept
-    if block is not None:
-        distance = StateDistance(source.fitting, source.site, block, chain)
-        seen += _train_through_model(source, distance, work, clock.minutes(1))
+        if list(corrector.parameters()):
+            further = (source.corrected(batch, range(index)) for batch in stream)
+            squares = _squares(source, examples, further, work.examples, clock)
+            seen = max(seen, len(squares.errors))
+            # The trials that are still to come take about as long as those so far.
+            minutes = None if seconds == inf else max(0.1, clock.left() - 1.5 * trial_seconds) / 60
+            train_on_patches(corrector, squares, work.epochs, minutes)
+            del squares
+        started = monotonic()
+        train_policy(chain.policies[index], corrector, examples, scorer)
+        for place, batch in enumerate(examples if index + 1 < len(chain.names) else ()):
+            examples[place] = source.corrected(batch, [index])
+        trial_seconds += monotonic() - started
     return seen
+
+
+def _scorer(source: Source, clean: torch.Tensor, count: int, seconds: float) -> tuple[Scorer, int]:
+    """Return what scores the corrections, and on how many pictures there is time to."""
+    fitting = source.fitting
+    per_picture = PASSES_PER_TRIAL * fitting.seconds_per_pass()
+    enough = min(count, _FEWEST_FOR_MODEL)
+    if _TRIAL_SHARE * seconds < enough * BFLOAT16_PASS * per_picture:
+        return Scorer(None), count
+    if (block := last_block(fitting)) is None:
+        return Scorer(None), count
+    last_state = LastState(fitting, source.site, block, source.chain)
+    last_state.speed_up(clean)
+    affordable = (
+        _TRIAL_SHARE * seconds / per_picture / (BFLOAT16_PASS if last_state.in_bfloat16 else 1)
+    )
+    if affordable < enough:
+        return Scorer(None), count
+    return Scorer(last_state), int(min(count, affordable))
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,6 @@ class _Clock:
     def left(self) -> float:
         return max(0.1, self.end - monotonic())
 
-    def minutes(self, share: float) -> float | None:
-        return None if self.end == inf else share * self.left() / 60
-
     def drawn(self, batches: Iterator[Examples], count: int, share: float) -> list[Examples]:
         """Return batches with `count` examples, or those that `share` of the time left gives."""
         until = monotonic() + share * self.left()
@@ -104,7 +104,8 @@ class _Clock:
         return [batch for _, batch in timely]
 
 
-def _fit_on_clean(source: Source) -> None:
+def _fit_on_clean(source: Source) -> torch.Tensor:
+    """Set the range of the pictures, and show each corrector some clean ones. Return two."""
     fitting, bounds = source.fitting, source.fitting.data.bounds
     if isinstance(bounds, dict):
         bounds = bounds[samples.key_at(source.site, fitting.data.example)]
@@ -116,42 +117,25 @@ def _fit_on_clean(source: Source) -> None:
     clean = torch.cat([batch[..., :height, :width] for batch in batches])
     for corrector in source.chain.all:
         corrector.fit(clean)
+    return batches[0][:2].clone()
 
 
-def _cut(batch: Examples, side: int) -> Examples:
-    pairs = random_patches(torch.cat([batch.damaged, batch.clean], 1), side).cpu()
-    damaged, clean = pairs.chunk(2, 1)
-    return Examples(damaged, clean, batch.errors)
+def _squares(
+    source: Source,
+    first: Sequence[Examples],
+    further: Iterator[Examples],
+    count: int,
+    clock: _Clock,
+) -> Examples:
+    """Return a random square of each of the `first` examples, and of `further` ones."""
 
+    def cut(batch: Examples) -> Examples:
+        pairs = torch.cat([batch.damaged, batch.clean], 1)
+        damaged, clean = random_patches(pairs, min(_KEPT_SIDE, *source.site.grid)).cpu().chunk(2, 1)
+        return Examples(damaged, clean, batch.errors)
 
-def _joined(batches: Sequence[Examples]) -> Examples:
+    missing = count - sum(len(batch.errors) for batch in first)
+    batches = [*map(cut, first), *clock.drawn(map(cut, further), missing, _EXAMPLES_SHARE)]
+    release_freed_memory()
     columns = zip(*((batch.damaged, batch.clean, batch.errors) for batch in batches), strict=True)
     return Examples(*map(torch.cat, columns))
-
-
-def _train_on_patches(
-    correctors: Sequence[Corrector], examples: Examples, work: Work, minutes: float | None
-) -> None:
-    trainer = CorrectorTrainer(
-        epochs=ceil(work.patches / len(examples.errors)),
-        minutes=minutes,
-        batch_size=_PATCHES_IN_A_STEP,
-        learning_rate=_PIXEL_RATE,
-    )
-    PatchLoop(trainer, correctors, examples).run()
-
-
-def _train_through_model(
-    source: Source, distance: StateDistance, work: Work, minutes: float | None
-) -> int:
-    data = source.fitting.data
-    inputs = data.example[:PICTURES_IN_A_STEP].to(*placement(source.chain))
-    distance.speed_up(inputs, source.pictures(inputs))
-    epochs = ceil(work.through_model / len(data.samples))
-    pool = samples.drawn(data.samples, max(PICTURES_IN_A_STEP, work.through_model // epochs))
-    trainer = CorrectorTrainer(
-        epochs=epochs, minutes=minutes, batch_size=PICTURES_IN_A_STEP, learning_rate=_STATE_RATE
-    )
-    loop = StateLoop(trainer, source, pool, distance)
-    loop.run()
-    return loop.taken * PICTURES_IN_A_STEP

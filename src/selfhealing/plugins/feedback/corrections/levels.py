@@ -37,7 +37,7 @@ class _Levels(Corrector):
 
     def forward(self, pictures: Tensor, errors: Tensor) -> Tensor:
         mean, coarse, detail = _parts(pictures)
-        detail_gain = (self.usual[0] / _deviation(detail)).clamp(1, _MOST_GAIN)
+        detail_gain = (self.usual[0] / _deviation(detail)).clamp(1.0, _MOST_GAIN)
         coarse_gain = (self.usual[1] / _deviation(coarse)).clamp(min=1).minimum(detail_gain)
         # The more a picture is stretched, the more room it needs on both sides of its mean.
         shift = (self.usual[2] - mean.mean(1, keepdim=True)) * (1 - 1 / detail_gain)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.correction import Corrector
 from selfhealing.api.options import Plugin
+from selfhealing.plugins.feedback.corrections.despeckle import median
 
 _HIDDEN = 64
 """The size of what is read from the errors."""
@@ -24,7 +25,7 @@ _UNIT = 4.0
 
 
 class Network(Plugin):
-    """Trained on patches: first to restore their pixels, and then the model's states on them."""
+    """Trained to restore the pixels of patches."""
 
     width: int = Field(default=32, ge=2, le=512)
     """Channels at half the resolution. A quarter has 1.5 times as many, and an eighth twice."""
@@ -72,7 +73,7 @@ class _Network(Corrector):
     def forward(self, pictures: Tensor, errors: Tensor) -> Tensor:
         with without_autocast(pictures.device):
             read = self.read(errors)
-            outliers = pictures - _median(pictures)
+            outliers = pictures - median(pictures)
             filtered = _filtered(pictures, outliers, self.gains(read)[..., None, None])
         height, width = pictures.shape[2:]
         inputs = _UNIT * torch.cat([filtered - 0.5, outliers], 1)
@@ -108,21 +109,3 @@ def _filtered(pictures: Tensor, outliers: Tensor, gains: Tensor) -> Tensor:
         result = torch.addcmul(result, band, in_colour[:, index, None])
         grey = torch.addcmul(grey, band.mean(1, keepdim=True), in_grey[:, index, None])
     return result + grey
-
-
-def _median(pictures: Tensor) -> Tensor:
-    """Return the median of each 3 × 3 neighbourhood, from those of its sorted columns."""
-    padded = functional.pad(pictures, [1] * 4, mode="replicate")
-    above, middle, below = padded[:, :, :-2], padded[:, :, 1:-1], padded[:, :, 2:]
-    lows, middles, highs = (
-        (column[..., :-2], column[..., 1:-1], column[..., 2:])
-        for column in _sorted(above, middle, below)
-    )
-    highest_low = lows[0].maximum(lows[1]).maximum(lows[2])
-    lowest_high = highs[0].minimum(highs[1]).minimum(highs[2])
-    return _sorted(highest_low, _sorted(*middles)[1], lowest_high)[1]
-
-
-def _sorted(first: Tensor, second: Tensor, third: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = first.minimum(second), first.maximum(second)
-    return low.minimum(third), low.maximum(high.minimum(third)), high.maximum(third)
