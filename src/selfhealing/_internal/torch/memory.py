@@ -2,12 +2,17 @@
 
 import ctypes
 import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _REFUSALS = ("MPS backend out of memory", "Invalid buffer size", "DefaultCPUAllocator:")
 """The allocators of MPS and of the CPU raise a plain RuntimeError, which has one of these."""
+_RELEASE_EVERY = 4
+"""Releasing takes some milliseconds, and so does mapping that memory again."""
+_Item = TypeVar("_Item")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -25,3 +30,11 @@ def release_freed_memory() -> None:
     """
     if _malloc_trim is not None:
         _malloc_trim(0)
+
+
+def releasing_memory(batches: Iterable[_Item]) -> Iterator[_Item]:
+    """Yield `batches`, and release freed memory after every few."""
+    for number, batch in enumerate(batches):
+        if number % _RELEASE_EVERY == 0:
+            release_freed_memory()
+        yield batch

@@ -48,6 +48,8 @@ _LEAST_SHARE = 0.25
 """For a costly model, the steps that run it take fewer samples, but at least this share."""
 _FEWEST_HELD = 1000
 """On fewer, chance alone takes most of the default allowance, and the dead band stays wide."""
+_HELD_FOR_CORRECTIONS = 400
+"""Corrections alone act on few clean pictures, so more would only take time and memory."""
 _MOST_CONTROLLED, _TRIALS = 0.2, 1.3
 """The share of the held-out samples that are run under control, and the number of whole trials
 that the one on disturbances and the one on faults that look clean come to."""
@@ -179,7 +181,9 @@ class Effort:
         tried = _share_of(min(tried, samples.MOST_COPIES * count // 2), share)
         return cls(
             training=training,
-            held=max(_FEWEST_HELD, int(share * MOST_HELD)),
+            held=max(_FEWEST_HELD, int(share * MOST_HELD))
+            if steers(fitting.settings)
+            else _HELD_FOR_CORRECTIONS,
             statistics=_share_of(min(count, _FOR_STATISTICS), share),
             detection=_share_of(min(count, detection), share),
             dead_band=min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training))),

@@ -87,7 +87,6 @@ def _train(
 ) -> None:
     """Fit any corrections, and then any steering, which so learns from what they leave."""
     law, has_steering = healed.law, steers(fitting.settings)
-    release_freed_memory()
     with fitting.stoppable():
         if isinstance(law, FeedbackLaw) and law.chain is not None:
             seconds = training_seconds_left(fitting, seconds_after) / (2 if has_steering else 1)
@@ -100,6 +99,7 @@ def _train(
     if fitting.interrupted:
         healed.add_to_summary(interrupted=True)
     law.requires_grad_(False).eval().zero_grad()
+    release_freed_memory()
 
 
 def _is_aligned(healed: ClosedLoop) -> bool:

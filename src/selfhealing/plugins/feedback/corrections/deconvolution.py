@@ -28,8 +28,6 @@ _MARGIN_STEPS, _SMOOTHNESS = (0.5, 0.1, 0.02), 0.004
 """μ in each step that estimates the margin, and in the filter itself."""
 _COLOUR_SMOOTHNESS = 0.05
 """μ for the colour, which has less detail and gets no estimate of its margin."""
-_SHARE = 0.75
-"""This share of the filter's change is made, since the ringing of all of it misleads a model."""
 
 
 class Deconvolution(Plugin):
@@ -72,7 +70,7 @@ class _Deconvolution(Corrector):
         coefficients = spectra.spectrum(colour)
         coefficients = coefficients * real[..., None] + _turned(coefficients) * imaginary[..., None]
         restored = (even + sign * odd)[:, None] + spectra.inverse(coefficients, grey)
-        return pictures + _SHARE * (restored[..., :height, :width] - pictures)
+        return restored[..., :height, :width]
 
 
 def _with_margin(pictures: Tensor) -> Tensor:

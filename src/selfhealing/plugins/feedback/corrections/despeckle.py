@@ -8,8 +8,9 @@ from selfhealing.api.options import Plugin
 
 _KEPT, _REPLACED = 0.08, 0.2
 """A value this near its neighbours' median is kept, and one this far from it is replaced whole."""
-_ROUNDS = 2
-"""The second removes outliers that lay so close together that they spoiled the first median."""
+_SPARSE = (3.2, 4.0)
+"""The filter sets in between these values of `_peakedness`. Noise on every pixel has less, and is
+left to the network, which does worse on what a median leaves of it."""
 
 
 class Despeckle(Plugin):
@@ -21,10 +22,23 @@ class Despeckle(Plugin):
 
 class _Despeckle(Corrector):
     def forward(self, pictures: Tensor, errors: Tensor) -> Tensor:
-        for _ in range(_ROUNDS):
-            gap = median(pictures) - pictures
-            pictures = pictures + gap * ((gap.abs() - _KEPT) / (_REPLACED - _KEPT)).clamp(0, 1)
-        return pictures
+        gap = median(pictures) - pictures
+        sparseness = _ramp(_peakedness(gap), *_SPARSE)
+        once = pictures + sparseness * gap * _ramp(gap.abs(), _KEPT, _REPLACED)
+        # Again, for outliers that lay so close together that they spoiled the first median.
+        gap = median(once) - once
+        return once + sparseness * gap * _ramp(gap.abs(), _KEPT, _REPLACED)
+
+
+def _peakedness(gap: Tensor) -> Tensor:
+    """Return each picture's root mean square gap over its geometric mean."""
+    sizes = gap.abs() + 0.01
+    log_sizes = sizes.log().mean((1, 2, 3), keepdim=True)
+    return sizes.square().mean((1, 2, 3), keepdim=True).sqrt() / log_sizes.exp()
+
+
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    return ((values - start) / (end - start)).clamp(0, 1)
 
 
 def median(pictures: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing._internal.torch.memory import releasing_memory
 from selfhealing.api.control import Site, input_grid
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
@@ -69,7 +70,8 @@ class Source:
         data = self.fitting.data.samples
         while True:
             shuffled = samples.drawn(data, len(data))
-            yield from map(self.examples, samples.to_learn_from(self.fitting, shuffled, size=BATCH))
+            batches = samples.to_learn_from(self.fitting, shuffled, size=BATCH)
+            yield from map(self.examples, releasing_memory(batches))
 
     def corrected(self, batch: Examples, indices: Iterable[int]) -> Examples:
         """Return `batch` after these corrections, each as its policy says."""

@@ -12,7 +12,7 @@ from time import monotonic
 
 import torch
 
-from selfhealing._internal.torch.memory import release_freed_memory
+from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source
 from selfhealing.plugins.feedback.corrections.policies import Scorer, train_policy
@@ -64,7 +64,8 @@ def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
             del squares
         started = monotonic()
         train_policy(chain.policies[index], corrector, examples, scorer)
-        for place, batch in enumerate(examples if index + 1 < len(chain.names) else ()):
+        is_last = index + 1 == len(chain.names)
+        for place, batch in enumerate(() if is_last else releasing_memory(examples)):
             examples[place] = source.corrected(batch, [index])
         trial_seconds += monotonic() - started
     return seen

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from selfhealing._internal.progress.display import track
+from selfhealing._internal.torch.memory import releasing_memory
 from selfhealing.api.correction import Corrector
 from selfhealing.plugins.feedback.corrections.examples import Examples, root, weighted
 from selfhealing.plugins.feedback.corrections.states import LastState, state_distance
@@ -70,7 +71,7 @@ def train_policy(
     policy: nn.Module, corrector: Corrector, examples: Sequence[Examples], scorer: Scorer
 ) -> None:
     """Between the three strengths, the distance is taken for a parabola."""
-    batches = enumerate(track(examples, "Trying a correction"))
+    batches = enumerate(releasing_memory(track(examples, "Trying a correction")))
     measured = [scorer.distances(number, batch, corrector) for number, batch in batches]
     errors, (none, half, whole) = torch.cat([b.errors for b in examples]), torch.cat(measured).T
     linear, square = 4 * half - 3 * none - whole + _PRICE, 2 * (none + whole) - 4 * half
