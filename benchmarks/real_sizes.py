@@ -37,6 +37,8 @@ from selfhealing.plugins.threats.common_corruptions import EXTRA, FAMILIES, Comm
 MODELS = {"ResNet-50": "microsoft/resnet-50", "ViT-B/16": "google/vit-base-patch16-224"}
 ROUNDS = {"ResNet-50": {5: 3, 3: 1, 1: 1}, "ViT-B/16": {5: 1, 3: 1, 1: 1}}
 """By severity, how many corruptions each photograph meets."""
+IN_BFLOAT16 = {"ResNet-50": False, "ViT-B/16": True}
+"""Whether the answers, with and without healing, are computed in bfloat16, which saves hours."""
 FITTED_ON, FOR_EXTRA_KINDS, BATCH = 2000, 400, 4
 A_TENTH, LEFT_OUT = 1000, 3000
 """The time of the shorter fits, in plain passes."""
@@ -90,7 +92,6 @@ class Study:
     def __init__(self, given):
         self.outside, self.folder = given.outside, given.models / "real-sizes"
         self.names = [name for name in MODELS if given.model in (None, name)]
-        self.bfloat16 = given.bfloat16
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def path(self, *words, suffix=".safetensors"):
@@ -147,8 +148,8 @@ class Study:
         return sh.load(path, model_of(name)), json.loads(figures.read_text())
 
     @torch.no_grad()
-    def answers(self, model, pictures, batch=BATCH):
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
+    def answers(self, name, model, pictures, batch=BATCH):
+        with torch.autocast("cpu", torch.bfloat16, enabled=IN_BFLOAT16[name]):
             return torch.cat(
                 [class_scores(model(x / 255)).argmax(1) for x in pictures.split(batch)]
             )
@@ -162,9 +163,9 @@ class Study:
 
             def answer(part=part, wanted=wanted):
                 model = model_of(name) if variant == "plain" else self.healed(name, variant)[0]
-                return self.answers(model, self.pictures(part)[wanted])
+                return self.answers(name, model, self.pictures(part)[wanted])
 
-            answers = self.kept(answer, name, variant, part, self.bfloat16, "answers")
+            answers = self.kept(answer, name, variant, part, IN_BFLOAT16[name], "answers")
             is_right = answers == self.photographs[1][rows][wanted]
             tables.append(pd.DataFrame({"kind": own_kinds[wanted], "right": is_right.numpy()}))
         return pd.concat(tables, ignore_index=True)
@@ -260,9 +261,9 @@ def baselines(study):
 
         def answer(options=options, batch=batch, count=count):
             model = defended(build("defence", options), deepcopy(model_of(name)), data, 0)
-            return study.answers(model, pictures[:count], batch)
+            return study.answers(name, model, pictures[:count], batch)
 
-        is_right = study.kept(answer, name, label, study.bfloat16, "answers") == labels[:count]
+        is_right = study.kept(answer, name, label, IN_BFLOAT16[name], "answers") == labels[:count]
         shares = plain[:count], is_right.numpy(), healed[:count]
         row(label, count, *(f"{100 * values.mean():.1f}" for values in shares))
 
@@ -278,7 +279,9 @@ def settings(study):
         cells = []
         for name in study.names:
             models = model_of(name), study.healed(name, "default")[0]
-            right, healed = ((study.answers(model, pictures) == labels).numpy() for model in models)
+            right, healed = (
+                (study.answers(name, model, pictures) == labels).numpy() for model in models
+            )
             cells.append(change(pd.DataFrame({"right": right, "healed": healed})))
         row(kind.replace("_", " "), *cells)
 
@@ -290,7 +293,6 @@ def main():
     options = parser(__doc__)
     options.add_argument("--outside", type=Path, required=True, help="the folder of others' data")
     options.add_argument("--model", choices=MODELS, help="measure this one alone")
-    options.add_argument("--bfloat16", action="store_true", help="run the models' passes in it")
     given = options.parse_args()
     for name in given.names or PARTS:
         PARTS[name.replace("-", "_")](Study(given))

@@ -86,7 +86,8 @@ def heal(
         disturbances: What feedback learns from: corruptions by name or table, or functions of a
             batch. The default, `"disturbances"`, is a random mixture that suits the input's shape.
         sites: `"input"` and submodules' names. By default feedback acts on the input and the first
-            normalisations, subspaces on the top-level blocks, and a threat's on every layer.
+            normalisations, or on a large picture alone. Subspaces act on the top-level blocks, and
+            a threat's controller on every layer.
         embedding: The model of states that is fitted at each site. Naming it or a controller, with
             no threat, gives the dissertation's method, whose defaults are `pca` and `riccati`.
             The default is `residual` with a threat, and `tucker` for subspaces of texts.

@@ -48,7 +48,7 @@ class Scorer:
         damaged, clean = batch.as_floats()
         proposed = corrector(damaged, batch.errors).clamp(0, 1)
         tried = damaged, (damaged + proposed) / 2, proposed
-        distances = _PICTURE_WEIGHT * _log_distances(tried, clean)
+        distances: Tensor = _PICTURE_WEIGHT * _log_distances(tried, clean)
         rows = (proposed - damaged).square().mean((1, 2, 3)).sqrt() > _LEAST_CHANGE
         if self._last_state is None or not rows.any():
             return distances

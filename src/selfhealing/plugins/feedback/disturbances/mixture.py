@@ -41,6 +41,8 @@ class Disturbances(Plugin):
 
     - Pictures, volumes and signals, as (samples, channels, ...): `noise`, `lowpass`, `kernel`,
       `tone`, `overlay`, `warp`, `network`, `sparsify`.
+    - Pictures also: `outliers`, `interference`, `smear`, `cells`, `rounding`, `marks`. A larger
+      picture meets coarser and stronger damage, up to a side of 256.
     - Signals also: `equaliser`, `background`, `distortion`, `echo`. A signal's damage is in
       proportion to its own peak, since one recording may be far louder than the next.
     - Rows of a table: `noise`, `gain`, `dropout`, `swap`.
