@@ -74,6 +74,7 @@ ROBUSTNESS = {
     ],
     "fashion-ranks": [*LEARNT, *SHORT_ATTACK, "sweep={'defences.0.embedding.rank'=[5, 50]}"],
     "figure-3-6": [*ON_NOISE, "sweep={'defences.0.embedding.rank'=[3]}"],
+    "photographs": [*LEARNT, "data=fashion-mnist", "defences.0.minutes=0.02"],
     "table-3-1": [*ON_NOISE, *SHORT_PMP, "defences.0.embedding.stages=1"],
     "table-3-1-trades": [*ON_NOISE, *SHORT_PMP, "defences.0.embedding.stages=1"],
     "table-3-2": [*ON_NOISE, *SHORT_PMP, "defences.0.embedding.stages=1"],

@@ -12,6 +12,7 @@ import selfhealing as sh
 from selfhealing._internal.registry.defences import defended
 from selfhealing._internal.registry.lookup import build
 from selfhealing.api.data import Samples, Splits
+from selfhealing.plugins.defences import memo
 from selfhealing.testing import problems, toys
 
 
@@ -81,6 +82,20 @@ def test_an_adapting_model_is_not_trusted_and_is_put_back(model, name, options, 
     result = sh.evaluate(module, toys.pictures().test.take(), threat="blur")
     assert code in [each.code for each in result.diagnostics if not each.trusted]
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
+
+
+def test_memo_is_one_step_on_the_entropy_of_the_mean_answer(monkeypatch):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 3)).eval()
+    x = torch.rand(2, 1, 8, 8)
+    monkeypatch.setattr(memo, "_random_crops", lambda one, _: torch.cat([one, one.flip(3)]))
+    expected = []
+    for one in x.split(1):
+        own = deepcopy(model)
+        mean = own(torch.cat([one, one.flip(3)])).softmax(1).mean(0)
+        torch.distributions.Categorical(mean).entropy().backward()
+        torch.optim.SGD(own.parameters(), 0.5).step()
+        expected.append(own(one))
+    torch.testing.assert_close(made(model, "memo", learning_rate=0.5)(x), torch.cat(expected))
 
 
 def test_fine_tuning_moves_every_weight_of_a_copy(model):

@@ -8,7 +8,7 @@ from skimage import data as photographs
 from torch.nn import functional
 
 from selfhealing._internal.registry.lookup import build
-from selfhealing.plugins.feedback.corrections import despeckle
+from selfhealing.plugins.feedback.corrections import deconvolution, despeckle
 from selfhealing.plugins.feedback.corrections.blurs import BlurEstimator
 from selfhealing.plugins.feedback.corrections.muon import Muon
 from selfhealing.plugins.feedback.disturbances.mixture import Disturbances
@@ -61,15 +61,14 @@ def test_deconvolution_undoes_much_of_an_unknown_blur(kernel, scene):
 
 
 @pytest.mark.parametrize("angle", [0, 30, 135, 180, 210, 315])
-def test_deconvolution_finds_which_way_a_streak_fades(angle, scene):
-    """The filter of the opposite direction would add to the error."""
+def test_deconvolution_finds_which_way_a_streak_fades(angle, scene, monkeypatch):
     offsets, kernel = np.arange(-20, 21) + 5.3, np.zeros((41, 41))  # centred on its mass
     kernel[20] = np.exp(-((offsets / 6.6) ** 2) / 2) * (offsets > 0)
-    damaged, clean = (
-        blurred(scene, ndimage.rotate(kernel, angle, reshape=False, order=1)),
-        middle(scene),
-    )
-    assert error(corrected("deconvolution", damaged), clean) < error(damaged, clean)
+    damaged = blurred(scene, ndimage.rotate(kernel, angle, reshape=False, order=1))
+    chosen, variation = corrected("deconvolution", damaged), deconvolution._variation
+    monkeypatch.setattr(deconvolution, "_variation", lambda grey: -variation(grey))
+    opposite = corrected("deconvolution", damaged)
+    assert error(chosen, middle(scene)) < 0.8 * error(opposite, middle(scene))
 
 
 def test_the_notch_removes_a_wave_and_spares_a_photograph(scene):

@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 import selfhealing as sh
+from selfhealing._internal.models.prepared import Preparation, Prepared
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError
 from selfhealing.api.fitting_data import FittingData
+from selfhealing.harness.inputs.batches import any_batches
 from selfhealing.plugins.feedback import effort
 from selfhealing.plugins.feedback import fit as feedback_fit
 
@@ -207,6 +209,12 @@ def test_corrections_are_refused_for_a_table():
     controller = {"name": "feedback", "corrections": ["levels"]}
     with pytest.raises(InputError, match="one input is a picture"):
         sh.heal(nn.Linear(4, 2), (torch.rand(40, 4), torch.arange(40) % 2), controller=controller)
+
+
+def test_bytes_are_pixels_for_a_published_image_model(model):
+    published = Prepared(model, Preparation(shape=(3, SIDE, SIDE)))
+    x = pictures(2)[0]
+    assert next(any_batches((255 * x).round().byte(), published))[0].equal(x)
 
 
 @pytest.mark.parametrize("exact", [[True, True], [True, False]])
