@@ -37,8 +37,6 @@ from selfhealing.plugins.threats.common_corruptions import EXTRA, FAMILIES, Comm
 MODELS = {"ResNet-50": "microsoft/resnet-50", "ViT-B/16": "google/vit-base-patch16-224"}
 ROUNDS = {"ResNet-50": {5: 3, 3: 1, 1: 1}, "ViT-B/16": {5: 1, 3: 1, 1: 1}}
 """By severity, how many corruptions each photograph meets."""
-IN_BFLOAT16 = {"ResNet-50": False, "ViT-B/16": True}
-"""Whether the answers, with and without healing, are computed in bfloat16, which saves hours."""
 FITTED_ON, FOR_EXTRA_KINDS, BATCH = 2000, 400, 4
 A_TENTH, LEFT_OUT = 1000, 3000
 """The time of the shorter fits, in plain passes."""
@@ -64,6 +62,11 @@ def read(files, side):
 
 def as_batch(pictures):
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous()
+
+
+@torch.no_grad()
+def answers_of(model, pictures, batch=BATCH):
+    return torch.cat([class_scores(model(x / 255)).argmax(1) for x in pictures.split(batch)])
 
 
 @torch.no_grad()
@@ -147,12 +150,21 @@ class Study:
             figures.write_text(json.dumps([*times, memory]))
         return sh.load(path, model_of(name)), json.loads(figures.read_text())
 
-    @torch.no_grad()
-    def answers(self, name, model, pictures, batch=BATCH):
-        with torch.autocast("cpu", torch.bfloat16, enabled=IN_BFLOAT16[name]):
-            return torch.cat(
-                [class_scores(model(x / 255)).argmax(1) for x in pictures.split(batch)]
-            )
+    def answers(self, name, variant, part, wanted):
+        """Return the answers on the `wanted` pictures of a part."""
+
+        def plain():
+            return answers_of(model_of(name), self.pictures(part))
+
+        def healed():
+            # A picture that is left alone gets the model's own answer, and needs no second pass.
+            model, pictures = self.healed(name, variant)[0], self.pictures(part)[wanted]
+            lines = (line for x in pictures.split(BATCH) for line in model.describe(x / 255))
+            changed = torch.tensor([line != "left alone" for line in lines])
+            return own.index_put((changed,), answers_of(model, pictures[changed]))
+
+        own = self.kept(plain, name, "plain", part, "answers")[wanted]
+        return own if variant == "plain" else self.kept(healed, name, variant, part, "answers")
 
     def right(self, name, variant, parts, kinds=None):
         """Return a table with each picture's kind, and whether the answer on it is right."""
@@ -160,12 +172,7 @@ class Study:
         for part in parts:
             rows, own_kinds = self.cases(part)
             wanted = np.isin(own_kinds, kinds or own_kinds)
-
-            def answer(part=part, wanted=wanted):
-                model = model_of(name) if variant == "plain" else self.healed(name, variant)[0]
-                return self.answers(name, model, self.pictures(part)[wanted])
-
-            answers = self.kept(answer, name, variant, part, IN_BFLOAT16[name], "answers")
+            answers = self.answers(name, variant, part, wanted)
             is_right = answers == self.photographs[1][rows][wanted]
             tables.append(pd.DataFrame({"kind": own_kinds[wanted], "right": is_right.numpy()}))
         return pd.concat(tables, ignore_index=True)
@@ -176,7 +183,7 @@ class Study:
         return plain.assign(healed=healed["right"])
 
 
-WITHOUT_CORRECTION = {"blur": ["despeckle", "notch", "levels", "network", "grain"]}
+WITHOUT_CORRECTION = {"blur": ["despeckle", "notch", "levels", "network"]}
 """Deconvolution knows discs and streaks without any training, so it is left out with the blurs."""
 
 
@@ -261,9 +268,9 @@ def baselines(study):
 
         def answer(options=options, batch=batch, count=count):
             model = defended(build("defence", options), deepcopy(model_of(name)), data, 0)
-            return study.answers(name, model, pictures[:count], batch)
+            return answers_of(model, pictures[:count], batch)
 
-        is_right = study.kept(answer, name, label, IN_BFLOAT16[name], "answers") == labels[:count]
+        is_right = study.kept(answer, name, label, "answers") == labels[:count]
         shares = plain[:count], is_right.numpy(), healed[:count]
         row(label, count, *(f"{100 * values.mean():.1f}" for values in shares))
 
@@ -279,9 +286,7 @@ def settings(study):
         cells = []
         for name in study.names:
             models = model_of(name), study.healed(name, "default")[0]
-            right, healed = (
-                (study.answers(name, model, pictures) == labels).numpy() for model in models
-            )
+            right, healed = ((answers_of(model, pictures) == labels).numpy() for model in models)
             cells.append(change(pd.DataFrame({"right": right, "healed": healed})))
         row(kind.replace("_", " "), *cells)
 

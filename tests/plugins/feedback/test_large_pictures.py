@@ -88,10 +88,7 @@ def mixed():
 
 def test_large_pictures_get_corrections_and_no_inner_site(healed):
     assert [site.name for site in healed.sites] == ["input"]
-    assert (
-        healed.describe()[-1]
-        == "corrections: despeckle, notch, deconvolution, levels, network, grain"
-    )
+    assert healed.describe()[-1] == "corrections: despeckle, notch, deconvolution, levels, network"
 
 
 @pytest.mark.parametrize(("damage", "correction"), [(faded, "levels"), (striped, "notch")])

@@ -40,7 +40,6 @@ def register_corrections() -> Iterator[Ref]:
     yield Ref(
         "network", f"{folder}.network:Network", "Learns to remove local damage, such as noise"
     )
-    yield Ref("grain", f"{folder}.grain:Grain", "Gives a restored picture some fine texture back")
 
 
 @hookimpl

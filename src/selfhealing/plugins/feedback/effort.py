@@ -24,8 +24,13 @@ from selfhealing.api.method import Fitting
 from selfhealing.api.scores import placement
 from selfhealing.api.tensors import values_per_sample
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.corrections.fit import BFLOAT16_PASS, PASSES_PER_TRIAL, Work
-from selfhealing.plugins.feedback.design import corrects, steers
+from selfhealing.plugins.feedback.corrections.fit import (
+    BFLOAT16_PASS,
+    PASSES_FOR_TUNING,
+    PASSES_PER_TRIAL,
+    Work,
+)
+from selfhealing.plugins.feedback.design import corrects, is_short, steers, watches_only_inputs
 from selfhealing.plugins.feedback.distillation import COSTLY, PASSES_PER_SAMPLE, affordable_samples
 from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.trainers.erm import STEP_PASSES
@@ -48,13 +53,11 @@ _LEAST_SHARE = 0.25
 """For a costly model, the steps that run it take fewer samples, but at least this share."""
 _FEWEST_HELD = 1000
 """On fewer, chance alone takes most of the default allowance, and the dead band stays wide."""
-_HELD_FOR_CORRECTIONS = 400
+_HELD_FOR_CORRECTIONS = 500
 """Corrections alone act on few clean pictures, so more would only take time and memory."""
 _MOST_CONTROLLED, _TRIALS = 0.2, 1.3
 """The share of the held-out samples that are run under control, and the number of whole trials
 that the one on disturbances and the one on faults that look clean come to."""
-_PASSES_FOR_CHECKS = 3000
-"""With time for fewer plain passes, the usual check on held-out samples would take too much."""
 _FEWEST = 100
 """However short the time is, no step takes fewer samples than this."""
 _SIDE_SHARE = 0.2
@@ -66,12 +69,12 @@ _BFLOAT16_SPEED = 1.8
 """A costly model trains about this many times faster in bfloat16."""
 _USUAL_VALUES, _PATCH_VALUES = 3 * 224**2, 3 * 48**2
 """The values in a usual photograph, and in a patch of one."""
-_FOR_POLICIES, _AFFORDABLE_FACTOR = (400, 900), 2
+_FOR_POLICIES, _AFFORDABLE_FACTOR = (300, 900), 2.4
 """The policies' photographs follow the samples that the model affords, within these limits."""
-_EXAMPLES, _MOST_ROUNDS = 4000, 10
+_EXAMPLES, _MOST_ROUNDS = 3000, 10
 """Disturbed photographs to cut patches from, and the most that are made of each clean one. Larger
 ones are fewer, to bound time and memory."""
-_PATCHES_OF_EACH = 18
+_PATCHES_OF_EACH = 33
 """Without bfloat16 there are fewer of these, and fewer photographs for the policies."""
 _WITH_MINUTES = 10
 """The clock then ends the corrections' training, unless they have taken this many times as long."""
@@ -92,7 +95,7 @@ class Speeds:
     """A step of training, with its disturbance and its pass of the plain model."""
     sites: int
     watching: float
-    """Measuring the errors at every site, which takes no pass if all of them are inputs."""
+    """Measuring the errors that `detect` reads."""
     correcting: float
     """Applying the corrections that a usual damaged picture gets, which is half of all."""
 
@@ -136,7 +139,7 @@ class Speeds:
                 )
             if _affordable(fitting) < COSTLY and can_lower_precision(*placement(fitting.model)):
                 stepping /= _BFLOAT16_SPEED
-            watching = measuring if all(site.is_input for site in sites) else controlled
+            watching = measuring if watches_only_inputs(fitting.settings, sites) else controlled
             step_seconds = stepping + disturbance
             return cls(
                 plain,
@@ -187,7 +190,7 @@ class Effort:
             statistics=_share_of(min(count, _FOR_STATISTICS), share),
             detection=_share_of(min(count, detection), share),
             dead_band=min(_MOST_FOR_DEAD_BAND, max(detection, int(_DEAD_BAND_SHARE * training))),
-            tried=tried if steers(fitting.settings) else 2 * tried,
+            tried=tried,
             shifted=_share_of(shifted, share),
             refining=min(_MOST_REFINING, int(_REFINING_SHARE * training)) if shifted else 0,
             corrections=_corrections_work(fitting),
@@ -199,7 +202,7 @@ class Effort:
         most_training = max(_FEWEST, fitting.seconds_left() / speeds.step)
         effort = cls.usual(fitting, most_training if steers(fitting.settings) else inf)
         is_alone = not steers(fitting.settings) and not effort.shifted
-        if is_alone and fitting.seconds_left() < _PASSES_FOR_CHECKS * speeds.plain:
+        if is_alone and is_short(fitting):
             effort = replace(effort, scored=_FEWEST // 2)
         seconds = effort.seconds_before(speeds) + effort.seconds_after(speeds, held=0)
         allowed = (2 if effort.shifted else 1) * _SIDE_SHARE * fitting.seconds_left()
@@ -217,7 +220,7 @@ class Effort:
         return max(self.training, self.statistics, self.detection) + self.held
 
     def seconds_before(self, speeds: Speeds) -> float:
-        return self.statistics * speeds.watching
+        return self.statistics * max(speeds.watching, speeds.plain * (speeds.sites > 1))
 
     def seconds_after(self, speeds: Speeds, held: int) -> float:
         """Return the time of the steps after training, with `held` samples held out."""
@@ -279,7 +282,7 @@ def _corrections_seconds(fitting: Fitting, work: Work, speeds: Speeds) -> float:
     drawing = work.examples * 2 * (speeds.disturbance + speeds.measuring)
     patch = min(1, _PATCH_VALUES / values_per_sample(fitting.data.example))
     training = STEP_PASSES * speeds.correcting * patch * work.epochs * work.examples
-    scoring = work.for_policies * PASSES_PER_TRIAL * speeds.plain
+    scoring = work.for_policies * (PASSES_PER_TRIAL + PASSES_FOR_TUNING) * speeds.plain
     faster = BFLOAT16_PASS if can_lower_precision(*placement(fitting.model)) else 1
     return drawing + 4 * work.for_policies * speeds.correcting + faster * (training + scoring)
 

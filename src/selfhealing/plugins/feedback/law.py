@@ -11,6 +11,7 @@ or a signal itself, the gains act on its frequency bands and on a two-layer conv
 C starts at zero, so an unfitted controller changes nothing. No sample affects another.
 
 A picture may first pass the corrections of `corrections/chain.py`, which the same errors drive.
+Without steering, the inner sites then get the far simpler control of `recentring.py`.
 
 The control has a dead band. While a sample's errors at the model's inputs are like those of clean
 data, no site acts on it, and the model gives its own answer, bit for bit.
@@ -41,8 +42,9 @@ from selfhealing.api.correction import Corrected, Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.alignment import Alignment
-from selfhealing.plugins.feedback.corrections.chain import Chain
+from selfhealing.plugins.feedback.corrections.chain import Chain, Policy
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
+from selfhealing.plugins.feedback.recentring import recentred
 from selfhealing.plugins.feedback.statistics import (
     CleanStatistics,
     Measured,
@@ -69,10 +71,11 @@ class Feedback(Plugin):
     """Gains of the linear correction at each site, and channels of the input's convolution."""
     corrections: tuple[Annotated[Correction, Built("correction")], ...] | None = None
     """What may be done to a picture before the model sees it, in order. For pictures of at least
-    128 pixels a side, the default is all six of the built-in ones."""
+    128 pixels a side, the default is all five of the built-in ones."""
     steering: bool | None = None
     """Whether the learned map acts at the sites. The default leaves it out for such pictures, where
-    it adds little to the corrections, unless you give `sites` or options of its training."""
+    it adds little to the corrections, unless you give `sites` or options of its training. Without
+    it, the states at any inner sites are recentred."""
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
         return lambda projections: FeedbackLaw(projections, self)
@@ -101,7 +104,10 @@ class FeedbackLaw(DeadBandLaw, CorrectingLaw):
             for clean in (() if options.steering is False else projections)
         )
         self.chain = _chain(projections, options.corrections) if options.corrections else None
-        self.detector = Detector([len(clean.centre) for clean in projections])
+        is_recentred = self.chain is not None and not self.controls and len(projections) > 1
+        self.recentring = Policy(len(projections[0].centre)) if is_recentred else None
+        watched = projections[:1] if is_recentred else projections
+        self.detector = Detector([len(clean.centre) for clean in watched])
         inputs = [clean for clean in projections if clean.site.is_input]
         self.dead_band = DeadBand([len(clean.centre) for clean in inputs or projections[:1]])
         self.alignment: Alignment | None = None
@@ -160,6 +166,8 @@ class _Pass:
         """Whether any does."""
         self.aligned: Tensor | None = None
         """Which samples are taken for shifted ones, in the same shape. None if none is."""
+        self.recentring: Tensor | None = None
+        """Each sample's strength of recentring. None if all are 0."""
         self.idle = False
         """Whether no sample is controlled or aligned."""
         self._at_inputs: dict[int, Measured] = {}
@@ -168,10 +176,11 @@ class _Pass:
             self._apply_dead_band(torch.cat([*self.errors.values()], 1))
 
     def steer(self, index: int, state: Tensor) -> Tensor:
-        has_work = index == 0 or self.aligned is not None or len(self.law.controls) > 0
-        if (self.idle or not has_work) and not self.every_error:
+        if self.idle and not self.every_error:
             return state
         with without_autocast(state.device):
+            if index > 0 and self.law.recentring is not None:  # which takes no errors there
+                return self._aligned(index, self._recentred(index, state))
             values = self._values(index, state)
             state = state.to(torch.promote_types(state.dtype, values.dtype))
             measured = self._at_inputs.get(index) or self._measured(index, values)
@@ -184,9 +193,7 @@ class _Pass:
             steered = self._fed_back(index, values, measured) if self.feeds_back else state
             if self.controlled is not None and self.feeds_back:
                 steered = steered.where(self.controlled, state)
-            if self.aligned is not None and self.law.alignment is not None:
-                steered = self.law.alignment.maps[index](steered).where(self.aligned, steered)
-        return steered
+            return self._aligned(index, steered)
 
     def corrections(self, state: Tensor) -> Corrected:
         """Apply the corrections to the pictures at the input that lie outside the dead band."""
@@ -196,7 +203,22 @@ class _Pass:
         rows = pictures.new_ones(pictures.shape[0], dtype=torch.bool)
         rows = rows if self.controlled is None else self.controlled.flatten()
         with without_autocast(state.device):
-            return chain(pictures, self.errors[0], rows, self.law.picture_errors)  # type: ignore[no-any-return]
+            after, changes = chain(pictures, self.errors[0], rows, self.law.picture_errors)
+            strength = torch.zeros_like(changes[:, 0])
+            if self.law.recentring is not None:
+                strength = self.law.recentring.strength(self.errors[0]).where(rows, 0)
+        if self.law.recentring is not None and (torch.compiler.is_compiling() or strength.any()):
+            self.recentring = strength
+        return Corrected(pictures, after, chain.names, changes, strength)
+
+    def _recentred(self, index: int, state: Tensor) -> Tensor:
+        clean: Any = self.law.projections[index]
+        return state if self.recentring is None else recentred(state, clean, self.recentring)
+
+    def _aligned(self, index: int, state: Tensor) -> Tensor:
+        if self.aligned is None or self.law.alignment is None:
+            return state
+        return cast(Tensor, self.law.alignment.maps[index](state)).where(self.aligned, state)
 
     def _fed_back(self, index: int, state: Tensor, measured: Measured) -> Tensor:
         chain, steers = self.law.chain, len(self.law.controls) > 0

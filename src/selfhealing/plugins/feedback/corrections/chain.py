@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from selfhealing._internal.registry.lookup import name_of
-from selfhealing.api.correction import Corrected, Correction, Corrector
+from selfhealing.api.correction import Correction, Corrector
 
 _HIDDEN = 64
 _LEAST_STRENGTH = 0.15
@@ -36,6 +36,11 @@ class Policy(nn.Sequential):
         nn.init.zeros_(last.weight)
         nn.init.constant_(last.bias, -2.0)
         self.requires_grad_(False)
+
+    def strength(self, errors: Tensor) -> Tensor:
+        """Return the strength that is applied, as (batch,)."""
+        strength: Tensor = self(errors)[:, 0]
+        return strength.where(strength > _LEAST_STRENGTH, 0)
 
 
 class Chain(nn.Module):
@@ -69,8 +74,11 @@ class Chain(nn.Module):
 
     def forward(
         self, pictures: Tensor, errors: Tensor, rows: Tensor, measure: Measure
-    ) -> Corrected:
-        """Correct the pictures at which `rows` is true, a few at a time, which suits the caches."""
+    ) -> tuple[Tensor, Tensor]:
+        """Correct the pictures at which `rows` is true, a few at a time, which suits the caches.
+
+        Return them, and the size of each correction's change to each.
+        """
 
         def corrected(some: Tensor, _sizes: Tensor, their_errors: Tensor) -> Sequence[Tensor]:
             if torch.compiler.is_compiling() or not some.is_cpu:
@@ -82,10 +90,9 @@ class Chain(nn.Module):
 
         none = errors.new_zeros(errors.shape[0], len(self.names))
         after, sizes = on_rows(rows, corrected, (pictures, none), errors)
-        return Corrected(pictures, after, self.names, sizes)
+        return after, sizes
 
     def _in_turn(self, pictures: Tensor, errors: Tensor, measure: Measure) -> tuple[Tensor, Tensor]:
-        """Return the corrected pictures, and the size of each correction's change to each."""
         sizes = []
         for index in range(len(self.names)):
             before, is_last = pictures, index == len(self.names) - 1
@@ -97,14 +104,14 @@ class Chain(nn.Module):
         self, index: int, pictures: Tensor, errors: Tensor, measure: Measure | None
     ) -> tuple[Tensor, Tensor]:
         """Apply one correction as its policy says. Return the pictures, and measure them again."""
-        strength = self.policies[index](errors)[..., None, None]
+        strength = cast(Policy, self.policies[index]).strength(errors)[:, None, None, None]
 
         def corrected(some: Tensor, their_errors: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
             proposed = self.correctors[index](some, their_errors).clamp(0, 1)
             changed = some + share * (proposed - some)
             return changed, their_errors if measure is None else measure(changed)
 
-        acts = strength.flatten() > _LEAST_STRENGTH
+        acts = strength.flatten() > 0
         pictures, errors = on_rows(acts, corrected, (pictures, errors), strength)
         return pictures, errors
 

@@ -8,7 +8,7 @@ from selfhealing.api.options import Plugin
 
 _KEPT, _REPLACED = 0.08, 0.2
 """A value this near its neighbours' median is kept, and one this far from it is replaced whole."""
-_SPARSE = (3.2, 4.0)
+_SPARSE = (2.3, 2.9)
 """The filter sets in between these values of `_peakedness`. Noise on every pixel has less, and is
 left to the network, which does worse on what a median leaves of it."""
 
@@ -31,10 +31,16 @@ class _Despeckle(Corrector):
 
 
 def _peakedness(gap: Tensor) -> Tensor:
-    """Return each picture's root mean square gap over its geometric mean."""
-    sizes = gap.abs() + 0.01
-    log_sizes = sizes.log().mean((1, 2, 3), keepdim=True)
-    return sizes.square().mean((1, 2, 3), keepdim=True).sqrt() / log_sizes.exp()
+    """Return each picture's root mean square gap over its geometric mean.
+
+    Gaps of exactly 0 don't count, since dithering and coarse rounding make many without outliers.
+    """
+    sizes, counts = gap.abs() + 0.01, (gap.abs() > 1e-3).to(gap.dtype)
+    weights = counts / counts.sum((1, 2, 3), keepdim=True).clamp(min=1)
+    mean_square, mean_log = (
+        (weights * x).sum((1, 2, 3), keepdim=True) for x in (sizes**2, sizes.log())
+    )
+    return (mean_square + 1e-8).sqrt() / mean_log.exp()
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:

@@ -18,6 +18,8 @@ BATCH = 8
 """Pictures are disturbed this many at a time."""
 _CLEAN_SHARE = 0.12
 """This share stays clean, so that the corrections also learn to leave a picture alone."""
+_LEAST_CHANGE = 0.012
+"""A smaller root mean square change is taken to do nothing."""
 _COARSE, _COARSE_WEIGHT, _MEAN_WEIGHT = 8, 0.2, 0.1
 """Errors coarser than this many pixels count for less, and that of the mean for less still. They
 seldom mislead a model, and can't be told from the scene."""
@@ -31,6 +33,12 @@ class Examples:
     clean: Tensor
     errors: Tensor
     """Those of the whole damaged pictures."""
+
+    def __len__(self) -> int:
+        return len(self.errors)
+
+    def of(self, rows: Tensor | slice) -> "Examples":
+        return Examples(self.damaged[rows], self.clean[rows], self.errors[rows])
 
     def as_floats(self) -> tuple[Tensor, Tensor]:
         return self.damaged.to(self.errors) / 255, self.clean.to(self.errors) / 255
@@ -79,6 +87,11 @@ class Source:
         for index in indices:
             pictures, errors = self.chain.by_policy(index, pictures, errors, self.measure)
         return Examples(_as_bytes(pictures), batch.clean, errors)
+
+
+def is_changed(before: Tensor, after: Tensor) -> Tensor:
+    """Return which pictures differ by enough to be worth a pass of the model."""
+    return (after - before).square().mean((1, 2, 3)).sqrt() > _LEAST_CHANGE
 
 
 def _as_bytes(pictures: Tensor) -> Tensor:

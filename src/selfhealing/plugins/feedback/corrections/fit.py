@@ -1,7 +1,7 @@
 """Fitting the corrections of a picture, one after another. It needs no labels.
 
-A correction with weights first learns to restore patches of what the earlier ones leave. Then each
-gets its policy, from a trial on the same disturbed pictures.
+A correction with weights first learns to restore what the earlier ones leave. Then each gets its
+policy, from a trial on the same disturbed pictures. Any recentring gets its own last.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,28 +9,45 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from math import ceil, inf
 from time import monotonic
+from typing import cast
 
 import torch
 
 from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
+from selfhealing.api.control import Site
+from selfhealing.api.correction import Corrector
+from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source
-from selfhealing.plugins.feedback.corrections.policies import Scorer, train_policy
-from selfhealing.plugins.feedback.corrections.states import LastState, last_block
-from selfhealing.plugins.feedback.corrections.training import random_patches, train_on_patches
+from selfhealing.plugins.feedback.corrections.chain import Policy
+from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source, is_changed
+from selfhealing.plugins.feedback.corrections.policies import Trials
+from selfhealing.plugins.feedback.corrections.response import Responder
+from selfhealing.plugins.feedback.corrections.training import (
+    random_patches,
+    train_on_patches,
+    tune_through_model,
+)
+from selfhealing.plugins.feedback.design import is_short
+from selfhealing.plugins.feedback.law import FeedbackLaw
 
-PASSES_PER_TRIAL, BFLOAT16_PASS = 10, 0.4
+PASSES_PER_TRIAL, BFLOAT16_PASS = 8, 0.4
 """Trying every correction on one picture takes about so many passes, each this long in bfloat16."""
 _KEPT_SIDE = 96
 """Of each example, a square of this side is kept to cut patches from."""
 _CLEAN_PICTURES = 96
 """Each corrector's own `fit` gets up to this many."""
-_FEWEST_BATCHES, _FEWEST_FOR_MODEL = 8, 200
-"""However short the time is, there are so many batches. Too few pictures would make the model's
-scores too noisy, and they are then left out."""
+_FEWEST_BATCHES = 8
+"""However short the time is, there are so many batches."""
 _TRIAL_SHARE, _DRAWING_SHARE, _EXAMPLES_SHARE = 0.4, 0.08, 0.2
 """With `minutes`, the shares of what is left for the model's scores, for drawing the pictures that
-they are taken on, and for drawing further ones to cut patches from."""
+they are taken on, and for drawing further ones to train on."""
+_PATCHES_SHARE, _TRIAL_MARGIN = 0.5, 1.3
+"""Of a correction's training time, the share for patches. Each trial that is still to come is given
+this many times the longest so far."""
+_FOR_TUNING = 1.3
+"""Tuning draws this many times the pictures of a trial. It leaves out unchanged ones."""
+PASSES_FOR_TUNING = 3.5
+"""What it takes for each picture of a trial."""
 
 
 @dataclass(frozen=True)
@@ -45,49 +62,57 @@ class Work:
     """Patches from each."""
 
 
-def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
-    """Fit the source's chain within `seconds`. Return the number of disturbed pictures it saw."""
-    chain, clock, stream = source.chain, _Clock(monotonic() + seconds), source.stream()
-    clean = _fit_on_clean(source)
-    scorer, count = _scorer(source, clean, work.for_policies, clock.left())
-    examples = clock.drawn(stream, count, _DRAWING_SHARE)
-    seen, trial_seconds = sum(len(batch.errors) for batch in examples), 0.0
+def fit_corrections(
+    fitting: Fitting, law: FeedbackLaw, sites: Sequence[Site], work: Work, seconds: float = inf
+) -> int:
+    """Fit the law's chain and any recentring within `seconds`.
+
+    Return the number of disturbed pictures that they saw.
+    """
+    chain = law.chain
+    assert chain is not None
+    source = Source(fitting, sites[0], chain, law.picture_errors)
+    clock, clean, stream = _Clock(monotonic() + seconds), _fit_on_clean(source), source.stream()
+    responder, count = None, work.for_policies
+    if not is_short(fitting):
+        responder = Responder(fitting, law, sites)
+        responder.speed_up(clean)
+        passes = PASSES_PER_TRIAL * (BFLOAT16_PASS if responder.in_bfloat16 else 1)
+        count = int(min(count, _TRIAL_SHARE * seconds / (passes * fitting.seconds_per_pass())))
+    examples = clock.drawn(stream, max(1, count), _DRAWING_SHARE)
+    started, seen = monotonic(), sum(map(len, examples))
+    trials = Trials(examples, responder)
+    longest_trial = monotonic() - started
     for index, corrector in enumerate(chain.all):
         release_freed_memory()
         if list(corrector.parameters()):
+            to_come = len(chain.names) - index + (law.recentring is not None)
+            own_clock = _Clock(clock.end - _TRIAL_MARGIN * to_come * longest_trial)
             further = (source.corrected(batch, range(index)) for batch in stream)
-            squares = _squares(source, examples, further, work.examples, clock)
-            seen = max(seen, len(squares.errors))
-            # The trials that are still to come take about as long as those so far.
-            minutes = None if seconds == inf else max(0.1, clock.left() - 1.5 * trial_seconds) / 60
+            squares = _squares(source, examples, further, work.examples, own_clock)
+            seen = max(seen, len(squares))
+            minutes = own_clock.minutes(1 if responder is None else _PATCHES_SHARE)
             train_on_patches(corrector, squares, work.epochs, minutes)
             del squares
+            if responder is not None:  # on new pictures, or the trial would flatter the correction
+                changed = (_changed_by(corrector, batch) for batch in further)
+                pictures = own_clock.drawn(changed, _FOR_TUNING * count, _EXAMPLES_SHARE)
+                tune_through_model(corrector, pictures, trials.model_loss, own_clock.minutes(1))
+                del pictures
         started = monotonic()
-        train_policy(chain.policies[index], corrector, examples, scorer)
-        is_last = index + 1 == len(chain.names)
-        for place, batch in enumerate(() if is_last else releasing_memory(examples)):
+        trials.train_correction(cast(Policy, chain.policies[index]), corrector)
+        is_needed = index + 1 < len(chain.names) or law.recentring is not None
+        for place, batch in enumerate(releasing_memory(examples) if is_needed else ()):
             examples[place] = source.corrected(batch, [index])
-        trial_seconds += monotonic() - started
+        longest_trial = max(longest_trial, monotonic() - started)
+    if law.recentring is not None:
+        trials.train_recentring(law.recentring)
     return seen
 
 
-def _scorer(source: Source, clean: torch.Tensor, count: int, seconds: float) -> tuple[Scorer, int]:
-    """Return what scores the corrections, and on how many pictures there is time to."""
-    fitting = source.fitting
-    per_picture = PASSES_PER_TRIAL * fitting.seconds_per_pass()
-    enough = min(count, _FEWEST_FOR_MODEL)
-    if _TRIAL_SHARE * seconds < enough * BFLOAT16_PASS * per_picture:
-        return Scorer(None), count
-    if (block := last_block(fitting)) is None:
-        return Scorer(None), count
-    last_state = LastState(fitting, source.site, block, source.chain)
-    last_state.speed_up(clean)
-    affordable = (
-        _TRIAL_SHARE * seconds / per_picture / (BFLOAT16_PASS if last_state.in_bfloat16 else 1)
-    )
-    if affordable < enough:
-        return Scorer(None), count
-    return Scorer(last_state), int(min(count, affordable))
+def _changed_by(corrector: Corrector, batch: Examples) -> Examples:
+    damaged = batch.as_floats()[0]
+    return batch.of(is_changed(damaged, corrector(damaged, batch.errors)))
 
 
 @dataclass(frozen=True)
@@ -97,7 +122,10 @@ class _Clock:
     def left(self) -> float:
         return max(0.1, self.end - monotonic())
 
-    def drawn(self, batches: Iterator[Examples], count: int, share: float) -> list[Examples]:
+    def minutes(self, share: float) -> float | None:
+        return None if self.end == inf else share * self.left() / 60
+
+    def drawn(self, batches: Iterator[Examples], count: float, share: float) -> list[Examples]:
         """Return batches with `count` examples, or those that `share` of the time left gives."""
         until = monotonic() + share * self.left()
         numbered = enumerate(islice(batches, max(0, ceil(count / BATCH))))
@@ -135,7 +163,7 @@ def _squares(
         damaged, clean = random_patches(pairs, min(_KEPT_SIDE, *source.site.grid)).cpu().chunk(2, 1)
         return Examples(damaged, clean, batch.errors)
 
-    missing = count - sum(len(batch.errors) for batch in first)
+    missing = count - sum(map(len, first))
     batches = [*map(cut, first), *clock.drawn(map(cut, further), missing, _EXAMPLES_SHARE)]
     release_freed_memory()
     columns = zip(*((batch.damaged, batch.clean, batch.errors) for batch in batches), strict=True)

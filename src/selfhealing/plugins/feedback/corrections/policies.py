@@ -1,8 +1,8 @@
-"""Training the policy that sets a correction's strength.
+"""Training the policy that sets the strength of a correction, or of recentring.
 
-A correction is tried on disturbed pictures, at half and at full strength. The policy then minimises
-the distance of the model's last state from that on the clean picture. So it learns what helps this
-model, which is often not what looks best. No gradient goes through the model.
+It is tried on disturbed pictures, at half and at full strength. The policy then minimises the
+distance of the model's response from that to the clean picture. So it learns what helps this model,
+which is often not what looks best. No gradient goes through the model.
 
 A distance of the pictures themselves has a small weight beside that, since it is far less noisy.
 It stands alone if there is no time to run the model.
@@ -11,77 +11,107 @@ It stands alone if there is no time to run the model.
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from selfhealing._internal.progress.display import track
 from selfhealing._internal.torch.memory import releasing_memory
 from selfhealing.api.correction import Corrector
-from selfhealing.plugins.feedback.corrections.examples import Examples, root, weighted
-from selfhealing.plugins.feedback.corrections.states import LastState, state_distance
+from selfhealing.plugins.feedback.corrections.chain import Policy
+from selfhealing.plugins.feedback.corrections.examples import Examples, is_changed, root, weighted
+from selfhealing.plugins.feedback.corrections.response import Responder, Response
 from selfhealing.plugins.feedback.detector import train_small_network
 
 _BATCH, _JITTER = 128, 0.3
 """Noise of this deviation on the errors keeps a policy from learning its few samples by heart."""
 _PICTURE_WEIGHT = 0.05
-"""The weight of the pictures' log distance, beside the states' distance."""
+"""The weight of the pictures' log distance, beside the model's loss."""
 _PRICE = 0.002
 """What a correction must take off the distance, to be worth its time."""
-_LEAST_CHANGE = 0.012
-"""The model isn't run for a smaller root mean square change, which is taken to do nothing."""
 _CELL, _DETAIL_WEIGHT = 8, 6.0
 """Detail is compared in squares of this side, and its squared error counts this many times. A
 sharpened edge helps even if it is a pixel off."""
 
 
-class Scorer:
-    """Scores corrections on a fixed list of examples, which the corrections change in turn."""
+class Trials:
+    """Trains policies on one list of examples, which the corrections change in turn."""
 
-    def __init__(self, last_state: LastState | None) -> None:
-        self._last_state = last_state
-        self._aims: dict[int, Tensor] = {}
-        self._known: dict[int, tuple[Tensor, Tensor]] = {}
-        """By batch, the errors at which the states' distances were measured, and those."""
+    def __init__(self, examples: Sequence[Examples], responder: Responder | None) -> None:
+        self._examples, self._responder = examples, responder
+        self._first_errors = torch.cat([batch.errors for batch in examples])
+        self._sizes = [len(batch) for batch in examples]
+        self._aims: list[Response] = []
+        self._losses = torch.zeros_like(self._first_errors[:, 0])
+        """The model's loss on each picture, as the policies so far leave it."""
+        if responder is None:
+            return
+        distances = []
+        for batch in releasing_memory(track(examples, "Seeing what damage does")):
+            damaged, clean = batch.as_floats()
+            self._aims.append(responder(clean))
+            distances.append(responder.distances(responder(damaged), self._aims[-1]))
+        self._units = torch.cat(distances).nanmean(0).clamp(min=1e-12)
+        self._losses = self._loss(torch.cat(distances))
 
-    def distances(self, number: int, batch: Examples, corrector: Corrector) -> Tensor:
-        """Return (batch, 3): the distance at the strengths 0, ½ and 1."""
-        damaged, clean = batch.as_floats()
-        proposed = corrector(damaged, batch.errors).clamp(0, 1)
-        tried = damaged, (damaged + proposed) / 2, proposed
-        distances: Tensor = _PICTURE_WEIGHT * _log_distances(tried, clean)
-        rows = (proposed - damaged).square().mean((1, 2, 3)).sqrt() > _LEAST_CHANGE
-        if self._last_state is None or not rows.any():
-            return distances
-        if number not in self._aims:
-            self._aims[number] = self._last_state(clean)
-            self._known[number] = (
-                torch.full_like(batch.errors, torch.nan),
-                clean.new_zeros(len(clean)),
-            )
-        aims, (errors, before) = self._aims[number], self._known[number]
-        if (stale := rows & (errors != batch.errors).any(1)).any():
-            before[stale] = state_distance(self._last_state(damaged[stale]), aims[stale])
-            errors[stale] = batch.errors[stale]
-        after = [state_distance(self._last_state(x[rows]), aims[rows]) for x in tried[1:]]
-        distances[rows] += torch.stack([before[rows], *after], 1).nan_to_num(1.0)
-        return distances
+    def train_correction(self, policy: Policy, corrector: Corrector) -> None:
+        of_pictures, of_model = [], self._losses[:, None].repeat(1, 3)
+        batches = releasing_memory(track(self._examples, "Trying a correction"))
+        for number, (batch, losses) in enumerate(
+            zip(batches, of_model.split(self._sizes), strict=True)
+        ):
+            damaged, clean = batch.as_floats()
+            proposed = corrector(damaged, batch.errors).clamp(0, 1)
+            tried = damaged, (damaged + proposed) / 2, proposed
+            of_pictures.append(_log_distances(tried, clean))
+            rows = is_changed(damaged, proposed)
+            if self._responder is not None and rows.any():
+                aim = self._aims[number].of(rows)
+                losses[rows, 1:] = torch.stack([self._tried(x[rows], aim) for x in tried[1:]], 1)
+        errors = torch.cat([batch.errors for batch in self._examples])
+        _train(policy, errors, of_model + _PICTURE_WEIGHT * torch.cat(of_pictures))
+        self._losses = _between(of_model, policy.strength(errors))
+
+    def train_recentring(self, policy: Policy) -> None:
+        """It reads the errors of the picture as it came, and acts on what the corrections left."""
+        if self._responder is None:
+            return
+        batches = releasing_memory(track(self._examples, "Trying to recentre the states"))
+        losses = [
+            torch.stack([self._tried(batch.as_floats()[0], aim, share) for share in (0.5, 1)], 1)
+            for batch, aim in zip(batches, self._aims, strict=True)
+        ]
+        _train(policy, self._first_errors, torch.cat([self._losses[:, None], torch.cat(losses)], 1))
+
+    def model_loss(self, corrected: Tensor, clean: Tensor) -> Tensor:
+        """Return the sum of both distances, each as a share of what usual damage makes it."""
+        assert self._responder is not None
+        with torch.no_grad():
+            aim = self._responder(clean)
+        return (self._responder.distances(self._responder(corrected), aim) / self._units).sum(1)
+
+    def _tried(self, pictures: Tensor, aim: Response, recentring: float = 0.0) -> Tensor:
+        assert self._responder is not None
+        return self._loss(self._responder.distances(self._responder(pictures, recentring), aim))
+
+    def _loss(self, distances: Tensor) -> Tensor:
+        """Map each distance to between 0 and 1, since a wrong answer is no worse for being far."""
+        return (distances / (distances + self._units)).nan_to_num(1.0).sum(1)
 
 
-def train_policy(
-    policy: nn.Module, corrector: Corrector, examples: Sequence[Examples], scorer: Scorer
-) -> None:
-    """Between the three strengths, the distance is taken for a parabola."""
-    batches = enumerate(releasing_memory(track(examples, "Trying a correction")))
-    measured = [scorer.distances(number, batch, corrector) for number, batch in batches]
-    errors, (none, half, whole) = torch.cat([b.errors for b in examples]), torch.cat(measured).T
-    linear, square = 4 * half - 3 * none - whole + _PRICE, 2 * (none + whole) - 4 * half
-
+def _train(policy: Policy, errors: Tensor, losses: Tensor) -> None:
     def loss() -> Tensor:
         rows = torch.randint(len(errors), (_BATCH,))
         strength: Tensor = policy(errors[rows] + _JITTER * torch.randn_like(errors[rows]))[:, 0]
-        return (strength * (linear[rows] + strength * square[rows])).mean()
+        return (_between(losses[rows], strength) + _PRICE * strength).mean()
 
     train_small_network(policy, loss)
+
+
+def _between(losses: Tensor, strength: Tensor) -> Tensor:
+    """Return the loss at each `strength`, on the parabola through those at 0, ½ and 1."""
+    none, half, whole = losses.unbind(1)
+    linear, square = 4 * half - 3 * none - whole, 2 * (none + whole) - 4 * half
+    return none + strength * (linear + strength * square)
 
 
 def _log_distances(tried: Sequence[Tensor], clean: Tensor) -> Tensor:

@@ -1,5 +1,10 @@
-"""Training a correction that has weights, to restore the pixels of patches."""
+"""Training a correction that has weights.
 
+It first learns to restore the pixels of many patches, which is cheap. A few whole pictures then
+tune it through the model, to which a restored picture may look stranger than a damaged one.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,18 +18,38 @@ from selfhealing.plugins.feedback.corrections.muon import Muon
 from selfhealing.plugins.trainers.erm import ERM, LinearCycleLoop
 
 _PATCH, _PATCHES_IN_A_STEP, _RATE = 48, 16, 0.003
+_PICTURES_IN_A_STEP, _TUNING_RATE = 2, 0.0012
+_PIXEL_WEIGHT = 6.0
+"""The weight of the pixels' distance in tuning, where usual damage costs the model 2."""
+
+ModelLoss = Callable[[Tensor, Tensor], Tensor]
+"""Maps corrected and clean pictures to how far the model's responses to them lie apart."""
 
 
 def train_on_patches(
     corrector: Corrector, examples: Examples, epochs: int, minutes: float | None
 ) -> None:
-    trainer = _Trainer(epochs=epochs, minutes=minutes, batch_size=_PATCHES_IN_A_STEP)
+    trainer = _Trainer(
+        epochs=epochs, minutes=minutes, batch_size=_PATCHES_IN_A_STEP, learning_rate=_RATE
+    )
     PatchLoop(trainer, corrector, examples).run()
+
+
+def tune_through_model(
+    corrector: Corrector, examples: Sequence[Examples], loss: ModelLoss, minutes: float | None
+) -> None:
+    trainer = _Trainer(
+        epochs=1, minutes=minutes, batch_size=_PICTURES_IN_A_STEP, learning_rate=_TUNING_RATE
+    )
+    pictures = [batch.of(slice(row, row + 1)) for batch in examples for row in range(len(batch))]
+    if len(pictures) >= _PICTURES_IN_A_STEP:
+        TuningLoop(trainer, corrector, pictures, loss).run()
 
 
 class _Trainer(ERM):
     def optimiser_of(self, model: nn.Module) -> torch.optim.Optimizer:
-        return Muon(model.parameters(), _RATE)
+        assert self.learning_rate is not None
+        return Muon(model.parameters(), self.learning_rate)
 
 
 class PatchLoop(LinearCycleLoop):
@@ -43,6 +68,32 @@ class PatchLoop(LinearCycleLoop):
         with in_bfloat16(x.device, can_lower_precision(*self.placement)):
             corrected = self.model(damaged, self.examples.errors[y])
         return pixel_distance(corrected, clean)
+
+    def identity(self) -> tuple[Any, Any]:
+        return (self.trainer, self.data.train), None
+
+
+class TuningLoop(LinearCycleLoop):
+    """Each picture passes the model alone, since they may differ in size."""
+
+    label = "Tuning the restoration to the model"
+
+    def __init__(
+        self, trainer: ERM, corrector: Corrector, pictures: Sequence[Examples], loss: ModelLoss
+    ) -> None:
+        self.pictures, self.model_loss = pictures, loss
+        errors = torch.cat([picture.errors for picture in pictures]).cpu()
+        samples = Samples.of(errors, torch.arange(len(pictures)))
+        super().__init__(trainer, corrector, Splits(samples, samples, ()))
+
+    def batch_loss(self, x: Any, y: Tensor) -> Tensor:
+        return torch.stack([self._loss(self.pictures[row]) for row in y.tolist()]).mean()
+
+    def _loss(self, picture: Examples) -> Tensor:
+        damaged, clean = picture.as_floats()
+        corrected = self.model(damaged, picture.errors).clamp(0, 1)
+        of_pixels = _PIXEL_WEIGHT * pixel_distance(corrected, clean)
+        return self.model_loss(corrected, clean).mean() + of_pixels
 
     def identity(self) -> tuple[Any, Any]:
         return (self.trainer, self.data.train), None
