@@ -86,8 +86,9 @@ def mixed():
     return torch.cat([clean[:1], faded(clean[1:2]), striped(clean[2:3]), defocused(clean[3:])])
 
 
-def test_large_pictures_get_corrections_and_no_inner_site(healed):
-    assert [site.name for site in healed.sites] == ["input"]
+def test_large_pictures_get_corrections_and_no_learned_map(healed):
+    assert [site.name for site in healed.sites] == ["input", "edges"]
+    assert not healed.law.controls
     assert healed.describe()[-1] == "corrections: despeckle, notch, deconvolution, levels, network"
 
 
@@ -107,10 +108,10 @@ def test_most_clean_pictures_get_the_models_own_answer(healed, model):
     assert healed(x)[alone].equal(model(x)[alone])
 
 
-def test_the_model_sees_what_corrected_shows_whatever_the_batch(healed, model, mixed):
+def test_the_model_sees_what_corrected_shows_whatever_the_batch(healed, mixed):
     corrected = healed.corrected(mixed)
     assert corrected.before.equal(mixed)
-    torch.testing.assert_close(model(corrected.after), healed(mixed))
+    torch.testing.assert_close(healed.states(mixed)[0], corrected.after.flatten(2).mT)
     alone = torch.cat([healed.corrected(one).after for one in mixed.split(1)])
     torch.testing.assert_close(alone, corrected.after, atol=1e-3, rtol=0)
 
@@ -131,6 +132,7 @@ def test_it_saves_loads_and_detects(healed, model, mixed, tmp_path):
     assert loaded.detect(mixed)[1:].le(0.05).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*size")
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_it_exports(suffix, healed, mixed, tmp_path):
@@ -166,7 +168,10 @@ def test_a_report_shows_the_pictures_that_recovered(healed, model, command, tmp_
     assert "failures that were tried" in (tmp_path / "out/report.html").read_text()
     stored = load_file(tmp_path / "out/recovered.safetensors")
     assert model(stored["1/before"]).argmax(1).ne(stored["1/labels"]).all()
-    assert model(stored["1/after"]).argmax(1).eq(stored["1/labels"]).all()
+    assert healed(stored["1/before"]).argmax(1).eq(stored["1/labels"]).all()
+    torch.testing.assert_close(
+        healed.corrected(stored["1/before"]).after, stored["1/after"], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,9 +190,9 @@ def test_a_design_that_cannot_work_is_refused(controller, message, model):
 def test_training_the_steering_leaves_the_corrections_as_they_were(cnn, digits, monkeypatch):
     fitted, fit = {}, feedback_fit.fit_corrections
 
-    def remembered(source, *arguments):
-        seen = fit(source, *arguments)
-        fitted.update(copy.deepcopy(source.chain.state_dict()))
+    def remembered(fitting, law, *arguments):
+        seen = fit(fitting, law, *arguments)
+        fitted.update(copy.deepcopy(law.chain.state_dict()))
         return seen
 
     monkeypatch.setattr(feedback_fit, "fit_corrections", remembered)
