@@ -44,15 +44,9 @@ class Corrected:
     names: Sequence[str]
     changes: Tensor
     """(batch, names): each correction's root mean square change, which is 0 if it didn't act."""
-    recentring: Tensor
-    """(batch,): how strongly the model's inner states are then recentred, from 0 to 1."""
 
     def acted(self, row: int) -> str:
-        """Name the corrections that changed one picture, in order, each with its change.
-
-        Any recentring comes last, with its strength.
-        """
+        """Name the corrections that changed one picture, in order, each with its change."""
         changes = zip(self.names, self.changes[row].tolist(), strict=True)
         acted = [f"{name} {change:.1%}" for name, change in changes if change > 0]
-        acted += [f"recentring {self.recentring[row]:.0%}"] * bool(self.recentring[row])
         return ", ".join(acted) or "left alone"

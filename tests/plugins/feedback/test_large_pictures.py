@@ -86,8 +86,8 @@ def mixed():
     return torch.cat([clean[:1], faded(clean[1:2]), striped(clean[2:3]), defocused(clean[3:])])
 
 
-def test_large_pictures_get_corrections_and_no_learned_map(healed):
-    assert [site.name for site in healed.sites] == ["input", "edges"]
+def test_large_pictures_get_corrections_and_no_inner_site(healed):
+    assert [site.name for site in healed.sites] == ["input"]
     assert not healed.law.controls
     assert healed.describe()[-1] == "corrections: despeckle, notch, deconvolution, levels, network"
 
@@ -108,10 +108,10 @@ def test_most_clean_pictures_get_the_models_own_answer(healed, model):
     assert healed(x)[alone].equal(model(x)[alone])
 
 
-def test_the_model_sees_what_corrected_shows_whatever_the_batch(healed, mixed):
+def test_the_model_sees_what_corrected_shows_whatever_the_batch(healed, model, mixed):
     corrected = healed.corrected(mixed)
     assert corrected.before.equal(mixed)
-    torch.testing.assert_close(healed.states(mixed)[0], corrected.after.flatten(2).mT)
+    torch.testing.assert_close(model(corrected.after), healed(mixed))
     alone = torch.cat([healed.corrected(one).after for one in mixed.split(1)])
     torch.testing.assert_close(alone, corrected.after, atol=1e-3, rtol=0)
 
@@ -190,9 +190,9 @@ def test_a_design_that_cannot_work_is_refused(controller, message, model):
 def test_training_the_steering_leaves_the_corrections_as_they_were(cnn, digits, monkeypatch):
     fitted, fit = {}, feedback_fit.fit_corrections
 
-    def remembered(fitting, law, *arguments):
-        seen = fit(fitting, law, *arguments)
-        fitted.update(copy.deepcopy(law.chain.state_dict()))
+    def remembered(source, *arguments):
+        seen = fit(source, *arguments)
+        fitted.update(copy.deepcopy(source.chain.state_dict()))
         return seen
 
     monkeypatch.setattr(feedback_fit, "fit_corrections", remembered)

@@ -23,7 +23,7 @@ def joined(parts: Sequence[Any]) -> Any:
 
 def batch_size_for(inputs: AnyTensors) -> int:
     """Return a batch size that keeps the device busy, and is smaller for large inputs."""
-    most_samples, most_values = (128, 2**21) if inputs.device.type == "cpu" else (512, 2**24)
+    most_samples, most_values = (128, 2**20) if inputs.device.type == "cpu" else (512, 2**24)
     return max(4, min(most_samples, most_values // values_per_sample(inputs)))
 
 

@@ -64,8 +64,7 @@ def sections(runs: Sequence[StoredRun]) -> list[Section]:
     if recovered := [figure for run in runs for figure in _recoveries(run, len(runs) > 1)]:
         text = (
             "Pictures that the undefended model gets wrong and the healed one right, with each "
-            "answer above. Below are the corrections that acted, with how far each moved a pixel, "
-            "and the strength of any recentring of the model's inner states."
+            "answer above. Below are the corrections that acted, with how far each moved a pixel."
         )
         found.append(Section("Corrections", text, pictures=recovered))
     if galleries := [each for run in runs for each in _galleries(run, len(runs) > 1)]:

@@ -41,7 +41,6 @@ def recoveries(model: nn.Module, undefended: Result) -> dict[str, Tensor]:
         "before": corrected.before,
         "after": corrected.after,
         "changes": corrected.changes,
-        "recentring": corrected.recentring,
         "answers": answers[shown],
         "labels": labels[shown],
         "counts": torch.tensor([len(right), len(rows)]),
@@ -52,9 +51,7 @@ def recovery_figure(
     stored: Mapping[str, Tensor], classes: Sequence[str], corrections: Sequence[str]
 ) -> Figure:
     """Draw a column for each picture: as it came, and as the model saw it."""
-    corrected = Corrected(
-        stored["before"], stored["after"], corrections, stored["changes"], stored["recentring"]
-    )
+    corrected = Corrected(stored["before"], stored["after"], corrections, stored["changes"])
     count = len(corrected.before)
     figure = Figure(figsize=(0.4 + 1.7 * count, 4.6), layout="constrained")
     above, below = figure.subplots(2, count, squeeze=False)

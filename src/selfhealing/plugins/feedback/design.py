@@ -1,11 +1,9 @@
 """Which parts of feedback a model gets, by its input's size and by what the user asked for.
 
 Small pictures, signals and tables are steered at the input and inside the model. A picture of at
-least 128 pixels a side is corrected before the model sees it, and a few inner states are
-recentred. Such a model affords too few steps of training for a learned map inside it.
+least 128 pixels a side is corrected before the model sees it, and nothing else is done. Such a
+model affords too few steps of training for a learned map inside it.
 """
-
-from collections.abc import Sequence
 
 from selfhealing._internal.registry.lookup import build
 from selfhealing.api.control import INPUT, Site
@@ -14,7 +12,6 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback.distillation import Distillation
 from selfhealing.plugins.feedback.law import Feedback
-from selfhealing.plugins.feedback.recentring import recentred_sites
 from selfhealing.plugins.feedback.statistics import Statistics, is_picture
 
 _LEAST_LARGE_SIDE, _MOST_CHANNELS = 128, 4
@@ -23,7 +20,7 @@ _CORRECTIONS = ("despeckle", "notch", "deconvolution", "levels", "network")
 """Deconvolution needs a picture that is still a linear blur, so it comes before the levels."""
 _PASSES_FOR_MODEL = 3000
 """With time for fewer plain passes, the model is hardly run. The corrections' policies then go by
-the pixels, no state is recentred, and the check on held-out samples is a short one."""
+the pixels, and the check on held-out samples is a short one."""
 _OF_ANY_TRAINING = {"disturbances", "minutes"}
 """The trainer's options that the corrections follow too."""
 
@@ -50,23 +47,14 @@ def designed(fitting: Fitting, sites: list[Site]) -> list[Site]:
         "embedding": embedding.model_copy(update={"detail": detail}),
     }
     fitting.settings = settings.model_copy(update=parts)
-    if steering or settings.sites is not None or fitting.data.shifted is not None:
-        return sites
-    if is_short(fitting):
-        return sites[:1]
-    blocks = [site for site in fitting.block_sites() if not site.is_input]
-    return [sites[0], *fitting.at_any_size(recentred_sites(blocks))]
+    needs_inner_sites = steering or settings.sites is not None or fitting.data.shifted is not None
+    return sites if needs_inner_sites else sites[:1]
 
 
 def is_short(fitting: Fitting) -> bool:
     if not (minutes := fitting.settings.minutes):
         return False
     return 60 * minutes < _PASSES_FOR_MODEL * fitting.seconds_per_pass()
-
-
-def watches_only_inputs(settings: HealSettings, sites: Sequence[Site]) -> bool:
-    """Return whether `detect` can do without a pass of the model."""
-    return not steers(settings) or all(site.is_input for site in sites)
 
 
 def steers(settings: HealSettings) -> bool:

@@ -30,7 +30,7 @@ from selfhealing.plugins.feedback.corrections.fit import (
     PASSES_PER_TRIAL,
     Work,
 )
-from selfhealing.plugins.feedback.design import corrects, is_short, steers, watches_only_inputs
+from selfhealing.plugins.feedback.design import corrects, is_short, steers
 from selfhealing.plugins.feedback.distillation import COSTLY, PASSES_PER_SAMPLE, affordable_samples
 from selfhealing.plugins.feedback.law import FeedbackLaw
 from selfhealing.plugins.trainers.erm import STEP_PASSES
@@ -69,12 +69,12 @@ _BFLOAT16_SPEED = 1.8
 """A costly model trains about this many times faster in bfloat16."""
 _USUAL_VALUES, _PATCH_VALUES = 3 * 224**2, 3 * 48**2
 """The values in a usual photograph, and in a patch of one."""
-_FOR_POLICIES, _AFFORDABLE_FACTOR = (300, 900), 2.4
+_FOR_POLICIES, _AFFORDABLE_FACTOR = (300, 560), 2.4
 """The policies' photographs follow the samples that the model affords, within these limits."""
 _EXAMPLES, _MOST_ROUNDS = 3000, 10
 """Disturbed photographs to cut patches from, and the most that are made of each clean one. Larger
 ones are fewer, to bound time and memory."""
-_PATCHES_OF_EACH = 33
+_PATCHES_OF_EACH = 30
 """Without bfloat16 there are fewer of these, and fewer photographs for the policies."""
 _WITH_MINUTES = 10
 """The clock then ends the corrections' training, unless they have taken this many times as long."""
@@ -95,7 +95,7 @@ class Speeds:
     """A step of training, with its disturbance and its pass of the plain model."""
     sites: int
     watching: float
-    """Measuring the errors that `detect` reads."""
+    """Measuring the errors at every site, which takes no pass if all of them are inputs."""
     correcting: float
     """Applying the corrections that a usual damaged picture gets, which is half of all."""
 
@@ -139,7 +139,7 @@ class Speeds:
                 )
             if _affordable(fitting) < COSTLY and can_lower_precision(*placement(fitting.model)):
                 stepping /= _BFLOAT16_SPEED
-            watching = measuring if watches_only_inputs(fitting.settings, sites) else controlled
+            watching = measuring if all(site.is_input for site in sites) else controlled
             step_seconds = stepping + disturbance
             return cls(
                 plain,
@@ -220,7 +220,7 @@ class Effort:
         return max(self.training, self.statistics, self.detection) + self.held
 
     def seconds_before(self, speeds: Speeds) -> float:
-        return self.statistics * max(speeds.watching, speeds.plain * (speeds.sites > 1))
+        return self.statistics * speeds.watching
 
     def seconds_after(self, speeds: Speeds, held: int) -> float:
         """Return the time of the steps after training, with `held` samples held out."""

@@ -4,9 +4,8 @@ The gain is measured on disturbed held-out samples. If `max_drop` keeps less tha
 warns you and says what a larger one would give. If there is no gain, it returns a controller that
 does nothing.
 
-`detect` reads the errors at each site that is steered, or else at the input. It is calibrated on
-the held-out samples, so on clean inputs like those it is at most 0.05 for about 5% of them. That
-takes 40 distinct samples in all.
+`detect` reads the errors at every site. It is calibrated on the held-out samples, so on clean
+inputs like those it is at most 0.05 for about 5% of them. That takes 40 distinct samples in all.
 """
 
 import warnings
@@ -29,9 +28,10 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.adaptation import adapt
+from selfhealing.plugins.feedback.corrections.examples import Source
 from selfhealing.plugins.feedback.corrections.fit import fit_corrections
 from selfhealing.plugins.feedback.dead_band import BandFit, Edges, Trial
-from selfhealing.plugins.feedback.design import steers, watches_only_inputs
+from selfhealing.plugins.feedback.design import steers
 from selfhealing.plugins.feedback.effort import ALLOWANCE, Effort, Speeds, training_seconds_left
 from selfhealing.plugins.feedback.law import FeedbackLaw
 
@@ -90,7 +90,8 @@ def _train(
     with fitting.stoppable():
         if isinstance(law, FeedbackLaw) and law.chain is not None:
             seconds = training_seconds_left(fitting, seconds_after) / (2 if has_steering else 1)
-            seen = fit_corrections(fitting, law, healed.sites, effort.corrections, seconds)
+            source = Source(fitting, healed.sites[0], law.chain, law.picture_errors)
+            seen = fit_corrections(source, effort.corrections, seconds)
             law.chain.requires_grad_(False)  # since steering's high rate would ruin it
             healed.add_to_summary(samples_seen=seen)
         if has_steering:
@@ -162,7 +163,7 @@ def fit_detector(fitting: Fitting, healed: ClosedLoop, held: HeldOut, count: int
 
     def errors(batches: Iterable[Any]) -> Tensor:
         rollouts = (fitting.rollout(healed.sites, inputs) for inputs in batches)
-        if isinstance(law, DeadBandLaw) and watches_only_inputs(fitting.settings, healed.sites):
+        if isinstance(law, DeadBandLaw) and all(site.is_input for site in healed.sites):
             return torch.cat([law.first_errors(rollout) for rollout in rollouts])
         return torch.cat([law.with_errors(rollout)[1] for rollout in rollouts])
 

@@ -11,7 +11,6 @@ or a signal itself, the gains act on its frequency bands and on a two-layer conv
 C starts at zero, so an unfitted controller changes nothing. No sample affects another.
 
 A picture may first pass the corrections of `corrections/chain.py`, which the same errors drive.
-Without steering, the inner sites then get the far simpler control of `recentring.py`.
 
 The control has a dead band. While a sample's errors at the model's inputs are like those of clean
 data, no site acts on it, and the model gives its own answer, bit for bit.
@@ -42,9 +41,8 @@ from selfhealing.api.correction import Corrected, Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.alignment import Alignment
-from selfhealing.plugins.feedback.corrections.chain import Chain, Policy
+from selfhealing.plugins.feedback.corrections.chain import Chain
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
-from selfhealing.plugins.feedback.recentring import recentred
 from selfhealing.plugins.feedback.statistics import (
     CleanStatistics,
     Measured,
@@ -74,8 +72,7 @@ class Feedback(Plugin):
     128 pixels a side, the default is all five of the built-in ones."""
     steering: bool | None = None
     """Whether the learned map acts at the sites. The default leaves it out for such pictures, where
-    it adds little to the corrections, unless you give `sites` or options of its training. Without
-    it, the states at any inner sites are recentred."""
+    it adds little to the corrections, unless you give `sites` or options of its training."""
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
         return lambda projections: FeedbackLaw(projections, self)
@@ -104,10 +101,7 @@ class FeedbackLaw(DeadBandLaw, CorrectingLaw):
             for clean in (() if options.steering is False else projections)
         )
         self.chain = _chain(projections, options.corrections) if options.corrections else None
-        is_recentred = self.chain is not None and not self.controls and len(projections) > 1
-        self.recentring = Policy(len(projections[0].centre)) if is_recentred else None
-        watched = projections[:1] if is_recentred else projections
-        self.detector = Detector([len(clean.centre) for clean in watched])
+        self.detector = Detector([len(clean.centre) for clean in projections])
         inputs = [clean for clean in projections if clean.site.is_input]
         self.dead_band = DeadBand([len(clean.centre) for clean in inputs or projections[:1]])
         self.alignment: Alignment | None = None
@@ -166,8 +160,6 @@ class _Pass:
         """Whether any does."""
         self.aligned: Tensor | None = None
         """Which samples are taken for shifted ones, in the same shape. None if none is."""
-        self.recentring: Tensor | None = None
-        """Each sample's strength of recentring. None if all are 0."""
         self.idle = False
         """Whether no sample is controlled or aligned."""
         self._at_inputs: dict[int, Measured] = {}
@@ -176,11 +168,10 @@ class _Pass:
             self._apply_dead_band(torch.cat([*self.errors.values()], 1))
 
     def steer(self, index: int, state: Tensor) -> Tensor:
-        if self.idle and not self.every_error:
+        has_work = index == 0 or self.aligned is not None or len(self.law.controls) > 0
+        if (self.idle or not has_work) and not self.every_error:
             return state
         with without_autocast(state.device):
-            if index > 0 and self.law.recentring is not None:  # which takes no errors there
-                return self._aligned(index, self._recentred(index, state))
             values = self._values(index, state)
             state = state.to(torch.promote_types(state.dtype, values.dtype))
             measured = self._at_inputs.get(index) or self._measured(index, values)
@@ -204,16 +195,7 @@ class _Pass:
         rows = rows if self.controlled is None else self.controlled.flatten()
         with without_autocast(state.device):
             after, changes = chain(pictures, self.errors[0], rows, self.law.picture_errors)
-            strength = torch.zeros_like(changes[:, 0])
-            if self.law.recentring is not None:
-                strength = self.law.recentring.strength(self.errors[0]).where(rows, 0)
-        if self.law.recentring is not None and (torch.compiler.is_compiling() or strength.any()):
-            self.recentring = strength
-        return Corrected(pictures, after, chain.names, changes, strength)
-
-    def _recentred(self, index: int, state: Tensor) -> Tensor:
-        clean: Any = self.law.projections[index]
-        return state if self.recentring is None else recentred(state, clean, self.recentring)
+        return Corrected(pictures, after, chain.names, changes)
 
     def _aligned(self, index: int, state: Tensor) -> Tensor:
         if self.aligned is None or self.law.alignment is None:

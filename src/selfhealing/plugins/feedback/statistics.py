@@ -72,22 +72,14 @@ class CleanStatistics(nn.Module):
     whitening: Tensor
     filters: Tensor | None
     """The kernels of a long signal's spectrogram. A controller of format 1 has none."""
-    mean_spread: Tensor | None
-    """The deviation of each feature's mean among the samples, in `std`. Format 1 has none."""
 
     def __init__(
-        self,
-        site: Site,
-        scales: int,
-        filters: Tensor | None = None,
-        mean_spread: Tensor | None = None,
-        **tensors: Tensor,
+        self, site: Site, scales: int, filters: Tensor | None = None, **tensors: Tensor
     ) -> None:
         """With `scales`, the statistics are those of a picture's detail at so many scales."""
         super().__init__()
         self.site, self.scales = site, scales
         self.register_buffer("filters", filters)
-        self.register_buffer("mean_spread", mean_spread)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
@@ -208,7 +200,6 @@ class _Fit:
         learned = {
             "centre": rounded(centre, self._mean),
             "whitening": rounded(whitening, self._mean),
-            "mean_spread": rounded(variance[: len(self._mean)].clamp(min=0).sqrt(), self._mean),
         }
         return CleanStatistics(
             self._site, self._scales, self._filters, mean=self._mean, std=self._std, **learned

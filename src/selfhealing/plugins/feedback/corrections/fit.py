@@ -1,7 +1,7 @@
 """Fitting the corrections of a picture, one after another. It needs no labels.
 
 A correction with weights first learns to restore what the earlier ones leave. Then each gets its
-policy, from a trial on the same disturbed pictures. Any recentring gets its own last.
+policy, from a trial on the same disturbed pictures.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,9 @@ from typing import cast
 import torch
 
 from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
-from selfhealing.api.control import Site
-from selfhealing.api.correction import Corrector
-from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.chain import Policy
-from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source, is_changed
+from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source
 from selfhealing.plugins.feedback.corrections.policies import Trials
 from selfhealing.plugins.feedback.corrections.response import Responder
 from selfhealing.plugins.feedback.corrections.training import (
@@ -28,9 +25,8 @@ from selfhealing.plugins.feedback.corrections.training import (
     tune_through_model,
 )
 from selfhealing.plugins.feedback.design import is_short
-from selfhealing.plugins.feedback.law import FeedbackLaw
 
-PASSES_PER_TRIAL, BFLOAT16_PASS = 8, 0.4
+PASSES_PER_TRIAL, BFLOAT16_PASS = 7, 0.4
 """Trying every correction on one picture takes about so many passes, each this long in bfloat16."""
 _KEPT_SIDE = 96
 """Of each example, a square of this side is kept to cut patches from."""
@@ -44,9 +40,9 @@ they are taken on, and for drawing further ones to train on."""
 _PATCHES_SHARE, _TRIAL_MARGIN = 0.5, 1.3
 """Of a correction's training time, the share for patches. Each trial that is still to come is given
 this many times the longest so far."""
-_FOR_TUNING = 1.3
-"""Tuning draws this many times the pictures of a trial. It leaves out unchanged ones."""
-PASSES_FOR_TUNING = 3.5
+_FOR_TUNING = 1.2
+"""Tuning takes this many times the pictures of a trial."""
+PASSES_FOR_TUNING = 6
 """What it takes for each picture of a trial."""
 
 
@@ -62,20 +58,13 @@ class Work:
     """Patches from each."""
 
 
-def fit_corrections(
-    fitting: Fitting, law: FeedbackLaw, sites: Sequence[Site], work: Work, seconds: float = inf
-) -> int:
-    """Fit the law's chain and any recentring within `seconds`.
-
-    Return the number of disturbed pictures that they saw.
-    """
-    chain = law.chain
-    assert chain is not None
-    source = Source(fitting, sites[0], chain, law.picture_errors)
+def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
+    """Fit the chain within `seconds`, and return the number of disturbed pictures that it saw."""
+    fitting, chain = source.fitting, source.chain
     clock, clean, stream = _Clock(monotonic() + seconds), _fit_on_clean(source), source.stream()
     responder, count = None, work.for_policies
     if not is_short(fitting):
-        responder = Responder(fitting, law, sites)
+        responder = Responder(source)
         responder.speed_up(clean)
         passes = PASSES_PER_TRIAL * (BFLOAT16_PASS if responder.in_bfloat16 else 1)
         count = int(min(count, _TRIAL_SHARE * seconds / (passes * fitting.seconds_per_pass())))
@@ -86,7 +75,7 @@ def fit_corrections(
     for index, corrector in enumerate(chain.all):
         release_freed_memory()
         if list(corrector.parameters()):
-            to_come = len(chain.names) - index + (law.recentring is not None)
+            to_come = len(chain.names) - index
             own_clock = _Clock(clock.end - _TRIAL_MARGIN * to_come * longest_trial)
             further = (source.corrected(batch, range(index)) for batch in stream)
             squares = _squares(source, examples, further, work.examples, own_clock)
@@ -95,24 +84,16 @@ def fit_corrections(
             train_on_patches(corrector, squares, work.epochs, minutes)
             del squares
             if responder is not None:  # on new pictures, or the trial would flatter the correction
-                changed = (_changed_by(corrector, batch) for batch in further)
-                pictures = own_clock.drawn(changed, _FOR_TUNING * count, _EXAMPLES_SHARE)
+                pictures = own_clock.drawn(further, _FOR_TUNING * count, _EXAMPLES_SHARE)
                 tune_through_model(corrector, pictures, trials.model_loss, own_clock.minutes(1))
                 del pictures
         started = monotonic()
         trials.train_correction(cast(Policy, chain.policies[index]), corrector)
-        is_needed = index + 1 < len(chain.names) or law.recentring is not None
+        is_needed = index + 1 < len(chain.names)
         for place, batch in enumerate(releasing_memory(examples) if is_needed else ()):
             examples[place] = source.corrected(batch, [index])
         longest_trial = max(longest_trial, monotonic() - started)
-    if law.recentring is not None:
-        trials.train_recentring(law.recentring)
     return seen
-
-
-def _changed_by(corrector: Corrector, batch: Examples) -> Examples:
-    damaged = batch.as_floats()[0]
-    return batch.of(is_changed(damaged, corrector(damaged, batch.errors)))
 
 
 @dataclass(frozen=True)

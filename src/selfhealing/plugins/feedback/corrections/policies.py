@@ -1,4 +1,4 @@
-"""Training the policy that sets the strength of a correction, or of recentring.
+"""Training the policy that sets the strength of a correction.
 
 It is tried on disturbed pictures, at half and at full strength. The policy then minimises the
 distance of the model's response from that to the clean picture. So it learns what helps this model,
@@ -22,12 +22,17 @@ from selfhealing.plugins.feedback.corrections.examples import Examples, is_chang
 from selfhealing.plugins.feedback.corrections.response import Responder, Response
 from selfhealing.plugins.feedback.detector import train_small_network
 
-_BATCH, _JITTER = 128, 0.3
+_BATCH, _JITTER = 128, 0.8
 """Noise of this deviation on the errors keeps a policy from learning its few samples by heart."""
 _PICTURE_WEIGHT = 0.05
 """The weight of the pictures' log distance, beside the model's loss."""
 _PRICE = 0.002
 """What a correction must take off the distance, to be worth its time."""
+_MARGIN, _MARGIN_IF_TRAINED = 0.02, 0.06
+"""What it must take off the model's loss besides, since other pictures than the fit's gain less.
+A trained one needs more, since it has learned to suit the classes that it is tried on."""
+_TUNING_WEIGHTS = (1.0, 0.5, 3.0)
+"""Those of the last state, the scores and the maps, which lean least to the data's classes."""
 _CELL, _DETAIL_WEIGHT = 8, 6.0
 """Detail is compared in squares of this side, and its squared error counts this many times. A
 sharpened edge helps even if it is a pixel off."""
@@ -38,18 +43,18 @@ class Trials:
 
     def __init__(self, examples: Sequence[Examples], responder: Responder | None) -> None:
         self._examples, self._responder = examples, responder
-        self._first_errors = torch.cat([batch.errors for batch in examples])
         self._sizes = [len(batch) for batch in examples]
         self._aims: list[Response] = []
-        self._losses = torch.zeros_like(self._first_errors[:, 0])
+        self._losses = examples[0].errors.new_zeros(sum(self._sizes))
         """The model's loss on each picture, as the policies so far leave it."""
         if responder is None:
             return
         distances = []
         for batch in releasing_memory(track(examples, "Seeing what damage does")):
             damaged, clean = batch.as_floats()
-            self._aims.append(responder(clean))
-            distances.append(responder.distances(responder(damaged), self._aims[-1]))
+            aim = responder(clean)
+            distances.append(responder.distances(responder(damaged), aim))
+            self._aims.append(aim.without_maps())
         self._units = torch.cat(distances).nanmean(0).clamp(min=1e-12)
         self._losses = self._loss(torch.cat(distances))
 
@@ -68,41 +73,33 @@ class Trials:
                 aim = self._aims[number].of(rows)
                 losses[rows, 1:] = torch.stack([self._tried(x[rows], aim) for x in tried[1:]], 1)
         errors = torch.cat([batch.errors for batch in self._examples])
-        _train(policy, errors, of_model + _PICTURE_WEIGHT * torch.cat(of_pictures))
+        margin = _MARGIN_IF_TRAINED if list(corrector.parameters()) else _MARGIN
+        price = _PRICE + (0 if self._responder is None else margin)
+        _train(policy, errors, of_model + _PICTURE_WEIGHT * torch.cat(of_pictures), price)
         self._losses = _between(of_model, policy.strength(errors))
 
-    def train_recentring(self, policy: Policy) -> None:
-        """It reads the errors of the picture as it came, and acts on what the corrections left."""
-        if self._responder is None:
-            return
-        batches = releasing_memory(track(self._examples, "Trying to recentre the states"))
-        losses = [
-            torch.stack([self._tried(batch.as_floats()[0], aim, share) for share in (0.5, 1)], 1)
-            for batch, aim in zip(batches, self._aims, strict=True)
-        ]
-        _train(policy, self._first_errors, torch.cat([self._losses[:, None], torch.cat(losses)], 1))
-
     def model_loss(self, corrected: Tensor, clean: Tensor) -> Tensor:
-        """Return the sum of both distances, each as a share of what usual damage makes it."""
+        """Return a sum of the distances, each as a share of what usual damage makes it."""
         assert self._responder is not None
         with torch.no_grad():
             aim = self._responder(clean)
-        return (self._responder.distances(self._responder(corrected), aim) / self._units).sum(1)
+        shares = self._responder.distances(self._responder(corrected), aim) / self._units
+        return shares @ shares.new_tensor(_TUNING_WEIGHTS)
 
-    def _tried(self, pictures: Tensor, aim: Response, recentring: float = 0.0) -> Tensor:
+    def _tried(self, pictures: Tensor, aim: Response) -> Tensor:
         assert self._responder is not None
-        return self._loss(self._responder.distances(self._responder(pictures, recentring), aim))
+        return self._loss(self._responder.distances(self._responder(pictures), aim))
 
     def _loss(self, distances: Tensor) -> Tensor:
-        """Map each distance to between 0 and 1, since a wrong answer is no worse for being far."""
-        return (distances / (distances + self._units)).nan_to_num(1.0).sum(1)
+        """Map the first two to between 0 and 1, since a wrong answer is no worse for being far."""
+        return (distances / (distances + self._units))[:, :2].nan_to_num(1.0).sum(1)
 
 
-def _train(policy: Policy, errors: Tensor, losses: Tensor) -> None:
+def _train(policy: Policy, errors: Tensor, losses: Tensor, price: float) -> None:
     def loss() -> Tensor:
         rows = torch.randint(len(errors), (_BATCH,))
         strength: Tensor = policy(errors[rows] + _JITTER * torch.randn_like(errors[rows]))[:, 0]
-        return (_between(losses[rows], strength) + _PRICE * strength).mean()
+        return (_between(losses[rows], strength) + price * strength).mean()
 
     train_small_network(policy, loss)
 

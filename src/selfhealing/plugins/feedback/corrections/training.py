@@ -19,8 +19,8 @@ from selfhealing.plugins.trainers.erm import ERM, LinearCycleLoop
 
 _PATCH, _PATCHES_IN_A_STEP, _RATE = 48, 16, 0.003
 _PICTURES_IN_A_STEP, _TUNING_RATE = 2, 0.0012
-_PIXEL_WEIGHT = 6.0
-"""The weight of the pixels' distance in tuning, where usual damage costs the model 2."""
+_PIXEL_WEIGHT = 1.0
+"""The weight of the pixels' distance in tuning, where usual damage costs the model 4.5."""
 
 ModelLoss = Callable[[Tensor, Tensor], Tensor]
 """Maps corrected and clean pictures to how far the model's responses to them lie apart."""
