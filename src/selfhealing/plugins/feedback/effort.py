@@ -69,7 +69,7 @@ _BFLOAT16_SPEED = 1.8
 """A costly model trains about this many times faster in bfloat16."""
 _USUAL_VALUES, _PATCH_VALUES = 3 * 224**2, 3 * 48**2
 """The values in a usual photograph, and in a patch of one."""
-_FOR_POLICIES, _AFFORDABLE_FACTOR = (300, 560), 2.4
+_FOR_POLICIES, _AFFORDABLE_FACTOR = (300, 540), 2.4
 """The policies' photographs follow the samples that the model affords, within these limits."""
 _EXAMPLES, _MOST_ROUNDS = 3000, 10
 """Disturbed photographs to cut patches from, and the most that are made of each clean one. Larger

@@ -14,8 +14,8 @@ from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.chain import Chain
 
-BATCH = 8
-"""Pictures are disturbed this many at a time."""
+_BATCH = 8
+"""Pictures are disturbed up to this many at a time."""
 _CLEAN_SHARE = 0.12
 """This share stays clean, so that the corrections also learn to leave a picture alone."""
 _LEAST_CHANGE = 0.012
@@ -75,10 +75,10 @@ class Source:
 
     def stream(self) -> Iterator[Examples]:
         """Yield examples without end."""
-        data = self.fitting.data.samples
+        data, size = self.fitting.data.samples, min(_BATCH, samples.pass_size(self.fitting))
         while True:
             shuffled = samples.drawn(data, len(data))
-            batches = samples.to_learn_from(self.fitting, shuffled, size=BATCH)
+            batches = samples.to_learn_from(self.fitting, shuffled, size=size)
             yield from map(self.examples, releasing_memory(batches))
 
     def corrected(self, batch: Examples, indices: Iterable[int]) -> Examples:

@@ -6,8 +6,7 @@ policy, from a trial on the same disturbed pictures.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
-from math import ceil, inf
+from math import inf
 from time import monotonic
 from typing import cast
 
@@ -16,7 +15,7 @@ import torch
 from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.chain import Policy
-from selfhealing.plugins.feedback.corrections.examples import BATCH, Examples, Source
+from selfhealing.plugins.feedback.corrections.examples import Examples, Source
 from selfhealing.plugins.feedback.corrections.policies import Trials
 from selfhealing.plugins.feedback.corrections.response import Responder
 from selfhealing.plugins.feedback.corrections.training import (
@@ -32,8 +31,8 @@ _KEPT_SIDE = 96
 """Of each example, a square of this side is kept to cut patches from."""
 _CLEAN_PICTURES = 96
 """Each corrector's own `fit` gets up to this many."""
-_FEWEST_BATCHES = 8
-"""However short the time is, there are so many batches."""
+_FEWEST = 64
+"""However short the time is, there are so many examples."""
 _TRIAL_SHARE, _DRAWING_SHARE, _EXAMPLES_SHARE = 0.4, 0.08, 0.2
 """With `minutes`, the shares of what is left for the model's scores, for drawing the pictures that
 they are taken on, and for drawing further ones to train on."""
@@ -109,9 +108,12 @@ class _Clock:
     def drawn(self, batches: Iterator[Examples], count: float, share: float) -> list[Examples]:
         """Return batches with `count` examples, or those that `share` of the time left gives."""
         until = monotonic() + share * self.left()
-        numbered = enumerate(islice(batches, max(0, ceil(count / BATCH))))
-        timely = takewhile(lambda pair: pair[0] < _FEWEST_BATCHES or monotonic() < until, numbered)
-        return [batch for _, batch in timely]
+        found: list[Examples] = []
+        total = 0
+        while total < count and (total < _FEWEST or monotonic() < until):
+            found.append(next(batches))
+            total += len(found[-1])
+        return found
 
 
 def _fit_on_clean(source: Source) -> torch.Tensor:

@@ -28,7 +28,7 @@ _PICTURE_WEIGHT = 0.05
 """The weight of the pictures' log distance, beside the model's loss."""
 _PRICE = 0.002
 """What a correction must take off the distance, to be worth its time."""
-_MARGIN, _MARGIN_IF_TRAINED = 0.02, 0.06
+_MARGIN, _MARGIN_IF_TRAINED = 0.008, 0.06
 """What it must take off the model's loss besides, since other pictures than the fit's gain less.
 A trained one needs more, since it has learned to suit the classes that it is tried on."""
 _TUNING_WEIGHTS = (1.0, 0.5, 3.0)
