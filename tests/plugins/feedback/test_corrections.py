@@ -8,8 +8,9 @@ from skimage import data as photographs
 from torch.nn import functional
 
 from selfhealing._internal.registry.lookup import build
-from selfhealing.plugins.feedback.corrections import deconvolution, despeckle
+from selfhealing.plugins.feedback.corrections import deconvolution, despeckle, training
 from selfhealing.plugins.feedback.corrections.blurs import BlurEstimator
+from selfhealing.plugins.feedback.corrections.examples import Examples
 from selfhealing.plugins.feedback.corrections.muon import Muon
 from selfhealing.plugins.feedback.disturbances.mixture import Disturbances
 
@@ -76,7 +77,7 @@ def test_the_notch_removes_a_wave_and_spares_a_photograph(scene):
     clean = 0.2 + 0.6 * scene
     damaged = clean + 0.2 * torch.sin(0.9 * rows + 0.4 * columns)
     assert error(corrected("notch", damaged), clean) < 0.35 * error(damaged, clean)
-    assert error(corrected("notch", clean), clean) < 0.01
+    assert error(corrected("notch", clean), clean) == 0
 
 
 def test_levels_restores_contrast_and_leaves_a_usual_picture(scene):
@@ -88,6 +89,19 @@ def test_levels_restores_contrast_and_leaves_a_usual_picture(scene):
 
 def test_an_untrained_network_changes_nothing(scene):
     assert corrected("network", scene[..., :51, :77]).equal(scene[..., :51, :77])
+
+
+def test_training_prefers_the_examples_that_a_correction_can_repair(scene):
+    clean = (255 * scene[..., :64, :64]).byte().expand(12, -1, -1, -1)
+    damaged = clean.flip(3)  # which no filter undoes
+    damaged[:4] = clean[:4].where(torch.rand(4, 1, 64, 64) > 0.1, 255)
+    examples = Examples(damaged, clean, torch.arange(12.0)[:, None])
+    corrector = build("correction", "despeckle").corrector(3, 1)
+    weights = training.promise(corrector, examples)
+    assert weights[:4].min() > 10 * weights[4:].max() > 0
+    drawn = torch.cat([training.most_promising(corrector, examples).errors for _ in range(20)])
+    assert len(drawn) == 20 * 4
+    assert drawn.lt(4).float().mean() > 2 / 3
 
 
 def test_the_median_is_scipys():

@@ -20,14 +20,21 @@ def detail_statistics(pictures: Tensor, scales: int) -> Tensor:
     At each scale the grey values differ along four directions and across both axes, and the
     colour along both axes. The sizes lean to large, to typical and to small differences.
     """
-    rows, columns = (max(0, 2**scales - side) for side in pictures.shape[2:])
-    if rows or columns:
-        pictures = functional.pad(pictures, [0, columns, 0, rows], mode="replicate")
+    pictures = at_least(pictures, 2**scales, 2**scales)
     sizes = []
     for scale in range(scales):
         pictures = functional.avg_pool2d(pictures, 2) if scale else pictures
         sizes += [_sizes(differences) for differences in _differences(pictures)]
     return (torch.cat(sizes, 1) + _FLOOR).log()
+
+
+def at_least(pictures: Tensor, height: int, width: int) -> Tensor:
+    """Repeat the last row and column up to this size. A traced graph does that at any size."""
+    rows = torch.sym_max(0, height - pictures.shape[2])  # type: ignore[no-untyped-call]
+    columns = torch.sym_max(0, width - pictures.shape[3])  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling() or rows or columns:
+        return functional.pad(pictures, [0, columns, 0, rows], mode="replicate")
+    return pictures
 
 
 def _differences(pictures: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from selfhealing.api.correction import Corrector
 from selfhealing.api.options import Plugin
+from selfhealing.plugins.feedback.corrections.measures import ramp
 
 _KEPT, _REPLACED = 0.08, 0.2
 """A value this near its neighbours' median is kept, and one this far from it is replaced whole."""
@@ -23,11 +24,11 @@ class Despeckle(Plugin):
 class _Despeckle(Corrector):
     def forward(self, pictures: Tensor, errors: Tensor) -> Tensor:
         gap = median(pictures) - pictures
-        sparseness = _ramp(_peakedness(gap), *_SPARSE)
-        once = pictures + sparseness * gap * _ramp(gap.abs(), _KEPT, _REPLACED)
+        sparseness = ramp(_peakedness(gap), *_SPARSE)
+        once = pictures + sparseness * gap * ramp(gap.abs(), _KEPT, _REPLACED)
         # Again, for outliers that lay so close together that they spoiled the first median.
         gap = median(once) - once
-        return once + sparseness * gap * _ramp(gap.abs(), _KEPT, _REPLACED)
+        return once + sparseness * gap * ramp(gap.abs(), _KEPT, _REPLACED)
 
 
 def _peakedness(gap: Tensor) -> Tensor:
@@ -41,10 +42,6 @@ def _peakedness(gap: Tensor) -> Tensor:
         (weights * x).sum((1, 2, 3), keepdim=True) for x in (sizes**2, sizes.log())
     )
     return (mean_square + 1e-8).sqrt() / mean_log.exp()
-
-
-def _ramp(values: Tensor, start: float, end: float) -> Tensor:
-    return ((values - start) / (end - start)).clamp(0, 1)
 
 
 def median(pictures: Tensor) -> Tensor:

@@ -112,4 +112,4 @@ def root(mean_square: Tensor) -> Tensor:
 
 
 def pixel_distance(corrected: Tensor, clean: Tensor) -> Tensor:
-    return root(weighted(corrected - clean).square().mean(1)).mean()
+    return root(weighted(corrected - clean).square().mean(1))

@@ -13,19 +13,21 @@ from typing import cast
 import torch
 
 from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
+from selfhealing.api.correction import Corrector
 from selfhealing.plugins.feedback import samples
 from selfhealing.plugins.feedback.corrections.chain import Policy
 from selfhealing.plugins.feedback.corrections.examples import Examples, Source
 from selfhealing.plugins.feedback.corrections.policies import Trials
 from selfhealing.plugins.feedback.corrections.response import Responder
 from selfhealing.plugins.feedback.corrections.training import (
+    most_promising,
     random_patches,
     train_on_patches,
     tune_through_model,
 )
 from selfhealing.plugins.feedback.design import is_short
 
-PASSES_PER_TRIAL, BFLOAT16_PASS = 7, 0.4
+PASSES_PER_TRIAL, BFLOAT16_PASS = 6, 0.4
 """Trying every correction on one picture takes about so many passes, each this long in bfloat16."""
 _KEPT_SIDE = 96
 """Of each example, a square of this side is kept to cut patches from."""
@@ -39,9 +41,11 @@ they are taken on, and for drawing further ones to train on."""
 _PATCHES_SHARE, _TRIAL_MARGIN = 0.5, 1.3
 """Of a correction's training time, the share for patches. Each trial that is still to come is given
 this many times the longest so far."""
-_FOR_TUNING = 1.2
+_FIRST_EPOCHS, _FIRST_SHARE = 2, 0.2
+"""Every example is trained on alike for so long, or for this share of the time for patches."""
+_FOR_TUNING = 0.7
 """Tuning takes this many times the pictures of a trial."""
-PASSES_FOR_TUNING = 6
+PASSES_FOR_TUNING = 4
 """What it takes for each picture of a trial."""
 
 
@@ -79,11 +83,12 @@ def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
             further = (source.corrected(batch, range(index)) for batch in stream)
             squares = _squares(source, examples, further, work.examples, own_clock)
             seen = max(seen, len(squares))
-            minutes = own_clock.minutes(1 if responder is None else _PATCHES_SHARE)
-            train_on_patches(corrector, squares, work.epochs, minutes)
+            share = 1 if responder is None else _PATCHES_SHARE
+            _train_on_squares(corrector, squares, work.epochs, own_clock, share)
             del squares
             if responder is not None:  # on new pictures, or the trial would flatter the correction
-                pictures = own_clock.drawn(further, _FOR_TUNING * count, _EXAMPLES_SHARE)
+                promising = (most_promising(corrector, batch) for batch in further)
+                pictures = own_clock.drawn(promising, _FOR_TUNING * count, _EXAMPLES_SHARE)
                 tune_through_model(corrector, pictures, trials.model_loss, own_clock.minutes(1))
                 del pictures
         started = monotonic()
@@ -114,6 +119,16 @@ class _Clock:
             found.append(next(batches))
             total += len(found[-1])
         return found
+
+
+def _train_on_squares(
+    corrector: Corrector, squares: Examples, epochs: int, clock: _Clock, share: float
+) -> None:
+    """Train on all alike, and then by promise, in `share` of the time that is left."""
+    first, minutes = min(epochs, _FIRST_EPOCHS), clock.minutes(share * _FIRST_SHARE)
+    train_on_patches(corrector, squares, first, minutes, by_promise=False)
+    if epochs > first:
+        train_on_patches(corrector, squares, epochs - first, clock.minutes(share), by_promise=True)
 
 
 def _fit_on_clean(source: Source) -> torch.Tensor:

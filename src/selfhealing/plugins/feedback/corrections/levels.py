@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from selfhealing.api.correction import Corrector
 from selfhealing.api.options import Plugin
+from selfhealing.plugins.feedback.corrections.measures import deviation
 
 _CELL = 16
 """What is coarser than this many pixels counts as lighting or a veil, and the rest as detail."""
@@ -32,13 +33,13 @@ class _Levels(Corrector):
 
     def fit(self, clean: Tensor) -> None:
         _, coarse, detail = _parts(clean.float())
-        deviations = [_deviation(part).quantile(_USUAL) for part in (detail, coarse)]
+        deviations = [deviation(part).quantile(_USUAL) for part in (detail, coarse)]
         self.usual.copy_(torch.stack([*deviations, clean.float().mean()]))
 
     def forward(self, pictures: Tensor, errors: Tensor) -> Tensor:
         mean, coarse, detail = _parts(pictures)
-        detail_gain = (self.usual[0] / _deviation(detail)).clamp(1.0, _MOST_GAIN)
-        coarse_gain = (self.usual[1] / _deviation(coarse)).clamp(min=1).minimum(detail_gain)
+        detail_gain = (self.usual[0] / deviation(detail)).clamp(1.0, _MOST_GAIN)
+        coarse_gain = (self.usual[1] / deviation(coarse)).clamp(min=1).minimum(detail_gain)
         # The more a picture is stretched, the more room it needs on both sides of its mean.
         shift = (self.usual[2] - mean.mean(1, keepdim=True)) * (1 - 1 / detail_gain)
         return mean + shift + coarse_gain * coarse + detail_gain * detail
@@ -51,7 +52,3 @@ def _parts(pictures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     cells = functional.avg_pool2d(centred, _CELL, ceil_mode=True)
     coarse = functional.interpolate(cells, pictures.shape[2:], mode="bilinear")
     return mean, coarse, centred - coarse
-
-
-def _deviation(part: Tensor) -> Tensor:
-    return (part.square().mean((1, 2, 3), keepdim=True) + 1e-10).sqrt()

@@ -13,6 +13,7 @@ from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.correction import Corrector
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.corrections.despeckle import median
+from selfhealing.plugins.feedback.detail import at_least
 
 _HIDDEN = 64
 """The size of what is read from the errors."""
@@ -77,9 +78,8 @@ class _Network(Corrector):
             filtered = _filtered(pictures, outliers, self.gains(read)[..., None, None])
         height, width = pictures.shape[2:]
         inputs = _UNIT * torch.cat([filtered - 0.5, outliers], 1)
-        if height % _STRIDE or width % _STRIDE:
-            padding = [0, -width % _STRIDE, 0, -height % _STRIDE]
-            inputs = functional.pad(inputs, padding, mode="replicate")
+        rows, columns = (_STRIDE * ((side + _STRIDE - 1) // _STRIDE) for side in (height, width))
+        inputs = at_least(inputs, rows, columns)
         repairs = self._repairs(inputs.contiguous(memory_format=torch.channels_last), read)
         return filtered + repairs[..., :height, :width].to(pictures.dtype) / _UNIT
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 from selfhealing.api.correction import Corrector
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.corrections import spectra
+from selfhealing.plugins.feedback.corrections.measures import deviation, ramp
 
 _CELL = 8
 """The background is the mean log power over squares of this many frequencies a side."""
@@ -13,6 +14,9 @@ _PEAK = 12.0
 """A frequency is damped from about this many times its background's power."""
 _LOWEST_FREQUENCY = 0.03
 """Below this, a photograph's own spectrum is too steep to have a background."""
+_SETS_IN = (0.12, 0.18)
+"""The filter sets in between these deviations of the pattern, as shares of the picture's. A usual
+photograph's own edges and borders make peaks of half that, and damping those misleads a model."""
 
 
 class Notch(Plugin):
@@ -30,4 +34,7 @@ class _Notch(Corrector):
         background = functional.interpolate(cells, log_power.shape[2:], mode="bilinear")
         excess = (log_power - background).clamp(max=20).exp() / _PEAK
         excess = excess * (spectra.radial_frequency(pictures) > _LOWEST_FREQUENCY)
-        return spectra.inverse(coefficients * (1 + excess.square()).rsqrt()[..., None], pictures)
+        damped = coefficients * (1 + excess.square()).rsqrt()[..., None]
+        change = spectra.inverse(damped, pictures) - pictures
+        share = deviation(change) / deviation(pictures - pictures.mean((2, 3), keepdim=True))
+        return pictures + ramp(share, *_SETS_IN) * change

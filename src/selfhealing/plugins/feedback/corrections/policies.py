@@ -29,8 +29,8 @@ _PICTURE_WEIGHT = 0.05
 _PRICE = 0.002
 """What a correction must take off the distance, to be worth its time."""
 _MARGIN, _MARGIN_IF_TRAINED = 0.008, 0.06
-"""What it must take off the model's loss besides, since other pictures than the fit's gain less.
-A trained one needs more, since it has learned to suit the classes that it is tried on."""
+"""What a change must take off the model's loss besides, since other pictures than the fit's gain
+less. A trained one needs more, since it has learned to suit the classes that it is tried on."""
 _TUNING_WEIGHTS = (1.0, 0.5, 3.0)
 """Those of the last state, the scores and the maps, which lean least to the data's classes."""
 _CELL, _DETAIL_WEIGHT = 8, 6.0
@@ -59,7 +59,7 @@ class Trials:
         self._losses = self._loss(torch.cat(distances))
 
     def train_correction(self, policy: Policy, corrector: Corrector) -> None:
-        of_pictures, of_model = [], self._losses[:, None].repeat(1, 3)
+        of_pictures, changed, of_model = [], [], self._losses[:, None].repeat(1, 3)
         batches = releasing_memory(track(self._examples, "Trying a correction"))
         for number, (batch, losses) in enumerate(
             zip(batches, of_model.split(self._sizes), strict=True)
@@ -68,13 +68,13 @@ class Trials:
             proposed = corrector(damaged, batch.errors).clamp(0, 1)
             tried = damaged, (damaged + proposed) / 2, proposed
             of_pictures.append(_log_distances(tried, clean))
-            rows = is_changed(damaged, proposed)
+            changed.append(rows := is_changed(damaged, proposed))
             if self._responder is not None and rows.any():
                 aim = self._aims[number].of(rows)
                 losses[rows, 1:] = torch.stack([self._tried(x[rows], aim) for x in tried[1:]], 1)
         errors = torch.cat([batch.errors for batch in self._examples])
         margin = _MARGIN_IF_TRAINED if list(corrector.parameters()) else _MARGIN
-        price = _PRICE + (0 if self._responder is None else margin)
+        price = _PRICE + (0 if self._responder is None else margin) * torch.cat(changed)
         _train(policy, errors, of_model + _PICTURE_WEIGHT * torch.cat(of_pictures), price)
         self._losses = _between(of_model, policy.strength(errors))
 
@@ -95,11 +95,11 @@ class Trials:
         return (distances / (distances + self._units))[:, :2].nan_to_num(1.0).sum(1)
 
 
-def _train(policy: Policy, errors: Tensor, losses: Tensor, price: float) -> None:
+def _train(policy: Policy, errors: Tensor, losses: Tensor, price: Tensor) -> None:
     def loss() -> Tensor:
         rows = torch.randint(len(errors), (_BATCH,))
         strength: Tensor = policy(errors[rows] + _JITTER * torch.randn_like(errors[rows]))[:, 0]
-        return (_between(losses[rows], strength) + price * strength).mean()
+        return (_between(losses[rows], strength) + price[rows] * strength).mean()
 
     train_small_network(policy, loss)
 
