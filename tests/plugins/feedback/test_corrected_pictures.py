@@ -1,4 +1,4 @@
-"""The default of `heal` for pictures of 128 pixels a side and more."""
+"""The default of `heal` for pictures that are large enough to get corrections."""
 
 import copy
 
@@ -80,6 +80,18 @@ def healed(model):
         return sh.heal(model, pictures(200)[0], task="classes", max_drop=0.05)
 
 
+def healed_briefly(model, side, **options):
+    with pytest.MonkeyPatch.context() as patch, seeded(0):
+        patch.setattr(effort, "_corrections_work", lambda _: effort.Work(96, 96, 1))
+        x = pictures(200, side)[0]
+        return sh.heal(model, x, task="classes", max_drop=0.1, **options)
+
+
+@pytest.fixture(scope="module")
+def small(model):
+    return healed_briefly(model, 32, trainer={"samples": 500})
+
+
 @pytest.fixture
 def mixed():
     clean = pictures(4)[0]
@@ -90,6 +102,18 @@ def test_large_pictures_get_corrections_and_no_inner_site(healed):
     assert [site.name for site in healed.sites] == ["input"]
     assert not healed.law.controls
     assert healed.describe()[-1] == "corrections: despeckle, notch, deconvolution, levels, network"
+
+
+@pytest.mark.filterwarnings("ignore:feedback wins back no")
+def test_pictures_of_32_pixels_get_three_corrections_and_steering(small, model):
+    assert small.corrections == ["despeckle", "levels", "network"]
+    assert len(small.law.controls) == len(small.sites) > 1
+    assert not healed_briefly(model, 28, trainer={"samples": 500}).corrections
+
+
+def test_the_corrections_see_as_many_pictures_in_small_batches(model):
+    options = {"controller": {"name": "feedback", "steering": False}, "batch_size": 3}
+    assert 96 <= healed_briefly(model, 32, **options).summary()["samples_seen"] < 96 + 3
 
 
 @pytest.mark.parametrize(("damage", "correction"), [(faded, "levels"), (striped, "notch")])
@@ -143,6 +167,19 @@ def test_it_exports(suffix, healed, mixed, tmp_path):
         session = onnxruntime.InferenceSession(path)
         scores = torch.tensor(session.run(None, {session.get_inputs()[0].name: mixed.numpy()})[0])
     torch.testing.assert_close(scores, healed(mixed), atol=0.05, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_an_exported_file_takes_sizes_that_the_network_must_pad(small, tmp_path):
+    small = copy.deepcopy(small)
+    small.law.dead_band.edge.fill_(-torch.inf)
+    small.law.chain.policies[-1][-2].bias.fill_(100)
+    sh.export(small, path := tmp_path / "healed.pt2", pictures(2, 32)[0])
+    exported = torch.export.load(path).module()
+    for height, width in ((35, 45), (12, 12)):
+        x = faded(pictures(3)[0][..., :height, :width])
+        assert small.corrected(x).changes[:, -1].gt(0).any()
+        torch.testing.assert_close(exported(x), small(x), atol=0.05, rtol=0.01)
 
 
 def test_it_compiles_as_one_graph(healed, mixed):

@@ -80,13 +80,6 @@ def export(healed: Healed, path: str | PathLike[str], example: Any, detect: bool
             example = (example,)  # several inputs, and no pair of inputs and labels
         module, inputs, first_axes = healer.graph(_PlainOutputs(traceable, detect), example)
         sizes = free_axes(partial(called, healed), Tensors(inputs)) if first_axes == 1 else {}
-        if sizes and healed.corrections and file.suffix.lower() == ".onnx":
-            sizes = {}
-            warnings.warn(
-                "the file takes only the example's size, since ONNX Runtime fails on the "
-                "corrections' Fourier transforms at a free one",
-                stacklevel=2,
-            )
         for part in module.modules():
             part.training = False
         try:
@@ -110,7 +103,8 @@ def _at_any_size_if_possible(make: Callable[[FreeAxes], bytes], sizes: FreeAxes)
         content = make({})
         warnings.warn(
             "the file takes only the example's size, since torch's exporter can't follow this "
-            "model at others. An average over a window of the input's own size is one cause",
+            "model at others. An average over a window of the input's own size is one cause, and "
+            "in ONNX a Fourier transform, as the corrections of large pictures have, is another",
             stacklevel=1,
         )
         return content

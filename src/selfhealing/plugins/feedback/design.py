@@ -1,7 +1,7 @@
 """Which parts of feedback a model gets, by its input's size and by what the user asked for.
 
-Small pictures, signals and tables are steered at the input and inside the model. A picture of at
-least 128 pixels a side is corrected before the model sees it, and nothing else is done. Such a
+Signals, tables and the smallest pictures are steered at the input and inside the model. A picture
+of at least 32 pixels a side is corrected first. From 128 pixels nothing else is done, since such a
 model affords too few steps of training for a learned map inside it.
 """
 
@@ -14,10 +14,12 @@ from selfhealing.plugins.feedback.distillation import Distillation
 from selfhealing.plugins.feedback.law import Feedback
 from selfhealing.plugins.feedback.statistics import Statistics, is_picture
 
-_LEAST_LARGE_SIDE, _MOST_CHANNELS = 128, 4
+_LEAST_CORRECTED_SIDE, _LEAST_LARGE_SIDE, _MOST_CHANNELS = 32, 128, 4
 """More channels than this are no photograph, for which the corrections were made."""
 _CORRECTIONS = ("despeckle", "notch", "deconvolution", "levels", "network")
 """Deconvolution needs a picture that is still a linear blur, so it comes before the levels."""
+_FROM_SPECTRUM = ("notch", "deconvolution")
+"""A small picture has too few frequencies for these to find a fault among."""
 _PASSES_FOR_MODEL = 3000
 """With time for fewer plain passes, the model is hardly run. The corrections' policies then go by
 the pixels, and the check on held-out samples is a short one."""
@@ -32,9 +34,10 @@ def designed(fitting: Fitting, sites: list[Site]) -> list[Site]:
     if not isinstance(controller, Feedback) or not isinstance(embedding, Statistics):
         return sites
     corrections, steering = controller.corrections, controller.steering
-    is_large = _is_one_large_picture(sites)
+    side = _side_of_one_picture(sites)
+    is_large = side >= _LEAST_LARGE_SIDE
     if corrections is None:
-        corrections = tuple(build("correction", name) for name in _CORRECTIONS if is_large)
+        corrections = tuple(build("correction", name) for name in _corrections_at(side))
     if steering is None:
         steering = not (is_large and corrections) or _asks_for_steering(settings, controller)
     if not steering:
@@ -67,11 +70,19 @@ def corrects(settings: HealSettings) -> bool:
     return isinstance(settings.controller, Feedback) and bool(settings.controller.corrections)
 
 
-def _is_one_large_picture(sites: list[Site]) -> bool:
+def _side_of_one_picture(sites: list[Site]) -> int:
+    """Return the picture's shorter side, or 0 unless a photograph is the model's one input."""
     first, *others = sites
     if not is_picture(first) or any(site.is_input for site in others):
-        return False
-    return min(first.grid) >= _LEAST_LARGE_SIDE and first.features <= _MOST_CHANNELS
+        return 0
+    return min(first.grid) if first.features <= _MOST_CHANNELS else 0
+
+
+def _corrections_at(side: int) -> list[str]:
+    if side < _LEAST_CORRECTED_SIDE:
+        return []
+    is_large = side >= _LEAST_LARGE_SIDE
+    return [name for name in _CORRECTIONS if is_large or name not in _FROM_SPECTRUM]
 
 
 def _asks_for_steering(settings: HealSettings, controller: Feedback) -> bool:

@@ -68,10 +68,10 @@ class Feedback(Plugin):
     rank: PositiveInt = 16
     """Gains of the linear correction at each site, and channels of the input's convolution."""
     corrections: tuple[Annotated[Correction, Built("correction")], ...] | None = None
-    """What may be done to a picture before the model sees it, in order. For pictures of at least
-    128 pixels a side, the default is all five of the built-in ones."""
+    """What may be done to a picture before the model sees it, in order. The default is `despeckle`,
+    `levels` and `network` from 32 pixels a side, and all five of the built-in ones from 128."""
     steering: bool | None = None
-    """Whether the learned map acts at the sites. The default leaves it out for such pictures, where
+    """Whether the learned map acts at the sites. The default leaves it out from 128 pixels, where
     it adds little to the corrections, unless you give `sites` or options of its training."""
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
