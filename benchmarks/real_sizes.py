@@ -38,7 +38,7 @@ MODELS = {"ResNet-50": "microsoft/resnet-50", "ViT-B/16": "google/vit-base-patch
 ROUNDS = {"ResNet-50": {5: 3, 3: 1, 1: 1}, "ViT-B/16": {5: 1, 3: 1, 1: 1}}
 """By severity, how many corruptions each photograph meets."""
 FITTED_ON, FOR_EXTRA_KINDS, BATCH = 2000, 400, 4
-A_TENTH, LEFT_OUT = 1000, 3000
+A_TENTH = 1000
 """The time of the shorter fits, in plain passes."""
 BASELINES = {
     "batch-norm, batch 1": ({"name": "batch-norm", "prior": 16}, 1, 1000),
@@ -137,7 +137,7 @@ class Study:
     def healed(self, name, variant):
         path, figures = self.path(name, variant), self.path(name, variant, suffix=".json")
         if not figures.exists():
-            passes = {"default": None, "tenth": A_TENTH}.get(variant, LEFT_OUT)
+            passes = None if variant == "default" else A_TENTH
             options = {}
             if variant in RESEMBLING:
                 options["disturbances"] = {"name": "disturbances", "without": RESEMBLING[variant]}
@@ -246,16 +246,13 @@ def ratio(healed, pictures, batch):
 
 
 def left_out(study):
-    header("family", "undefended", "left out", "default")
-    parts = [(5, number) for number in range(ROUNDS["ResNet-50"][5])]
-    every = study.paired("ResNet-50", 5)
+    header("family", "pictures", "undefended", "short fit, left out", "short fit", "default")
+    name, parts = "ResNet-50", [(5, 0)]
+    plain, tenth, default = (study.right(name, who, parts) for who in ("plain", "tenth", "default"))
     for family, own in FAMILIES.items():
-        usual, without = (
-            every[every["kind"].isin(own)],
-            study.right("ResNet-50", family, parts, own),
-        )
-        shares = usual["right"], without["right"], usual["healed"]
-        row(family, *(f"{100 * values.mean():.1f}" for values in shares))
+        rows, without = plain["kind"].isin(own), study.right(name, family, parts, own)
+        tables = plain[rows], without, tenth[rows], default[rows]
+        row(family, len(without), *(f"{100 * table['right'].mean():.1f}" for table in tables))
 
 
 def baselines(study):
