@@ -161,6 +161,8 @@ class Study:
             model, pictures = self.healed(name, variant)[0], self.pictures(part)[wanted]
             lines = (line for x in pictures.split(BATCH) for line in model.describe(x / 255))
             changed = torch.tensor([line != "left alone" for line in lines])
+            if not changed.any():
+                return own
             return own.index_put((changed,), answers_of(model, pictures[changed]))
 
         own = self.kept(plain, name, "plain", part, "answers")[wanted]
