@@ -32,6 +32,7 @@ nav:
   - Guides:
       - models.md
       - healing.md
+      - faults.md
       - threats.md
       - attacks.md
       - experiments.md

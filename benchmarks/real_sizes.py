@@ -77,11 +77,15 @@ def seconds_per_picture(model, pictures, batch):
     return (time.process_time() - start) / len(pictures)
 
 
+def fitting_pictures(outside, count):
+    files = sorted((outside / "imagenette/train").glob("*/*"))
+    chosen = np.random.default_rng(0).permutation(len(files))[:count]
+    return as_batch(read([files[index] for index in chosen], 224))
+
+
 def fit(name, outside, path, passes, options):
     """Heal in a process that holds nothing else. Return the CPU seconds, and those of a pass."""
-    files = sorted((outside / "imagenette/train").glob("*/*"))
-    chosen = np.random.default_rng(0).permutation(len(files))[:FITTED_ON]
-    pictures, model = as_batch(read([files[index] for index in chosen], 224)), model_of(name)
+    pictures, model = fitting_pictures(outside, FITTED_ON), model_of(name)
     one_pass = median(seconds_per_picture(model, pictures[:8], BATCH) for _ in range(3))
     start = time.process_time()
     healed = sh.heal(model, pictures, minutes=passes and passes * one_pass / 60, **options)

@@ -22,6 +22,7 @@ _TABLES = {
     "Smoothing": "selfhealing.api.heal_settings:Smoothing",
     "Tuning": "selfhealing.api.heal_settings:Tuning",
     "A norm ball": "selfhealing.api.threat:Ball",
+    "Faults": f"{_HARNESS}.faults.experiment:Faults",
     "Retention": f"{_HARNESS}.retention.experiment:Retention",
     "Requirements": f"{_HARNESS}.requirements.experiment:Requirements",
     "Clients": f"{_HARNESS}.requirements.clients:Clients",
@@ -55,11 +56,15 @@ def plugins():
 
 
 def experiment_keys():
-    shared = resolve_name(_TABLES["Every experiment"])
+    listed = []
     for title, target in _TABLES.items():
         schema = resolve_name(target)
         yield f"\n## {title}\n\n{inspect.cleandoc(schema.__doc__ or '')}"
-        yield from _options(schema, shared.model_fields if shared in schema.__mro__[1:] else ())
+        # A key that a table inherits from an earlier one is listed there.
+        parents = [parent for parent in listed if parent in schema.__mro__[1:]]
+        inherited = {key for parent in parents for key in parent.model_fields}
+        yield from _options(schema, inherited - schema.__annotations__.keys())
+        listed.append(schema)
     yield "\n## Built-in experiments\n\n| name | runs |\n|---|---|"
     for name, entry in _ours(installed().entries["experiment"]):
         yield _row(f"`{name}`", entry.ref.summary)

@@ -6,10 +6,12 @@ from .harness.core.stats import Interval as Interval
 from .harness.evaluation.evaluate import evaluate as evaluate
 from .harness.evaluation.result import Result as Result
 from .harness.healing.export import export as export
+from .harness.healing.faults import with_fault as with_fault
 from .harness.healing.files import load as load
 from .harness.healing.files import save as save
 from .harness.healing.heal import heal as heal
 from .harness.healing.healed import Healed as Healed
+from .harness.healing.save_reference import save_reference as save_reference
 from .harness.inputs.published import pretrained as pretrained
 from .harness.requirements.audit import audit as audit
 from .harness.requirements.estimators import ConstrainedClassifier as ConstrainedClassifier

@@ -196,3 +196,10 @@ def test_a_retention_experiment_plays_each_policy_under_each_dynamics(name, run,
         # The loss is the mean of -log density, and an empty group counts as half a user.
         expected = -np.log(densities.clip(lower=0.5 / 40)).to_numpy().mean()
         assert row["loss"]["value"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", of_kind("faults"))
+def test_an_experiment_on_faults_heals_each_fault_at_each_strength(name, run):
+    rows = run(name, [*LEARNT, "samples=100", "fit_samples=128", "draws=1"])
+    assert {row["settings"]["name"] for row in rows} == {f["name"] for f in FILES[name]["faults"]}
+    assert np.mean([row["healed"]["value"] - row["faulty"]["value"] for row in rows]) > 0.05

@@ -100,8 +100,8 @@ class ClosedLoop(nn.Module):
         """Return a closed loop with the same law, inside `outer`."""
         raise NotImplementedError
 
-    def add_to_summary(self, **figures: float | str) -> "ClosedLoop":
-        """Add `figures` to the summary and return self."""
+    def add_to_summary(self, **figures: Any) -> "ClosedLoop":
+        """Add `figures`, which are JSON values, to the summary and return self."""
         self.recipe = replace(self.recipe, tuning={**self.recipe.tuning, **figures})
         return self
 

@@ -55,6 +55,8 @@ class HealSettings(Options):
     """The time budget for the whole fit."""
     max_drop: Number | None = Field(default=None, ge=0, lt=1)
     """The clean accuracy that healing may cost."""
+    budget: Number | None = Field(default=None, gt=0)
+    """With a reference, the most that the control may take, as a share of the model's bytes."""
     task: Annotated[PredictionTask, Built("task")] | None = None
     """What the labels and the outputs mean. The default is what they show."""
     smoothing: Smoothing | None = None
@@ -69,6 +71,6 @@ class HealSettings(Options):
         return default if self.max_drop is None else replace(default, max_drop=self.max_drop)
 
 
-ARGUMENTS = frozenset({*HealSettings.model_fields, "disturbances", "shifted"})
+ARGUMENTS = frozenset({*HealSettings.model_fields, "disturbances", "shifted", "reference"})
 """The arguments of `heal` that a method may take. It hands `disturbances` on to its trainer, and
-finds `shifted` with the data."""
+finds `shifted` with the data and `reference` in its `Fitting`."""

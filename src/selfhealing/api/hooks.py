@@ -93,6 +93,11 @@ class Specifications:
         raise NotImplementedError
 
     @_hookspec
+    def register_faults(self) -> Iterable[Ref]:
+        """Damage to a model's weights: `fault.Fault`."""
+        raise NotImplementedError
+
+    @_hookspec
     def register_kinds(self) -> Iterable[Ref]:
         """Kinds of experiment, with their keys, work and report: `selfhealing.kinds.Kind`."""
         raise NotImplementedError
@@ -145,6 +150,7 @@ HOOKS = {
     "dynamics": "register_dynamics",
     "embedding": "register_embeddings",
     "experiment": "register_experiments",
+    "fault": "register_faults",
     "kind": "register_kinds",
     "method": "register_methods",
     "modality": "register_modalities",

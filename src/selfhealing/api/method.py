@@ -19,6 +19,7 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.options import Plugin
 from selfhealing.api.reader import Reader
+from selfhealing.api.reference import StoredReference
 
 COMMON_ARGUMENTS = frozenset({"method", "preset", "sites", "embedding", "controller", "max_drop"})
 """The arguments of `heal` that every method takes."""
@@ -66,6 +67,8 @@ class Fitting(Protocol):
     """A method may replace them, to fill in options that follow the model."""
     data: FittingData
     """The data to fit on. A method may replace it by a part."""
+    reference: nn.Module | StoredReference | None
+    """The healthy model or its statistics, if the user gave one."""
     seed: int
     measured: dict[str, Any]
     """Where a method may keep what it has measured, so that its cost and its fit measure once."""
@@ -79,6 +82,12 @@ class Fitting(Protocol):
 
     def seconds_per_pass(self) -> float:
         """Return the measured time of one sample's forward pass."""
+
+    def time_ratio(self, healed: ClosedLoop, batch: Any) -> float:
+        """Return the measured time of a healed pass on `batch`, over that of a plain one."""
+
+    def of(self, model: nn.Module) -> "Fitting":
+        """Return the same call with another model, such as the reference."""
 
     @property
     def modality(self) -> str:
@@ -99,6 +108,12 @@ class Fitting(Protocol):
     def normalisation_sites(self) -> list[Site]:
         """Return a site after each normalisation."""
 
+    def weighted_sites(self) -> list[Site]:
+        """Return the named sites, or else one after each layer and normalisation, the head too."""
+
+    def matching_sites(self, sites: Sequence[Site]) -> list[Site]:
+        """Return this model's sites with the names of another's. Refuse any that differ."""
+
     def at_any_size(self, sites: Sequence[Site]) -> list[Site]:
         """Return the sites with their features on an axis that doesn't grow with the input."""
 
@@ -107,6 +122,9 @@ class Fitting(Protocol):
 
     def rollout(self, sites: Sequence[Site], batch: Any) -> Rollout:
         """Bind the model to `batch`, so that it can be run with `sites` steered."""
+
+    def scores_in(self, batch: Any, output: Any) -> Tensor:
+        """Return the task's scores in the model's `output` for `batch`, with their gradient."""
 
     def reader(self) -> Reader:
         """Return a language model with its tokenizer."""
@@ -172,6 +190,8 @@ class Method(Plugin):
     Its task's scores then have one shape at any size of the input."""
     uses_law: ClassVar[bool] = True
     """Without it, the outer control does all, and tables call the defence by the method's name."""
+    chosen_by: ClassVar[str | None] = None
+    """An argument of `heal` that chooses it, whatever the others ask for."""
     how_to_ask: ClassVar[str] = "name it as the method"
     """What a user must do to get it, for messages."""
     example: ClassVar[Mapping[str, Any]] = {}

@@ -9,13 +9,14 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from selfhealing._internal.language.prompt import Prompt
 from selfhealing._internal.language.sentences import network_of, run_on_tokens, sentence_vectors
 from selfhealing._internal.torch.fast import can_lower_precision, in_bfloat16
 from selfhealing.api.criterion import Criterion
 from selfhealing.api.errors import InputError
-from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.scores import class_scores, placement, score_tensor
 from selfhealing.api.tasks import Classes
 
 Text = tuple[str, ...]
@@ -58,6 +59,8 @@ class Reader:
     """The most texts in a pass. The default goes by their length."""
     embeds: bool = False
     """Whether the model gives each text a vector, which then takes the place of its scores."""
+    generates: bool = False
+    """Whether it predicts each next token. A text's score is then their mean log-probability."""
     opaque: ClassVar[bool] = False
     """Whether scores are all that it gives: no tokens, and no gradient."""
 
@@ -191,9 +194,17 @@ class Reader:
 
     def forward(self, rows: Sequence[Tokens]) -> Tensor:
         """Differentiable class scores of one batch."""
-        output = run_on_tokens(self.model, batch := self.collate(rows))
+        batch = self.collate(rows)
+        return self.scores_in(batch, run_on_tokens(self.model, batch))
+
+    def scores_in(self, batch: dict[str, Tensor], output: Any) -> Tensor:
+        """Return the scores in the model's `output` for a collated `batch`."""
         if self.embeds:
             return sentence_vectors(output, batch["attention_mask"])
+        if self.generates:  # whose rows are windows of one length
+            pairs = zip(score_tensor(output), batch["input_ids"], strict=True)
+            losses = [functional.cross_entropy(own[:-1].float(), ids[1:]) for own, ids in pairs]
+            return -torch.stack(losses)[:, None]
         return class_scores(output)
 
     @torch.no_grad()

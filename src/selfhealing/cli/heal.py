@@ -30,6 +30,18 @@ def heal(
         str | None,
         typer.Option(metavar="PATH", help="Unlabelled inputs from where the model will run."),
     ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="For a faulty model, the healthy one: its weights, its name or file.py:function, "
+            "or a file from save_reference.",
+        ),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="With --reference, the control's share of the bytes."),
+    ] = None,
     eps: subject.Eps = None,
     norm: subject.Norm = None,
     threats: subject.Threats = None,
@@ -74,6 +86,8 @@ def heal(
         "model": tables[0],
         "data": data,
         "shifted": shifted,
+        "reference": reference,
+        "budget": budget,
         "threat": _one_or_union(subject.threat_tables(norm, eps, threats)),
         "bounds": subject.bounds_value(bounds),
         "task": subject.task_table(task, tolerance),
@@ -95,6 +109,8 @@ def heal(
         keys |= {"threats": [], "seed": settings.get("seed", 0)}
         experiment = subject.trained_experiment(keys, "heal")
         fit = SingleFit.read(experiment, usable_device(device), settings)
+        if "reference" in settings:
+            settings["reference"] = _reference(str(settings["reference"]), keys, device, settings)
         healed = fit.healed(settings)
         save(healed, out)
     summary = {**healed.summary(), "seconds": round(perf_counter() - started, 1)}
@@ -106,6 +122,23 @@ def heal(
         with redirect_stdout(sys.stderr):
             write_export(healed, export, fit.example(healed), False, overwrite)
         typer.echo(f"Export: {export}", err=True)
+
+
+def _reference(name: str, keys: Mapping[str, Any], device: str, settings: Mapping[str, Any]) -> Any:
+    """Return a stored reference's path, or else the healthy model, loaded as the faulty one is."""
+    from selfhealing.harness.core.storage import Record
+    from selfhealing.harness.healing.reference import NOTE
+    from selfhealing.harness.robustness.single_fit import SingleFit
+    from selfhealing.harness.runs.runner import usable_device
+
+    path = Path(name).expanduser()
+    with suppress(InputError):
+        if NOTE in Record.read(path).notes:
+            return path
+    table = {key: value for key, value in keys["model"].items() if key != "weights"}
+    table["weights" if path.is_file() else "name"] = name
+    experiment = subject.trained_experiment({**keys, "model": table}, "heal")
+    return SingleFit.read(experiment, usable_device(device), settings).model
 
 
 def _one_or_union(threats: list[Any]) -> Any:
@@ -158,7 +191,16 @@ def _sentences(summary: Mapping[str, Any], arguments: Mapping[str, Any]) -> list
         if unit == "accuracy":
             gain = f"went from {before:.1%} to {after:.1%} accuracy"
         lines.append(f"Gain: held-out samples under random disturbances {gain}.")
-    if "drop" in summary:
+    elif "held_out_after" in summary:
+        before, after = summary["held_out_before"], summary["held_out_after"]
+        lines.append(f"Gain: on held-out samples, {unit} went from {before:.1%} to {after:.1%}.")
+    if "bytes" in summary:
+        share = summary["bytes"] / summary["model_bytes"]
+        lines.append(
+            f"Cost: the control takes {summary['bytes']:,} bytes, or {share:.1%} of the packed "
+            f"model, and a pass takes {summary['pass_time']:.2f} times as long."
+        )
+    elif "drop" in summary:
         bound = summary.get("drop_bound")
         at_most = "" if bound is None else f", and at most {bound:.1%} with 95% confidence"
         lines.append(f"Cost: clean held-out samples lost {summary['drop']:.1%} of {unit}{at_most}.")

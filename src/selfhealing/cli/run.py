@@ -33,7 +33,8 @@ def run(
 
         found = read_experiment(path, running.changes(overrides, samples, save_adversarial), full)
         if found.minutes is not None:
-            time = f"about {found.minutes:,g} minutes of one CPU core"
+            minutes = "a minute" if found.minutes == 1 else f"{found.minutes:,g} minutes"
+            time = f"about {minutes} of one CPU core"
             typer.echo(f"As written, {path.stem} takes {time}.", err=True)
         return found
 

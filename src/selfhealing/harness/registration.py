@@ -37,6 +37,7 @@ def register_attacks() -> Iterator[Ref]:
 def register_kinds() -> Iterator[Ref]:
     for name, summary in (
         ("robustness", "Heals a model, attacks it, and says whether that helped"),
+        ("faults", "Damages a model's weights, and heals it from the original"),
         ("retention", "Compares policies by the users that they keep over time"),
         ("requirements", "Trains a model to meet stated requirements"),
     ):

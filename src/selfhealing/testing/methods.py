@@ -12,6 +12,7 @@ from selfhealing.api.heal_settings import ARGUMENTS
 from selfhealing.api.method import Method
 from selfhealing.api.scores import class_scores
 from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.healing.faults import with_fault
 from selfhealing.harness.healing.files import from_record, to_record
 from selfhealing.harness.healing.heal import heal
 from selfhealing.harness.healing.healed import Healed
@@ -39,6 +40,8 @@ def check_method(method: Any) -> Iterator[str]:
     else:
         return  # the kit has no model of its modality
     arguments |= {"method": method, "max_drop": _MAX_DROP, **method.example}
+    if "reference" in method.arguments:
+        arguments["reference"], model = model, with_fault(model, {"name": "rounding", "bits": 2})
     weights = weights_digest(model)
     healed, again = (heal(model, **arguments) for _ in range(2))
     if weights_digest(model) != weights:

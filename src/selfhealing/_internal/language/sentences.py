@@ -42,6 +42,12 @@ def run_on_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     return model(*args, **kwargs)
 
 
+def can_generate(model: Any) -> bool:
+    """Return whether `model` is one of transformers' models that generate text."""
+    library = sys.modules.get("transformers")
+    return library is not None and isinstance(model, library.GenerationMixin)
+
+
 def is_embedding(output: Any) -> bool:
     """Return whether a language model's `output` holds vectors or token states, and no scores."""
     if not isinstance(output, Mapping) or "logits" in output:

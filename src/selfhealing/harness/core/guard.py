@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.torch.packed import is_packed
 from selfhealing._internal.torch.state import backend_settings, in_eval_mode, seeded
 from selfhealing.api.errors import InputError
 
@@ -46,6 +47,8 @@ def restored(model: nn.Module) -> Iterator[Callable[[], list[str]]]:
     watched = dict(model.named_buffers())
     if sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED:
         watched |= model.named_parameters()
+    # A quantiser's own type of tensor can't be compared, and no model changes one as it runs.
+    watched = {name: part for name, part in watched.items() if not is_packed(part)}
     before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in watched.items()}
 
     def changed() -> list[str]:

@@ -25,6 +25,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn, optim
 
+from selfhealing._internal.torch.packed import inner_tensors, is_packed
 from selfhealing.api.data import Samples
 from selfhealing.api.text import Texts
 from selfhealing.harness.core import provenance
@@ -224,6 +225,8 @@ def _tensor(tensor: Tensor) -> list[Any]:
     """Describe a tensor by its type, its shape and a hash of its bytes."""
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return ["lazy"]
+    if is_packed(tensor):
+        return [type(tensor).__name__, list(tensor.shape), [*map(_tensor, inner_tensors(tensor))]]
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     flat = plain.cpu().contiguous().reshape(-1)
     raw = flat.view(torch.uint8).numpy().data if len(flat) else b""

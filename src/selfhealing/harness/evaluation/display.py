@@ -41,3 +41,11 @@ def as_text(table: Table, measure: str, second_measure: str | None) -> str:
         for name, share, *second in rows
     ]
     return "\n".join([*table.verdicts, *lines, *table.notes])
+
+
+def as_columns(table: Table) -> str:
+    """Lay `table` out under its columns' titles."""
+    rows = [table.columns, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([*lines, *table.notes])

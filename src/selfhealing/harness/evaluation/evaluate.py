@@ -2,21 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from selfhealing._internal.registry.lookup import Spec
 from selfhealing.api.errors import InputError
+from selfhealing.api.fault import Fault
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.evaluation.entrant import Entrant
+from selfhealing.harness.evaluation.faults import DRAWS, fault_rows, one_draw
 from selfhealing.harness.evaluation.result import Result
 from selfhealing.harness.evaluation.settings import (
     Effort,
 )
+from selfhealing.harness.healing.faults import read_faults, with_fault
+from selfhealing.harness.healing.heal import check_can_be_healed, heal
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.inputs.groups import read_groups
 from selfhealing.harness.inputs.outside import Arguments
+from selfhealing.harness.inputs.published import read_to_test
 from selfhealing.harness.inputs.table_threats import UNIT
+from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import named_threat
+
+_ALSO_FOR_HEALING = ("task", "tolerance", "ignore_index", "tokenizer")
 
 
 def evaluate(
@@ -28,6 +39,9 @@ def evaluate(
     threat: Spec | Sequence[Spec] | None = None,
     target: Any = None,
     baseline: Any = None,
+    faults: Spec | Sequence[Spec] | None = None,
+    draws: int | None = None,
+    heal_on: Any = None,
     groups: Any = None,
     bounds: Bounds | Mapping[str, Any] = UNIT,
     attacks: Sequence[Spec] | None = None,
@@ -68,6 +82,11 @@ def evaluate(
         baseline: Another model, of any of those kinds, to compare with by a paired test. Each
             also meets the other's adversarial examples. A healed model's default is its own
             undefended model.
+        faults: Faults in the weights, such as `{"name": "rounding", "bits": [8, 4, 3]}`, or a list
+            of them. `Result.by_fault` and `Result.plot` then give each faulty copy's figure.
+        draws: The number of faulty copies for each random fault. The default is 3.
+        heal_on: Other samples than `data`, on which each faulty copy is also healed, with `model`
+            as the reference.
         groups: The group of each sample, for `Result.by_group`: a sequence, a table of several
             columns to combine, or the name of a column of the inputs.
         bounds: The range of valid input values, as two numbers or arrays, or None if it has none.
@@ -104,6 +123,12 @@ def evaluate(
         "ignore_index": ignore_index,
     }
     arguments = Arguments(model, data, threat, bounds, target)
+    if faults is None and (draws is not None or heal_on is not None):
+        raise InputError("draws and heal_on are for faults in the weights: give faults")
+    if faults is not None:
+        if threat is not None or attacks is not None:
+            raise InputError("faults take no threat: attack a copy that with_fault has made")
+        faults, arguments = read_faults(faults), _read_once(arguments, heal_on)
     entrant = Entrant.of(arguments, options, input, seed)
     if groups is not None:
         if entrant.assessment.has_own_samples:
@@ -114,7 +139,45 @@ def evaluate(
     else:
         other = Entrant.of(replace(arguments, model=baseline), options, input, seed)
         result = entrant.run_against(other)
+    if faults is not None:
+        measure = partial(_with_fault, arguments, options, heal_on, seed)
+        draws = DRAWS if draws is None else draws
+        rows = fault_rows(faults, draws, seed, result.are_shares, measure)
+        result = replace(result, faults=list(rows))
     return _presented(result, entrant.present, groups)
+
+
+def _read_once(arguments: Arguments, heal_on: Any) -> Arguments:
+    """Read data from a path now, so that the healthy, faulty and healed models share samples."""
+    model, data = arguments.model, arguments.data
+    check_can_be_healed(model)
+    if not isinstance(data, str | PathLike) or reads_text(model):
+        return arguments
+    is_shared = (
+        isinstance(heal_on, str | PathLike) and Path(heal_on).resolve() == Path(data).resolve()
+    )
+    samples, classes = read_to_test(model, data, whole=not is_shared)
+    return replace(arguments, data=samples, classes=classes)
+
+
+def _with_fault(
+    arguments: Arguments,
+    options: Mapping[str, Any],
+    heal_on: Any,
+    seed: int,
+    fault: Fault,
+    draw_seed: int,
+) -> dict[str, Any]:
+    """Evaluate one faulty copy of the model and, if there are samples for that, heal it."""
+    model = with_fault(arguments.model, fault, draw_seed)
+    if heal_on is not None:
+        shared = {key: options[key] for key in _ALSO_FOR_HEALING}
+        model = heal(model, heal_on, reference=arguments.model, seed=seed, **shared)
+    result = Entrant.of(replace(arguments, model=model), options, None, seed).run()
+    if not isinstance(model, Healed):
+        return one_draw(result.clean, None, {})
+    assert result.baseline is not None
+    return one_draw(result.baseline.clean, result.clean, model.summary())
 
 
 def _presented(result: Result, present: Callable[[Any], Any] | None, groups: Any) -> Result:

@@ -15,7 +15,8 @@ from selfhealing.api.modality import Finding
 from selfhealing.api.tasks import Classes
 from selfhealing.harness.core.stats import Comparison, Interval, Share
 from selfhealing.harness.evaluation.breakdown import as_frame, column_changes, parts_of, weak_spots
-from selfhealing.harness.evaluation.display import as_text, figure_rows
+from selfhealing.harness.evaluation.display import as_columns, as_text, figure_rows
+from selfhealing.harness.evaluation.faults import Row, fault_frame, fault_table
 from selfhealing.harness.evaluation.figures import (
     UNDER_CORRUPTION,
     Figures,
@@ -66,10 +67,17 @@ class Result:
     """For corrupted sets: the accuracy on each, with its `corruption` and `severity`."""
     named_baseline: bool = False
     """Whether the caller chose the baseline, so that the difference need be no defence."""
+    faults: Sequence[Row] = ()
+    """For each fault in the weights: its settings, its figures, and those of each draw."""
 
     @property
     def measure(self) -> str:
         return self.criterion.measure
+
+    @property
+    def are_shares(self) -> bool:
+        """Whether its figures run from 0 to 1, with higher ones better. Else they are errors."""
+        return not self._figures.is_error
 
     @cached_property
     def adversarial(self) -> Any:
@@ -131,6 +139,11 @@ class Result:
         return pd.DataFrame(self.sets).pivot(index="corruption", columns="severity", values="value")
 
     @property
+    def by_fault(self) -> pd.DataFrame | None:
+        """With `faults`: the `faulty` and any `healed` figure, for each fault and strength."""
+        return fault_frame(self.faults) if self.faults else None
+
+    @property
     def worst_case(self) -> Share | None:
         """For corrupted sets: the share of samples that are right on every copy."""
         return self._figures.optional_share("worst_case")
@@ -152,9 +165,12 @@ class Result:
         return parts_of(self._figures, with_clean=self.ordinary is None or made_from_test)
 
     def plot(self) -> "Figure":
-        """Plot accuracy by corruption for corrupted sets, or else by group, or else by class."""
+        """Plot accuracy by fault, or by corruption, or else by group, or else by class."""
+        from selfhealing.harness.evaluation.fault_plots import strength_plot
         from selfhealing.harness.evaluation.plots import breakdown_plot, corruption_plot
 
+        if self.faults:
+            return strength_plot(self.faults, self.clean.value, self.measure)
         if self.sets and self.baseline:
             return corruption_plot({"undefended": self.baseline.sets, "defended": self.sets})
         if self.sets:
@@ -241,6 +257,7 @@ class Result:
             "left_out": figures.left_out,
             **{f"by_{kind}": parts for kind, parts in self._parts.items()},
             "sets": list(self.sets),
+            "faults": list(self.faults),
             "changes": self.changes,
         }
         summary |= {key: value for key, value in optional.items() if value}
@@ -259,7 +276,9 @@ class Result:
         return Table(header, rows, notes, verdicts=[self.verdict], details=details)
 
     def __repr__(self) -> str:
-        return as_text(self._table(), self.measure, self.criterion.second_measure)
+        text = as_text(self._table(), self.measure, self.criterion.second_measure)
+        return f"{text}\n\n{as_columns(fault_table(self.faults))}" if self.faults else text
 
     def _repr_html_(self) -> str:
-        return table_html(self._table())
+        tables = [self._table(), *([fault_table(self.faults)] if self.faults else [])]
+        return "".join(map(table_html, tables))

@@ -16,8 +16,9 @@ def chosen_method(given: Mapping[str, Any], modality: str) -> Method:
         if not method.serves(modality):
             raise InputError(f"the method {name_of('method', method)} doesn't apply to {modality}")
         return method
-    for kind in _methods_for(modality).values():
-        if kind.is_asked_for(given, modality):
+    kinds = _methods_for(modality).values()
+    for kind in sorted(kinds, key=lambda kind: kind.chosen_by not in given):
+        if kind.chosen_by in given or kind.is_asked_for(given, modality):
             return kind()
     raise InputError(f"no method of healing takes these arguments for {modality}: name one")
 

@@ -1,6 +1,6 @@
 """`save` and `load`: a fitted controller as one safetensors file, without the model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from os import PathLike
@@ -103,7 +103,7 @@ def from_record(record: Record, model: nn.Module, **unregistered: Any) -> Healed
     A `method`, `embedding` or `controller` that isn't registered is given as an instance.
     """
     recipe = stored_recipe(record.notes)
-    sites = [Site(**{**site, "grid": tuple(site["grid"])}) for site in record.notes["sites"]]
+    sites = stored_sites(record.notes)
     embedding = build("embedding", unregistered.get("embedding", recipe.embedding), Embedding)
     controller = build("controller", unregistered.get("controller", recipe.controller), Controller)
     law = _restored_law(record, sites, embedding, controller).to(placement(model)[0])
@@ -111,6 +111,10 @@ def from_record(record: Record, model: nn.Module, **unregistered: Any) -> Healed
     method = build("method", unregistered.get("method", recipe.method), Method)
     outer = method.outer_control(recipe, record.tensors)
     return healed.with_outer(outer) if outer else healed
+
+
+def stored_sites(notes: Mapping[str, Any]) -> list[Site]:
+    return [Site(**{**site, "grid": tuple(site["grid"])}) for site in notes["sites"]]
 
 
 def _restored_law(

@@ -24,7 +24,10 @@ from selfhealing.api.fitting_data import BATCH_SIZE, FittingData
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.reader import Reader
+from selfhealing.api.reference import StoredReference
+from selfhealing.api.tensors import AnyTensors
 from selfhealing.harness.core.identity import weights_digest
+from selfhealing.harness.core.stats import time_ratio
 from selfhealing.harness.healing.embeddings import Reused, SiteEmbeddings
 from selfhealing.harness.healing.healer import Healer
 from selfhealing.harness.healing.hold_out import divide
@@ -36,6 +39,7 @@ _FEWEST_IN_A_PART = 2
 """A training step and a standard deviation each need two samples."""
 _TIMED_SAMPLES, _TIMED_SECONDS = 32, 0.3
 """A pass is timed on a batch of most training steps' size, or on one that takes about this long."""
+_MOST_NAMED = 8
 _HELD_SHARE = 0.04
 """With `minutes`, one pass over the held-out samples may take this share of the time."""
 _PASSES_AFTER_TRAINING = 5
@@ -56,6 +60,7 @@ class ModelFitting:
     """When the call began, by `time.monotonic`."""
     interruption: Interruption | None = None
     """Without one, Ctrl-C aborts."""
+    reference: nn.Module | StoredReference | None = None
     measured: dict[str, Any] = field(default_factory=dict)
     _pass_seconds: float | None = None
 
@@ -81,6 +86,13 @@ class ModelFitting:
                 self._pass_seconds = min(timed(count), timed(count))  # the first prepares kernels
         return self._pass_seconds
 
+    def time_ratio(self, healed: ClosedLoop, batch: Any) -> float:
+        ours, plain = (self.healer.scorer(model, batch) for model in (healed, self.model))
+        return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), _TIMED_SECONDS)
+
+    def of(self, model: nn.Module) -> "ModelFitting":
+        return replace(self, model=model, measured={}, _pass_seconds=None)
+
     @property
     def modality(self) -> str:
         return self.healer.name
@@ -101,6 +113,33 @@ class ModelFitting:
     def normalisation_sites(self) -> list[Site]:
         return normalisation_sites(self.model, self.data.example)
 
+    def weighted_sites(self) -> list[Site]:
+        names = self.settings.sites or self.healer.weighted_names(self.model, self.data.example)
+        if not names:
+            raise InputError("the model has no layer that runs once in a pass: name its sites")
+        return self._sites_called(names)
+
+    def matching_sites(self, sites: Sequence[Site]) -> list[Site]:
+        modules = dict(self.model.named_modules())
+        inner = [site.name for site in sites if not site.is_input]
+        if missing := [name for name in inner if name not in modules]:
+            raise _mismatch(f"{_listed(missing)}, which the model lacks")
+        own = self._sites_called([site.name for site in sites])
+        pairs = list(zip(sites, own, strict=True))
+        if moved := [theirs.name for theirs, ours in pairs if theirs.name != ours.name]:
+            raise _mismatch(f"{_listed(moved)} in another order than the model")
+        # A quantiser's layer may not show which axis has the features, as the original's does.
+        theirs_at_our_size = [replace(theirs, grid=_grid(theirs, ours)) for theirs, ours in pairs]
+        sizes = zip(theirs_at_our_size, own, strict=True)
+        if resized := [ours.name for theirs, ours in sizes if theirs.size != ours.size]:
+            raise _mismatch(f"{_listed(resized)} at another size than the model")
+        return theirs_at_our_size
+
+    def _sites_called(self, names: Sequence[str]) -> list[Site]:
+        settings = self.settings.model_copy(update={"sites": tuple(names)})
+        sites = self.healer.sites(self.model, self.data, settings)[0]
+        return self.at_any_size(sites) if isinstance(self.data.example, AnyTensors) else sites
+
     def at_any_size(self, sites: Sequence[Site]) -> list[Site]:
         return at_any_size(self.model, self.data.example, sites)
 
@@ -109,6 +148,9 @@ class ModelFitting:
 
     def rollout(self, sites: Sequence[Site], batch: Any) -> Rollout:
         return self.healer.rollout(self.model, sites, batch)
+
+    def scores_in(self, batch: Any, output: Any) -> Tensor:
+        return self.healer.scores_in(self.model, batch, output)
 
     def reader(self) -> Reader:
         return self.healer.reader(self.model)
@@ -207,3 +249,20 @@ class ModelFitting:
             input_shape=list(example.shape[1:]) if isinstance(example, Tensor) else None,
             threat=threat_settings(settings.threat) if settings.threat else None,
         )
+
+
+def _grid(theirs: Site, ours: Site) -> tuple[int, ...]:
+    """Return the model's own grid, unless it took another axis for the features."""
+    return ours.grid if ours.feature_axis == theirs.feature_axis else theirs.grid
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
+
+
+def _mismatch(what: str) -> InputError:
+    return InputError(
+        f"the reference has {what}: give the original of this very model, or name sites that both "
+        "have"
+    )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from selfhealing._internal.progress.display import is_silenced, say
 from selfhealing._internal.registry.lookup import name_of
+from selfhealing._internal.torch.packed import inner_tensors
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.control import Site
 from selfhealing.api.errors import InputError
@@ -58,7 +59,8 @@ def _further_bytes(fitting: ModelFitting) -> int | None:
 def _saved_bytes(fitting: ModelFitting, example: AnyTensors) -> float:
     """Return what the model keeps of one sample for its backward pass."""
     saved: dict[int, int] = {}
-    weights = {weight.untyped_storage().data_ptr() for weight in fitting.model.parameters()}
+    parts = (part for weight in fitting.model.parameters() for part in inner_tensors(weight))
+    weights = {part.untyped_storage().data_ptr() for part in parts}
 
     def note(tensor: Tensor) -> Tensor:
         if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in weights:

@@ -10,7 +10,7 @@ from torch import nn
 
 from selfhealing._internal.models.outside import described, outside_of
 from selfhealing._internal.models.prepared import runnable
-from selfhealing._internal.registry.lookup import Spec, name_of
+from selfhealing._internal.registry.lookup import Spec, build, name_of
 from selfhealing._internal.torch.precision import without_autocast
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api.errors import InputError
@@ -18,6 +18,7 @@ from selfhealing.api.fitting_data import FittingData
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.method import Method
 from selfhealing.api.options import parse
+from selfhealing.api.reference import StoredReference
 from selfhealing.api.scores import placement
 from selfhealing.api.threat import Bounds
 from selfhealing.harness.core.guard import frozen
@@ -30,6 +31,7 @@ from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer, healer_for
 from selfhealing.harness.healing.interruption import Interruption
 from selfhealing.harness.healing.presets import with_preset
+from selfhealing.harness.healing.reference import read_reference
 from selfhealing.harness.inputs.table_threats import UNIT, for_frame
 from selfhealing.harness.inputs.threats import named_threat
 from selfhealing.harness.training.checkpoints import checkpointing
@@ -46,6 +48,8 @@ def heal(
     *,
     method: Spec | None = None,
     shifted: Any = None,
+    reference: nn.Module | str | PathLike[str] | None = None,
+    budget: float | None = None,
     disturbances: Any = None,
     sites: Sequence[str] | None = None,
     embedding: Spec | None = None,
@@ -72,6 +76,7 @@ def heal(
 
     With no other argument, it learns feedback against damage that nobody named, such as noise,
     blur or a new camera. That is no defence against an attacker: for one, give `eps` or a `threat`.
+    For a model whose weights are rounded, pruned or aged, give the healthy one as `reference`.
 
     Args:
         model: Any module. It is shared with the result and left unchanged.
@@ -80,9 +85,14 @@ def heal(
             different sizes come as a list or a Dataset, and several inputs as a tuple or a mapping.
             A path or a data set's name stands for its training part.
         method: The method of healing, such as a plugin of your own. The default is the one that the
-            other arguments ask for: `feedback`, `threat`, `smoothing` or `subspace`. On texts with
-            no threat it is `text-slips`.
+            other arguments ask for: `feedback`, `reference`, `threat`, `smoothing` or `subspace`.
+            On texts with no other argument it is `text-slips`.
         shifted: Unlabelled inputs from where the model will run, which feedback adapts to as well.
+        reference: The healthy original of a faulty `model`, or the path of a file from
+            `save_reference`. The model's states are steered back to the original's.
+        budget: With a reference, the most that the control may take, as a share of the model's
+            bytes once its weights are packed. The default is 0.05. A small model gets
+            32 KiB, up to a share of 0.3.
         disturbances: What feedback learns from: corruptions by name or table, or functions of a
             batch. The default, `"disturbances"`, is a random mixture that suits the input's shape.
         sites: `"input"` and submodules' names. By default feedback acts on the input and the first
@@ -127,7 +137,7 @@ def heal(
     """
     started = monotonic()
     threat = named_threat(norm, eps, threat)
-    _check_can_be_healed(model)
+    check_can_be_healed(model)
     model = runnable(model)
     threat, bounds = for_frame(threat, bounds, data)
     options = {"tokenizer": tokenizer, "tolerance": tolerance, "ignore_index": ignore_index}
@@ -138,7 +148,9 @@ def heal(
     arguments = {
         "method": method,
         "preset": preset,
-        "sites": [sites] if isinstance(sites, str) else sites,
+        "reference": reference,
+        "budget": budget,
+        "sites": sites,
         "embedding": embedding,
         "controller": controller,
         "disturbances": disturbances,
@@ -151,12 +163,22 @@ def heal(
         "max_drop": max_drop,
         "batch_size": batch_size,
     }
-    settings = parse(HealSettings, healer.completed(with_preset(arguments)))
+    settings = settings_of(healer, arguments)
     checkpoints = checkpointing(checkpoint, model, settings, options.get("bounds"))
     with checkpoints, Interruption() as interruption:
         return fit_controller(
-            healer, model, data, settings, seed, None, shifted, interruption, started
+            healer, model, data, settings, seed, None, shifted, interruption, started, reference
         )
+
+
+def settings_of(healer: Healer, arguments: Mapping[str, Any]) -> HealSettings:
+    """Return the checked settings that arguments of `heal` come to, with the method's defaults."""
+    given = with_preset(arguments)
+    if isinstance(given.get("sites"), str):
+        given["sites"] = [given["sites"]]
+    completed = healer.completed(given)
+    completed.pop("reference", None)  # which is handed over with the data
+    return parse(HealSettings, completed)
 
 
 def fit_controller(
@@ -169,6 +191,7 @@ def fit_controller(
     shifted: Any = None,
     interruption: Interruption | None = None,
     started: float | None = None,
+    reference: Any = None,
 ) -> Healed:
     """Heal `model` with settings that are complete, as an experiment's are."""
     started = started or monotonic()
@@ -176,16 +199,23 @@ def fit_controller(
     healer.check(settings)
     if shifted is not None:
         check_takes(method, "shifted", healer.name)
-    with frozen(model, seed), without_autocast(placement(model)[0]):
-        healer, read = _read(healer, model, data, settings, started)
-        fitting = ModelFitting(healer, model, read, settings, seed, reused, started, interruption)
+    reference = read_reference(reference)
+    # A faulty model's outputs may be too wrong to show what they mean.
+    if isinstance(reference, StoredReference) and reference.task and not settings.task:
+        settings = settings.model_copy(update={"task": build("task", reference.task)})
+    healthy = reference if isinstance(reference, nn.Module) else model
+    with frozen(healthy, seed), frozen(model, seed), without_autocast(placement(model)[0]):
+        healer, read = read_data(healer, healthy, data, settings, started)
+        fitting = ModelFitting(
+            healer, model, read, settings, seed, reused, started, interruption, reference
+        )
         if shifted is not None:
             most = method.most_samples(read.example)
             read.shifted = healer.read_shifted(shifted, model, read.example, most)
         with seeded(seed):
             sites = method.sites(fitting)
         announce(fitting, sites)
-        healer.check_data(model, read, settings)
+        healer.check_data(healthy, read, settings)
         healed = method.fit(fitting, sites)
     if not isinstance(healed, Healed):
         raise InputError(f"the method {name_of('method', method)} must return a closed loop")
@@ -194,7 +224,7 @@ def fit_controller(
     return healed
 
 
-def _check_can_be_healed(model: Any) -> None:
+def check_can_be_healed(model: Any) -> None:
     if not isinstance(model, nn.Module) or outside_of(model):
         raise InputError(
             f"heal takes a torch.nn.Module, not {described(model)}: a controller needs the "
@@ -204,7 +234,7 @@ def _check_can_be_healed(model: Any) -> None:
         raise InputError("this model is healed already: heal its `model`")
 
 
-def _read(
+def read_data(
     healer: Healer, model: nn.Module, given: Any, settings: HealSettings, started: float
 ) -> tuple[Healer, FittingData]:
     """Find the data's task, and limit the data to as much as the method keeps."""

@@ -22,14 +22,14 @@ from selfhealing.api.held_out import HeldOut
 from selfhealing.api.modality import Modality
 from selfhealing.api.options import parse
 from selfhealing.api.reader import Reader
-from selfhealing.api.scores import placement
+from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.task import PredictionTask
 from selfhealing.harness.healing.choice import check_takes, chosen_method
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.law_alone import LawAlone, Uncontrolled
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.healing.site_fits import SiteFits
-from selfhealing.harness.healing.sites import find_sites
+from selfhealing.harness.healing.sites import find_sites, weighted_names
 
 _STEPS_OF_A_METHOD = {"clean_batches", "sized", "learn", "train", "outer_control"}
 """A healer that defined one of these would be ignored in silence."""
@@ -115,6 +115,10 @@ class Healer:
         """Return the function from a batch like `batch` to the model's scores."""
         return self.modality.scorer(model, batch)
 
+    def scores_in(self, model: nn.Module, batch: Any, output: Any) -> Tensor:
+        """Return the scores in the model's `output` for `batch`, with their gradient."""
+        return class_scores(output)
+
     def reader(self, model: nn.Module) -> Reader:
         """Return a language model with its tokenizer."""
         raise InputError(f"a model of {self.name} has no tokenizer")
@@ -144,6 +148,10 @@ class Healer:
     ) -> tuple[list[Site], HealSettings]:
         """Return the named or the usual sites, and the settings with whatever those decide."""
         return find_sites(model, data.example, settings.sites), settings
+
+    def weighted_names(self, model: nn.Module, example: Any) -> list[str]:
+        """Return the layers and normalisations that can be sites."""
+        return weighted_names(model, example)
 
     def absorb(self, model: nn.Module, fits: SiteFits, batches: Iterable[AnyBatch]) -> None:
         """Show the clean states of `batches` to the embeddings."""

@@ -26,8 +26,10 @@ def under_control(model: nn.Module, name: str, healed: Callable[..., Any]) -> An
 
     @wraps(attribute)
     def method(*args: Any, **kwargs: Any) -> Any:
+        kind: Any = type(owner)
         controlled_passes = 0
 
+        @wraps(kind.forward)  # `generate` reads the signature to see what it may pass
         def run(_self: Any, *given: Any, **named: Any) -> Any:
             nonlocal controlled_passes
             if prepared:  # its own methods take inputs that are normalised already
@@ -47,7 +49,6 @@ def under_control(model: nn.Module, name: str, healed: Callable[..., Any]) -> An
                     f"healed.model.{name} for the undefended answer"
                 )
 
-        kind = type(owner)
         members = {"__call__": run, "forward": run, "__module__": kind.__module__}
         stand_in: Any = object.__new__(type(kind.__name__, (kind,), members))
         object.__setattr__(stand_in, "__dict__", vars(owner))

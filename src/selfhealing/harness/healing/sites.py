@@ -81,6 +81,18 @@ def layer_sites(model: nn.Module, example: Any) -> list[Site]:
     That puts control just before each activation, where it can still change what fires.
     """
     _refuse_checkpointing(usable := _usable(model, example))
+    return _after_layers(model, usable)[:-1]  # the last layer is the head
+
+
+def weighted_names(model: nn.Module, example: Any) -> list[str]:
+    """Return the names of the layers' sites, with the head, and of all normalisations."""
+    _refuse_checkpointing(usable := _usable(model, example))
+    layers = {site.name for site in _after_layers(model, usable)}
+    inner = [site.name for site in usable.values() if isinstance(site, Site) and not site.is_input]
+    return [name for name in inner if name in layers or is_normalisation(model.get_submodule(name))]
+
+
+def _after_layers(model: nn.Module, usable: dict[str, Site | str]) -> list[Site]:
     modules = [name for name in usable if not is_input_name(name)]
     mixing = [name for name in modules if _is_layer(model.get_submodule(name))]
     holders = {name[:end] for name in mixing for end, letter in enumerate(name) if letter == "."}
@@ -94,17 +106,17 @@ def layer_sites(model: nn.Module, example: Any) -> list[Site]:
             if normalises and site.size == sites[-1].size and site.features == sites[-1].features:
                 sites[-1] = site
         after_layer = bool(sites) and sites[-1].name == name and name in mixing
-    return sites[:-1]  # the last layer is the head
+    return sites
 
 
 def normalisation_sites(model: nn.Module, example: Any) -> list[Site]:
     """Return a site after each normalisation, in the order that they run."""
     _refuse_checkpointing(usable := _usable(model, example))
     inner = [site for site in usable.values() if isinstance(site, Site) and not site.is_input]
-    return [site for site in inner if _is_normalisation(model.get_submodule(site.name))]
+    return [site for site in inner if is_normalisation(model.get_submodule(site.name))]
 
 
-def _is_normalisation(module: nn.Module) -> bool:
+def is_normalisation(module: nn.Module) -> bool:
     """Go by the class's name. A `Normalize` only rescales the input by constants."""
     return "Norm" in type(module).__name__.replace("Normali", "")
 

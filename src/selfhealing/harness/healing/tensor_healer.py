@@ -88,9 +88,8 @@ class TensorHealer(Healer):
     def check_data(self, model: nn.Module, data: FittingData, settings: HealSettings) -> None:
         """Refuse to assume that the model's outputs are class scores, where they may not be."""
         # A size that the user fixed is fitted whatever the outputs mean.
-        is_judged = (
-            settings.trainer or settings.max_drop is not None or not settings.embedding.sized
-        )
+        is_judged = settings.trainer or settings.max_drop is not None
+        is_judged = is_judged or settings.method.takes_any_model or not settings.embedding.sized
         is_assumed = settings.task is None and type(data.task) in (Classes, Masks)
         if is_judged and is_assumed and not data.labelled:
             check_gives_class_scores(model, data)
@@ -130,6 +129,9 @@ class TensorHealer(Healer):
 
     def scorer(self, model: nn.Module, batch: Any) -> Callable[[Any], Tensor]:
         return (self.task or Classes()).scorer(model, batch)
+
+    def scores_in(self, model: nn.Module, batch: Any, output: Any) -> Tensor:
+        return (self.task or Classes()).read(output)
 
     def trainable(self, healed: ClosedLoop, samples: Samples, batch_size: int | None) -> nn.Module:
         return _with_logits(super().trainable(healed, samples, batch_size), healed.model, samples)

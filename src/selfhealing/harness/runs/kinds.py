@@ -19,7 +19,7 @@ class Experiment(Options):
     """The keys that every experiment file may have."""
 
     kind: str
-    """`robustness`, which it is if left out, `retention` or `requirements`."""
+    """`robustness`, which it is if left out, `faults`, `retention` or `requirements`."""
     description: str = ""
     """A sentence for the report."""
     seed: Seed = 0

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from selfhealing._internal.language.sentences import (
     SENTENCE_EMBEDDING,
+    can_generate,
     is_embedding,
     run_on_tokens,
     sentence_transformer_in,
@@ -30,6 +31,7 @@ from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.reader import Reader, Tokens, probe_ids
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.tasks.embedding import Embedding
+from selfhealing.api.tasks.next_tokens import NextTokens
 from selfhealing.api.text import Texts, TextSource
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.healer import Healer
@@ -38,7 +40,8 @@ from selfhealing.harness.inputs.labels import check_order
 from selfhealing.harness.inputs.shorthands import data_table
 from selfhealing.harness.inputs.texts import reader_of
 from selfhealing.harness.text.reading import matched_texts, texts_or_tokens, with_raw_labels
-from selfhealing.harness.text.sites import run_on_ids, text_sites
+from selfhealing.harness.text.sites import run_on_ids, text_sites, weighted_text_names
+from selfhealing.harness.text.windows import windows
 
 _SORTED_AT_ONCE = 8192
 """Texts are batched by length within this many."""
@@ -56,6 +59,8 @@ class TextHealer(Healer):
     tokenizer: Any
     embeds: bool = False
     """Whether the model gives each text a vector, and no class scores."""
+    generates: bool = False
+    """Whether it predicts each next token, and so is healed on windows of the texts."""
     _published: dict[str, Any] = field(default_factory=dict, compare=False)
     """The tokenizer that was found if none was given, since loading it takes a second."""
     held_share: ClassVar[float] = 0.2
@@ -77,13 +82,20 @@ class TextHealer(Healer):
         names = Reader(model, None).names
         if getattr(config_of(model), "problem_type", None) == "regression":
             raise InputError("this language model is a regressor, and only classifiers are healed")
-        embeds = self._embeds(model, settings)
+        generates = self._generates(model, settings)
+        has_classes = not (generates or self._embeds(model, settings))
         if isinstance(data, str | PathLike):
             splits = build("dataset", data_table(fspath(data)), TextSource).texts()
-            data = splits.train if embeds else matched_texts(splits, names).train
-        items, labels = _unlabelled(data) if embeds else texts_or_tokens(data, names)
+            data = matched_texts(splits, names).train if has_classes else splits.train
+        items, labels = (
+            texts_or_tokens(data, names) if has_classes else _unlabelled(data, generates)
+        )
         if not items:
             raise InputError("the data has no texts to fit on")
+        if generates:  # its tokens are their own labels, so each window has a label that is unused
+            is_tokenized = isinstance(items[0], Mapping)
+            items = windows(Reader(model, None) if is_tokenized else self.reader(model), items)
+            labels = torch.zeros(len(items))
         if isinstance(items[0], Mapping) and (settings.threat or settings.tune):
             raise InputError("attacks need the texts themselves, and these are tokenized")
         if settings.threat and len(items) < _FEWEST_TEXTS:
@@ -107,9 +119,21 @@ class TextHealer(Healer):
             raise InputError("a SentenceTransformer is healed by the default method alone")
         return False
 
+    def _generates(self, model: nn.Module, settings: HealSettings) -> bool:
+        """Return whether `model` is to be healed as one that predicts each next token."""
+        if "reference" not in settings.method.arguments or not can_generate(model):
+            return False
+        if getattr(config_of(model), "is_encoder_decoder", False):
+            raise InputError("of models that generate text, only a decoder alone can be healed")
+        return True
+
     def for_task(
         self, model: nn.Module, data: FittingData, settings: HealSettings
     ) -> tuple[Healer, FittingData]:
+        if self._generates(model, settings):
+            super().for_task(model, data, settings)  # which refuses a named task
+            healer = replace(self, generates=True)
+            return healer, data.for_task(NextTokens(), partial(healer.scorer, model))
         if not self._embeds(model, settings):
             return super().for_task(model, data, settings)
         healer = replace(self, embeds=True)
@@ -121,18 +145,19 @@ class TextHealer(Healer):
         reader = reader_of(model, self._published.get("tokenizer", self.tokenizer))
         if self.tokenizer is None:
             self._published["tokenizer"] = reader.plain_tokenizer
-        return replace(reader, embeds=self.embeds)
+        return replace(reader, embeds=self.embeds, generates=self.generates)
 
     def _encoded(self, model: nn.Module, batch: Sequence[Any]) -> tuple[Reader, Sequence[Tokens]]:
         """Return the model with its tokenizer, if `batch` needs that, and the batch's tokens."""
         if isinstance(batch[0], Mapping):
-            return Reader(model, self.tokenizer, embeds=self.embeds), batch
+            return Reader(model, self.tokenizer, None, self.embeds, self.generates), batch
         reader = self.reader(model)
         return reader, reader.encode(batch)
 
     def arguments(self, model: nn.Module, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         reader, rows = self._encoded(model, batch)
-        return token_arguments(model, reader.collate(rows))
+        no_cache = {"use_cache": False} if self.generates else {}
+        return token_arguments(model, reader.collate(rows) | no_cache)
 
     def output(self, model: nn.Module, batch: Any) -> Any:
         """Of an embedding model, return the vectors alone, so that padding counts for nothing."""
@@ -149,6 +174,13 @@ class TextHealer(Healer):
 
     def scorer(self, model: nn.Module, batch: Any) -> Callable[[Any], Tensor]:
         return lambda some: Reader.scores(*self._encoded(model, some))
+
+    def scores_in(self, model: nn.Module, batch: Any, output: Any) -> Tensor:
+        reader, rows = self._encoded(model, batch)
+        return reader.scores_in(reader.collate(rows), output)
+
+    def weighted_names(self, model: nn.Module, example: Any) -> list[str]:
+        return weighted_text_names(model)
 
     def sites(
         self, model: nn.Module, data: FittingData, settings: HealSettings
@@ -205,13 +237,15 @@ class TextHealer(Healer):
         return _TokenInputs(model), inputs, 2
 
 
-def _unlabelled(data: Any) -> tuple[Sequence[Any], None]:
-    """Return the texts for an embedding model. The labels of a data set's own are passed over."""
+def _unlabelled(data: Any, generates: bool) -> tuple[Sequence[Any], Tensor | None]:
+    """Return the texts for a model without classes. A data set's own labels are passed over."""
     items, labels = with_raw_labels(data)
-    if labels is not None and not isinstance(data, Texts | Samples):
+    are_tokens = generates and labels is not None and isinstance(items[0], Mapping)
+    if labels is not None and not (isinstance(data, Texts | Samples) or are_tokens):
         raise InputError(
-            "the model returns vectors and no class scores: give the texts without labels, or load "
-            "it with its head, as with AutoModelForSequenceClassification"
+            f"the model returns {'next tokens' if generates else 'vectors'} and no class scores: "
+            "give the texts without labels, or load it with its head, as with "
+            "AutoModelForSequenceClassification"
         )
     return items, None
 

@@ -13,10 +13,12 @@ from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.reader import probe_ids
 from selfhealing.api.scores import main_tensor
 from selfhealing.harness.healing.hooks import hooked
-from selfhealing.harness.healing.sites import hookable
+from selfhealing.harness.healing.sites import hookable, is_normalisation
 
 _PROBE = 7
 """The number of tokens in the text that the model is watched on."""
+_MOST_FEATURES = 2**14
+"""A wider layer has an output for each word of the vocabulary, too many to hold for a batch."""
 _EARLY = {("bert", 24): 3, ("roberta", 12): 2, ("roberta", 24): 5, ("opt", 24): 6}
 """The blocks that the dissertation's author controls, by a model's type and depth."""
 _USUALLY_EARLY = 4
@@ -55,6 +57,23 @@ def text_sites(model: nn.Module, names: Sequence[str] | None, longest: int) -> l
         Site(name, (longest,), shape[2], int(shape[0] != 1), tokens=True, causal=causal)
         for name, shape in shapes.items()
     ]
+
+
+def weighted_text_names(model: nn.Module) -> list[str]:
+    """Return the layers and normalisations that give one state for each token, once in a pass."""
+    outputs, _ = _record_pass(model, probe_ids(model, _PROBE))
+    is_paired = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+    def can_be_a_site(name: str) -> bool:
+        module, (first, *again) = model.get_submodule(name), outputs[name]
+        has_matrix = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        is_layer = has_matrix and not isinstance(module, nn.Embedding)
+        by_token = not again and first.shape[:-1] in ((1, _PROBE), (_PROBE, 1))
+        in_decoder = is_paired and "decoder" in name.split(".")
+        is_usable = by_token and first.shape[-1] <= _MOST_FEATURES and not in_decoder
+        return is_usable and (is_layer or is_normalisation(module))
+
+    return list(filter(can_be_a_site, outputs))
 
 
 def run_on_ids(model: nn.Module, ids: Tensor) -> Any:
