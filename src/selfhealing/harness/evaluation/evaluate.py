@@ -157,7 +157,7 @@ def _read_once(arguments: Arguments, heal_on: Any) -> Arguments:
         isinstance(heal_on, str | PathLike) and Path(heal_on).resolve() == Path(data).resolve()
     )
     samples, classes = read_to_test(model, data, whole=not is_shared)
-    return replace(arguments, data=samples, classes=classes)
+    return replace(arguments, data=samples, classes=tuple(classes))
 
 
 def _with_fault(

@@ -36,7 +36,7 @@ class Rounding(Fault):
 def rounded(values: Tensor, bits: int, axes: tuple[int, ...]) -> Tensor:
     """Round with one step along `axes`, which takes the largest magnitude to the last level."""
     largest = values.abs().amax(axes, keepdim=True)
-    step = largest.where(largest > 0, 1) / (2 ** (bits - 1) - 1)
+    step: Tensor = largest.where(largest > 0, 1) / (2 ** (bits - 1) - 1)
     return torch.round(values / step) * step
 
 
