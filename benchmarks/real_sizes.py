@@ -45,7 +45,7 @@ BASELINES = {
     "batch-norm, batch 64": ({"name": "batch-norm", "prior": 64}, 64, 1000),
     "Tent, batch 1": ({"name": "tent", "prior": 16, "learning_rate": 1e-5}, 1, 1000),
     "Tent, batch 64": ({"name": "tent", "prior": 64, "learning_rate": 2.5e-4}, 64, 1000),
-    "MEMO": ({"name": "memo", "copies": 16}, 1, 150),
+    "MEMO": ({"name": "memo", "copies": 16}, 1, 75),
 }
 """Each one's options, its batch size, and the pictures of the mixed stream that it gets."""
 

@@ -240,7 +240,7 @@ def test_a_peft_model_is_fitted_against_a_threat(trained, tokenizer, reviews, tm
     ("given", "cause"),
     [
         ({"bounds": (0, 2)}, "bounds doesn't apply to texts"),
-        ({"batch_size": 4}, "batch_size doesn't apply to texts"),
+        ({"batch_size": 4}, "batch_size doesn't apply to the method text-"),
         ({"smoothing": {"sigma": 1}}, "smoothing doesn't apply to texts"),
         ({"eps": 0.1}, "not a norm"),
         ({"threat": "edits", "trainer": "lora"}, "would ignore the threat"),
