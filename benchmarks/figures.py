@@ -25,6 +25,7 @@ TABLES = {
     "real-sizes-kinds": ("benchmarks.real_sizes --outside {outside} kinds", 150),
     "real-sizes-costs": ("benchmarks.real_sizes --outside {outside} costs", 60),
     "real-sizes-left-out": ("benchmarks.real_sizes --outside {outside} left-out", 70),
+    "real-sizes-baselines": ("benchmarks.real_sizes --outside {outside} baselines", 90),
     "weight-faults": ("benchmarks.weight_faults faults", 6),
     "weight-budgets": ("benchmarks.weight_faults budgets", 3),
     "any-model": ("benchmarks.any_model --outside {outside}", 25),

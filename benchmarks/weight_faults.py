@@ -129,7 +129,8 @@ def language(_given):
         return torch.tensor(ids).view(-1, WINDOW)
 
     fitted_on = windows(build("dataset", "sst2").texts().train.texts, FITTED_TOKENS)
-    judged_on = windows(build("dataset", "snli").texts().test.texts, JUDGED_TOKENS)
+    captions = {"name": "nli-samples", "train": "mnli-matched", "test": "snli-test"}
+    judged_on = windows(build("dataset", captions).texts().test.texts, JUDGED_TOKENS)
 
     @torch.no_grad()
     def log_perplexity(model):
