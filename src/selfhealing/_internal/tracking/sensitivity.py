@@ -16,7 +16,7 @@ from selfhealing._internal.tracking.passes import samples_in_a_pass
 from selfhealing.api.control import Site
 from selfhealing.api.method import Fitting
 
-_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 2**22, 16, 256
+_VALUES, _FEWEST_SAMPLES = 2**22, 16
 """Large states have many positions to average over, and so need fewer samples."""
 _BATCH_VALUES = 2**19
 _TEMPERATURE = 2.0
@@ -28,7 +28,7 @@ def sensitivities(fitting: Fitting, sites: Sequence[Site], weighted: bool = True
 
     Without `weighted` or without a gradient, each site's relative error counts alike.
     """
-    count = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, samples_in_a_pass(sites, _VALUES)))
+    count = max(_FEWEST_SAMPLES, samples_in_a_pass(sites, _VALUES))
     size = min(samples_in_a_pass(sites, _BATCH_VALUES), fitting.settings.batch_size or count)
     some = fitting.data.samples.split(count, fitting.seed)[0]
     # A text goes alone, since some models can't find their last token in a padded batch.

@@ -8,8 +8,8 @@ import pandas as pd
 
 from selfhealing.api.tasks import Classes
 from selfhealing.harness.core.stats import CONFIDENCE, Interval, Share, holm
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.evaluation.figures import Figures
-from selfhealing.harness.runs.pages.parts import listed
 
 PARTS = ("class", "group")
 Part = Mapping[str, Any]

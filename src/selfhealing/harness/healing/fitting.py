@@ -27,7 +27,7 @@ from selfhealing.api.reader import Reader
 from selfhealing.api.reference import StoredReference
 from selfhealing.api.tensors import AnyTensors
 from selfhealing.harness.core.identity import weights_digest
-from selfhealing.harness.core.stats import time_ratio
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.healing.embeddings import Reused, SiteEmbeddings
 from selfhealing.harness.healing.healer import Healer
 from selfhealing.harness.healing.hold_out import divide
@@ -39,7 +39,6 @@ _FEWEST_IN_A_PART = 2
 """A training step and a standard deviation each need two samples."""
 _TIMED_SAMPLES, _TIMED_SECONDS = 32, 0.3
 """A pass is timed on a batch of most training steps' size, or on one that takes about this long."""
-_MOST_NAMED = 8
 _HELD_SHARE = 0.04
 """With `minutes`, one pass over the held-out samples may take this share of the time."""
 _PASSES_AFTER_TRAINING = 5
@@ -87,8 +86,7 @@ class ModelFitting:
         return self._pass_seconds
 
     def time_ratio(self, healed: ClosedLoop, batch: Any) -> float:
-        ours, plain = (self.healer.scorer(model, batch) for model in (healed, self.model))
-        return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), _TIMED_SECONDS)
+        return self.healer.time_ratio(healed, self.model, batch, _TIMED_SECONDS)
 
     def of(self, model: nn.Module) -> "ModelFitting":
         return replace(self, model=model, measured={}, _pass_seconds=None)
@@ -123,16 +121,16 @@ class ModelFitting:
         modules = dict(self.model.named_modules())
         inner = [site.name for site in sites if not site.is_input]
         if missing := [name for name in inner if name not in modules]:
-            raise _mismatch(f"{_listed(missing)}, which the model lacks")
+            raise _mismatch(missing, ", which the model lacks")
         own = self._sites_called([site.name for site in sites])
         pairs = list(zip(sites, own, strict=True))
         if moved := [theirs.name for theirs, ours in pairs if theirs.name != ours.name]:
-            raise _mismatch(f"{_listed(moved)} in another order than the model")
+            raise _mismatch(moved, " in another order than the model")
         # A quantiser's layer may not show which axis has the features, as the original's does.
         theirs_at_our_size = [replace(theirs, grid=_grid(theirs, ours)) for theirs, ours in pairs]
         sizes = zip(theirs_at_our_size, own, strict=True)
         if resized := [ours.name for theirs, ours in sizes if theirs.size != ours.size]:
-            raise _mismatch(f"{_listed(resized)} at another size than the model")
+            raise _mismatch(resized, " at another size than the model")
         return theirs_at_our_size
 
     def _sites_called(self, names: Sequence[str]) -> list[Site]:
@@ -256,13 +254,8 @@ def _grid(theirs: Site, ours: Site) -> tuple[int, ...]:
     return ours.grid if ours.feature_axis == theirs.feature_axis else theirs.grid
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
-
-
-def _mismatch(what: str) -> InputError:
+def _mismatch(names: Sequence[str], how: str) -> InputError:
     return InputError(
-        f"the reference has {what}: give the original of this very model, or name sites that both "
-        "have"
+        f"the reference has {listed([*map(repr, names)])}{how}: give the original of this very "
+        "model, or name sites that both have"
     )

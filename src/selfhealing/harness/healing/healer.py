@@ -24,6 +24,7 @@ from selfhealing.api.options import parse
 from selfhealing.api.reader import Reader
 from selfhealing.api.scores import class_scores, placement
 from selfhealing.api.task import PredictionTask
+from selfhealing.harness.core.stats import time_ratio
 from selfhealing.harness.healing.choice import check_takes, chosen_method
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.law_alone import LawAlone, Uncontrolled
@@ -114,6 +115,14 @@ class Healer:
     def scorer(self, model: nn.Module, batch: Any) -> Callable[[Any], Tensor]:
         """Return the function from a batch like `batch` to the model's scores."""
         return self.modality.scorer(model, batch)
+
+    def time_ratio(
+        self, defended: nn.Module, model: nn.Module, batch: Any, seconds: float
+    ) -> float:
+        """Return the time of a defended pass over a plain one's, measured for about `seconds`."""
+        ours, plain = (self.scorer(module, batch) for module in (defended, model))
+        # Copying to the CPU waits for the device.
+        return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), seconds)
 
     def scores_in(self, model: nn.Module, batch: Any, output: Any) -> Tensor:
         """Return the scores in the model's `output` for `batch`, with their gradient."""

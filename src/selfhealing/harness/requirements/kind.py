@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from selfhealing.harness.core.stats import Interval, Share
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.requirements import figures
 from selfhealing.harness.requirements.experiment import Requirements
 from selfhealing.harness.requirements.figures import Row, tightest, title
@@ -13,7 +14,7 @@ from selfhealing.harness.requirements.verdicts.intervals import shown
 from selfhealing.harness.requirements.verdicts.results import RequirementResult, result_table
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import Kind, RowSummary
-from selfhealing.harness.runs.pages.parts import Section, Table, listed
+from selfhealing.harness.runs.pages.parts import Section, Table
 
 _MOST_VERDICTS = 4
 

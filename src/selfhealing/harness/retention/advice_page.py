@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.retention.metrics import Row, shown_interval
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.pages.parts import Section, Table, listed
+from selfhealing.harness.runs.pages.parts import Section, Table
 
 _POOR_FIT = 2.0
 """The dispersion above which a log is reported not to follow the fitted form."""

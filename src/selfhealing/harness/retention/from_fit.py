@@ -9,7 +9,7 @@ from torch import Tensor
 from selfhealing._internal.tables.encoding import folded
 from selfhealing.api.errors import InputError
 from selfhealing.api.retention import Dynamics, DynamicsFit, Influx, State
-from selfhealing.harness.runs.pages.parts import listed
+from selfhealing.harness.core.wording import listed
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from selfhealing.harness.core.stats import Interval, Share
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.evaluation.breakdown import PARTS, judged, weak_spots
 from selfhealing.harness.evaluation.figures import EXTRAS, figure_name, judged_stage
 from selfhealing.harness.evaluation.result import SETS_NOTE
@@ -12,7 +13,7 @@ from selfhealing.harness.robustness.figures import Row, is_error, number_names, 
 from selfhealing.harness.robustness.heading import applicable
 from selfhealing.harness.robustness.stored import rows_of
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.pages.parts import Table, listed
+from selfhealing.harness.runs.pages.parts import Table
 
 _ABOUT_DEFENCES = ("defence", "oblivious", "overhead")
 _MOST_VERDICTS = 3

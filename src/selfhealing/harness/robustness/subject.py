@@ -20,7 +20,6 @@ from selfhealing.api.modality import Trace
 from selfhealing.api.options import Options
 from selfhealing.harness.core.guard import frozen
 from selfhealing.harness.core.identity import digest
-from selfhealing.harness.core.stats import time_ratio
 from selfhealing.harness.core.storage import Record, Store
 from selfhealing.harness.evaluation.assessment import Assessment
 from selfhealing.harness.evaluation.result import Result
@@ -154,9 +153,7 @@ class Subject:
             batch = self.healer.batches(self.model, samples, _TIMED_SAMPLES)[0][0]
         seconds = self.modality.timed_seconds
         with frozen(model, 0), frozen(self.model, 0):
-            ours, plain = (self.healer.scorer(each, batch) for each in (model, self.model))
-            # Copying to the CPU waits for the device.
-            return time_ratio(lambda: ours(batch).cpu(), lambda: plain(batch).cpu(), seconds)
+            return self.healer.time_ratio(model, self.model, batch, seconds)
 
     def details(self, healed: Healed, result: Result) -> dict[str, Any]:
         """Further keys for a defence's row, among them the error by layer.

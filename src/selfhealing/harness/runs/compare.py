@@ -16,8 +16,9 @@ from selfhealing.harness.core.stats import (
     p_text,
     unpaired,
 )
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.runs.folder import StoredRun
-from selfhealing.harness.runs.pages.parts import Table, listed
+from selfhealing.harness.runs.pages.parts import Table
 from selfhealing.harness.runs.pairing import Row, check_same_data, paired_rows, same_setting
 
 

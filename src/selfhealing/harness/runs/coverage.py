@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import kind_named
-from selfhealing.harness.runs.pages.parts import listed
 from selfhealing.harness.runs.pairing import Row, portable, rows_of, same_values
 
 _EFFORTS = ("quick", "standard", "thorough")

@@ -10,9 +10,9 @@ import pandas as pd
 
 from selfhealing.api.errors import InputError, brief
 from selfhealing.harness.core.paths import short_paths
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.kinds import RowSummary, kind_named
-from selfhealing.harness.runs.pages.parts import listed
 
 FINGERPRINT = "fingerprint"
 """The column of samples.jsonl that holds a hash of each input."""

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from selfhealing.api.errors import InputError, brief
+from selfhealing.harness.core.wording import listed
 from selfhealing.harness.runs.compare import comparison_table
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.gate import gate_lines
 from selfhealing.harness.runs.kinds import kind_named
 from selfhealing.harness.runs.pages.page import write_page
-from selfhealing.harness.runs.pages.parts import Section, Table, listed
+from selfhealing.harness.runs.pages.parts import Section, Table
 
 _MOST_VERDICTS = 8
 _HOLDS_SAMPLES = (

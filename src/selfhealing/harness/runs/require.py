@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from selfhealing.api.errors import InputError, unknown
-from selfhealing.harness.runs.pages.parts import listed
+from selfhealing.harness.core.wording import listed
 
 if TYPE_CHECKING:  # which imports torch
     from selfhealing.harness.runs.kinds import RowSummary

@@ -55,9 +55,8 @@ class Check:
         allowance, max_drop = fitting.settings.allowance(_ALLOWANCE), fitting.settings.max_drop
         if original is None:
             if fitting.data.labelled:
-                return cls(
-                    faulty := fitting.hold_out(allowance, most), _by_labels(faulty), max_drop
-                )
+                faulty = fitting.hold_out(allowance, most)
+                return cls(faulty, _by_labels(faulty), max_drop)
             doubt = _doubt_of_a_fault(fitting, sites)
             return cls(fitting.hold_out(allowance, most), None, max_drop, doubt=doubt)
         healthy = original.hold_out(allowance, most)

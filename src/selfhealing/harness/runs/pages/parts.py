@@ -51,9 +51,3 @@ class Section:
     code: str = ""
     """Preformatted text, folded away until the reader opens it."""
     passages: Sequence[Passage] = ()
-
-
-def listed(names: Sequence[object], most: int = 8) -> str:
-    """The first few of `names`, for a sentence."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + rest
