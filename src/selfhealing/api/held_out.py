@@ -81,9 +81,9 @@ class HeldOut:
         With the mask `among`, it is the cost of controlling those samples alone.
         """
         if among is None:
-            return self.cost_of(self.scores(healed), self._movements(healed))
+            return self.cost_of(self.scores(healed), self.movements(healed))
         scores = self.scores_among(healed, self.inputs, among)
-        return self.cost_of(scores, self._movements(healed)).where(among)
+        return self.cost_of(scores, self.movements(healed)).where(among)
 
     def cost_of(self, scores: Tensor, moved: Mapping[str, OutputLoss] = {}) -> CleanCost:
         """Compare `scores`, which are those of the first samples, with the model's."""
@@ -119,7 +119,7 @@ class HeldOut:
                 break
         return {name: spread(_joined_rows(parts)) for name, parts in seen.items()}
 
-    def _movements(self, healed: nn.Module) -> dict[str, OutputLoss]:
+    def movements(self, healed: nn.Module) -> dict[str, OutputLoss]:
         """Return how far `healed` moves each output other than the scores, on each sample."""
         moved: dict[str, list[Tensor]] = {name: [] for name in self._spreads}
         for batch in self.inputs if moved else ():

@@ -190,6 +190,8 @@ class Method(Plugin):
     Its task's scores then have one shape at any size of the input."""
     uses_law: ClassVar[bool] = True
     """Without it, the outer control does all, and tables call the defence by the method's name."""
+    resumes: ClassVar[bool] = True
+    """Whether it may have training to resume. Without that, it refuses a `checkpoint`."""
     chosen_by: ClassVar[str | None] = None
     """An argument of `heal` that chooses it, whatever the others ask for."""
     how_to_ask: ClassVar[str] = "name it as the method"

@@ -79,11 +79,8 @@ def heal(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Fit a controller to a trained model on clean data, with or without labels, and save it."""
-    tables = subject.model_tables(models, weights, mean, std, scores, labels)
-    if len(tables) > 1:
-        raise InputError("heal takes one model: give --model and --weights once")
     settings = {
-        "model": tables[0],
+        "model": subject.one_model(models, weights, mean, std, scores, labels),
         "data": data,
         "shifted": shifted,
         "reference": reference,
@@ -100,15 +97,11 @@ def heal(
     out, export = out.expanduser(), export and export.expanduser()
     _check_outputs(out, export, overwrite)
     from selfhealing.harness.healing.files import save
-    from selfhealing.harness.robustness.single_fit import SingleFit
-    from selfhealing.harness.runs.runner import usable_device
 
     started = perf_counter()
     keys = {key: settings.pop(key) for key in _OF_THE_SUBJECT if key in settings}
     with redirect_stdout(sys.stderr), progress():  # users' own code may print
-        keys |= {"threats": [], "seed": settings.get("seed", 0)}
-        experiment = subject.trained_experiment(keys, "heal")
-        fit = SingleFit.read(experiment, usable_device(device), settings)
+        fit = subject.single_fit(keys, settings, device, "heal")
         if "reference" in settings:
             settings["reference"] = _reference(str(settings["reference"]), keys, device, settings)
         healed = fit.healed(settings)
@@ -128,8 +121,6 @@ def _reference(name: str, keys: Mapping[str, Any], device: str, settings: Mappin
     """Return a stored reference's path, or else the healthy model, loaded as the faulty one is."""
     from selfhealing.harness.core.storage import Record
     from selfhealing.harness.healing.reference import NOTE
-    from selfhealing.harness.robustness.single_fit import SingleFit
-    from selfhealing.harness.runs.runner import usable_device
 
     path = Path(name).expanduser()
     with suppress(InputError):
@@ -137,8 +128,7 @@ def _reference(name: str, keys: Mapping[str, Any], device: str, settings: Mappin
             return path
     table = {key: value for key, value in keys["model"].items() if key != "weights"}
     table["weights" if path.is_file() else "name"] = name
-    experiment = subject.trained_experiment({**keys, "model": table}, "heal")
-    return SingleFit.read(experiment, usable_device(device), settings).model
+    return subject.single_fit({**keys, "model": table}, settings, device, "heal").model
 
 
 def _one_or_union(threats: list[Any]) -> Any:

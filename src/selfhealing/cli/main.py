@@ -20,6 +20,7 @@ from selfhealing.cli import (
     plugins,
     report,
     run,
+    save_reference,
     subject,
     verify,
 )
@@ -36,6 +37,7 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("evaluate", cls=subject.Command)(evaluate.evaluate)
 app.command("heal", cls=subject.Command)(heal.heal)
+app.command("save-reference", cls=subject.Command)(save_reference.save_reference)
 app.command("export")(export.export)
 app.command("audit")(audit.audit)
 app.command("list")(experiments.list_experiments)

@@ -1,5 +1,6 @@
-"""What `evaluate` and `heal` share: the options that name a model, its data and a threat."""
+"""What several commands share: the options that name a model, its data and a threat."""
 
+from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from selfhealing.harness.runs.source import overridden, toml_value
 
 if TYPE_CHECKING:  # which imports torch
     from selfhealing.harness.robustness.experiment import Robustness
+    from selfhealing.harness.robustness.single_fit import SingleFit
 
 _SINGLE = ("--norm", "--mean", "--std", "--scores", "--labels", "--data", "--target", "--shifted")
 
@@ -68,6 +70,12 @@ Tolerance = Annotated[
 ]
 BatchSize = Annotated[int | None, typer.Option(metavar="N", help="Samples per pass.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The default is 0.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="An option of the model or the data: data.size=32"
+    ),
+]
 
 
 class Command(TyperCommand):
@@ -97,6 +105,14 @@ def model_tables(
     shared["scores"] = scores and toml_value(scores)
     pairs = zip_longest(names, weights or [])
     return [given({"name": name, "weights": file, **shared}) for name, file in pairs]
+
+
+def one_model(names: list[str], *options: Any) -> dict[str, Any]:
+    """Return the table of the only model. The `options` are those of `model_tables`."""
+    first, *others = model_tables(names, *options)
+    if others:
+        raise InputError("this command takes one model: give --model and --weights once")
+    return first
 
 
 def threat_tables(norm: str | None, eps: list[str] | None, threats: list[str] | None) -> list[Any]:
@@ -142,6 +158,17 @@ def trained_experiment(settings: dict[str, Any], command: str) -> "Robustness":
             )
     checked: Robustness = experiment
     return checked
+
+
+def single_fit(
+    keys: Mapping[str, Any], arguments: Mapping[str, Any], device: str, command: str
+) -> "SingleFit":
+    """Load the model and the clean data that `keys` name, for `heal` with these `arguments`."""
+    from selfhealing.harness.robustness.single_fit import SingleFit
+    from selfhealing.harness.runs.runner import usable_device
+
+    keys = {**keys, "threats": [], "seed": arguments.get("seed", 0)}
+    return SingleFit.read(trained_experiment(keys, command), usable_device(device), arguments)
 
 
 def given(table: dict[str, Any]) -> dict[str, Any]:

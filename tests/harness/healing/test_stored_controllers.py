@@ -63,3 +63,16 @@ def test_a_stored_feedback_controller_answers_as_it_did(number, left_alone, tmp_
         torch.testing.assert_close(healed(x), known["scores"], atol=1e-3, rtol=1e-3)
         torch.testing.assert_close(healed.detect(x), known["p_values"], atol=0.01, rtol=0)
         assert healed(x).eq(model(x)).all(1).any() == left_alone
+
+
+def test_a_stored_reference_and_a_controller_from_a_reference_still_undo_a_known_fault():
+    folder = Path(__file__).parents[2] / "stored/format-2"
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10)).eval()
+    model.load_state_dict(safetensors.torch.load_file(folder / "feedback/weights.safetensors"))
+    x = safetensors.torch.load_file(folder / "feedback/scores.safetensors")["inputs"]
+    healthy = model(x)
+    model[0].bias.data -= 1
+    loaded = sh.load(folder / "reference/controller.safetensors", model)
+    refitted = sh.heal(model, "digits", reference=folder / "reference/reference.safetensors")
+    for healed in (loaded, refitted):
+        assert (healed(x) - healthy).norm() < 0.05 * (model(x) - healthy).norm()

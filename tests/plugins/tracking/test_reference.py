@@ -184,6 +184,32 @@ def test_any_task_comes_nearer_to_the_original(model, data, task):
     assert after < 0.8 * before
 
 
+class WithSideOutput(nn.Module):
+    """Its side output reads the hidden state through weights of its own, which no site follows."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(6, 8), nn.Linear(8, 3)
+        self.register_buffer("side", torch.randn(8, 2))
+
+    def forward(self, x):
+        state = self.hidden(x)
+        return {"logits": self.head(state), "side": state @ self.side}
+
+
+def test_another_output_may_come_nearer_to_the_originals_and_may_not_get_further():
+    original, x = WithSideOutput().eval(), torch.randn(400, 6)
+    faulty = copy.deepcopy(original)
+    faulty.hidden.weight.data *= 3
+    faulty.hidden.bias.data *= 3
+    healed = sh.heal(faulty, x, reference=original, task="classes", max_drop=0.2)
+    assert healed.summary()["worst_output_change"] < -0.3
+    faulty.side /= 3  # the side output is now right, and healing the state would spoil it
+    with pytest.warns(UserWarning, match="'side' gets further"):
+        healed = sh.heal(faulty, x, reference=original, task="classes")
+    assert healed(x)["side"].equal(faulty(x)["side"])
+
+
 def test_signals_of_different_lengths_are_healed():
     layers = nn.Conv1d(1, 8, 5), nn.GroupNorm(2, 8), nn.AdaptiveMaxPool1d(1), nn.Flatten()
     original = nn.Sequential(*layers, nn.Linear(8, 1)).eval()
@@ -247,6 +273,7 @@ def overflowing():
         (narrower, {}, "'2' at another size"),
         (overflowing, {}, "overflows at '4'|NaN or infinity"),
         (network, {"minutes": 1}, "minutes doesn't apply to the method reference"),
+        (network, {"checkpoint": "folder"}, "checkpoint doesn't apply to the method reference"),
         (network, {"eps": 0.1}, "threat doesn't apply to the method reference"),
         (network, {"embedding": "pca"}, "has its own embedding"),
         (network, {"reference": None, "budget": 0.1}, "give a reference"),
@@ -260,12 +287,17 @@ def test_what_cannot_work_is_refused(model, arguments, message, x):
         sh.heal(model(), x, **{"reference": network(), "task": "classes", **arguments})
 
 
-def test_the_command_takes_the_originals_weights_or_its_statistics(digits, x, command, tmp_path):
+def test_the_command_takes_the_originals_weights_or_its_statistics(digits, command, tmp_path):
     sh.train(original := network(), "digits", learning_rate=0.01)
     faulty = sh.with_fault(original, {"name": "weight-noise", "std": 1.2})
     save_file(original.state_dict(), tmp_path / "original.safetensors")
     save_file(faulty.state_dict(), tmp_path / "faulty.safetensors")
-    sh.save_reference(original, x, tmp_path / "statistics.safetensors")
+    status, _, errors = command(
+        *("save-reference", "--model", f"{__name__}:network", "--data", "digits"),
+        *("--weights", tmp_path / "original.safetensors"),
+        *("--out", tmp_path / "statistics.safetensors"),
+    )
+    assert status == 0, errors
     for name in ("original", "statistics"):
         status, printed, errors = command(
             *("heal", "--model", f"{__name__}:network", "--data", "digits"),

@@ -27,7 +27,7 @@ from selfhealing.harness.inputs.table_threats import UNIT
 from selfhealing.harness.inputs.texts import reads_text
 from selfhealing.harness.inputs.threats import named_threat
 
-_ALSO_FOR_HEALING = ("task", "tolerance", "ignore_index", "tokenizer")
+_ALSO_FOR_HEALING = ("task", "tolerance", "ignore_index", "tokenizer", "batch_size")
 
 
 def evaluate(

@@ -35,6 +35,7 @@ def announce(fitting: ModelFitting, sites: Sequence[Site]) -> None:
             return
         memory = _further_bytes(fitting)
     method, task = name_of("method", settings.method), name_of("task", data.task)
+    task = task.rpartition(":")[2]  # a task that isn't registered goes by its class
     time = f"{seconds / 60:.0f} min" if seconds >= 120 else f"{round(seconds, -1):.0f} s"
     space = f" and {max(0.1, memory / 1e9):.1f} GB more memory" if memory else ""
     places = f"{len(sites)} sites" if len(sites) > 1 else f"the site {sites[0].name}"

@@ -164,6 +164,9 @@ def heal(
         "batch_size": batch_size,
     }
     settings = settings_of(healer, arguments)
+    if checkpoint is not None and not settings.method.resumes:
+        name = name_of("method", settings.method)
+        raise InputError(f"checkpoint doesn't apply to the method {name}, which trains nothing")
     checkpoints = checkpointing(checkpoint, model, settings, options.get("bounds"))
     with checkpoints, Interruption() as interruption:
         return fit_controller(

@@ -2,7 +2,8 @@
 
 With the original at hand, the outputs must come significantly nearer to its own. A stored reference
 has no outputs. Labels must then show a significant fall in the loss. In both cases, accuracy must
-not fall significantly, and a `max_drop` that you give must be kept with 95% confidence.
+not fall significantly, and a `max_drop` that you give must be kept with 95% confidence. An output
+other than the scores counts by how much further it gets from the original's, or else by its change.
 
 With neither the original nor labels, no gain can be measured. The controller is then kept only if
 the inputs' statistics are like the stored ones and the outputs' are not, which points to the model.
@@ -25,6 +26,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Fitting
 from selfhealing.api.reference import StoredReference
+from selfhealing.api.task import OutputLoss
 from selfhealing.plugins.tracking.targets import Target
 
 _ALLOWANCE = Allowance(0.2)
@@ -45,6 +47,8 @@ class Check:
     """Whether the original's answers stand in for labels."""
     doubt: str | None = None
     """Where no gain can be measured, why there may be no fault."""
+    healthy: HeldOut | None = None
+    """The original on the same samples."""
 
     @classmethod
     def held_out_of(
@@ -68,12 +72,13 @@ class Check:
         def progress(scores: Tensor) -> Tensor:
             return _nearer(before, healthy.distance(scores))
 
-        return cls(faulty, progress, max_drop, by_original=not fitting.data.labelled)
+        return cls(faulty, progress, max_drop, not fitting.data.labelled, healthy=healthy)
 
     def verdict(self, healed: ClosedLoop) -> tuple[str | None, dict[str, Any]]:
         """Return why the controller isn't kept, if it isn't, and the figures for the summary."""
         scores = self.faulty.scores(healed)
-        cost, before = self.faulty.cost_of(scores), float(self.faulty.before.mean())
+        moved = self._other_outputs(healed)
+        cost, before = self.faulty.cost_of(scores, moved), float(self.faulty.before.mean())
         figures: dict[str, Any] = dict(cost.figures())
         if self.progress is not None:
             figures |= {"held_out_before": before, "held_out_after": before - cost.drop}
@@ -85,9 +90,21 @@ class Check:
             is_significant(cost.lost) or not is_significant(self.progress(scores))
         ):
             return "the held-out samples show no gain", figures
+        for name, output in moved.items() if self.healthy else ():
+            if is_significant(output.lost):
+                return f"the output {name!r} gets further from the original's", figures
         if self.max_drop is not None and not (allowance := Allowance(self.max_drop)).accepts(cost):
             return f"healing may cost {allowance.objection(cost)}, more than max_drop", figures
         return None, figures
+
+    def _other_outputs(self, healed: ClosedLoop) -> dict[str, OutputLoss]:
+        """Return what each output other than the scores loses."""
+        if self.healthy is None:
+            return self.faulty.movements(healed)
+        before, after = (self.healthy.movements(model) for model in (self.faulty.model, healed))
+        return {
+            name: OutputLoss(lost - before[name].lost, unit) for name, (lost, unit) in after.items()
+        }
 
 
 def _nearer(before: Tensor, after: Tensor) -> Tensor:

@@ -59,6 +59,7 @@ class ReferenceMethod(Method):
 
     arguments: ClassVar[frozenset[str]] = Method.arguments | {"reference", "budget"}
     takes_any_model: ClassVar[bool] = True
+    resumes: ClassVar[bool] = False
     chosen_by: ClassVar[str | None] = "reference"
     how_to_ask: ClassVar[str] = "give a reference"
     weighted: bool = True
