@@ -31,7 +31,7 @@ FAULTS = {
 PHOTOGRAPHS = 128
 LANGUAGE_MODEL, FITTED_TOKENS, JUDGED_TOKENS, WINDOW = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    2**14,
+    2**13,
     2**12,
     256,
 )

@@ -89,6 +89,13 @@ def test_small_batches_do_nearly_as_well_and_leave_both_models_alone(faulty, cnn
     assert threading.active_count() <= threads + 1  # tqdm's monitor may have started
 
 
+def test_classes_that_the_samples_lack_are_healed_too(faulty, cnn, digits):
+    x, y = digits.train.take()
+    healed = sh.heal(faulty, x[y < 3], reference=cnn, budget=AMPLE)
+    assert healed.sites[-1].features != 10
+    assert accuracy(healed, digits) > accuracy(faulty, digits) + 0.05
+
+
 def test_a_model_without_a_fault_keeps_its_own_answers(cnn, x):
     with pytest.warns(UserWarning, match=NOTHING):
         healed = sh.heal(copy.deepcopy(cnn), x, reference=cnn)

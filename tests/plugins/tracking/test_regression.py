@@ -52,6 +52,16 @@ def test_scales_are_each_features_own_least_squares():
     assert fitted.gains().of_scales == pytest.approx(float(removed), rel=0.01)
 
 
+@pytest.mark.parametrize("rank", [SCALES, 2, 8])
+def test_the_healthy_variance_is_kept_where_least_squares_would_shrink_it(rank):
+    healthy = states()
+    faulty = 2 * healthy + 2 * torch.randn(4000, 8)
+    fitted = regression(faulty, healthy - faulty)
+    shrunk, kept = (faulty + change(fitted.control(rank, keeps), faulty) for keeps in (False, True))
+    assert (shrunk.std(0) < 0.9 * healthy.std(0)).all()
+    torch.testing.assert_close(kept.std(0), healthy.std(0), rtol=0.06, atol=0)
+
+
 def test_one_direction_goes_to_the_error_that_matters():
     x, errors = torch.randn(4000, 8), torch.zeros(4000, 8)
     errors[:, 0], errors[:, 1] = 3 * x[:, 5], x[:, 6]

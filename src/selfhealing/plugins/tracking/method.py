@@ -6,9 +6,10 @@ first batch share out the budget, and one over all batches then fits the control
 2025) also corrects a quantised network by regressions in closed form, with a full matrix beside
 each block.
 
-Control may act after each layer and each normalisation that runs once in a pass. The fit reads at
-most 4,096 samples or 1 GiB, drawn uniformly, and holds out an eighth of them. A model that
-generates text is fitted on windows of 256 tokens, each of which counts as a sample.
+Control may act after each layer and each normalisation that runs once in a pass, but not at the
+class scores if the samples lack most classes. The fit reads at most 4,096 samples or 1 GiB, drawn
+uniformly, and holds out an eighth of them. A model that generates text is fitted on windows of 256
+tokens, each of which counts as a sample.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,8 @@ _BYTES_OF_A_GAIN = 4
 _MOST_SAMPLES, _MOST_BYTES = 4096, 2**30
 _PLANNING_PASSES = 2
 """The first sees what scales leave. The second sees which errors an earlier site would remove."""
+_PLANNING_ROWS = 4096
+"""Planning takes no more samples than give every site this many positions."""
 _ROWS_TO_MIX = 2
 """Features are mixed only where a batch has this many rows for each."""
 _TRACED_VALUES = 2**21
@@ -91,7 +94,7 @@ class ReferenceMethod(Method):
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float:
         count = min(_MOST_SAMPLES, fitting.data.count())
-        planned = _PLANNING_PASSES * min(count, samples_in_a_pass(sites))
+        planned = _PLANNING_PASSES * min(count, samples_in_a_pass(sites), _planning_samples(sites))
         return _PASSES_OF_A_SWEEP * (count + planned)
 
     def samples_in_a_step(self, settings: Any) -> int:
@@ -103,6 +106,8 @@ class ReferenceMethod(Method):
         fitting.data = data.with_samples(data.samples.split(_MOST_SAMPLES, fitting.seed)[0])
         original = fitting.of(reference) if isinstance(reference, nn.Module) else None
         check = Check.held_out_of(fitting, original, sites)
+        if fitting.settings.sites is None and _lacks_most_classes(check, sites):
+            sites = sites[:-1]
         target = _target(reference, original, sites)
         model_bytes = packed_bytes(fitting.model)
         usual = max(_BUDGET, min(_BUDGET_IF_SMALL, _BYTES_IF_SMALL / max(1, model_bytes)))
@@ -132,6 +137,22 @@ class ReferenceMethod(Method):
         )
 
 
+def _lacks_most_classes(check: Check, sites: Sequence[Site]) -> bool:
+    """Return whether the last site is the class scores, and most classes never lead there.
+
+    A control at the scores would then hold down the classes that the samples lack.
+    """
+    if check.healthy is None or not check.healthy.task.class_scores or len(sites) == 1:
+        return False
+    scores, last = check.healthy.plain_scores, sites[-1]
+    is_head = not last.grid and last.features == scores.shape[1]
+    return is_head and 2 * len(scores.argmax(1).unique()) < last.features
+
+
+def _planning_samples(sites: Sequence[Site]) -> int:
+    return ceil(_PLANNING_ROWS / min(site.positions for site in sites))
+
+
 def _target(reference: Any, original: Fitting | None, sites: Sequence[Site]) -> Target:
     return Distribution(reference) if original is None else Trajectory(original, sites)
 
@@ -149,7 +170,7 @@ class _Sweeps:
 
     def planned_ranks(self, budget: int) -> list[int]:
         """Share the budget among the sites, by the errors on the first batch."""
-        batch = self.samples.take(slice(self.batch_size))[0]
+        batch = self.samples.take(slice(min(self.batch_size, _planning_samples(self.sites))))[0]
         ranks, gains = [SCALES] * len(self.sites), dict[int, Gains]()
 
         def control(index: int, rows: list[Tensor]) -> SiteControl:
@@ -159,7 +180,7 @@ class _Sweeps:
             regression = self._regression(index, moments, rows)
             new = regression.gains()
             gains[index] = gains.get(index, new).averaged_with(new)
-            return regression.control(ranks[index])
+            return self._control(index, regression, ranks[index])
 
         for _ in track(range(_PLANNING_PASSES), "Sharing the budget"):
             self._sweep(batch, control)
@@ -174,7 +195,7 @@ class _Sweeps:
         def control(index: int, rows: list[Tensor]) -> SiteControl:
             if ranks[index] != NO_CONTROL:
                 regression = self._regression(index, moments[index], rows)
-                controls[index] = regression.control(ranks[index])
+                controls[index] = self._control(index, regression, ranks[index])
             return controls[index]
 
         count = len(self.samples)
@@ -182,6 +203,9 @@ class _Sweeps:
         for rows in track(batches, "Fitting controls"):
             self._sweep(self.samples.take(rows)[0], control)
         return controls
+
+    def _control(self, index: int, regression: Regression, rank: int) -> SiteControl:
+        return regression.control(rank, keeps_variance=index < len(self.sites) - 1)
 
     def _regression(self, index: int, moments: Moments, rows: list[Tensor]) -> Regression:
         site = self.sites[index]

@@ -3,6 +3,10 @@
 It minimises E‖W^½(e − u)‖², where e is the state's error and W the features' sensitivities. The
 scales are each feature's own regression. What they leave is regressed on all features, with a
 ridge, and cut to its leading singular directions: that is reduced-rank regression (Izenman, 1975).
+
+A regression shrinks each feature towards its mean on the fitted samples, which mutes the features
+of any class that those lack. So before the last site, each feature is scaled back to the healthy
+one's variance.
 """
 
 from dataclasses import dataclass
@@ -24,6 +28,8 @@ _LEAST_SHARE = 1e-3
 that is nearly constant on these samples would otherwise get a huge gain."""
 _CHANCE = 2
 """A direction must remove this many times the error that it would by chance."""
+_MOST_STRETCH = 2
+"""A feature that is mostly noise doesn't get its whole variance back."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,11 @@ class Regression:
             by_rank = (self._directions[1].square() - _CHANCE * left / errors.rows).clamp(min=0)
         return Gains(self.site.features, of_scales, by_rank)
 
-    def control(self, rank: int) -> SiteControl:
+    def control(self, rank: int, keeps_variance: bool = False) -> SiteControl:
         if rank == NO_CONTROL:
             return SiteControl(self.site)
         parts = {"scale": self.scale} if rank == SCALES else self._mixing(rank)
+        parts = self._stretched(parts) if keeps_variance else parts
         # The shift is found last, so that it also makes up for the others' rounding.
         parts = {name: part.to(STORED).double() for name, part in parts.items()}
         change = mean = self.errors.mean
@@ -68,6 +75,24 @@ class Regression:
             change = parts[name] @ change if name in parts else change
         change = (change if "down" in parts else 0) + parts.get("scale", 0) * mean
         return SiteControl(self.site, {**parts, "shift": self.errors.error_mean - change})
+
+    def _stretched(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the parts whose result varies as much as the healthy state does."""
+        errors = self.errors
+        cross = diagonal(errors.cross)
+        with_healthy = (1 + parts.get("scale", 0)) * (self.variance + cross)
+        if "down" in parts:
+            mixed = errors.covariance + errors.cross
+            if "up" in parts:
+                with_healthy += (parts["up"] * (mixed @ parts["down"].T)).sum(1)
+            else:
+                with_healthy += (parts["down"] * mixed).sum(1)
+        healthy = self.variance + 2 * cross + errors.error_variance
+        stretch = (healthy / with_healthy.clamp(min=1e-100)).clamp(1, _MOST_STRETCH**2).sqrt()
+        if "scale" not in parts:
+            return {"down": stretch[:, None] * parts["down"] + (stretch - 1).diag()}
+        mixing = {"up": stretch[:, None] * parts["up"]} if "up" in parts else {}
+        return {**parts, **mixing, "scale": stretch * (1 + parts["scale"]) - 1}
 
     def _mixing(self, rank: int) -> dict[str, Tensor]:
         if rank == self.site.features:
