@@ -13,6 +13,8 @@ from .harness.healing.heal import heal as heal
 from .harness.healing.healed import Healed as Healed
 from .harness.healing.save_reference import save_reference as save_reference
 from .harness.inputs.published import pretrained as pretrained
+from .harness.monitoring.monitor import Monitor as Monitor
+from .harness.monitoring.status import Status as Status
 from .harness.requirements.audit import audit as audit
 from .harness.requirements.estimators import ConstrainedClassifier as ConstrainedClassifier
 from .harness.requirements.estimators import ConstrainedRegressor as ConstrainedRegressor

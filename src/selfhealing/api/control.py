@@ -189,6 +189,16 @@ class Rollout:
         """Run the model once, steering each site in turn, and return its output."""
         return self.run(steer)
 
+    def with_first_state(self, change: Callable[[Tensor], Tensor]) -> "Rollout":
+        """Return the rollout in which the first site's state is changed before anything sees it."""
+
+        def changed(act: Callable[[int, Tensor], Any]) -> Steer:
+            return lambda index, state: act(index, change(state) if index == 0 else state)
+
+        show = self.show_inputs
+        show_changed = None if show is None else lambda watch: show(changed(watch))
+        return Rollout(lambda steer: self.run(changed(steer)), None, self.tokens, show_changed)
+
     def uncontrolled(self) -> tuple[list[Tensor], Any]:
         """Run the model without control. Return every site's state, and the output."""
         states: list[Tensor] = []

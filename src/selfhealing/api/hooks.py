@@ -43,6 +43,11 @@ class Specifications:
         raise NotImplementedError
 
     @_hookspec
+    def register_causes(self) -> Iterable[Ref]:
+        """Faults of a pipeline, which a monitor can name and undo: `cause.Cause`."""
+        raise NotImplementedError
+
+    @_hookspec
     def register_claims(self) -> Iterable[Ref]:
         """Theorems for `selfhealing verify` to check: `claim.Claim`."""
         raise NotImplementedError
@@ -140,6 +145,7 @@ class Specifications:
 
 HOOKS = {
     "attack": "register_attacks",
+    "cause": "register_causes",
     "claim": "register_claims",
     "constraint": "register_constraints",
     "controller": "register_controllers",

@@ -12,6 +12,7 @@ from selfhealing.api.errors import AttackError, InputError, NotInstalledError, b
 from selfhealing.api.options import NeedsResources
 from selfhealing.testing import (
     attacks,
+    causes,
     control,
     corrections,
     defences,
@@ -27,6 +28,7 @@ __all__ = ["Unchecked", "assert_conforms", "problems"]
 
 _CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
     "attack": attacks.check_attack,
+    "cause": causes.check_cause,
     "claim": statements.check_claim,
     "constraint": learning.check_constraint,
     "controller": control.check_controller,

@@ -81,3 +81,15 @@ def some_positions(state: Tensor, *others: Tensor) -> list[Tensor]:
 def diagonal(moment: Tensor) -> Tensor:
     """Return the diagonal of a moment that may be only that already."""
     return moment.diagonal() if moment.ndim == 2 else moment
+
+
+def transport(source: Tensor, target: Tensor) -> Tensor:
+    """Return the linear map that turns one covariance into the other, and moves points least."""
+    root, inverse_root = _power(source, 0.5), _power(source, -0.5)
+    return inverse_root @ _power(root @ target @ root, 0.5) @ inverse_root
+
+
+def _power(matrix: Tensor, exponent: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    power: Tensor = (vectors * values.clamp(min=1e-100) ** exponent) @ vectors.T
+    return power

@@ -40,6 +40,18 @@ def save(healed: Healed, path: str | PathLike[str]) -> None:
     """
     if not isinstance(healed, Healed):
         raise InputError(f"save takes what heal returned, not {type(healed).__name__}")
+    if reason := why_not_loadable(healed):
+        raise InputError(reason)
+    if weights_digest(healed.model) != healed.recipe.weights:
+        raise InputError(
+            "the model's weights have changed since it was healed, so the saved controller "
+            "would fit neither version: put the earlier weights back, or heal the model again"
+        )
+    to_record(healed).save(path, "recipe")
+
+
+def why_not_loadable(healed: Healed) -> str | None:
+    """Name a part of the controller that isn't registered, if it has one."""
     recipe = healed.recipe
     parts = {
         "method": recipe.method,
@@ -48,20 +60,20 @@ def save(healed: Healed, path: str | PathLike[str]) -> None:
     }
     for kind, table in parts.items():
         if (name := table["name"]) not in installed().entries[kind]:
-            raise InputError(f"the {kind} {name} isn't registered, so it couldn't be loaded again")
-    if weights_digest(healed.model) != recipe.weights:
-        raise InputError(
-            "the model's weights have changed since it was healed, so the saved controller "
-            "would fit neither version: put the earlier weights back, or heal the model again"
-        )
-    to_record(healed).save(path, "recipe")
+            return f"the {kind} {name} isn't registered, so it couldn't be loaded again"
+    try:
+        build("controller", recipe.controller)
+    except InputError as error:
+        return f"a part of the controller isn't registered, so it couldn't be loaded again: {error}"
+    return None
 
 
 def load(path: str | PathLike[str], model: nn.Module) -> Healed:
     """Put a saved controller back on the model that it was fitted to. Any other is refused."""
     record = Record.read(Path(path).expanduser())
     if "recipe" not in record.notes:
-        raise InputError(f"{path} holds no controller")
+        instead = ": open it with Monitor.load" if "monitor" in record.notes else ""
+        raise InputError(f"{path} holds no controller{instead}")
     if record.notes["format"] not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {record.notes['format']}: upgrade selfhealing")
     with frozen(model := runnable(model), 0):

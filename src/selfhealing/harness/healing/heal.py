@@ -242,6 +242,9 @@ def read_data(
 ) -> tuple[Healer, FittingData]:
     """Find the data's task, and limit the data to as much as the method keeps."""
 
+    if isinstance(given, FittingData):  # which a monitor has read already
+        return healer, given
+
     def must_stop() -> bool:
         seconds = monotonic() - started
         if settings.minutes is None or seconds < max(_READING_SHARE * 60 * settings.minutes, 1):

@@ -113,6 +113,13 @@ def read_to_fit(model: nn.Module, data: Source) -> Any:
     return read_for(model, dataset).train
 
 
+def read_to_watch(model: nn.Module, data: Source) -> Any:
+    """Return what a model wasn't trained on: a data set's test part, or all if it has no parts."""
+    if sources.unlabelled(sources.dataset_of(data)):
+        return read_to_fit(model, data)
+    return read_to_test(model, data, whole=True)[0]
+
+
 def read_shifted(model: nn.Module, data: Source, shape: Sequence[int]) -> Samples:
     """Return the test part of a data set, or all of it. Its labels, if any, mean nothing.
 

@@ -4,8 +4,8 @@
 clean data, `law.py` turns that error into a control, and `detector.py` into a p-value.
 `distillation.py` trains the law under the random damage of `disturbances/`, and `dead_band.py`
 chooses where it acts. `corrections/` repairs large pictures before the model sees them, and
-`adaptation.py` adds an alignment to shifted inputs. `method.py` has the defaults and the sites,
-`design.py` chooses the parts, and `effort.py` the time.
+`adaptation.py` adds an alignment to shifted inputs, and `alignment_method.py` fits that alone.
+`method.py` has the defaults and the sites, `design.py` chooses the parts, and `effort.py` the time.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from selfhealing.api.hooks import Ref, hookimpl
 def register_methods() -> Iterator[Ref]:
     summary = "Learns to correct random damage, from each sample's own statistics"
     yield Ref("feedback", f"{__name__}.method:FeedbackMethod", summary)
+    summary = "Repairs one lasting shift in closed form, in seconds"
+    yield Ref("alignment", f"{__name__}.alignment_method:AlignmentMethod", summary)
 
 
 @hookimpl

@@ -5,8 +5,11 @@ of at least 32 pixels a side is corrected first. From 128 pixels nothing else is
 model affords too few steps of training for a learned map inside it.
 """
 
+from collections.abc import Sequence
+
 from selfhealing._internal.registry.lookup import build
 from selfhealing.api.control import INPUT, Site
+from selfhealing.api.correction import Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.heal_settings import HealSettings
 from selfhealing.api.method import Fitting
@@ -34,10 +37,9 @@ def designed(fitting: Fitting, sites: list[Site]) -> list[Site]:
     if not isinstance(controller, Feedback) or not isinstance(embedding, Statistics):
         return sites
     corrections, steering = controller.corrections, controller.steering
-    side = _side_of_one_picture(sites)
-    is_large = side >= _LEAST_LARGE_SIDE
+    is_large = _side_of_one_picture(sites) >= _LEAST_LARGE_SIDE
     if corrections is None:
-        corrections = tuple(build("correction", name) for name in _corrections_at(side))
+        corrections = usual_corrections(sites)
     if steering is None:
         steering = not (is_large and corrections) or _asks_for_steering(settings, controller)
     if not steering:
@@ -70,7 +72,7 @@ def corrects(settings: HealSettings) -> bool:
     return isinstance(settings.controller, Feedback) and bool(settings.controller.corrections)
 
 
-def _side_of_one_picture(sites: list[Site]) -> int:
+def _side_of_one_picture(sites: Sequence[Site]) -> int:
     """Return the picture's shorter side, or 0 unless a photograph is the model's one input."""
     first, *others = sites
     if not is_picture(first) or any(site.is_input for site in others):
@@ -78,11 +80,13 @@ def _side_of_one_picture(sites: list[Site]) -> int:
     return min(first.grid) if first.features <= _MOST_CHANNELS else 0
 
 
-def _corrections_at(side: int) -> list[str]:
-    if side < _LEAST_CORRECTED_SIDE:
-        return []
+def usual_corrections(sites: Sequence[Site]) -> tuple[Correction, ...]:
+    """Return the corrections that suit the input, which are none unless it is a picture."""
+    if (side := _side_of_one_picture(sites)) < _LEAST_CORRECTED_SIDE:
+        return ()
     is_large = side >= _LEAST_LARGE_SIDE
-    return [name for name in _CORRECTIONS if is_large or name not in _FROM_SPECTRUM]
+    names = (name for name in _CORRECTIONS if is_large or name not in _FROM_SPECTRUM)
+    return tuple(build("correction", name) for name in names)
 
 
 def _asks_for_steering(settings: HealSettings, controller: Feedback) -> bool:

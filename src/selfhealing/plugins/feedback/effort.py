@@ -197,6 +197,11 @@ class Effort:
         )
 
     @classmethod
+    def closed_form(cls, statistics: int, dead_band: int, shifted: int) -> "Effort":
+        """Return the effort of a fit that trains nothing through the model."""
+        return cls(0, 0, statistics, 0, dead_band, 0, shifted, 0, Work())
+
+    @classmethod
     def in_time(cls, fitting: Fitting, speeds: Speeds) -> "Effort":
         """Return the effort for what is left of `minutes`."""
         most_training = max(_FEWEST, fitting.seconds_left() / speeds.step)

@@ -40,7 +40,7 @@ from selfhealing.api.control import (
 from selfhealing.api.correction import Corrected, Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
-from selfhealing.plugins.feedback.alignment import Alignment
+from selfhealing.plugins.feedback.alignment import Alignment, Shift
 from selfhealing.plugins.feedback.corrections.chain import Chain
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
 from selfhealing.plugins.feedback.statistics import (
@@ -73,8 +73,12 @@ class Feedback(Plugin):
     steering: bool | None = None
     """Whether the learned map acts at the sites. The default leaves it out from 128 pixels, where
     it adds little to the corrections, unless you give `sites` or options of its training."""
+    shift: Shift | None = None
+    """How the inputs of a lasting shift are repaired. Fitting sets it, and you can't."""
 
     def prepare(self, system: System) -> Callable[[Sequence[nn.Module]], Law]:
+        if self.shift is not None:
+            raise InputError("feedback finds its own `shift`: give shifted inputs instead")
         return lambda projections: FeedbackLaw(projections, self)
 
     def restore(self, projections: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> Law:
@@ -82,7 +86,12 @@ class Feedback(Plugin):
             law = FeedbackLaw(projections, self)
             if "alignment.edge" in tensors:
                 sites = [cast(Site, clean.site) for clean in projections]
-                law.alignment = Alignment(sites, law.dead_band.sizes).to(law.dead_band.edge)
+                law.alignment = Alignment(sites, law.dead_band.sizes, self.shift or Shift())
+                for index, site_map in enumerate(law.alignment.maps):
+                    site_map.register_buffer(
+                        "mixing", tensors.get(f"alignment.maps.{index}.mixing")
+                    )
+                law.alignment.to(law.dead_band.edge)
         law.detector.calibration = tensors["detector.calibration"]
         # Format 1 has no dead band, and a new law's is empty, so such a law acts on every sample.
         law.load_state_dict(tensors, strict=False)
@@ -200,7 +209,10 @@ class _Pass:
     def _aligned(self, index: int, state: Tensor) -> Tensor:
         if self.aligned is None or self.law.alignment is None:
             return state
-        return cast(Tensor, self.law.alignment.maps[index](state)).where(self.aligned, state)
+        repaired = state
+        if index == 0:
+            repaired = self.law.alignment.repaired_input(state, self.errors[0], self.aligned)
+        return cast(Tensor, self.law.alignment.maps[index](repaired)).where(self.aligned, state)
 
     def _fed_back(self, index: int, state: Tensor, measured: Measured) -> Tensor:
         chain, steers = self.law.chain, len(self.law.controls) > 0

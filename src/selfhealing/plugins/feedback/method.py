@@ -7,29 +7,23 @@ up to 2,000. If a third is too few for `max_drop`, it holds out up to half.
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, ClassVar
 
+from selfhealing._internal.monitoring.observer import input_and_inner_sites
 from selfhealing._internal.registry.lookup import installed, name_of, option_names
 from selfhealing.api.closed_loop import ClosedLoop
-from selfhealing.api.control import INPUT, ModelDependent, ModelSummary, PairedController, Site
+from selfhealing.api.control import ModelDependent, ModelSummary, PairedController, Site
 from selfhealing.api.data import DisturbingTrainer
 from selfhealing.api.errors import InputError
 from selfhealing.api.heal_settings import HealSettings
-from selfhealing.api.layout import apparent_channels
 from selfhealing.api.method import Fitting, Method
-from selfhealing.api.tensors import Tensors, bytes_per_sample
+from selfhealing.api.tensors import bytes_per_sample
 from selfhealing.plugins.feedback.design import designed, steers
 from selfhealing.plugins.feedback.effort import expected_seconds
 from selfhealing.plugins.feedback.fit import fit_feedback
-from selfhealing.plugins.feedback.samples import key_at
 
 _MOST_SITES = 10
 """Damage shows early, and each site adds about 2% to a pass."""
-_FEWEST_NORMALISATIONS = 3
-"""With fewer, the normalisations would leave most of the model without control."""
-_LEAST_SIDE = 8
-"""A square of at least this side is taken for a grey picture, and not for a sequence."""
 _MOST_KEPT, _MOST_BYTES, _FEWEST_KEPT = 50_000, 2**30, 1000
 """Memory doesn't grow with the data, but large inputs still leave enough for the allowance."""
 
@@ -98,27 +92,8 @@ def paired_embedding(controller: Any) -> str | None:
 
 def feedback_sites(fitting: Fitting) -> list[Site]:
     """Return the named sites, or else the input and the first normalisations or layers."""
-    names, example = fitting.settings.sites, fitting.data.example
-    sites = fitting.named_sites([INPUT] if names is None else names)
-    if names is None:
-        inner = fitting.normalisation_sites()
-        if len(inner) < _FEWEST_NORMALISATIONS:
-            inner = fitting.layer_sites()
-        sites += inner[:_MOST_SITES]
-    return fitting.at_any_size([_with_channels_as_features(site, example) for site in sites])
-
-
-def _with_channels_as_features(site: Site, example: Any) -> Site:
-    """Move the features of a picture to its channels, if those come last or have no axis."""
-    if not site.is_input:
-        return site
-    inputs = example.parts[key_at(site, example)] if isinstance(example, Tensors) else example
-    if inputs.ndim == 3 and inputs.shape[1] == inputs.shape[2] >= _LEAST_SIDE:
-        grid = tuple(inputs.shape[1:])
-        return replace(site, grid=grid, features=1, feature_axis=-1, implied_feature=True)
-    if apparent_channels(inputs) != "last":
-        return site
-    return replace(site, grid=tuple(inputs.shape[1:3]), features=inputs.shape[3], feature_axis=3)
+    inputs, inner = input_and_inner_sites(fitting)
+    return [*inputs, *(inner if fitting.settings.sites else inner[:_MOST_SITES])]
 
 
 def _trainer(given: Mapping[str, Any]) -> Any:

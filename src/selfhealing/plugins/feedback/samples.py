@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from selfhealing._internal.models.input_sites import key_at
 from selfhealing._internal.torch.batches import AnyBatch, batch_size_for
 from selfhealing.api.control import Site
 from selfhealing.api.data import DisturbingTrainer, Samples
@@ -58,13 +59,6 @@ def bounds_of(fitting: Fitting, samples: Samples, sites: Sequence[Site]) -> Any:
         key: _observed_bounds(samples, key, (0, 1), site.implied_feature)
         for key, site in by_key.items()
     }
-
-
-def key_at(site: Site, example: Tensors) -> Key:
-    """Return the key of the input that `site` is."""
-    key = site.keyword if example.by_name else site.position
-    assert key is not None
-    return key
 
 
 def _observed_bounds(samples: Samples, key: Key, default: Bounds, is_signal: bool) -> Bounds:

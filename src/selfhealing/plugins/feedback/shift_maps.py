@@ -1,7 +1,7 @@
 """Fitting the maps of `alignment.py` to unlabelled shifted inputs.
 
-Each site's map is fitted in closed form, with the earlier sites' maps acting. Restoring whole
-covariances did worse on real shifts than restoring each feature's variance.
+Each site's map is fitted in closed form, with the earlier sites' maps acting, all in one pass.
+Correlations are restored only in narrow maps of many positions, since a vector's follow its class.
 
 A classifier's states also move when only the mix of classes changes. So the clean moments are taken
 with the mix that the aligned model sees in the shifted data, if that makes it clearly surer. Its
@@ -12,24 +12,32 @@ maps are then refined by information maximisation (Liang et al., 2020), which lo
 over the predicted probabilities p, if a trial makes it surer of other samples too.
 
 Nothing is adapted unless the closed-form maps show a gain on shifted samples that they weren't
-fitted on: the outputs come nearer to those of clean samples, or a classifier becomes clearly surer.
-Neither test favours one mix of classes over another.
+fitted on. If the samples are damaged, and the aligned answers are as varied as clean ones, the
+measure is the estimate of accuracy that a monitor uses. Otherwise the outputs must come nearer to
+those of clean samples, or a classifier must become clearly surer, which favours no mix of classes.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from selfhealing._internal.monitoring.balance import balanced_confidence
+from selfhealing._internal.torch.batches import joined
+from selfhealing._internal.tracking.moments import Moments, diagonal, some_positions, transport
+from selfhealing._internal.tracking.passes import run_to_last_site
 from selfhealing.api.control import Rollout, Site, Steer, leave_alone
 from selfhealing.api.cost import is_significant
-from selfhealing.plugins.feedback.alignment import Alignment
+from selfhealing.api.tensors import shapes_of
+from selfhealing.plugins.feedback.alignment import Alignment, mixed
 
 _FEWEST_SHIFTED = 16
 """With fewer shifted samples, their two halves have no usable deviations."""
+_MOST_MIXED, _POSITIONS_TO_MIX, _MIXING_RIDGE = 64, 64, 0.05
+"""Correlations are restored up to this many features and from this many positions, with a ridge."""
 _VARIANCE_FLOOR = 1e-4
 """This share of a site's mean variance is added to each feature's, which may be constant."""
 _MOST_MIXES, _SURER = 4, 0.85
@@ -37,11 +45,15 @@ _MOST_MIXES, _SURER = 4, 0.85
 Where the mix hadn't changed, estimating it cut the entropy by 11% at most."""
 _ONE_CLASS = 0.9
 """If the model gives one answer to this share of the shifted samples, it has either collapsed or
-met only that class. Nothing tells which without labels, and aligning the second would ruin it."""
+met only that class. Unless a repair makes its answers varied, it is left alone."""
 _NEIGHBOURS, _MOST_REFERENCES = 3, 1000
 """An output's distance from clean ones is its mean distance to the nearest of this many."""
 _CLEARLY_SURER = 0.9
 """A fall in entropy counts as a gain only below this share, which unshifted data didn't reach."""
+_AS_VARIED = 1.5, 0.02
+"""A factor and a margin on the clean chance that two answers agree."""
+_CONFIDENCE = 0.85
+"""Logits are softened until clean samples have this confidence, which needs no labels."""
 _CLEARLY_NEARER = 0.95
 """Feedback is kept where its outputs are this near to clean ones, as a share of the maps' distance.
 It was then more accurate too, as under noise. With a smaller lead, the maps were as good."""
@@ -66,6 +78,10 @@ class Plant:
     """Whether each sample has one class. Otherwise only the closed form applies."""
     refining: int
     """The samples that information maximisation may take in all. With 0 there is none."""
+    at_once: int
+    """The most samples in one pass of the closed form, which is exact if that is all of them."""
+    is_damaged: bool
+    """Whether the shifted samples are known to differ from clean ones of the same class."""
 
     def scores(self, batches: Sequence[Any], steer: Steer) -> Tensor:
         outputs = (self.read(self.rollout(batch)(steer)) for batch in batches)
@@ -75,23 +91,22 @@ class Plant:
 def fit_maps(
     alignment: Alignment,
     plant: Plant,
-    clean: Sequence[Any],
+    reference: "CleanReference",
     shifted: Sequence[Any],
     rival: Tensor | None,
 ) -> bool:
     """Fit the maps of `alignment`, if there is evidence of a gain. Return whether there is.
 
-    `clean` and `shifted` are batches of inputs in a random order, and `shifted` has at least two.
+    `shifted` is at least two batches of inputs, in a random order.
     `rival` is the scores that feedback gives on `shifted`. If it is clearly better, it is kept.
     Fitting draws on torch's global generator.
     """
     with torch.no_grad():
         plain = plant.scores(shifted, leave_alone)
-        if len(plain) < _FEWEST_SHIFTED or (plant.classifies and _is_one_class(plain)):
+        if len(plain) < _FEWEST_SHIFTED:
             return False
-        reference = _CleanReference(plant, clean)
         mix, maps = _fit_with_mix(plant, reference, shifted)
-        if not _shows_gain(plant, reference, mix, shifted):
+        if not _shows_gain(plant, reference, mix, shifted, plain):
             return False
         if rival is not None:
             aligned = reference.distances(plant.scores(shifted, _steering(maps))).mean()
@@ -102,7 +117,9 @@ def fit_maps(
     for index, site_map in maps.items():
         feature_map: Any = alignment.maps[index]
         feature_map.scale = site_map.scale.to(feature_map.scale)
-        offset = site_map.mean - site_map.scale * site_map.shifted_mean
+        feature_map.mixing = site_map.mixing
+        centre = mixed(site_map.shifted_mean[None, None], site_map.mixing)[0, 0]
+        offset = site_map.mean - site_map.scale * centre
         feature_map.offset = offset.to(feature_map.offset)
     return True
 
@@ -115,6 +132,7 @@ class _SiteMap(NamedTuple):
     mean: Tensor
     std: Tensor
     """The clean deviation, which is the unit of a change to `mean`."""
+    mixing: Tensor | None
 
 
 _Maps = dict[int, _SiteMap]
@@ -125,7 +143,8 @@ def _steering(maps: _Maps) -> Steer:
     def steer(index: int, state: Tensor) -> Tensor:
         if (site_map := maps.get(index)) is None:
             return state
-        return torch.addcmul(site_map.mean, state - site_map.shifted_mean, site_map.scale)
+        centred = mixed(state - site_map.shifted_mean, site_map.mixing)
+        return torch.addcmul(site_map.mean, centred, site_map.scale)
 
     return steer
 
@@ -141,7 +160,11 @@ def _variance(moments: Tensor) -> Tensor:
     return (moments[1] - moments[0].square()).clamp(min=0)
 
 
-class _CleanReference:
+def _can_mix(site: Site) -> bool:
+    return 1 < site.features <= _MOST_MIXED and site.positions >= _POSITIONS_TO_MIX
+
+
+class CleanReference:
     """The clean moments at each aligned site, for each class that the model answers with."""
 
     def __init__(self, plant: Plant, batches: Sequence[Any]) -> None:
@@ -149,6 +172,7 @@ class _CleanReference:
         self.indices = inner or list(range(len(plant.sites)))
         self._sums: dict[int, Tensor] = {}
         self._counts = torch.zeros((), dtype=torch.float64)
+        self.mixed = {index: Moments(True) for index in inner if _can_mix(plant.sites[index])}
         kept: list[Tensor] = []
         for batch in batches:
             states, output = plant.rollout(batch).uncontrolled()
@@ -160,6 +184,8 @@ class _CleanReference:
             for index in self.indices:
                 sums = torch.einsum("bk,bmf->kmf", members, _moments(states[index]))
                 self._sums[index] = self._sums.get(index, 0) + sums
+            for index, moments in self.mixed.items():
+                moments.add(*some_positions(states[index]))
             kept += scores[: _MOST_REFERENCES - len(kept)]
         self.scores = torch.stack(kept)
 
@@ -173,51 +199,69 @@ class _CleanReference:
         weights = mix / mix.sum() / self._counts.clamp(min=1)
         return torch.einsum("k,kmf->mf", weights, self._sums[index])
 
+    def is_as_varied(self, logits: Tensor) -> bool:
+        """Return whether two of these answers agree hardly more often than two clean ones."""
+        counts, total = logits.argmax(1).bincount(), len(logits)
+        agreeing = (counts * (counts - 1)).sum() / (total * (total - 1))
+        return bool(agreeing <= _AS_VARIED[0] * self.mix.square().sum() + _AS_VARIED[1])
+
+    def balanced(self, logits: Tensor) -> Tensor:
+        """Return each answer's probability, once the classes have their clean shares."""
+        temperatures = torch.logspace(-2, 2, 41).to(logits) * self.scores.std()
+        confidences = torch.stack(
+            [(self.scores / t).softmax(1).amax(1).mean() for t in temperatures]
+        )
+        temperature = temperatures[(confidences - _CONFIDENCE).abs().argmin()]
+        size = (self.scores.std(1).mean() / logits.std(1).mean()).clamp(max=1)
+        softened = (size * logits / temperature).nan_to_num().cpu()
+        return balanced_confidence(softened[None], self.mix + 1e-6).flatten()
+
     def distances(self, scores: Tensor) -> Tensor:
         """Return how far each sample's scores lie from the nearest clean ones."""
         count = min(_NEIGHBOURS, len(self.scores))
         return torch.cdist(scores, self.scores).topk(count, largest=False).values.mean(1)
 
 
-class _SiteReachedError(Exception):
-    """Ends a pass early, since the layers after a site have no part in its moments."""
-
-
-def _shifted_moments(plant: Plant, batches: Sequence[Any], maps: _Maps, index: int) -> Tensor:
-    """Return the (2, features) moments at the site `index`, with the earlier `maps` acting."""
-    steer_earlier, moments = _steering(maps), list[Tensor]()
-
-    def steer(reached: int, state: Tensor) -> Tensor:
-        if reached != index:
-            return steer_earlier(reached, state)
-        moments.append(_moments(state))
-        raise _SiteReachedError
-
-    for batch in batches:
-        with suppress(_SiteReachedError):
-            plant.rollout(batch)(steer)
-    return torch.cat(moments).mean(0)
-
-
 def _closed_form(
-    plant: Plant, reference: _CleanReference, mix: Tensor, batches: Sequence[Any]
+    plant: Plant, reference: CleanReference, mix: Tensor, batches: Sequence[Any]
 ) -> _Maps:
-    """Fit each site's map in turn."""
+    """Fit each site's map as a pass reaches it, on all the samples that have reached it so far."""
     maps: _Maps = {}
-    for index in reference.indices:
-        clean, shifted = (
-            reference.moments(index, mix),
-            _shifted_moments(plant, batches, maps, index),
-        )
-        floor = _VARIANCE_FLOOR * _variance(clean).mean() + torch.finfo(torch.float32).tiny
-        std, shifted_std = ((_variance(moments) + floor).sqrt() for moments in (clean, shifted))
-        parts = shifted[0], std / shifted_std, clean[0], std
-        maps[index] = _SiteMap(*(part.to(reference.scores) for part in parts))
+    shifted = {index: Moments(index in reference.mixed) for index in reference.indices}
+
+    def fit(index: int, state: Tensor) -> Tensor:
+        if index in shifted:
+            shifted[index].add(*some_positions(state))
+            maps[index] = _site_map(reference, index, mix, shifted[index])
+        return _steering(maps)(index, state)
+
+    for _, alike in groupby(batches, shapes_of):
+        for batch in joined(list(alike)).split(plant.at_once):
+            run_to_last_site(plant.rollout(batch), fit, max(shifted) + 1)
     return maps
 
 
+def _site_map(reference: CleanReference, index: int, mix: Tensor, shifted: Moments) -> _SiteMap:
+    clean, (shifted_mean, covariance) = reference.moments(index, mix), shifted.of_states()
+    floor = _VARIANCE_FLOOR * _variance(clean).mean() + torch.finfo(torch.float32).tiny
+    std = (_variance(clean) + floor).sqrt()
+    shifted_std = (diagonal(covariance).clamp(min=0) + floor).sqrt()
+    mixing = None
+    if shifted.mixing:
+        wanted = reference.mixed[index].of_states()[1]
+        matrix = transport(_correlations(covariance, floor), _correlations(wanted, floor))
+        mixing = (matrix * shifted_std / shifted_std[:, None]).to(reference.scores)
+    parts = shifted_mean, std / shifted_std, clean[0], std
+    return _SiteMap(*(part.to(reference.scores) for part in parts), mixing)  # type: ignore[call-arg]
+
+
+def _correlations(covariance: Tensor, floor: Tensor) -> Tensor:
+    std = (covariance.diagonal().clamp(min=0) + floor).sqrt()
+    return covariance / std / std[:, None] + _MIXING_RIDGE * torch.eye(len(std))
+
+
 def _fit_with_mix(
-    plant: Plant, reference: _CleanReference, batches: Sequence[Any]
+    plant: Plant, reference: CleanReference, batches: Sequence[Any]
 ) -> tuple[Tensor, _Maps]:
     """Return the shifted data's mix of classes, and the maps for that mix."""
     mix = reference.mix
@@ -236,17 +280,27 @@ def _fit_with_mix(
 
 
 def _shows_gain(
-    plant: Plant, reference: _CleanReference, mix: Tensor, batches: Sequence[Any]
+    plant: Plant, reference: CleanReference, mix: Tensor, batches: Sequence[Any], plain: Tensor
 ) -> bool:
     """Fit on each half of the shifted samples, and test for a gain on the other half."""
     first, second = batches[::2], batches[1::2]
-    before = plant.scores([*first, *second], leave_alone)
+    by_batch = plain.split([len(batch) for batch in batches])
+    before = torch.cat([*by_batch[::2], *by_batch[1::2]])
     after = torch.cat(
         [
             plant.scores(judged, _steering(_closed_form(plant, reference, mix, fitted)))
             for judged, fitted in ((first, second), (second, first))
         ]
     )
+    return is_better(plant, reference, before, after)
+
+
+def is_better(plant: Plant, reference: CleanReference, before: Tensor, after: Tensor) -> bool:
+    """Return whether the scores `after` a repair are significantly better than those `before`."""
+    if plant.classifies and plant.is_damaged and reference.is_as_varied(after):
+        return is_significant(reference.balanced(after) - reference.balanced(before))
+    if plant.classifies and _is_one_class(before):
+        return False
     if is_significant(reference.distances(before) - reference.distances(after)):
         return True
     return plant.classifies and is_significant(_CLEARLY_SURER * _entropy(before) - _entropy(after))

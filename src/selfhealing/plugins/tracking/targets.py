@@ -7,7 +7,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from selfhealing._internal.tracking.moments import Moments, StateErrors, diagonal, some_positions
+from selfhealing._internal.tracking.moments import (
+    Moments,
+    StateErrors,
+    diagonal,
+    some_positions,
+    transport,
+)
 from selfhealing._internal.tracking.passes import states_in_turn
 from selfhealing._internal.tracking.sensitivity import sensitivities
 from selfhealing.api.control import Site
@@ -86,22 +92,10 @@ class Distribution:
         floor = _FLOOR * diagonal(theirs).mean() + 1e-30
         if moments.mixing:
             identity = torch.eye(len(mean))
-            change = _transport(ours + floor * identity, theirs + floor * identity) - identity
+            change = transport(ours + floor * identity, theirs + floor * identity) - identity
             cross = change @ ours
             variance = (cross * change).sum(1)
         else:
             change = ((diagonal(theirs) + floor) / (ours.clamp(min=0) + floor)).sqrt() - 1
             cross, variance = change * ours, change.square() * ours
         return StateErrors(moments.rows, mean, ours, healthy.mean - mean, variance, cross)
-
-
-def _transport(source: Tensor, target: Tensor) -> Tensor:
-    """Return the linear map that turns one covariance into the other, and moves points least."""
-    root, inverse_root = _power(source, 0.5), _power(source, -0.5)
-    return inverse_root @ _power(root @ target @ root, 0.5) @ inverse_root
-
-
-def _power(matrix: Tensor, exponent: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrix)
-    power: Tensor = (vectors * values.clamp(min=1e-100) ** exponent) @ vectors.T
-    return power

@@ -43,8 +43,8 @@ class Policy(nn.Sequential):
         return strength.where(strength > _LEAST_STRENGTH, 0)
 
 
-class Chain(nn.Module):
-    """The correctors, each with its policy."""
+class Correctors(nn.Module):
+    """Correctors in order, and the form of the pictures that they see."""
 
     limits: Tensor
     """The lowest and highest value of the model's input, which the correctors see as 0 and 1."""
@@ -55,7 +55,6 @@ class Chain(nn.Module):
         self.correctors = nn.ModuleList(
             correction.corrector(channels, statistics) for correction in corrections
         )
-        self.policies = nn.ModuleList(Policy(statistics) for _ in corrections)
         self.register_buffer("limits", torch.tensor([0.0, 1.0]))
 
     @property
@@ -71,6 +70,14 @@ class Chain(nn.Module):
         """Undo `pictures`."""
         low, high = self.limits[0], self.limits[1]
         return torch.addcmul(low, pictures, high - low).flatten(2).mT
+
+
+class Chain(Correctors):
+    """The correctors, each with its policy."""
+
+    def __init__(self, corrections: Sequence[Correction], channels: int, statistics: int) -> None:
+        super().__init__(corrections, channels, statistics)
+        self.policies = nn.ModuleList(Policy(statistics) for _ in corrections)
 
     def forward(
         self, pictures: Tensor, errors: Tensor, rows: Tensor, measure: Measure

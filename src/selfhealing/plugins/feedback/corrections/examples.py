@@ -12,7 +12,7 @@ from selfhealing._internal.torch.memory import releasing_memory
 from selfhealing.api.control import Site, input_grid
 from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.corrections.chain import Chain
+from selfhealing.plugins.feedback.corrections.chain import Chain, Correctors
 
 _BATCH = 8
 """Pictures are disturbed up to this many at a time."""
@@ -44,6 +44,19 @@ class Examples:
         return self.damaged.to(self.errors) / 255, self.clean.to(self.errors) / 255
 
 
+def pictures_in(fitting: Fitting, site: Site, correctors: Correctors, inputs: Any) -> Tensor:
+    """Return the pictures in a batch of the model's inputs, from 0 to 1."""
+    seen: list[Tensor] = []
+
+    def keep(_index: int, state: Tensor) -> None:
+        seen.append(correctors.pictures(state.to(correctors.limits), input_grid(site)))
+
+    show_inputs = fitting.rollout([site], inputs).show_inputs
+    assert show_inputs is not None
+    show_inputs(keep)
+    return seen[0].contiguous()
+
+
 @dataclass(frozen=True)
 class Source:
     """Makes examples from the data, for the chain at the input `site`."""
@@ -54,16 +67,7 @@ class Source:
     measure: Callable[[Tensor], Tensor]
 
     def pictures(self, inputs: Any) -> Tensor:
-        """Return the pictures in a batch of the model's inputs, from 0 to 1."""
-        seen: list[Tensor] = []
-
-        def keep(_index: int, state: Tensor) -> None:
-            seen.append(self.chain.pictures(state.to(self.chain.limits), input_grid(self.site)))
-
-        show_inputs = self.fitting.rollout([self.site], inputs).show_inputs
-        assert show_inputs is not None
-        show_inputs(keep)
-        return seen[0].contiguous()
+        return pictures_in(self.fitting, self.site, self.chain, inputs)
 
     def examples(self, inputs: Any) -> Examples:
         inputs = samples.varied(self.fitting, [self.site], inputs)

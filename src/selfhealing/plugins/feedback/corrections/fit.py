@@ -12,11 +12,14 @@ from typing import cast
 
 import torch
 
+from selfhealing._internal.models.input_sites import key_at
 from selfhealing._internal.torch.memory import release_freed_memory, releasing_memory
+from selfhealing.api.control import Site
 from selfhealing.api.correction import Corrector
+from selfhealing.api.method import Fitting
 from selfhealing.plugins.feedback import samples
-from selfhealing.plugins.feedback.corrections.chain import Policy
-from selfhealing.plugins.feedback.corrections.examples import Examples, Source
+from selfhealing.plugins.feedback.corrections.chain import Correctors, Policy
+from selfhealing.plugins.feedback.corrections.examples import Examples, Source, pictures_in
 from selfhealing.plugins.feedback.corrections.policies import Trials
 from selfhealing.plugins.feedback.corrections.response import Responder
 from selfhealing.plugins.feedback.corrections.training import (
@@ -64,7 +67,11 @@ class Work:
 def fit_corrections(source: Source, work: Work, seconds: float = inf) -> int:
     """Fit the chain within `seconds`, and return the number of disturbed pictures that it saw."""
     fitting, chain = source.fitting, source.chain
-    clock, clean, stream = _Clock(monotonic() + seconds), _fit_on_clean(source), source.stream()
+    clock, clean, stream = (
+        _Clock(monotonic() + seconds),
+        fit_on_clean(source.fitting, source.site, source.chain),
+        source.stream(),
+    )
     responder, count = None, work.for_policies
     if not is_short(fitting):
         responder = Responder(source)
@@ -131,18 +138,21 @@ def _train_on_squares(
         train_on_patches(corrector, squares, epochs - first, clock.minutes(share), by_promise=True)
 
 
-def _fit_on_clean(source: Source) -> torch.Tensor:
+def fit_on_clean(fitting: Fitting, site: Site, correctors: Correctors) -> torch.Tensor:
     """Set the range of the pictures, and show each corrector some clean ones. Return two."""
-    fitting, bounds = source.fitting, source.fitting.data.bounds
+    bounds = fitting.data.bounds
     if isinstance(bounds, dict):
-        bounds = bounds[samples.key_at(source.site, fitting.data.example)]
+        bounds = bounds[key_at(site, fitting.data.example)]
     low, high = float(torch.as_tensor(bounds[0]).min()), float(torch.as_tensor(bounds[1]).max())
-    source.chain.limits.copy_(torch.tensor([low, high if high > low else low + 1]))
+    correctors.limits.copy_(torch.tensor([low, high if high > low else low + 1]))
     some = samples.drawn(fitting.data.samples, _CLEAN_PICTURES)
-    batches = [source.pictures(inputs) for inputs in samples.to_learn_from(fitting, some)]
+    batches = [
+        pictures_in(fitting, site, correctors, inputs)
+        for inputs in samples.to_learn_from(fitting, some)
+    ]
     height, width = (min(batch.shape[axis] for batch in batches) for axis in (2, 3))
     clean = torch.cat([batch[..., :height, :width] for batch in batches])
-    for corrector in source.chain.all:
+    for corrector in correctors.all:
         corrector.fit(clean)
     return batches[0][:2].clone()
 

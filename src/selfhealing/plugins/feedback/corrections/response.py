@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfhealing._internal.models.input_sites import key_at
 from selfhealing._internal.torch.fast import can_lower_precision, in_bfloat16, in_channels_last
 from selfhealing.api.scores import placement
 from selfhealing.api.tensors import Tensors, with_parts
 from selfhealing.plugins.feedback.corrections.examples import Source
-from selfhealing.plugins.feedback.samples import key_at
 
 _MOST_ROUNDING = 0.01
 """A faster way to run the model may move its states by this distance. Damage moves them by 0.4."""

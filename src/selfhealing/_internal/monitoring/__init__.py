@@ -1,0 +1,1 @@
+"""Telling a stream's states from clean ones, which a monitor and a repair both need."""
