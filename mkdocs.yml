@@ -32,6 +32,7 @@ nav:
   - Guides:
       - models.md
       - healing.md
+      - monitoring.md
       - faults.md
       - threats.md
       - attacks.md
@@ -44,6 +45,7 @@ nav:
       - theory.md
   - Results:
       - Healing: results-healing.md
+      - Monitoring: results-monitoring.md
       - Evaluation: results-evaluation.md
       - Texts: results-text.md
       - Requirements: results-requirements.md

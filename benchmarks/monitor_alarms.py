@@ -1,8 +1,8 @@
 """A monitor of the published ResNet-20: false alarms, delays, estimates of accuracy, and causes.
 
 The clean data is 1,000 of CIFAR-10's test images, and the streams are made of others. `shifts`
-needs Alibi Detect, whose licence allows research: `pip install --no-deps alibi-detect dill catalogue
-toml`.
+needs Alibi Detect, whose licence allows research:
+`pip install --no-deps alibi-detect dill catalogue toml`.
 """
 
 import warnings
@@ -37,7 +37,7 @@ FAULTS = {
     "normalised twice": ("normalisation", lambda x: (x - MEAN) / STD),
     "not normalised": ("normalisation", lambda x: x),
 }
-"""Each one's cause, and the fault. The last is for the bare network, which takes normalised ones."""
+"""Each one's cause, and the fault. The last is for a network that takes normalised inputs."""
 model = cache(resnet)
 
 
@@ -76,10 +76,13 @@ def fresh_monitors(is_bare):
     network, (x, y) = Bare().eval() if is_bare else model(), images()
     clean = (x[CLEAN] - MEAN) / STD if is_bare else x[CLEAN], y[CLEAN]
     folder = TemporaryDirectory()
-    sh.Monitor(network, clean, run_length=RUN_LENGTH).save(Path(folder.name, "monitor"))
+    for run_length in (RUN_LENGTH, PEERS_RUN_LENGTH):
+        sh.Monitor(network, clean, run_length=run_length).save(Path(folder.name, str(run_length)))
 
-    def fresh(heals=False):
-        return sh.Monitor.load(Path(folder.name, "monitor"), network, clean if heals else None)
+    def fresh(heals=False, run_length=RUN_LENGTH):
+        return sh.Monitor.load(
+            Path(folder.name, str(run_length)), network, clean if heals else None
+        )
 
     return fresh, network
 
@@ -143,12 +146,20 @@ def shifts(_given):
     ]
     thresholded, groups = Thresholded(clean, y[CLEAN]), {}
 
-    def measure(group, name, monitor, before, shifted):
+    def delay(monitor, before):
+        alarms = [event.position for event in monitor.events if event.kind == "alarm"]
+        assert min(alarms, default=len(before)) >= len(before), "a false alarm came first"
+        return alarms[0] - len(before) + 1 if alarms else SHIFTED
+
+    def measure(group, name, fresh, before, shifted):
+        monitor, at_peers_rate = fresh(), fresh(run_length=PEERS_RUN_LENGTH)
+        for batch in (before, *shifted.split(BATCH)):
+            if not at_peers_rate.events:
+                answers(at_peers_rate, batch)
         answers(monitor, before)
         logits = answers(monitor, shifted)
         status, right = monitor.status(), logits.argmax(1).eq(y[:SHIFTED]).float().mean().item()
-        alarms = [event.position for event in monitor.events if event.kind == "alarm"]
-        delays = [alarms[0] - len(before) + 1 if alarms else SHIFTED]
+        delays = [delay(own, before) for own in (monitor, at_peers_rate)]
         delays += [peer.delay(logits.softmax(1)) for peer in peers]
         estimates = [status.accuracy.value, *thresholded.estimates(logits)]
         covered = status.accuracy.low <= right <= status.accuracy.high
@@ -157,17 +168,18 @@ def shifts(_given):
             errors = [100 * abs(estimate - right) for estimate in estimates]
             groups.setdefault(key, []).append((delays, errors, covered, bool(status.fault)))
 
-    before, some = x[OTHERS][:100], Samples.of(x[:SHIFTED], y[:SHIFTED])
+    before, some = x[OTHERS][:50], Samples.of(x[:SHIFTED], y[:SHIFTED])
     for copy in CommonCorruptions(severities=(1, 3, 5)).sets(some, 0):
         group, name = f"severity {copy.severity}", f"{copy.corruption} {copy.severity}"
-        measure(group, name, fresh(), before, copy.samples.take()[0])
+        measure(group, name, fresh, before, copy.samples.take()[0])
     for name in FAULTS:
         fresh, _, pipeline, fault = under_fault(name)
-        measure("pipeline faults", name, fresh(), pipeline(before), fault(x[:SHIFTED]))
+        measure("pipeline faults", name, fresh, pipeline(before), fault(x[:SHIFTED]))
 
     by_peer = [mean(column) for column in zip(*(case[0] for case in groups["all"]), strict=True)]
-    best = [0, *(min(places, key=by_peer.__getitem__) for places in ((1, 2), (3, 4)))]
-    header("shifts", "delay", "MMD", "KS", "error", "ATC", "COTT", "covered", "named a fault")
+    best = [0, 1, *(min(places, key=by_peer.__getitem__) for places in ((2, 3), (4, 5)))]
+    rates = f"delay at {RUN_LENGTH:,}", f"at {PEERS_RUN_LENGTH:,}"
+    header("shifts", *rates, "MMD", "KS", "error", "ATC", "COTT", "covered", "named a fault")
     for group in sorted(groups, key=lambda name: (name == "all", name[0] == "p")):
         delays, errors, covered, named = zip(*groups[group], strict=True)
         by_method = [[own[place] for own in delays] for place in best]

@@ -1,7 +1,7 @@
 """A monitor's estimate of accuracy under the shifts of `benchmarks.real_shifts`, and on PACS.
 
-For PACS (Li et al., 2017), a linear head is fitted on photographs, over `microsoft/resnet-50` at 112
-pixels. `--outside` also holds MachineLearning2020/Homework3-PACS.
+For PACS (Li et al., 2017), a linear head is fitted on photographs, over `microsoft/resnet-50` at
+112 pixels. `--outside` also holds MachineLearning2020/Homework3-PACS.
 """
 
 import warnings

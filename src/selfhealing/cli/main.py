@@ -16,6 +16,7 @@ from selfhealing.cli import (
     experiments,
     export,
     heal,
+    monitor,
     new,
     plugins,
     report,
@@ -37,6 +38,7 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("evaluate", cls=subject.Command)(evaluate.evaluate)
 app.command("heal", cls=subject.Command)(heal.heal)
+app.command("monitor", cls=subject.Command)(monitor.monitor)
 app.command("save-reference", cls=subject.Command)(save_reference.save_reference)
 app.command("export")(export.export)
 app.command("audit")(audit.audit)

@@ -96,6 +96,16 @@ def test_classes_that_the_samples_lack_are_healed_too(faulty, cnn, digits):
     assert accuracy(healed, digits) > accuracy(faulty, digits) + 0.05
 
 
+def test_a_few_tokens_with_huge_states_do_not_decide_the_control_of_the_others():
+    original = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Flatten(), nn.Linear(120, 2))
+    faulty, x = copy.deepcopy(original.eval()), torch.randn(300, 20, 6)
+    faulty[0].bias.data += torch.tensor([1.0, -1, 0, 0, 1, 0])
+    faulty[0].weight.data[:, 0] *= -1
+    x[:, 1:, 0], x[:, 0, 0] = 0, 1000 * torch.rand(300)
+    healed = sh.heal(faulty, x, reference=original, task="amounts", sites=["0"], budget=1.0)
+    torch.testing.assert_close(healed.states(x)[0][:, 1:], original[0](x)[:, 1:], atol=0.05, rtol=0)
+
+
 def test_a_model_without_a_fault_keeps_its_own_answers(cnn, x):
     with pytest.warns(UserWarning, match=NOTHING):
         healed = sh.heal(copy.deepcopy(cnn), x, reference=cnn)

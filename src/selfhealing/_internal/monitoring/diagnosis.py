@@ -38,7 +38,7 @@ _WORDS = {
     "level": ("lower values", "higher values"),
     "contrast": ("less contrast", "more contrast"),
     "colour": ("less colour", "more colour"),
-    "fine detail": ("less fine detail, as under blur", "more fine detail, as under noise"),
+    "fine detail": ("less fine detail (as under blur)", "more fine detail (as under noise)"),
 }
 UNKNOWN = "the inputs have changed, and the cause is not known"
 
@@ -155,4 +155,5 @@ def _described(clean: Clean, features: Tensor, recent: Tensor) -> str:
                 changes[_WORDS[name][bool(own.mean() > 0)]] = abs(float(own.mean()))
     largest = sorted(changes, key=changes.__getitem__, reverse=True)[:3]
     words = [change for change in largest if changes[change] > least]
-    return f"the inputs have {', and '.join(words)}" if words else UNKNOWN
+    listed = " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f"the inputs have {listed}" if words else UNKNOWN

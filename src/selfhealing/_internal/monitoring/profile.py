@@ -99,6 +99,10 @@ class Profile:
         values = self.standardised(features) - self.group_means[groups]
         return _with_distances(values @ self.whitening, self.blocks), groups
 
+    def with_class(self, coordinates: Tensor, groups: Tensor) -> Tensor:
+        """Return the whitened features as they were before their groups' means were taken off."""
+        return coordinates[:, : -self.distances] + (self.group_means @ self.whitening)[groups]
+
     def misfit(self, features: Tensor, classes: Tensor | None = None) -> float:
         """Return the squared distance of the samples' mean from the clean one, over its usual size.
 

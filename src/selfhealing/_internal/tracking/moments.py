@@ -1,6 +1,7 @@
 """Running moments of the states at one site, in memory that doesn't grow with the samples."""
 
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from selfhealing.api.control import real_positions
 
 _FEWEST_ROWS, _MOST_VALUES = 8192, 2**20
 """Of one batch's positions, a site takes this many, or enough for this many values."""
+_USUAL, _OUTLIER = 0.9, 3.0
+"""An outlier is larger than this quantile of the rows, times this factor."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,17 @@ def some_positions(state: Tensor, *others: Tensor) -> list[Tensor]:
     kept = real[samples, positions]
     dtype = at_least_single(state.dtype)
     return [part[samples[kept], positions[kept]].to(dtype) for part in (state, *others)]
+
+
+def typical_rows(*parts: Tensor) -> list[Tensor]:
+    """Leave out each row that is far larger than most, in any of `parts`.
+
+    A transformer has a few tokens with huge states, which would decide a regression for all others.
+    """
+    sizes = torch.stack([part.norm(dim=1) for part in parts])
+    usual = sizes.kthvalue(ceil(_USUAL * sizes.shape[1]), keepdim=True).values
+    is_outlier = ((sizes > _OUTLIER * usual) & (usual > 0) & sizes.isfinite()).any(0)
+    return [part[~is_outlier] for part in parts] if is_outlier.any() else list(parts)
 
 
 def diagonal(moment: Tensor) -> Tensor:

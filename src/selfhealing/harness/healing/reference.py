@@ -13,7 +13,7 @@ from selfhealing._internal.models.prepared import runnable
 from selfhealing._internal.progress.display import track
 from selfhealing._internal.registry.lookup import describe
 from selfhealing._internal.torch.batches import AnyBatch
-from selfhealing._internal.tracking.moments import Moments, some_positions
+from selfhealing._internal.tracking.moments import Moments, some_positions, typical_rows
 from selfhealing._internal.tracking.passes import samples_in_a_pass
 from selfhealing._internal.tracking.profiles import pooled, profile_of
 from selfhealing._internal.tracking.sensitivity import sensitivities
@@ -104,7 +104,7 @@ def _measure(
     def add(index: int, state: Tensor) -> Tensor:
         if not state.sum().isfinite():
             raise InputError(f"the model gives NaN or infinity at {sites[index].name!r}")
-        moments[index].add(*some_positions(state))
+        moments[index].add(*typical_rows(*some_positions(state)))
         return state
 
     inputs, scores = [], []

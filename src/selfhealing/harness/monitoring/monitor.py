@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
@@ -41,7 +42,7 @@ from selfhealing.harness.healing.rollout import bind
 from selfhealing.harness.monitoring import files, page
 from selfhealing.harness.monitoring.calibration import calibrated, column_names, read_clean
 from selfhealing.harness.monitoring.repair import AutoRepair, read_causes, repaired
-from selfhealing.harness.monitoring.status import CLASS_MIX, Event, Status
+from selfhealing.harness.monitoring.status import CLASS_MIX, Event, Point, Status
 from selfhealing.harness.monitoring.stream import Stream
 
 _TOO_EARLY = Diagnosis("there are too few samples yet to tell the cause")
@@ -257,12 +258,17 @@ class Monitor:
 
     def report(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write a page with a timeline of the evidence, the accuracy, the alarms and repairs."""
-        status = self.status()
+        page.write(Path(path).expanduser(), self.status(), self.events, self.plot(), overwrite)
+
+    def plot(self) -> Figure:
+        """Return that timeline as a Matplotlib figure."""
+        status, estimator = self.status(), self._stream.calibration.estimator
         with self._lock:
-            timeline, events = list(self._stream.timeline), list(self._stream.events)
-        estimator = self._stream.calibration.estimator
-        clean_accuracy = None if estimator is None else estimator.accuracy
-        page.write(Path(path).expanduser(), status, timeline, events, clean_accuracy, overwrite)
+            points = [
+                *self._stream.timeline,
+                Point(status.samples, status.evidence, status.accuracy),
+            ]
+        return page.timeline(points, self.events, None if estimator is None else estimator.accuracy)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the monitor's state, with any repair that is in place. It holds no sample."""

@@ -21,16 +21,13 @@ _CAPTION = (
 def write(
     path: Path,
     status: Status,
-    timeline: Sequence[Point],
     events: Sequence[Event],
-    clean_accuracy: float | None,
+    figure: Figure,
     overwrite: bool,
 ) -> None:
     verdicts = [str(status)]
     if not status.alarm and (count := sum(event.kind == "alarm" for event in events)):
         verdicts.append(f"{count} earlier alarm{'s have' if count > 1 else ' has'} ended.")
-    points = [*timeline, Point(status.samples, status.evidence, status.accuracy)]
-    figure = _timeline(points, events, clean_accuracy)
     sections = [Section("Now", tables=[Table([], [], verdicts=verdicts)])]
     sections.append(Section("Timeline", pictures=[picture(figure, _CAPTION)]))
     if events:
@@ -39,7 +36,7 @@ def write(
     write_page(path, "Monitor", sections, overwrite)
 
 
-def _timeline(points: Sequence[Point], events: Sequence[Event], clean: float | None) -> Figure:
+def timeline(points: Sequence[Point], events: Sequence[Event], clean: float | None) -> Figure:
     has_accuracy = any(point.accuracy for point in points)
     figure, axes = panels(1 + has_accuracy, columns=1)
     figure.set_size_inches(9.8, 2.6 * len(axes))

@@ -138,7 +138,13 @@ class Stream:
 
     def _look_for_another_shift(self, position: int) -> None:
         positions, rows = self._coordinates.joined_since(self.since)
-        if (split := _split(rows[:, :-1])) is None:
+        if len(rows) < 2 * _SHORTEST_PART:
+            return
+        # A repair changes the answers, so the classes' means are put back.
+        whatever_the_class = self.damage.detector.profile.with_class(
+            rows[:, :-1], rows[:, -1].long()
+        )
+        if (split := _split(whatever_the_class)) is None:
             return
         onset, rows = int(positions[split]), rows[split:]
         if split < _SHORTEST_PART and self.served_since == self.since:  # it began a little later
@@ -231,9 +237,7 @@ class Stream:
 
 def _split(rows: Tensor) -> int | None:
     """Return where the rows' mean changes most, if that is far beyond chance."""
-    if (count := len(rows)) < 2 * _SHORTEST_PART:
-        return None
-    before = torch.arange(1.0, count)
+    before = torch.arange(1.0, count := len(rows))
     sums = (rows - rows.mean(0)).cumsum(0)[:-1]
     between = sums.square().sum(1) * count / (before * (count - before))
     # Steps between neighbours give the variance whether or not the mean has changed.

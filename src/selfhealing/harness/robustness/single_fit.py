@@ -43,6 +43,8 @@ class SingleFit:
     samples: Samples
     data: Any
     """The `samples` as `heal` takes them."""
+    unseen: Any
+    """The test part in that form, or all of the data if it has no parts. A monitor takes it."""
     encoding: Encoding | None = None
     """For a table: how its columns became the model's inputs."""
 
@@ -62,21 +64,24 @@ class SingleFit:
         samples = splits.train if splits else unlabelled
         if samples is None:  # the classes must be matched to the model's, as `evaluate` does it
             loaded = modality_of(dataset).load_experiment(experiment, device, {})
-            train = loaded.data.train
-            return cls(dataset, loaded.model, train, train, loaded.encoding)
+            train, unseen = loaded.data.train, loaded.data.undivided or loaded.data.test
+            return cls(dataset, loaded.model, train, train, unseen, loaded.encoding)
         model = _loaded_alone(experiment).to(device)
         samples = with_geometry(samples, model)
-        if unlabelled:
-            return cls(dataset, model, samples, sources.without_labels(samples))
+        if splits is None:
+            return cls(dataset, model, samples, *[sources.without_labels(samples)] * 2)
+        unseen = with_geometry(splits.undivided or splits.test, model)
         # A data set of classes would pass its labels off as such, whatever the task.
-        is_in_memory = isinstance(samples.source, Tensor)
-        return cls(dataset, model, samples, samples.take() if is_in_memory else samples)
+        parts = (
+            part.take() if isinstance(part.source, Tensor) else part for part in (samples, unseen)
+        )
+        return cls(dataset, model, samples, *parts)
 
     def healed(self, arguments: Mapping[str, Any]) -> Healed:
         """Call `heal`. `shifted` is a path here, and is read as the clean data was."""
         arguments = dict(arguments)
         if "shifted" in arguments:
-            arguments["shifted"] = self._shifted(str(arguments["shifted"]))
+            arguments["shifted"] = self.new_inputs(str(arguments["shifted"]))
         if self.encoding is not None:
             arguments.setdefault("bounds", None)
             named = named_threat(*(arguments.pop(key, None) for key in ("norm", "eps", "threat")))
@@ -90,7 +95,8 @@ class SingleFit:
         texts = self.samples.take(slice(_EXAMPLES))[0]
         return healer_for(healed.model, texts=True).arguments(healed.model, texts)[1]
 
-    def _shifted(self, path: str) -> Any:
+    def new_inputs(self, path: str) -> Any:
+        """Read the inputs at `path` as the clean data was read. They need no labels."""
         is_rows = data_table(path, rows="table")["name"] == "table"
         if is_rows and self.encoding and isinstance(self.dataset, sources.WithMoreRows):
             return self.dataset.inputs_in(Path(path), self.encoding)

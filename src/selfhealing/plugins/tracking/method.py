@@ -6,6 +6,8 @@ first batch share out the budget, and one over all batches then fits the control
 2025) also corrects a quantised network by regressions in closed form, with a full matrix beside
 each block.
 
+Positions whose state or error is over three times that of nine in ten are left out of the fit.
+
 Control may act after each layer and each normalisation that runs once in a pass, but not at the
 class scores if the samples lack most classes. The fit reads at most 4,096 samples or 1 GiB, drawn
 uniformly, and holds out an eighth of them. A model that generates text is fitted on windows of 256

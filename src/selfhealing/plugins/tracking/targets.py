@@ -13,6 +13,7 @@ from selfhealing._internal.tracking.moments import (
     diagonal,
     some_positions,
     transport,
+    typical_rows,
 )
 from selfhealing._internal.tracking.passes import states_in_turn
 from selfhealing._internal.tracking.sensitivity import sensitivities
@@ -60,7 +61,7 @@ class Trajectory:
             faulty, healthy = some_positions(state, next_state().to(state.device))
             if not healthy.isfinite().all():
                 raise InputError("the reference gives NaN or infinity")
-            return [faulty, healthy - faulty]
+            return typical_rows(faulty, healthy - faulty)
 
         with states_in_turn(self.original.rollout(self.sites, batch)) as next_state:
             yield rows
@@ -84,7 +85,7 @@ class Distribution:
         return self.states[index].covariance.ndim == 2
 
     def beside(self, batch: Any) -> AbstractContextManager[Rows]:
-        return nullcontext(some_positions)
+        return nullcontext(lambda state: typical_rows(*some_positions(state)))
 
     def errors(self, index: int, moments: Moments) -> StateErrors:
         (mean, ours), healthy = moments.of_states(), self.states[index]
