@@ -117,6 +117,26 @@ def photographs(given):
             row(name, bits, healthy, right(faulty), right(healed), *costs)
 
 
+def three_bits(given):
+    """Other ways to heal the ResNet-50 at 3 bits."""
+    study = real_sizes.Study(Namespace(outside=given.outside, models=given.models, model=None))
+    pictures, labels = (values[: given.samples] for values in study.photographs)
+    original, x = real_sizes.model_of("ResNet-50"), real_sizes.fitting_pictures(given.outside, 48)
+    faulty = sh.with_fault(original, {"name": "rounding", "bits": 3})
+    header("fitted on 48 photographs", "budget", "healed")
+    assert given.samples <= len(study.photographs[0]) - len(x)
+    for name, own, budget in (
+        ("of ten classes", x, 0.2),
+        ("of many classes", study.photographs[0][-len(x) :], 0.05),
+    ):
+        healed = sh.heal(faulty, own, reference=original, budget=budget)
+        row(
+            name,
+            budget,
+            f"{100 * real_sizes.answers_of(healed, pictures).eq(labels).float().mean():.1f}",
+        )
+
+
 def language(_given):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -149,7 +169,7 @@ def language(_given):
         row(bits, *figures, f"{removed:.0f}", size_of(healed), f"{seconds:.0f}")
 
 
-PARTS = {part.__name__: part for part in (faults, budgets, photographs, language)}
+PARTS = {part.__name__: part for part in (faults, budgets, photographs, three_bits, language)}
 
 
 def main():
