@@ -54,6 +54,7 @@ TABLES = {
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),
     "power": ("benchmarks.requirements_power", 3),
     "fairlearn": ("benchmarks.requirements_fairlearn --booster --cases 1 3", 12),
+    "own-loop": ("benchmarks.requirements_own_loop", 3),
     "rates": ("benchmarks.requirements_rates", 1),
     "smoothness": ("benchmarks.requirements_smoothness", 8),
     "dale": ("benchmarks.experiments requirements-dale", 14),

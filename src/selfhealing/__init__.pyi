@@ -24,3 +24,4 @@ from .harness.requirements.result import Trained as Trained
 from .harness.requirements.train import train as train
 from .harness.retention.environment import RetentionEnv as RetentionEnv
 from .harness.saved_models import load_models as load_models
+from .plugins.trainers.lagrangian.own_loop import Lagrangian as Lagrangian

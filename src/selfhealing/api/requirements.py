@@ -179,6 +179,10 @@ class Batch:
         """Each sample's loss, with `inputs` in place of its own."""
         return self.loss(self.predict(inputs))
 
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean over the batch, which other processes may each hold a part of."""
+        return values.mean()
+
     def deployed(self) -> AbstractContextManager[None]:
         """Eval mode: no dropout, and batch statistics neither used nor changed."""
         return in_eval_mode(self.model)
@@ -196,6 +200,8 @@ class Contrast:
     ratio: float = 1.0
     cells: Tensor | None = None
     """Each sample's row in the masks. By default each sample has a row of its own."""
+    counts: Tensor | None = None
+    """The samples in each cell, if those are counted as a stream comes and not from `cells`."""
 
     @cached_property
     def cell_of(self) -> Tensor:
@@ -204,6 +210,8 @@ class Contrast:
     @cached_property
     def sizes(self) -> Tensor:
         """The samples in each cell."""
+        if self.counts is not None:
+            return self.counts
         return self.cell_of.bincount(minlength=len(self.members)).double()
 
     def count(self, mask: Tensor) -> Tensor:
@@ -218,7 +226,7 @@ class Contrast:
     @cached_property
     def coefficients(self) -> Tensor:
         """By cell, weights under which a batch's mean is an unbiased estimate of a constraint."""
-        own, all_ = (self.count(m) / len(self.cell_of) for m in (self.members, self.peers))
+        own, all_ = (self.count(m) / self.sizes.sum() for m in (self.members, self.peers))
         weights = self.members / own - self.ratio * (self.peers / all_)
         return (self.signs * weights).where(own * all_ > 0, 0)
 

@@ -47,6 +47,12 @@ def audit(
     previous: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The previous model's class, for churn.")
     ] = None,
+    before: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="Other predictions, which the page shows beside these."
+        ),
+    ] = None,
     ids: Annotated[
         str | None, typer.Option("--id", metavar="COLUMN", help="Count each of its values once.")
     ] = None,
@@ -83,12 +89,14 @@ def audit(
         raise InputError(f"--out must name an .html file, not {out}")
     if (overwrite and out is None) or (empty_groups != "refuse" and not (group or within)):
         raise InputError("--overwrite needs --out, and --empty-groups needs --group")
+    if before is not None and (out is None or scores):
+        raise InputError("--before needs --out, and takes no --scores, which are of one model")
 
     from selfhealing.api.options import parse
     from selfhealing.datasets.tables.predictions import PredictionFile
     from selfhealing.harness.requirements.audit import audit as audited
 
-    columns = {"prediction": prediction, "label": label or None, "previous": previous, "ids": ids}
+    columns = {"label": label or None, "previous": previous, "ids": ids}
     columns |= {"scores": scores, "sample_weight": sample_weight}
     named = [each["within"] for each in requirements if "within" in each]
     if within and set(named) - set(within):
@@ -96,17 +104,22 @@ def audit(
     reading = {"empty_groups": empty_groups, "decimal": decimal, "sheet": sheet}
     given = {"path": file, "groups": group or (), "encoding": encoding, **columns, **reading}
     given["within"] = within or named
-    found = parse(PredictionFile, given | ({"missing": missing} if missing else {})).read()
+    given |= {"missing": missing} if missing else {}
     how: dict[str, Any] = {"regression": regression or None, "confidence": confidence}
     how |= {"positive": positive, "independent": independent}
-    result = audited(**found, requirements=requirements, **how)
+
+    def audit_of(column: str) -> Any:
+        found = parse(PredictionFile, given | {"prediction": column}).read()
+        return audited(**found, requirements=requirements, **how)
+
+    result, earlier = audit_of(prediction), None if before is None else audit_of(before)
     if as_json:
         typer.echo(json.dumps(result.summary(), indent=1))
     for at, table in enumerate([] if as_json else result.tables()):
         typer.echo("\n" * bool(at), nl=False)
         print_table(table)
     if out is not None:
-        result.report(out, f"Audit of {file.name}", overwrite)
+        result.report(out, f"Audit of {file.name}", overwrite, earlier)
         typer.echo(f"Report: {out}", err=True)
     if not result.met:
         raise typer.Exit(1)

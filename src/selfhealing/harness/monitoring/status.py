@@ -42,7 +42,7 @@ class Status:
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:
-        lines = [f"No alarm after {self.samples:,} samples."]
+        lines = [f"There is no alarm now, after {self.samples:,} samples."]
         if self.alarm:
             lines = [
                 f"Alarm: the inputs have been unlike the clean data since sample {self.since:,}."

@@ -157,7 +157,8 @@ def audit(
     sizes = [] if own is None else own.bincount(minlength=len(names)).tolist()
     rows = pd.Series(sizes, pd.Index(names, name="group"), dtype=int, name="rows")
     curves = _curves(scored, task) if scored else {}
-    return Audit(results, intervals, rows, guarantee.confidence, notes, **curves)
+    counted = None if favourable is None else task.classes[favourable]
+    return Audit(results, intervals, rows, guarantee.confidence, notes, **curves, positive=counted)
 
 
 def _counted(task: Task, sample_weight: Any, people: Tensor | None) -> Task:

@@ -1,16 +1,18 @@
 """The plots of an audit's page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from selfhealing.harness.requirements.audit_gaps import FOUR_FIFTHS
 from selfhealing.harness.requirements.group_metrics import RATES, titles
 from selfhealing.harness.requirements.verdicts.results import RequirementResult
 from selfhealing.harness.runs.pages.parts import Picture
-from selfhealing.harness.runs.pages.plots import panels, picture
+from selfhealing.harness.runs.pages.plots import legend_below, panels, picture
 
 _MOST_LINES = 30
 """More would not be legible. The tables have them all."""
@@ -32,25 +34,56 @@ def largest(intervals: pd.DataFrame, count: int) -> list[str]:
     return list(sizes.index[sizes.index.isin(sizes[sizes > 0].nlargest(count).index)])
 
 
-def metrics(intervals: pd.DataFrame) -> Picture:
+def _dots(axes: Axes, tables: Mapping[str, pd.DataFrame], names: Sequence[str]) -> None:
+    """Draw each table's values for the groups of these `names`, the last table in colour."""
+    for place, table in enumerate(tables.values()):
+        own = table.set_index(titles(table)).reindex(names)
+        colour = "C0" if place == len(tables) - 1 else "0.55"
+        lines = np.arange(len(names)) + 0.3 * (place - (len(tables) - 1) / 2)
+        axes.hlines(lines, own["low"], own["high"], color=colour)
+        axes.plot(own["value"], lines, "o", color=colour)
+
+
+def _name_tables(figure: Figure, tables: Mapping[str, pd.DataFrame]) -> None:
+    if len(tables) > 1:
+        legend_below(
+            figure,
+            {name.lower(): line for name, line in zip(tables, figure.axes[0].lines, strict=False)},
+        )
+
+
+def metrics(audits: Mapping[str, pd.DataFrame]) -> Picture:
+    """Plot the `intervals` of one audit, or of an earlier and a later one."""
+    intervals = [*audits.values()][-1]
     names, by_metric = largest(intervals, _MOST_LINES), intervals.groupby("metric", sort=False)
-    figure, plots = panels(len(by_metric))
-    height = (1 + _INCHES_PER_LINE * len(names)) * -(-len(plots) // 2)
-    figure.set_figheight(max(height, 2))
+    figure, plots = panels(len(by_metric), columns=3)
+    height = (1 + _INCHES_PER_LINE * len(names) * len(audits) ** 0.5) * -(-len(plots) // 3)
+    figure.set_size_inches(min(9.8, figure.get_figwidth()), max(height, 2))
     for at, (axes, (metric, found)) in enumerate(zip(plots, by_metric, strict=True)):
-        own = found.set_index(titles(found)).loc[names]
-        axes.hlines(range(len(names)), own["low"], own["high"])
-        axes.plot(own["value"], range(len(names)), "o")
+        _dots(axes, {name: own[own["metric"] == metric] for name, own in audits.items()}, names)
         if "within" not in found:
             axes.axvline(found["value"].iloc[0], color="0.3", linestyle=":")
         axes.set_title(str(metric), fontsize="medium")
-        _label_lines(axes, [""] * len(names) if at % 2 else names)
-        axes.locator_params(axis="x", nbins=5)
+        _label_lines(axes, [""] * len(names) if at % 3 else names)
+        axes.locator_params(axis="x", nbins=4)
         if metric in RATES:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _name_tables(figure, audits)
     which = f"The {len(names)} largest groups" if len(names) == _MOST_LINES else "Each group"
     line = "" if "within" in intervals else " The dotted line is everyone's value."
     return picture(figure, f"{which}, with 95% intervals.{line}")
+
+
+def ratios(audits: Mapping[str, pd.DataFrame]) -> Picture:
+    names = largest([*audits.values()][-1], _MOST_LINES)
+    figure, (axes,) = panels()
+    figure.set_size_inches(9.8, 1 + _INCHES_PER_LINE * len(names) * len(audits) ** 0.5)
+    _dots(axes, audits, names)
+    axes.axvspan(0, FOUR_FIFTHS, color="C3", alpha=0.1, linewidth=0)
+    axes.set(xlabel="selection rate over that of the clearly highest group", xlim=(0, None))
+    _label_lines(axes, names)
+    _name_tables(figure, audits)
+    return picture(figure, "The shaded part is below four fifths. Bars are 95% intervals.")
 
 
 def _legend(figure: Figure, names: Sequence[str]) -> str:

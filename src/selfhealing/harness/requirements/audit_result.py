@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from selfhealing.harness.requirements import audit_plots
+from selfhealing.api.errors import InputError
+from selfhealing.harness.requirements.audit_page import sections_of
 from selfhealing.harness.requirements.group_metrics import (
     metrics_table,
 )
@@ -19,7 +20,7 @@ from selfhealing.harness.requirements.verdicts.results import (
     result_table,
 )
 from selfhealing.harness.runs.pages.page import table_html, write_page
-from selfhealing.harness.runs.pages.parts import Section, Table
+from selfhealing.harness.runs.pages.parts import Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +42,8 @@ class Audit(Verdicts):
     """With scores: for each `group` and bin, the mean `score` and the true share as `value`."""
     thresholds: pd.DataFrame = field(default_factory=pd.DataFrame)
     """With scores: for each `group` and `threshold`, the rates that it would give."""
+    positive: str | None = None
+    """The class that the rates count."""
 
     @property
     def by_group(self) -> pd.DataFrame:
@@ -90,7 +93,10 @@ class Audit(Verdicts):
             "thresholds": self.thresholds,
         }
         return {
-            **{key: getattr(self, key) for key in ("met", "status", "verdict", "confidence")},
+            **{
+                key: getattr(self, key)
+                for key in ("met", "status", "verdict", "confidence", "positive")
+            },
             "requirements": [asdict(each) for each in self.requirements],
             "rows": self.rows.to_dict(),
             **{
@@ -109,29 +115,24 @@ class Audit(Verdicts):
         return [groups, Table(list(cells.columns), cells.to_numpy().tolist(), [self.verdict])]
 
     def report(
-        self, path: str | PathLike[str], title: str = "Audit", overwrite: bool = False
+        self,
+        path: str | PathLike[str],
+        title: str = "Audit",
+        overwrite: bool = False,
+        before: "Audit | None" = None,
     ) -> None:
-        """Write one HTML page. An earlier one is kept under a number, unless `overwrite`."""
-        groups, *judged = self.tables()
-        sections = [
-            Section(
-                "Requirements",
-                self.verdict,
-                [replace(each, notes=())],
-                audit_plots.constraints(self.requirements),
-            )
-            for each in judged
-        ]
-        text, plot = "Brackets are 95% intervals.", audit_plots.metrics(self.intervals)
-        sections.append(Section("By group", text, [groups], [plot]))
-        if len(self.thresholds):
-            names = audit_plots.largest(self.intervals, audit_plots.MOST_CURVES)
-            plots = [audit_plots.thresholds(self.thresholds, names)]
-            plots += (
-                [audit_plots.calibration(self.calibration, names)] if len(self.calibration) else []
-            )
-            sections.append(Section("Scores", pictures=plots))
-        write_page(Path(path).expanduser(), title, sections, overwrite)
+        """Write one HTML page. An earlier one is kept under a number, unless `overwrite`.
+
+        With `before`, the audit of other predictions for the same groups, it shows both.
+        """
+        audits = {"": self} if before is None else {"Before": before, "After": self}
+        if before is not None:
+            keys = [*self._strata, "metric", "group"]
+            if not isinstance(before, Audit) or before.positive != self.positive:
+                raise InputError("before must be an audit that counts the same outcome")
+            if not before.intervals.reindex(columns=keys).equals(self.intervals[keys]):
+                raise InputError("before must be an audit of the same groups and metrics")
+        write_page(Path(path).expanduser(), title, sections_of(audits), overwrite)
 
     def __repr__(self) -> str:
         lines = []

@@ -51,7 +51,7 @@ class OnDecisions(Plugin):
             lead = scores[:, classes] - scores[:, 1 - classes]
         else:
             lead = -margin(scores, torch.zeros_like(scores[:, 0], dtype=torch.long) + classes)
-        return self.sharpness * lead * (lead.square().mean() + 1e-4).rsqrt()
+        return self.sharpness * lead * (batch.mean(lead.square()) + 1e-4).rsqrt()
 
 
 class OnPositiveClass(OnDecisions):

@@ -29,7 +29,7 @@ class Precision(OnPositiveClass):
 
         def smooth(batch: Batch) -> Tensor:
             among, hit = self.roles(self.softly(batch, positive), batch.labels == positive)
-            return among * (1 - hit) / among.mean().clamp(min=1 / len(among))
+            return among * (1 - hit) / batch.mean(among).clamp(min=1 / len(among))
 
         def true(batch: Batch) -> Tensor:
             said = (predicted(batch) == positive).float()

@@ -1,11 +1,13 @@
 """The pieces that a page is made of. All their text is escaped when it is rendered."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Tone = Literal["good", "open", "bad"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Table:
     """Whether a page shows only its heading until the reader opens it."""
     bold: Collection[tuple[int, int]] = ()
     """The row and column of each cell that stands out."""
+    wraps: bool = False
+    """Whether even short cells may break, so that many columns fit the page."""
+    tone: Tone | None = None
+    """The colour of the verdicts."""
+    tones: Mapping[tuple[int, int], Tone] = field(default_factory=dict)
+    """The colour of some cells, by row and column."""
 
 
 @dataclass(frozen=True)

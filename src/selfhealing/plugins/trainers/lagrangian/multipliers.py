@@ -3,20 +3,29 @@
 Multipliers are float64 and stay on the CPU, whatever the model's device.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import by_constraint
-from selfhealing.api.requirements import Batch, Part, Requirement
+from selfhealing.api.requirements import Batch, Contrast, Part, Requirement
 
 PROXY_MARGIN = 0.02
 """A share of the level. True values behind a proxy move in jumps, and never settle on it."""
 _SAVED = ("values", "mean_slack", "margin", "tightening", "baseline", "rate_factor")
 _STALLED = 0.7
 """A distance from the level that is still this share of what it was has stopped closing."""
+
+
+class Measured(NamedTuple):
+    terms: Tensor
+    """(samples, constraints), with a gradient."""
+    slack: Tensor
+    """The true value − level."""
+    true: Tensor
+    """Each sample's true values, before any contrast."""
 
 
 class Multipliers:
@@ -41,11 +50,18 @@ class Multipliers:
         """Scales the ascent: it rises while a gap stays open, and falls when it is overshot."""
         self.group_factor = zeros + 1
         """Scales the ascent: a multiplier moves a small group further, so it gets shorter steps."""
-        self.contrast = requirement.contrast(part) if requirement.contrast else None
+        self.contrast: Contrast | None = None
         self.coefficient_means = zeros
-        if (contrast := self.contrast) is not None:
-            self.coefficient_means = zeros + contrast.signs * (1 - contrast.ratio)
-            self.group_factor = (2 * contrast.count(contrast.members) / len(part)).clamp(max=1)
+        if requirement.contrast is not None:
+            self.compare_by(requirement.contrast(part))
+
+    def compare_by(self, contrast: Contrast) -> None:
+        self.contrast, self.coefficient_means = (
+            contrast,
+            contrast.signs.double() * (1 - contrast.ratio),
+        )
+        share = contrast.count(contrast.members) / contrast.sizes.sum().clamp(min=1)
+        self.group_factor = (2 * share).clamp(max=1)
 
     @property
     def inset(self) -> Tensor:
@@ -75,16 +91,17 @@ class Multipliers:
         change = torch.where(stalled, rise, torch.where(now * before < 0, 0.5, 1.0))
         self.rate_factor = (self.rate_factor * change).clamp(1, most)
 
-    def terms(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Differentiable (samples, constraints) terms, and the true value − level beside them."""
+    def terms(self, batch: Batch, cells: Tensor | None = None) -> Measured:
+        """Measure a batch. Its samples' `cells` are given if the contrast doesn't have them."""
         requirement, count = self.requirement, len(batch.rows)
         terms = by_constraint(requirement.values(batch), requirement, count)
         if not terms.requires_grad:
             raise InputError(f"{requirement.names[0]} has no gradient: give a smooth stand-in")
         true = terms if requirement.judged is None else requirement.judged(batch)
-        true = by_constraint(true.detach(), requirement, count).cpu().double()
+        true = values = by_constraint(true.detach(), requirement, count).cpu().double()
         if self.contrast is not None:
-            weights = self.contrast.coefficients[self.contrast.cell_of[batch.rows]]
+            cells = self.contrast.cell_of[batch.rows] if cells is None else cells
+            weights = self.contrast.coefficients[cells]
             terms, true = terms * like(weights, terms), (true - self.baseline) * weights
         slack = (true if requirement.per_sample else true.mean(0)) - requirement.level
         if requirement.conditional:
@@ -93,7 +110,7 @@ class Multipliers:
             slack = slack + self.baseline * self.coefficient_means
         if not slack.isfinite().all() and batch.losses.isfinite().all():
             raise InputError(f"{requirement.names[0]} gave NaN or infinity on a batch")
-        return terms, slack
+        return Measured(terms, slack, values)
 
 
 def like(values: Tensor, other: Tensor) -> Tensor:

@@ -9,13 +9,12 @@ from torch import Tensor, nn, optim
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Task
 from selfhealing.api.scores import class_scores, margin
-from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers, like, weighted
+from selfhealing.plugins.trainers.lagrangian.dual import Dual, penalised
+from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers, like
 from selfhealing.plugins.trainers.lagrangian.options import WARM_UP, LagrangianOptions
 
 _ERROR_SLOPE = 3.0
 """Per logit. Cross-entropy fixes the scale of the logits, so they need no other."""
-_LEAST_NEW_SLACK = 0.1
-"""A batch's least weight in the moving average of the slack, which so spans ten steps at most."""
 
 
 @dataclass
@@ -27,6 +26,7 @@ class LagrangianStep:
     optimiser: optim.Optimizer
 
     def __post_init__(self) -> None:
+        self.dual = Dual(self.options, self.multipliers)
         known, weights = self.task.train.labelled, self.task.train.weights
         weights = weights if known is None else known.float()
         self.counted = None if weights is None else weights / weights.mean()
@@ -45,14 +45,8 @@ class LagrangianStep:
 
     def _ascend(self, slacks: Sequence[Tensor], rows: Tensor, done: float) -> list[Tensor]:
         """Move the multipliers. Their steps shrink with the weights', or they would run ahead."""
-        new = max(_LEAST_NEW_SLACK, len(rows) / len(self.task.train))
         decay = self.options.rate_at(max(done, WARM_UP)) ** 0.5
-        found = []
-        for each, slack in zip(self.multipliers, slacks, strict=True):
-            if not each.requirement.per_sample:
-                each.mean_slack = each.mean_slack.lerp(slack, new)
-            found.append(self.options.weights(each, slack, rows, decay))
-        return found
+        return self.dual.ascend(slacks, rows, len(rows) / len(self.task.train), decay)
 
     def _descend(
         self, rows: Tensor, done: float, weights: list[Tensor] | None
@@ -68,12 +62,10 @@ class LagrangianStep:
                 wrong = (_ERROR_SLOPE * margin(class_scores(batch.scores), batch.labels)).sigmoid()
                 losses = losses + self.options.error_weight * wrong
             losses = losses if self.counted is None else losses * like(self.counted[rows], losses)
-            total = loss = losses.mean()
-            pairs = [each.terms(batch) for each in self.multipliers]
-            slacks = [slack for _, slack in pairs]
+            loss, measured = losses.mean(), [each.terms(batch) for each in self.multipliers]
+            slacks = [own.slack for own in measured]
             weights = self._ascend(slacks, rows, done) if weights is None else weights
-            for (terms, _), weight in zip(pairs, weights, strict=True):
-                total = total + weighted(terms, weight)
+            total = penalised(loss, [own.terms for own in measured], weights)
             self.optimiser.zero_grad()
             total.backward()
             self._check_gradients(total, weights)
@@ -97,7 +89,7 @@ class LagrangianStep:
         live = {k: v for k, v in self.model.state_dict().items() if v.is_floating_point()}
         shared = {name: each.clone() for name, each in live.items()}
         average = {name: torch.zeros_like(each) for name, each in live.items()}
-        weights = [self.options.weights(m, m.mean_slack, rows, 0.0) for m in self.multipliers]
+        weights = self.dual.standing_weights(rows)
         totals, losses = [torch.zeros_like(each.mean_slack) for each in self.multipliers], []
         for client in groups[rows].unique():
             own = rows[groups[rows] == client]
