@@ -61,7 +61,7 @@ def monitor(
         fit = subject.single_fit(keys, shared, device, "monitor")
         inputs = fit.new_inputs(new)
         model = fit.model if controller is None else load(controller, fit.model)
-        columns = fit.encoding and fit.encoding.features
+        columns = None if fit.encoding is None else fit.encoding.features
         watching = Monitor(model, fit.unseen, columns=columns, **shared, **own)
         replay(watching, inputs, batch_size)
         watching.report(out, overwrite)

@@ -191,8 +191,9 @@ def test_threads_lose_no_sample_and_a_bad_batch_loses_nothing(monitor, table):
 
 def test_it_works_in_inference_mode_and_keeps_gradients_and_modes(table):
     model = copy.deepcopy(table.model).train().requires_grad_()
-    monitor, random_state = sh.Monitor(model, table.clean), torch.get_rng_state()
-    with torch.inference_mode():
+    random_state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        monitor = sh.Monitor(model, table.clean)
         monitor(table.clean[0][:100] * 2)
         assert monitor.status().alarm
     assert monitor(table.clean[0][:100] * 2).requires_grad

@@ -111,6 +111,7 @@ def test_pictures_of_32_pixels_get_three_corrections_and_steering(small, model):
     assert not healed_briefly(model, 28, trainer={"samples": 500}).corrections
 
 
+@pytest.mark.slow
 def test_the_corrections_see_as_many_pictures_in_small_batches(model):
     options = {"controller": {"name": "feedback", "steering": False}, "batch_size": 3}
     assert 96 <= healed_briefly(model, 32, **options).summary()["samples_seen"] < 96 + 3

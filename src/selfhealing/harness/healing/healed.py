@@ -121,7 +121,7 @@ class Healed(ClosedLoop):
 
     def detecting_law(self) -> DetectingLaw:
         """Return the law, if it can give a p-value of 0.05. Otherwise raise `InputError`."""
-        if not isinstance(self.law, DetectingLaw):
+        if not isinstance(self.law, DetectingLaw) or not len(self.law.detector.calibration):
             raise InputError("detect needs the feedback controller, which is heal's default")
         if (count := len(self.law.detector.calibration)) < _FEWEST_TO_DETECT:
             raise InputError(

@@ -56,8 +56,8 @@ class Detector:
         """(memories, t, s): what the s-th row counts for in the t-th direction."""
 
     def restart(self, position: int) -> None:
-        self.wealth[:], self.starts[:] = 0, position
-        self._directions.zero_()
+        self.wealth, self.starts = 0 * self.wealth, torch.full_like(self.starts, position)
+        self._directions = torch.zeros_like(self._directions)
 
     def update(
         self, coordinates: Tensor, groups: Tensor, positions: Tensor

@@ -163,7 +163,7 @@ class Monitor:
                     features = observer.to_last_site(self._bind(inputs))
                 output = healed(*args, **kwargs)
                 seen = Observation(features, observer.answers_in(output))
-        with self._lock, torch.inference_mode(False), without_autocast(torch.device("cpu")):
+        with self._lock:
             positions = self._stream.add(inputs, seen)
         if self._options.auto_heal:
             self._keep_repaired()
@@ -246,8 +246,9 @@ class Monitor:
             recent = self._stream.inputs() if found is not None else []
         if found is not None and found.has_gaps:
             warnings.warn(f"{found.description}, which only the pipeline can fix", stacklevel=1)
-            return repaired(self._clean, [], None)
-        return repaired(self._clean, recent, None if found is None else found.cause)
+            found, recent = None, []
+        with in_eval_mode_for_a_pass(self.model):  # which other threads' passes count on
+            return repaired(self._clean, recent, None if found is None else found.cause)
 
     @property
     def events(self) -> list[Event]:
@@ -320,7 +321,8 @@ class Monitor:
         with torch.inference_mode(False):
             parts = {key: part.detach().to("cpu", copy=True) for key, part in parts.items()}
         if len(parts) == 1:
-            return next(iter(parts.values()))
+            only = next(iter(parts.values()))
+            return only if only.is_floating_point() else only.float()
         if self._stream.calibration.by_name:
             names = dict(enumerate(self._keywords))
             return Tensors({names.get(key, key): part for key, part in parts.items()})  # type: ignore[arg-type]

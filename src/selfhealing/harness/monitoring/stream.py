@@ -11,6 +11,7 @@ from torch.nn import functional
 from selfhealing._internal.monitoring.diagnosis import Diagnosis
 from selfhealing._internal.monitoring.observer import Observation
 from selfhealing._internal.torch.batches import joined
+from selfhealing._internal.torch.precision import without_autocast
 from selfhealing.api.tensors import bytes_per_sample, shapes_of
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.monitoring import accuracy
@@ -70,8 +71,9 @@ class Stream:
         """Whether the classes' shares had changed before the present alarm."""
         self.right = self.labelled = 0
         """Of the late labels since `served_since`."""
-        self.answers = torch.full((ANSWERS_KEPT,), -1, dtype=torch.int32)
-        """By position, in a ring. An answer becomes -1 once its label has come."""
+        with torch.inference_mode(False):
+            self.answers = torch.full((ANSWERS_KEPT,), -1, dtype=torch.int32)
+            """By position, in a ring. An answer becomes -1 once its label has come."""
         self.events: deque[Event] = deque(maxlen=_MOST_EVENTS)
         self.timeline: list[Point] = []
         self.point_spacing = AT_ONCE // 2
@@ -111,8 +113,9 @@ class Stream:
         waiting, self._waiting, self._waiting_count = self._waiting, [], 0
         positions = torch.cat([own for own, _ in waiting])
         seen = Observation.joined(part for _, part in waiting)
-        for rows in torch.arange(len(positions)).split(AT_ONCE):
-            self._weigh(positions[rows], seen.of(rows))
+        with without_autocast(positions.device):
+            for rows in torch.arange(len(positions)).split(AT_ONCE):
+                self._weigh(positions[rows], seen.of(rows))
 
     def _weigh(self, positions: Tensor, seen: Observation) -> None:
         coordinates, groups = self.damage.detector.profile.coordinates(seen.features, seen.classes)

@@ -36,8 +36,8 @@ def worst_gap_sentence(intervals: pd.DataFrame) -> str | None:
     gaps = []
     for _, own in groups.groupby(["metric", "stratum"], sort=False):
         if len(own) > 1:
-            high = own.loc[own["low"].idxmax()]
-            low = own.loc[own.drop(high.name)["high"].idxmin()]
+            high, *others = own.sort_values("low", ascending=False).to_dict("records")
+            low = min(others, key=lambda group: group["high"])
             gaps.append((high["low"] - low["high"], high, low))
     if not gaps:
         return None

@@ -37,7 +37,7 @@ def largest(intervals: pd.DataFrame, count: int) -> list[str]:
 def _dots(axes: Axes, tables: Mapping[str, pd.DataFrame], names: Sequence[str]) -> None:
     """Draw each table's values for the groups of these `names`, the last table in colour."""
     for place, table in enumerate(tables.values()):
-        own = table.set_index(titles(table)).reindex(names)
+        own = table.set_index(titles(table)).reindex(list(names))
         colour = "C0" if place == len(tables) - 1 else "0.55"
         lines = np.arange(len(names)) + 0.3 * (place - (len(tables) - 1) / 2)
         axes.hlines(lines, own["low"], own["high"], color=colour)

@@ -72,10 +72,10 @@ class SingleFit:
             return cls(dataset, model, samples, *[sources.without_labels(samples)] * 2)
         unseen = with_geometry(splits.undivided or splits.test, model)
         # A data set of classes would pass its labels off as such, whatever the task.
-        parts = (
+        data, test = (
             part.take() if isinstance(part.source, Tensor) else part for part in (samples, unseen)
         )
-        return cls(dataset, model, samples, *parts)
+        return cls(dataset, model, samples, data, test)
 
     def healed(self, arguments: Mapping[str, Any]) -> Healed:
         """Call `heal`. `shifted` is a path here, and is read as the clean data was."""

@@ -106,7 +106,7 @@ class Lagrangian:
         if not scores.requires_grad:
             if torch.is_grad_enabled():
                 raise InputError("the scores have no gradient: give the model's own output")
-            return scores.new_zeros(())
+            return torch.zeros((), device=scores.device)
         with without_autocast(scores.device):
             batch = self._batch(scores.to(at_least_single(scores.dtype)), y, groups, previous)
             if losses is not None:
@@ -252,7 +252,7 @@ class _Tally:
 
     def finish(self, recounts: bool, is_first: bool) -> Tensor:
         """Return the step's slack, and begin the next step."""
-        slack, values, counts, by_cell = self.pending.split(self.sizes)
+        slack, values, counts, by_cell = torch.split(self.pending, self.sizes)
         own, counts = self.multipliers, counts.clamp(min=1)
         self.pending, self.counts = torch.zeros_like(self.pending), self.counts + by_cell
         if own.contrast is not None:
@@ -311,5 +311,5 @@ def _mean(values: Tensor) -> Tensor:
     """Return the mean over every process's batch, with its gradient."""
     if not _is_distributed():
         return values.mean()
-    totals: Tensor = all_reduce(torch.stack([values.sum(), values.new_tensor(values.numel())]))  # type: ignore[no-untyped-call]
+    totals: Tensor = all_reduce(torch.stack([values.sum(), values.new_tensor(values.numel())]))
     return totals[0] / totals[1]
