@@ -129,7 +129,7 @@ def test_a_healed_model_is_watched_and_repaired(method, table, tmp_path):
 
 def test_auto_heal_swaps_a_repair_in_resumes_with_it_and_takes_it_out(table, tmp_path):
     monitor = sh.Monitor(table.model, table.clean, auto_heal=True)
-    for batch in table.drifted(200)[0].split(100):
+    for batch in table.drifted(300)[0].split(50):
         monitor(batch)
     status = monitor.status()
     monitor.save(path := tmp_path / "monitor.safetensors")

@@ -115,7 +115,7 @@ def test_the_command_exits_by_the_verdict_and_keeps_names_as_text(command, tmp_p
     status, out, _ = audit("--require", "demographic-parity=0.15", "--out", tmp_path / "a.html")
     assert (status, "Every requirement is met on new rows" in out) == (0, True)
     page = (tmp_path / "a.html").read_text("utf-8")
-    assert ("<script>" in page, page.count("<img")) == (False, 2)
+    assert ("<script>" in page, page.count("<img")) == (False, 3)
     assert audit("--require", "demographic-parity=0.1")[0] == 1
     status, out, _ = audit("--require", "demographic-parity=0.15,pairwise=true", "--json")
     assert (status, json.loads(out)["status"]) == (1, "not met")

@@ -99,4 +99,4 @@ def test_the_command_finds_what_parity_overall_hides(command, tmp_path):
     expected = sh.audit(*ARGUMENTS, PARITY, **given)
     assert (status, json.loads(out)["verdict"]) == (1, expected.verdict)
     assert expected["rate of m in a, above"].held_out.value > 0.12
-    assert (tmp_path / "a.html").read_text("utf-8").count("<img") == 4
+    assert (tmp_path / "a.html").read_text("utf-8").count("<img") == 5

@@ -5,6 +5,7 @@ the last few. A resumed monitor has both again after some dozens of samples.
 """
 
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,7 @@ def to_record(state: State, model: nn.Module) -> Record:
     if healed is not None and controllers.why_not_loadable(healed) is None:  # else it is refitted
         repair = controllers.to_record(healed)
         about["repair"] = {"notes": repair.notes, "wraps": healed.model is model}
+        about["repair"]["is_final"] = state.repair.next_try == inf
         tensors |= {f"repair.{name}": tensor for name, tensor in repair.tensors.items()}
     sites = [asdict(site) for site in clean.observer.sites]
     return Record(tensors, {"format": FORMAT, NOTE: about, "sites": sites})
@@ -119,7 +121,7 @@ def read(path: Path, model: nn.Module) -> State:
     if stored := about.get("repair"):
         plain = model if stored["wraps"] or not isinstance(model, Healed) else model.model
         own = Record(under("repair.", record.tensors), stored["notes"])
-        stream.is_repaired = True
+        stream.is_repaired, repair.next_try = True, inf if stored["is_final"] else repair.next_try
         repair.healed = controllers.from_record(own, plain)
     if about["diagnosis"]:
         description, fault, has_gaps = about["diagnosis"]
