@@ -58,7 +58,8 @@ def monitor(
     from selfhealing.harness.monitoring.replay import replay
 
     with redirect_stdout(sys.stderr), progress():  # users' own code may print
-        fit = subject.single_fit(keys, shared, device, "monitor")
+        # With no defence to fit, none of a table's rows are set aside for one.
+        fit = subject.single_fit({**keys, "defences": []}, shared, device, "monitor")
         inputs = fit.new_inputs(new)
         model = fit.model if controller is None else load(controller, fit.model)
         columns = None if fit.encoding is None else fit.encoding.features

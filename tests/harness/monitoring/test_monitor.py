@@ -38,6 +38,7 @@ def test_the_estimate_of_accuracy_follows_the_true_one(monitor, table):
         monitor(x)
         estimate, true = monitor.status().accuracy, accuracy(table.model, x, y)
         assert estimate.low <= true <= estimate.high
+        assert estimate.n > 400
         assert abs(estimate.value - true) < 0.1
     assert true < 0.6
 

@@ -34,6 +34,8 @@ _TIE = 0.5
 """A later candidate is named only if its misfit is lower by this many deviations."""
 _NOTABLE = 0.4
 """A statistic is mentioned if its mean has moved by so many clean deviations, beyond chance."""
+_MOST_STEP = 5
+"""One row counts for at most so many deviations, or a rare category would decide."""
 _WORDS = {
     "level": ("lower values", "higher values"),
     "contrast": ("less contrast", "more contrast"),
@@ -142,7 +144,8 @@ def _described(clean: Clean, features: Tensor, recent: Tensor) -> str:
     assert clean.input_profile is not None and clean.inputs is not None
     least = _NOTABLE + 3 / len(recent) ** 0.5
     if recent.ndim == 2:
-        moves = ((recent.mean(0) - clean.inputs.mean) / clean.inputs.std).nan_to_num(0)
+        steps = ((recent - clean.inputs.mean) / clean.inputs.std).nan_to_num(0)
+        moves = steps.clamp(-_MOST_STEP, _MOST_STEP).mean(0)
         changes = {
             f"{'higher' if move > 0 else 'lower'} values in the column {name}": abs(move)
             for name, move in zip(clean.inputs.names, moves.tolist(), strict=True)

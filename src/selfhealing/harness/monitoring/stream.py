@@ -80,6 +80,8 @@ class Stream:
         self._inputs, self._coordinates, self._logits = Recent(), Recent(), Recent()
         self._waiting: list[tuple[Tensor, Observation]] = []
         self._waiting_count = 0
+        self._weighed = 0
+        """The position up to which samples have been weighed. It trails `seen` in a large batch."""
         self.by_inverse: Share | None = None
         """The accuracy without a repair, as the inverse of a named fault shows it."""
         self.is_repaired = False
@@ -118,6 +120,7 @@ class Stream:
                 self._weigh(positions[rows], seen.of(rows))
 
     def _weigh(self, positions: Tensor, seen: Observation) -> None:
+        self._weighed = int(positions[-1]) + 1
         coordinates, groups = self.damage.detector.profile.coordinates(seen.features, seen.classes)
         self._coordinates.add(positions, torch.cat([coordinates, groups[:, None]], 1))
         if seen.logits is not None:
@@ -201,13 +204,13 @@ class Stream:
         if self.by_inverse is not None and not self.is_repaired:
             return accuracy.with_labels(self.by_inverse, self.right, self.labelled)
         estimator, old = self.calibration.estimator, self.estimate
-        is_stale = old is None or self.seen - old[0] > _STALE * old[1].n * self.spacing
+        is_stale = old is None or self._weighed - old[0] > _STALE * old[1].n * self.spacing
         if estimator is not None and is_stale:
             logits = self._logits.joined_since(self.served_since)[1]
             if len(logits) >= accuracy.FEWEST_SAMPLES:
                 is_on = self.damage.is_on
                 estimate = estimator.estimate(logits, is_on, is_on and self.mix_had_changed)
-                self.estimate = self.seen, estimate
+                self.estimate = self._weighed, estimate
         prior = self.estimate and self.estimate[1]
         return accuracy.with_labels(prior, self.right, self.labelled)
 

@@ -13,7 +13,7 @@ from selfhealing.api.options import Number
 
 _SUSPECTS = 12
 """Swaps are tried among this many columns, and units among a quarter as many."""
-_RIDGE = 0.05
+_RIDGE, _MOST_DEVIATIONS, _NEARLY_CONSTANT = 0.05, 10, 0.9
 _FACTORS = (10, 100, 1000, 1e6, 12, 24, 60, 3600, 365.25, 2.54, 3.2808, 1.6093, 2.2046, 3.6, 1024)
 """The usual ratios of two units."""
 _NEAR = 0.3
@@ -27,12 +27,15 @@ def _suspects(recent: Tensor, clean: CleanInputs) -> list[int]:
     """Return the columns, from that which departs most from clean rows. None for other inputs."""
     if recent.ndim != 2:
         return []
-    values = ((recent - clean.mean) / clean.std.clamp(min=1e-30)).nan_to_num().clamp(-1e6, 1e6)
-    oddness = values.mean(0).square() + (values.var(0) + 0.01).log().square() / 2
+    values = ((recent - clean.mean) / clean.std.clamp(min=1e-30)).nan_to_num()
+    values = values.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    oddness = (values.var(0) + 0.01).log().square() / 2
     if clean.correlations is not None:  # each column's error, given all the others
         precision = (clean.correlations + _RIDGE * torch.eye(len(oddness))).inverse()
         oddness += ((values @ precision).square().mean(0) / precision.diagonal()).log1p()
-    oddness = oddness.where((clean.std > 0) | (recent.std(0) > 0), 0)
+    assert clean.commonest is not None
+    # A rare category's spread varies widely by chance, so only its mean counts.
+    oddness = oddness.where(clean.commonest < _NEARLY_CONSTANT, 0) + values.mean(0).square()
     return oddness.argsort(descending=True).tolist()
 
 
