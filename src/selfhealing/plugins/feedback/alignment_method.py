@@ -66,6 +66,9 @@ class AlignmentMethod(Method):
         shifted = min(_MOST_SHIFTED, len(fitting.data.shifted or ()))
         return _HELD + 2 * _FOR_STATISTICS + _PASSES_OF_EACH_SHIFTED * shifted
 
+    def samples_in_a_step(self, settings: Any) -> int:
+        return 4  # a pass without gradients on a few dozen takes about as much memory
+
     def fit(self, fitting: Fitting, sites: Sequence[Site]) -> ClosedLoop:
         if (earlier := _healed_by_feedback(fitting)) is not None:
             fitting = fitting.of(earlier.model)
