@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from selfhealing.cli import running, subject
-from selfhealing.cli.display import progress
+from selfhealing.cli.display import Overwrite, progress
 
 
 def monitor(
@@ -40,9 +40,7 @@ def monitor(
     batch_size: subject.BatchSize = None,
     seed: subject.Seed = None,
     device: running.Device = "cpu",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace what is at --out.")
-    ] = False,
+    overwrite: Overwrite = False,
     overrides: subject.Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:

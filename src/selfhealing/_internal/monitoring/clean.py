@@ -45,7 +45,7 @@ class Clean:
         for_alarm: bool = False,
     ) -> tuple["Clean", Observation]:
         """Run the model on clean `batches`. `names` are those of a table's columns."""
-        seen = Observation.joined(observer.observed(bind(batch))[1] for batch in batches)
+        seen = observer.over(map(bind, batches))
         if not seen.features.isfinite().all():
             raise InputError("the model's states hold NaN or infinity on the clean data")
         by_site = observer.by_site(bind(batches[0][:2]))[1]

@@ -83,7 +83,7 @@ def diagnosis(
     observations: dict[int, Observation] = {}
 
     def misfit(cause: Cause | None) -> float:
-        seen = Observation.joined(clean.observer.observed(run)[1] for run in without(cause))
+        seen = clean.observer.over(without(cause))
         observations[id(cause)] = seen
         return clean.profile.misfit(seen.features, seen.classes)
 
@@ -101,7 +101,7 @@ def diagnosis(
 
 def is_shifted(clean: Clean, bind: Bind, batches: Sequence[Any]) -> bool:
     """Return whether `batches` differ from clean samples of the same classes."""
-    seen = Observation.joined(clean.observer.observed(bind(batch))[1] for batch in batches)
+    seen = clean.observer.over(map(bind, batches))
     misfit = clean.profile.misfit(seen.features, seen.classes)
     return not _looks_clean(misfit, 0, clean.profile.misfit_deviation)
 

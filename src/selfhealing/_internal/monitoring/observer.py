@@ -13,7 +13,7 @@ from selfhealing._internal.models.probabilities import gives_probabilities
 from selfhealing._internal.monitoring.features import Features, features_at
 from selfhealing._internal.tracking.passes import run_to_last_site
 from selfhealing.api.closed_loop import ClosedLoop
-from selfhealing.api.control import INPUT, Rollout, Site
+from selfhealing.api.control import INPUT, Rollout, Site, Steer
 from selfhealing.api.method import Fitting
 from selfhealing.api.scores import class_scores, placement, score_tensor
 from selfhealing.api.tasks import Classes
@@ -71,15 +71,14 @@ class Observer:
     """Whether the class scores are probabilities."""
 
     @classmethod
-    def of(cls, fitting: Fitting, sites: Sequence[Site] | None = None) -> "Observer":
-        """Watch these `sites`, or the user's, or else the inputs and a few inner sites."""
-        if sites is None:
-            inputs, inner = input_and_inner_sites(fitting)
-            if fitting.settings.sites is None and len(inner) > _INNER_SITES:
-                last = max(_INNER_SITES, round(_DEPTH * len(inner))) - 1
-                places = torch.linspace(0, last, _INNER_SITES).round().long()
-                inner = [inner[place] for place in places]
-            sites = [*inputs, *inner]
+    def of(cls, fitting: Fitting) -> "Observer":
+        """Watch the user's sites, or else the inputs and a few inner sites."""
+        inputs, inner = input_and_inner_sites(fitting)
+        if fitting.settings.sites is None and len(inner) > _INNER_SITES:
+            last = max(_INNER_SITES, round(_DEPTH * len(inner))) - 1
+            places = torch.linspace(0, last, _INNER_SITES).round().long()
+            inner = [inner[place] for place in places]
+        sites = [*inputs, *inner]
         classifies = isinstance(fitting.data.task, Classes)
         example = fitting.data.example[:4].to(*placement(fitting.model))
         return cls(sites, classifies, classifies and gives_probabilities(fitting.model, example))
@@ -101,42 +100,42 @@ class Observer:
 
     def by_site(self, rollout: Rollout) -> tuple[Any, list[Features]]:
         """Run the model. Return its output, and each site's features."""
-        measured: dict[int, Features] = {}
-
-        def watch(index: int, state: Tensor) -> Tensor:
-            measured[index] = features_at(self.sites[index], state)
-            return state
-
+        watch, measured = self._watching()
         return rollout(watch), [measured[index] for index in range(len(self.sites))]
 
     def observed(self, rollout: Rollout) -> tuple[Any, Observation]:
         output, measured = self.by_site(rollout)
         return output, Observation(_flat(measured), self.answers_in(output))
 
+    def over(self, rollouts: Iterable[Rollout]) -> Observation:
+        """Return the observation of all these batches together."""
+        return Observation.joined(self.observed(rollout)[1] for rollout in rollouts)
+
     def to_last_site(self, rollout: Rollout) -> Tensor:
         """Return the features alone, from a pass that ends at the last site."""
-        measured = []
-
-        def watch(index: int, state: Tensor) -> Tensor:
-            measured.append(features_at(self.sites[index], state))
-            return state
-
+        watch, measured = self._watching()
         run_to_last_site(rollout, watch, len(self.sites))
-        return _flat(measured)
+        return _flat([*measured.values()])
 
     def at_inputs(self, rollout: Rollout) -> Tensor:
         """Return the features of the input sites alone. No model runs."""
         return _flat(self.by_input(rollout))
 
     def by_input(self, rollout: Rollout) -> list[Features]:
-        measured = []
-
-        def watch(index: int, state: Tensor) -> None:
-            measured.append(features_at(self.sites[index], state))
-
+        watch, measured = self._watching()
         assert rollout.show_inputs is not None
         rollout.show_inputs(watch)
-        return measured
+        return [*measured.values()]
+
+    def _watching(self) -> tuple[Steer, dict[int, Features]]:
+        """Return steering that changes nothing, and where it puts each site's features."""
+        measured: dict[int, Features] = {}
+
+        def watch(index: int, state: Tensor) -> Tensor:
+            measured[index] = features_at(self.sites[index], state)
+            return state
+
+        return watch, measured
 
 
 def _flat(measured: Sequence[Features]) -> Tensor:

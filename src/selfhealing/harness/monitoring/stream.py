@@ -59,7 +59,7 @@ class Recent:
 
 class Stream:
     def __init__(self, calibration: Calibration, run_length: float, spacing: int) -> None:
-        self.calibration, self.run_length, self.spacing = calibration, run_length, spacing
+        self.calibration, self.spacing = calibration, spacing
         self.seen = 0
         self.damage = Alarm(calibration.clean.profile, run_length)
         self.mix = None if calibration.mix is None else Alarm(calibration.mix, run_length)
@@ -79,7 +79,6 @@ class Stream:
         self.point_spacing = AT_ONCE // 2
         self._inputs, self._coordinates, self._logits = Recent(), Recent(), Recent()
         self._waiting: list[tuple[Tensor, Observation]] = []
-        self._waiting_count = 0
         self._weighed = 0
         """The position up to which samples have been weighed. It trails `seen` in a large batch."""
         self.by_inverse: Share | None = None
@@ -103,8 +102,8 @@ class Stream:
             most = max(_FEWEST_KEPT, min(WINDOW, _WINDOW_BYTES // bytes_per_sample(inputs)))
             self._inputs.add(watched, inputs, most)
             self._waiting.append((watched, seen))
-            self._waiting_count += len(watched)
-        if self._waiting_count >= AT_ONCE // 4:  # fewer aren't worth the time, until someone asks
+        # Fewer samples aren't worth the time, until someone asks.
+        if sum(len(own) for own, _ in self._waiting) >= AT_ONCE // 4:
             self.catch_up()
         return positions.clone()
 
@@ -112,7 +111,7 @@ class Stream:
         """Weigh the samples that are waiting."""
         if not self._waiting:
             return
-        waiting, self._waiting, self._waiting_count = self._waiting, [], 0
+        waiting, self._waiting = self._waiting, []
         positions = torch.cat([own for own, _ in waiting])
         seen = Observation.joined(part for _, part in waiting)
         with without_autocast(positions.device):

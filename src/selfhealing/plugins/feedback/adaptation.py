@@ -126,7 +126,7 @@ class _ShiftFit:
         clean = samples.drawn(fitting.data.samples, min(_FOR_REFERENCE, band.effort.statistics))
         self.clean_batches = list(samples.to_learn_from(fitting, clean))
         self.errors, self.held_errors = band.errors(self.batches), band.errors(band.held.inputs)
-        observer = Observer.of(fitting, self.sites)
+        observer = Observer.of(fitting)
         is_on_grid = any(site.positions > 1 for site in self.sites)
         self.plant = Plant(
             self.sites,
@@ -137,7 +137,7 @@ class _ShiftFit:
             at_once=fitting.settings.batch_size or samples_in_a_pass(self.sites),
             is_damaged=True,
         )
-        self.observer, self.is_on_grid = Observer.of(fitting), is_on_grid
+        self.observer, self.is_on_grid = observer, is_on_grid
         self.bind = partial(fitting.rollout, self.observer.sites)
 
     def alignment(self, shift: Shift) -> Alignment:
