@@ -123,6 +123,8 @@ def test_the_results_pages_hold_the_stored_tables():
         *figures.TABLES
     }
     assert [page.name for page, text in pages.items() if figures.with_tables(page) != text] == []
+    stored = {name: (figures.RESULTS / f"{name}.md").read_text("utf-8") for name in figures.TABLES}
+    assert [name for name, text in stored.items() if text.count("\n|") < 2] == []  # with no rows
 
 
 def test_the_api_page_has_every_public_name():
