@@ -74,7 +74,7 @@ class Observation:
     """All that a policy learns of one step."""
 
     users: TableRows
-    """Those who take part now, in at least one episode. Their ids count from 0."""
+    """Those who take part now, in at least one episode. The usual users' ids count from 0."""
     present: Tensor
     """(episodes, len(users)): in which episodes each does."""
     densities: Tensor
@@ -95,8 +95,12 @@ class Simulator(Protocol):
     def episodes_left(self) -> int:
         """How many more whole episodes the budget pays for."""
 
-    def reset(self, episodes: int) -> Observation:
-        """Start this many episodes side by side."""
+    def reset(self, episodes: int, fresh: bool = False) -> Observation:
+        """Start this many episodes side by side.
+
+        With `fresh`, they are among another draw of as many users, as far as the table has others.
+        The ids of such users come after those of the usual ones.
+        """
 
     def step(self, predictions: Tensor) -> Observation:
         """Serve the last observation's users: classes shaped (users,) or (episodes, users)."""

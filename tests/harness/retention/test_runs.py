@@ -14,8 +14,8 @@ import selfhealing as sh
 from selfhealing.datasets.tables.blobs import TwoBlobs
 from selfhealing.harness.core.identity import digest
 from selfhealing.harness.core.storage import Record
-from selfhealing.harness.retention.advice import recommended
-from selfhealing.harness.retention.metrics import estimate, verdict
+from selfhealing.harness.retention.advice import best_seed
+from selfhealing.harness.retention.metrics import estimate, ranked, verdict
 from selfhealing.harness.retention.study import trials
 from selfhealing.harness.retention.trial import Trial
 from selfhealing.harness.runs.runner import read_experiment
@@ -159,7 +159,7 @@ def test_built_in_experiments_are_valid_and_quote_rows_that_exist(name):
     assert experiment.seeds >= 5
 
 
-@pytest.mark.parametrize(("users", "sizes"), [(1000, (40, 10)), (15, (15, 15))])
+@pytest.mark.parametrize(("users", "sizes"), [(1000, (40, 10)), (15, (15, 10))])
 def test_met_held_out_and_unseen_users_are_apart(users, sizes):
     settings = ["data.size=100", f"users={users}", "policies=erm"]
     experiment = read_experiment(locate("retention-blobs"), settings)
@@ -171,13 +171,22 @@ def test_met_held_out_and_unseen_users_are_apart(users, sizes):
     ]
 
 
-def test_the_recommendation_goes_by_the_held_out_users_alone():
+def test_the_seed_is_chosen_on_the_held_out_users_alone():
     def fit(met, held_out, unseen):
         ends = {"held_out": torch.full((3, 2), held_out), "unseen": torch.full((3, 2), unseen)}
         return Record({"densities": torch.full((4, 3, 2), met), **ends})
 
-    fits = {"overfits": [fit(1.0, 0.3, 1.0)] * 2, "holds": [fit(0.9, 0.5, 0.9), fit(0.6, 0.7, 0.6)]}
-    assert recommended(fits, torch.tensor([50, 50])) == ("holds", 1)
+    assert best_seed([fit(0.9, 0.5, 0.9), fit(0.6, 0.7, 0.6)], torch.tensor([50, 50])) == 1
+
+
+def test_the_recommendation_is_the_verdicts_choice(run, tmp_path):
+    weak = "policies={name='erm', penalty=1000, iterations=1}"
+    results = run(weak, "yardstick=true")
+    chosen, fixed = results["recommended"], results["rows"][1]
+    assert chosen["policy"] == "best fixed"
+    assert "the best fixed classifier has the lowest" in results["verdicts"][0]
+    files = chosen["file"], fixed["models"][chosen["seed"]]
+    assert torch.equal(*(sh.load_models(tmp_path / "run" / file).weights for file in files))
 
 
 def test_intervals_are_students():
@@ -187,14 +196,26 @@ def test_intervals_are_students():
     assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
 
 
-@pytest.mark.parametrize(("low", "says"), [(0.25, "overlaps that of b"), (0.35, "outside every")])
-def test_a_verdict_admits_overlap(low, says):
-    rows = [
-        {"dynamics": "d", "policy": "b", "unseen_loss": {"value": 0.4, "low": low, "high": 0.5}},
-        {"dynamics": "d", "policy": "a", "unseen_loss": {"value": 0.2, "low": 0.1, "high": 0.3}},
+def rows_with(**losses):
+    return [
+        {
+            "dynamics": "d",
+            "policy": name.replace("_", " "),
+            "unseen_loss": {"value": np.mean(each)},
+            "unseen_seed_losses": each,
+            "loss": {"value": number},
+        }
+        for number, (name, each) in enumerate(losses.items())
     ]
-    for row, met in zip(rows, (0.4, 0.5), strict=True):
-        row["loss"] = {"value": met}
+
+
+@pytest.mark.parametrize("other", [[0.31, 0.52, 0.73], [0.2, 0.9, 0.55]])
+def test_a_verdict_is_the_paired_t_tests(other):
+    rows = rows_with(b=other, a=(ours := [0.2, 0.4, 0.6]))
     assert "a has the lowest terminal loss on unseen users" in verdict(rows)
     assert "On the users that it met, b has" in verdict(rows)
-    assert says in verdict(rows)
+    assert ("is significantly" in verdict(rows)) == (stats.ttest_rel(other, ours).pvalue < 0.05)
+
+
+def test_a_tie_goes_to_the_fixed_classifier():
+    assert ranked(rows_with(a=[0.0, 0.0], best_fixed=[0.0, 0.0]))[0]["policy"] == "best fixed"

@@ -127,3 +127,14 @@ def test_the_environment_hides_absent_users_and_rewards_keeping_them():
     assert (reward, done) == (pytest.approx(np.log([0.6, 0.4]).mean()), False)
     seen, reward, done, *_ = env.step(1 - seen["labels"].clip(0))
     assert (reward, done) == (pytest.approx(np.log(0.5 / 20)), True)
+
+
+def test_fresh_episodes_meet_other_users_until_the_pool_is_spent():
+    table = TwoBlobs(size=60).table()
+    usual, pool = (Population.drawn(table.train, table.groups, n, {}, 0) for n in (10, 30))
+    everyone = replace(usual, start=torch.ones(2)), replace(pool, start=torch.ones(2))
+    simulator = BudgetedSimulator(RetentionSystem(everyone[0], Bernoulli(), 2, 0), 20, everyone[1])
+    first, *others, again = (simulator.reset(1, fresh=True).users for _ in range(4))
+    assert len(torch.cat([each.features for each in (first, *others)]).unique(dim=0)) == 60
+    assert torch.equal(first.ids, again.ids)
+    assert simulator.reset(1).users.ids.tolist() == list(range(20))

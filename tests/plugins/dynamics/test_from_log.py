@@ -153,7 +153,7 @@ def test_counts_match_a_count_by_hand(periods):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("stayed", "staid", "did you mean 'staid'"),
+        ("right", "rihgt", "did you mean 'rihgt'"),
         ("b,1,x,no", "b,1,x,maybe", "row 3: 'maybe' in the column 'right' is neither"),
         ("b,1,x,no,no", "b,1,x,no,", "row 3: '' in the column 'stayed' is neither"),
         ("b,1,x,no,no", "b,1,x,no,yes", "row 3: .* a row in the next period"),
@@ -169,6 +169,16 @@ def test_a_faulty_log_is_refused_with_its_row(old, new, message, tmp_path):
     (tmp_path / "log.csv").write_text(SMALL.replace(old, new))
     with pytest.raises(sh.InputError, match=message):
         FromLog(path=tmp_path / "log.csv").fit()
+
+
+def test_the_rows_show_who_stayed(tmp_path):
+    log = simulated_log(OWN, 100, 6)
+    log.drop(columns="stayed").to_csv(tmp_path / "log.csv", index=False)
+    known = log[(log["period"] < log["period"].max()) & ~log["right"]]
+    fit = FromLog(path=tmp_path / "log.csv", form="bernoulli", resamples=20).fit()
+    assert fit.dynamics.stay_wrong == pytest.approx(known["stayed"].mean())
+    with pytest.raises(sh.InputError, match="unknown column 'kept'"):
+        FromLog(path=tmp_path / "log.csv", stayed="kept").fit()
 
 
 @pytest.mark.slow

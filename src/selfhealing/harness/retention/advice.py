@@ -71,8 +71,6 @@ def fit_summary(
     }
 
 
-def recommended(policies: Mapping[str, Sequence[Record]], sizes: Tensor) -> tuple[str, int]:
-    """The policy with the lowest mean loss on the held-out users, and its best seed on them."""
-    losses = {name: _losses(each, sizes) for name, each in policies.items() if name != YARDSTICK}
-    policy = min(losses, key=lambda name: float(losses[name].mean()))
-    return policy, int(losses[policy].mean(1).argmin())
+def best_seed(fits: Sequence[Record], sizes: Tensor) -> int:
+    """Return which of a policy's fits has the lowest loss on the held-out users."""
+    return int(_losses(fits, sizes).mean(1).argmin())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from selfhealing.harness.core.wording import listed
-from selfhealing.harness.retention.metrics import Row, shown_interval
+from selfhealing.harness.retention.metrics import Row, called, shown_interval
 from selfhealing.harness.runs.folder import StoredRun
 from selfhealing.harness.runs.pages.parts import Section, Table
 
@@ -28,7 +28,7 @@ def advice_notes(run: StoredRun) -> Iterator[str]:
             )
         yield from _extrapolation(run, system, fit)
     if chosen := run.results.get("recommended"):
-        yield f"Recommended: {chosen['file']}, from {chosen['policy']} under {chosen['dynamics']}."
+        yield f"Recommended: {chosen['file']}, from {called(chosen)} under {chosen['dynamics']}."
         if chosen["stages"] > 1:
             yield "Its model changes over time: pass the current `step` to `predict`."
 

@@ -41,7 +41,7 @@ class Retention(Experiment):
     hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     """The widths of the classifier's hidden layers. With none it is linear."""
     users: PositiveInt = 1000
-    """The most users from each group."""
+    """The most users from each group who take part at once."""
     start: dict[str, Number] = Field(default_factory=dict)
     """First densities by group. Defaults: a log's, or 0.6 for the largest and 0.4 for others."""
     horizon: int = Field(default=20, ge=1, le=10_000)
@@ -53,7 +53,7 @@ class Retention(Experiment):
     episodes: PositiveInt = 200
     """Fresh episodes on which each fit is evaluated."""
     yardstick: bool = True
-    """Whether to search for the best fixed classifier too."""
+    """Whether to search for the best fixed classifier too, which may then be recommended."""
     published: dict[str, dict[str, Published]] = Field(default_factory=dict)
     """Figures to show beside ours, by dynamics and policy."""
 

@@ -10,16 +10,20 @@ A row of results.json has these, at the last step:
 - `accuracy`, `unseen_accuracy`: The last model's accuracy on each whole group.
 
 Each is a mean over seeds with a 95% Student interval. Seeds vary the episodes, the learning and the
-draw of the unseen users, but not the users met: change `seed` to draw others. Beside the rows,
-`fitted` holds a log's constants and the ranking, and `recommended` names the model. `samples.jsonl`
-has every evaluation episode.
+users met. Beside the rows, `fitted` holds a log's constants and the ranking, and `recommended`
+names the model. `samples.jsonl` has every evaluation episode.
 
-The held-out users are training rows that no policy meets: at least a fifth of each group is kept
-back.
+The held-out users are training rows that no policy meets: a fifth of each group is kept back. Each
+fit is deployed among 25 draws of those, and 25 of the test rows, with replacement. A draw has as
+many users as were met. The intervals don't cover the luck of the test rows themselves.
+
+The recommendation has the lowest `unseen_loss`, which is therefore a little too low for it. Its
+`held_out_loss` had no say in that choice.
 """
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from math import inf
 from typing import Any
 
 import torch
@@ -34,7 +38,7 @@ from selfhealing.harness.retention.yardstick import NAME as YARDSTICK
 Row = dict[str, Any]
 
 
-def estimate(values: Tensor, least: float = 0.0, most: float = float("inf")) -> dict[str, float]:
+def estimate(values: Tensor, least: float = 0.0, most: float = inf) -> dict[str, float]:
     """The mean of one value for each seed, with its 95% Student interval cut to the range."""
     return asdict(Interval.of_mean(values, least, most))
 
@@ -49,7 +53,7 @@ def summary(fits: Sequence[Record], trial: Trial) -> Row:
     held, others = (torch.stack([fit.tensors[k] for fit in fits]) for k in ("held_out", "unseen"))
     population = trial.population
     losses = density_loss(ends, population.sizes).mean(1)
-    unseen = density_loss(others, trial.unseen.sizes).mean(1)
+    unseen = density_loss(others, population.sizes).mean(1)
     by_group = dict(zip(population.groups, ends.unbind(-1), strict=True))
 
     def shares(by_seed: Tensor) -> Row:
@@ -60,7 +64,7 @@ def summary(fits: Sequence[Record], trial: Trial) -> Row:
         "loss": estimate(losses),
         "densities": shares(ends.mean(1)),
         "disparity": estimate((ends.amax(-1) - ends.amin(-1)).mean(1), most=1),
-        "held_out_loss": estimate(density_loss(held, trial.held_out.sizes).mean(1)),
+        "held_out_loss": estimate(density_loss(held, population.sizes).mean(1)),
         "unseen_loss": estimate(unseen),
         "unseen_densities": shares(others.mean(1)),
         **{
@@ -74,24 +78,32 @@ def summary(fits: Sequence[Record], trial: Trial) -> Row:
     }
 
 
+def ranked(rows: Sequence[Row]) -> list[Row]:
+    """Order one dynamics' rows by their loss on unseen users. The first is recommended.
+
+    A tie goes to the fixed classifier, which is the simplest to deploy.
+    """
+    return sorted(rows, key=lambda row: (row["unseen_loss"]["value"], row["policy"] != YARDSTICK))
+
+
 def verdict(rows: Sequence[Row]) -> str:
-    """Which policy has the lowest loss on unseen users under one dynamics, and how sure that is."""
-    policies = [row for row in rows if row["policy"] != YARDSTICK]
-    best, *rest = sorted(policies, key=lambda row: row["unseen_loss"]["value"])
-    loss = best["unseen_loss"]
-    text = f"Under {best['dynamics']}, {best['policy']} has "
-    text += f"{'the lowest' if rest else 'a'} terminal loss on unseen users ({loss['value']:.3f})"
-    if close := [row["policy"] for row in rest if row["unseen_loss"]["low"] <= loss["high"]]:
-        text += f", but its interval overlaps that of {', '.join(close)}"
+    """What has the lowest loss on unseen users under one dynamics, and how sure that is."""
+    best, *rest = ranked(rows)
+    text = f"Under {best['dynamics']}, {called(best)} has {'the lowest' if rest else 'a'} "
+    text += f"terminal loss on unseen users ({best['unseen_loss']['value']:.3f})."
+    ours = torch.tensor(best["unseen_seed_losses"])
+    leads = [estimate(torch.tensor(row["unseen_seed_losses"]) - ours, -inf) for row in rest]
+    close = [called(row) for row, lead in zip(rest, leads, strict=True) if lead["low"] <= 0]
+    if len(close) < len(rest):
+        text += " Paired by seed, it is significantly better than "
+        text += f"all but {', '.join(close)}." if close else "every other."
     elif rest:
-        text += ", outside every other policy's interval"
-    for row in (row for row in rows if row["policy"] == YARDSTICK):
-        ours, fixed = (torch.tensor(each["unseen_seed_losses"]) for each in (best, row))
-        gap = estimate(ours - fixed, least=-float("inf"))
-        text += (
-            f". Paired by seed, it differs from the best fixed classifier by "
-            f"{gap['value']:+.3f} [{gap['low']:+.3f}, {gap['high']:+.3f}]"
-        )
-    if (on_met := min([best, *rest], key=lambda row: row["loss"]["value"])) is not best:
-        text += f". On the users that it met, {on_met['policy']} has the lowest loss"
-    return f"{text}."
+        text += " Paired by seed, it is not significantly better than any other."
+    on_met = min([best, *rest], key=lambda row: row["loss"]["value"])
+    if on_met is not best:
+        text += f" On the users that it met, {called(on_met)} has the lowest loss."
+    return text
+
+
+def called(row: Row) -> str:
+    return f"the {YARDSTICK} classifier" if row["policy"] == YARDSTICK else str(row["policy"])

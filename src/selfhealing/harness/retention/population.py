@@ -1,7 +1,7 @@
 """The users of an experiment, and how many of them take part at the start."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import ceil
 
 import torch
@@ -14,22 +14,17 @@ from selfhealing.api.table import TableRows
 START_OF_LARGEST, START_OF_OTHERS = 0.6, 0.4
 """The first densities in Chen (2024), section 5.4.2."""
 _HELD_BACK = 5
-"""One in this many of a group's training rows is kept from the policies, at least."""
+"""One in this many of a group's training rows is kept from the policies."""
 
 
-def met_and_held_out(
-    rows: TableRows, groups: int, most: int, seed: int
-) -> tuple[TableRows, TableRows]:
-    """At most `most` rows of each group for the policies to meet, and the rest to choose one on.
-
-    A group with a single row has it in both.
-    """
-    met, held = [], []
+def usable_and_held_out(rows: TableRows, groups: int, seed: int) -> tuple[TableRows, TableRows]:
+    """The rows that policies may meet, and the rest. A group with a single row has it in both."""
+    usable, held = [], []
     for members in _shuffled(rows, groups, seed):
-        count = min(most, len(members) - ceil(len(members) / _HELD_BACK))
-        met.append(members[: max(1, count)])
+        count = len(members) - ceil(len(members) / _HELD_BACK)
+        usable.append(members[: max(1, count)])
         held.append(members[count:])
-    return rows.take(torch.cat(met)), rows.take(torch.cat(held))
+    return rows.take(torch.cat(usable)), rows.take(torch.cat(held))
 
 
 def _shuffled(rows: TableRows, groups: int, seed: int) -> list[Tensor]:
@@ -48,7 +43,7 @@ def group_number(name: str, groups: tuple[str, ...]) -> int:
 @dataclass(frozen=True)
 class Population:
     users: TableRows
-    """In order of group, with ids that count from 0."""
+    """In order of group."""
     groups: tuple[str, ...]
     start: Tensor
     """Each group's density at step 0."""
@@ -76,6 +71,21 @@ class Population:
     @property
     def sizes(self) -> Tensor:
         return self.users.groups.bincount(minlength=len(self.groups))
+
+    def resampled(self, sizes: Tensor, random: torch.Generator) -> "Population":
+        """Draw `sizes` users of each group from these, with replacement."""
+        pairs = zip(self.sizes.tolist(), sizes.tolist(), strict=True)
+        return self._at([torch.randint(have, (n,), generator=random) for have, n in pairs])
+
+    def part(self, number: int, sizes: Tensor) -> "Population":
+        """Give each group's users in turn, `sizes` at a time. After the last come the first."""
+        pairs = zip(self.sizes.tolist(), sizes.tolist(), strict=True)
+        return self._at([(number * n + torch.arange(n)) % have for have, n in pairs])
+
+    def _at(self, places: Sequence[Tensor]) -> "Population":
+        firsts = self.sizes.cumsum(0) - self.sizes
+        rows = torch.cat([first + own for first, own in zip(firsts, places, strict=True)])
+        return replace(self, users=self.users.take(rows))
 
     def first_users(self, episodes: int, random: torch.Generator) -> Tensor:
         """(episodes, users): a fresh choice for each episode, with at least one of each group."""

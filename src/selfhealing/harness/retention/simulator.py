@@ -1,6 +1,8 @@
 """The population retention system (Equation 5.1), and the view of it that a policy gets."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -68,8 +70,16 @@ class RetentionSystem:
 class BudgetedSimulator:
     """The `Simulator` protocol: it hides absent users, and counts steps against a budget."""
 
-    def __init__(self, system: RetentionSystem, budget: int) -> None:
-        self._system, self._budget, self._shown = system, budget, torch.zeros(0, dtype=torch.long)
+    def __init__(
+        self, system: RetentionSystem, budget: int, pool: Population | None = None
+    ) -> None:
+        """Fresh users come from `pool`."""
+        self._usual, self._fresh_draws = system.population, count()
+        pool = pool or system.population
+        ids = pool.users.ids + len(system.population.users)
+        self._pool = replace(pool, users=replace(pool.users, ids=ids))
+        self._system, self._budget = system, budget
+        self._shown = torch.zeros(0, dtype=torch.long)
         self.horizon = system.horizon
         self.sizes, self.influx = system.sizes.clone(), system.influx.clone()
         self.spent = 0
@@ -78,11 +88,14 @@ class BudgetedSimulator:
     def episodes_left(self) -> int:
         return (self._budget - self.spent) // self.horizon
 
-    def reset(self, episodes: int) -> Observation:
+    def reset(self, episodes: int, fresh: bool = False) -> Observation:
         if not 1 <= episodes <= self.episodes_left:
             raise InputError(
                 f"the policy asked for {episodes} episodes, with {self.episodes_left} left"
             )
+        self._system.population = (
+            self._pool.part(next(self._fresh_draws), self._usual.sizes) if fresh else self._usual
+        )
         self._system.reset(episodes)
         return self._observe()
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,22 +11,24 @@ import torch
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.errors import InputError
 from selfhealing.api.retention import DynamicsFit, FittedDynamics
-from selfhealing.api.table import GroupedTable
+from selfhealing.api.table import GroupedTable, TableRows
 from selfhealing.harness.core.storage import Record
 from selfhealing.harness.retention import advice, yardstick
 from selfhealing.harness.retention.experiment import Retention, labelled
 from selfhealing.harness.retention.from_fit import first_densities, fitted_dynamics
-from selfhealing.harness.retention.metrics import Row, summary, verdict
+from selfhealing.harness.retention.metrics import Row, ranked, summary, verdict
 from selfhealing.harness.retention.models import ModelSequence
-from selfhealing.harness.retention.population import Population, met_and_held_out
+from selfhealing.harness.retention.population import Population, usable_and_held_out
 from selfhealing.harness.retention.simulator import influx_schedule
-from selfhealing.harness.retention.trial import Trial
+from selfhealing.harness.retention.trial import DRAWS, Trial
 from selfhealing.harness.runs.folder import Run
 
 CURVES = "curves.safetensors"
 MOST_USER_STEPS = 4 * 10**9
 _MOST_DRAWN = 2000
 """Users in a scatter plot."""
+_POOL = 8
+"""A fit may draw on this many times the users that take part at once."""
 _VARIANTS = 20
 """Sets of constants from a log's bootstrap, under which the ranking is taken again."""
 Cell = tuple[str, str]
@@ -49,12 +50,12 @@ def trials(
         fit = (fitted or {}).get(system)
         dynamics, *variants = fitted_dynamics(fit, table.groups) if fit else [given]
         start = first_densities(fit, table.groups, experiment.start)
-        population, held_out, unseen = _populations(table, experiment, start)
-        if len(population.users) * experiment.steps > MOST_USER_STEPS:
+        by_seed = _populations(table, experiment, start)
+        if len(by_seed[0][0].users) * experiment.steps > MOST_USER_STEPS:
             raise InputError(f"all users × steps is over {MOST_USER_STEPS:,}: lower users or steps")
         for (name, policy), number in product(policies.items(), range(experiment.seeds)):
             seed = experiment.seed, number
-            setting = population, held_out, unseen[number], classifier, dynamics, policy
+            setting = *by_seed[number], classifier, dynamics, policy
             jobs.append(
                 ((system, name), Trial(*setting, *sizes, seed, tuple(variants[:_VARIANTS])))
             )
@@ -63,15 +64,21 @@ def trials(
 
 def _populations(
     table: GroupedTable, experiment: Retention, start: Mapping[str, float]
-) -> tuple[Population, Population, list[Population]]:
-    """The users that are met, those held out, and for each seed a draw of the test rows."""
+) -> list[tuple[Population, Population, Population, Population]]:
+    """For each seed: the users met, the pool of fresh ones, those held out, and the unseen."""
     most, seed, count = experiment.users, experiment.seed, len(table.groups)
     if experiment.samples is not None:
         most = min(most, max(1, experiment.samples // count))
-    drawn = partial(Population.drawn, groups=table.groups, most=most, start=start)
-    met, held = met_and_held_out(table.train, count, most, seed)
-    unseen = [drawn(table.test, seed=seed + number) for number in range(experiment.seeds)]
-    return drawn(met, seed=seed), drawn(held, seed=seed), unseen
+
+    def drawn(rows: TableRows, times: int, number: int = 0) -> Population:
+        return Population.drawn(rows, table.groups, times * most, start, seed + number)
+
+    usable, held = usable_and_held_out(table.train, count, seed)
+    others = drawn(held, DRAWS), drawn(table.test, DRAWS)
+    return [
+        (drawn(usable, 1, number), drawn(usable, _POOL, number), *others)
+        for number in range(experiment.seeds)
+    ]
 
 
 def study(experiment: Retention, run: Run) -> dict[str, Any]:
@@ -104,17 +111,17 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     _curves(list(fits.values()), trial, table).write(run.output(CURVES))
     run.write_samples(_episodes(fits, table.groups))
     under = {each: {name: fits[at, name] for at, name in fits if at == each} for each in systems}
-    first, sizes = next(iter(systems)), trial.held_out.sizes
-    held_out = {system: job.held_out for (system, _), job in jobs}
-    policy, seed = advice.recommended(under[first], sizes)
+    first = next(iter(systems))
+    met = {system: job.population for (system, _), job in jobs}
+    policy = ranked([row for row in rows if row["dynamics"] == first])[0]["policy"]
+    seed = advice.best_seed(under[first][policy], trial.population.sizes)
     save(chosen := fits[first, policy][seed], advice.RECOMMENDED)
     return {
         "rows": rows,
         "groups": _groups(trial.population, table),
         "verdicts": [verdict([row for row in rows if row["dynamics"] == each]) for each in systems],
         "fitted": {
-            name: advice.fit_summary(fit, under[name], held_out[name])
-            for name, fit in fitted.items()
+            name: advice.fit_summary(fit, under[name], met[name]) for name, fit in fitted.items()
         },
         "recommended": {
             "file": advice.RECOMMENDED,

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from selfhealing.api.classifier import Classifier, of_label
-from selfhealing.api.retention import Plan, density_loss, membership, piecewise_linear
+from selfhealing.api.retention import Plan, density_loss, floored, membership, piecewise_linear
+from selfhealing.harness.retention.population import Population
 from selfhealing.harness.retention.simulator import RetentionSystem
 
 NAME = "best fixed"
@@ -19,16 +20,23 @@ _STRAIGHT = 0.03
 """A response is taken as a line if it stays this near to one: ten times that noise."""
 
 
-def best_fixed(system: RetentionSystem, classifier: Classifier) -> Plan:
+def best_fixed(
+    system: RetentionSystem, classifier: Classifier, pool: Population | None = None
+) -> Plan:
     """The one model with the lowest terminal loss that a search over every user's data finds.
+
+    It is for new draws of users like those of `pool`, or else for the system's own users.
 
     Under a fixed model, a group's terminal density is a function of its accuracy alone, which is
     simulated. The search descends an ever sharper smooth loss from many starts, then nudges the
     best result at random on the exact loss.
     """
-    users = system.population.users
-    shares = membership(users.groups, len(system.sizes)).T / system.sizes
+    known = pool or system.population
+    users = known.users
+    shares = membership(users.groups, len(system.sizes)).T / known.sizes
     levels, response = _response(system)
+    if pool and len(levels) == _LEVELS:
+        response = _over_draws(levels, response, system.sizes)
 
     def densities(right: Tensor) -> Tensor:
         pairs = zip((right @ shares).unbind(-1), response.T, strict=True)
@@ -55,6 +63,13 @@ def best_fixed(system: RetentionSystem, classifier: Classifier) -> Plan:
     for _ in range(_NUDGES):
         found = best(found + lengths * found.std() * torch.randn(len(lengths), len(found)))
     return Plan(found.repeat(system.horizon, 1))
+
+
+def _over_draws(levels: Tensor, response: Tensor, sizes: Tensor) -> Tensor:
+    """Return the densities whose loss is the mean over draws, in which the accuracy varies."""
+    variance = (levels * (1 - levels))[:, None, None] / sizes + 1e-9
+    chances = (-(levels[:, None] - levels).square()[..., None] / variance / 2).softmax(1)
+    return (chances * floored(response, sizes).log()).sum(1).exp()
 
 
 def _response(system: RetentionSystem) -> tuple[Tensor, Tensor]:

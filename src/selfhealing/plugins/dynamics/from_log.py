@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from selfhealing._internal.tables.encoding import column_key
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin, UserPath
 from selfhealing.api.retention import DynamicsFit, Influx, State
@@ -29,7 +30,8 @@ class FromLog(Plugin):
     - `user`, `group`: The user's id, and their group, which may not change.
     - `period`: A whole number, or a date with the year first. Each distinct period is one step.
     - `right`: Whether the prediction was right: true or false, yes or no, 1 or 0.
-    - `stayed`: Whether the user has a row in the next period. It may be empty in the last period.
+
+    The rows show who stayed. An optional column `stayed` adds that for the last period.
 
     A log may have 100 groups and 10,000 periods. The run fits `bernoulli` and `word-of-mouth` by
     maximum likelihood, and keeps the one with the better Bayesian information criterion unless you
@@ -41,8 +43,8 @@ class FromLog(Plugin):
     of all its users in the log who take part in the first period, unless you set `start`.
 
     The constants have 95% bootstrap intervals. To rank the policies, each policy's models are
-    deployed unchanged under 20 of the bootstrap's sets of constants, and the recommendation goes by
-    the mean loss over them. The run warns you if the log doesn't follow the fitted form, or if a
+    deployed unchanged under 20 of the bootstrap's sets of constants, among the held-out
+    users. The run warns you if the log doesn't follow the fitted form, or if a
     policy reaches accuracies that the log never shows. The fit assumes that, within a group, the
     predictions and nothing else caused users to leave.
     """
@@ -60,7 +62,7 @@ class FromLog(Plugin):
     right: str = "right"
     """The column that says whether the prediction was right."""
     stayed: str = "stayed"
-    """The column that says whether the user took part in the next period."""
+    """The column, if there is one, that says whether the user took part in the next period."""
     sheet: str | None = None
     """The Excel sheet, if several have these columns."""
     encoding: str = "utf-8-sig"
@@ -113,8 +115,12 @@ class FromLog(Plugin):
 
     def _counts(self) -> Counts:
         names = {role: getattr(self, role) for role in ROLES}
+        is_optional = self.stayed == type(self).model_fields["stayed"].default
+        needed = [name for role, name in names.items() if role != "stayed" or not is_optional]
         try:
-            frame = read_frame(self.path, list(names.values()), self.encoding, self.sheet)
+            frame = read_frame(self.path, needed, self.encoding, self.sheet)
+            if is_optional and column_key(self.stayed) not in map(column_key, frame.columns):
+                del names["stayed"]
             counts = counted(frame, names)
             for trials, needed in zip(counts.trials, _NEEDED, strict=True):
                 if not trials.any():

@@ -40,13 +40,13 @@ class Counts:
 
 
 def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
-    """From raw cells, where `names` gives the column of each of the `ROLES`.
+    """From raw cells, where `names` has the column of each role. `stayed` is optional.
 
     Only a user who was seen earlier counts as absent, since the log doesn't show the others.
     """
-    columns = {role: find_column(names[role], frame.columns) for role in ROLES}
-    if len(set(columns.values())) < len(ROLES):
-        raise InputError(f"{', '.join(ROLES)} must be five different columns")
+    columns = {role: find_column(name, frame.columns) for role, name in names.items()}
+    if len(set(columns.values())) < len(names):
+        raise InputError(f"{', '.join(names)} must be different columns")
     cells = {role: categories_of(frame[column], ()) for role, column in columns.items()}
     for role in ROLES[:-1]:
         _refuse(cells[role] == "", frame[columns[role]], "is empty: fill it, or remove the row")
@@ -58,7 +58,7 @@ def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
         raise InputError(f"a log may have {MOST_GROUPS} groups and {MOST_PERIODS:,} periods")
     user = pd.factorize(frame[columns["user"]].astype(str).str.strip())[0]
     log = pd.DataFrame({"user": user, "period": period, "group": group}, index=frame.index)
-    for role in ("right", "stayed"):
+    for role in (role for role in ("right", "stayed") if role in names):
         log[role] = cells[role].map(_ANSWERS).astype(float)
         unknown = log[role].isna() & ((cells[role] != "") | (period < periods - 1))
         _refuse(unknown, frame[columns[role]], "is neither yes nor no: use true/false or 1/0")
@@ -68,8 +68,13 @@ def counted(frame: pd.DataFrame, names: Mapping[str, str]) -> Counts:
     by_user = log.groupby("user")
     _refuse(log["group"] != by_user["group"].transform("first"), users, "changes group")
     gap = by_user["period"].shift(-1) - log["period"]
-    clash = (log["period"] < periods - 1) & (log["stayed"] != (gap == 1))
-    _refuse(clash, frame[columns["stayed"]], "must say if the user has a row in the next period")
+    implied = (gap == 1).astype(float).where(log["period"] < periods - 1)
+    if "stayed" in names:
+        clash = implied.notna() & (log["stayed"] != implied)
+        fault = "must say if the user has a row in the next period"
+        _refuse(clash, frame[columns["stayed"]], fault)
+    else:
+        log["stayed"] = implied
 
     def tally(who: Any, later: Any = 0) -> Array:
         at = ((log["period"] + later) * len(groups) + log["group"])[who].astype(int)

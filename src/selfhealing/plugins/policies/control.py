@@ -8,7 +8,7 @@ from torch import Tensor
 
 from selfhealing.api.classifier import Classifier
 from selfhealing.api.options import Number, Plugin
-from selfhealing.api.retention import Plan, Simulator, floored
+from selfhealing.api.retention import Plan, Simulator
 from selfhealing.api.table import TableRows
 from selfhealing.plugins.policies.episodes import Episodes, interpolation, play, rounds_of
 from selfhealing.plugins.policies.forecast import Forecaster, stages
@@ -18,7 +18,6 @@ from selfhealing.plugins.policies.planning import (
     refine,
     starting_models,
     training_sets,
-    weighted_loss,
 )
 
 _EVEN_EFFORT = 6
@@ -31,8 +30,8 @@ class OptimalControl(Plugin):
     """Each round fits the surrogate to all episodes so far, plans on it, and plays that plan.
 
     The first episodes sweep from one group's model to another's, so that the surrogate
-    knows both sides of a collapse. A plan that does worse in the simulator is taken back, since
-    the surrogate alone guarantees nothing.
+    knows both sides of a collapse. It keeps the plan with the least expected loss on new draws of
+    users, after adding what the surrogate got wrong when that plan was played.
 
     It keeps the data of every user that it has met, and plans `knots` models (2 by default), each
     for an equal stretch of time. An influx starts another. Raise `knots` to let groups be served in
@@ -49,6 +48,8 @@ class OptimalControl(Plugin):
 
     rounds: PositiveInt = 5
     """Plans to try, which share the budget's episodes. The first serves all groups evenly."""
+    fresh: bool = True
+    """Whether each round meets other users, if the table has enough. The paper has one set."""
     iterations: PositiveInt = 33
     """Gradient steps on the surrogate's objective in each round."""
     generations: NonNegativeInt = 10
@@ -67,16 +68,19 @@ class OptimalControl(Plugin):
     """A multiple of the paper's χ² radius, (1/λ − 1)². With 0, κ is a group's error rate."""
 
     def fit(self, simulator: Simulator, classifier: Classifier) -> Plan:
-        lengths, sizes = stages(self.knots, simulator.influx), simulator.sizes
+        lengths = stages(self.knots, simulator.influx)
         first, *rounds = rounds_of(simulator, self.rounds + 1)
         users = simulator.reset(first).users
         models = starting_models(users, classifier, training_sets(users, 0))[:, 0]
         sweep = (
             interpolation(len(models) - SHARED_STARTS, simulator.horizon) @ models[SHARED_STARTS:]
         )
-        history = [play(simulator, classifier, sweep, first, explore=False)]
-        kept, record = models[0].repeat(len(lengths), 1), torch.inf
-        repeats = torch.tensor(lengths)
+
+        def played(weights: Tensor, episodes: int) -> Episodes:
+            return play(simulator, classifier, weights, episodes, False, self.fresh)
+
+        history, repeats = [played(sweep, first)], torch.tensor(lengths)
+        kept, tried = models[0].repeat(len(lengths), 1), list[Tensor]()
 
         def refitted() -> Planner:
             forecaster = Forecaster.fit(history, simulator, classifier, self.radius)
@@ -88,22 +92,21 @@ class OptimalControl(Plugin):
         # A rescue can be a narrow peak on a plateau. If so, it is near the most even-handed model.
         even = starts[0, 0, :1]
         even = refine(planner.worst_risk, even, directions, _EVEN_EFFORT * self.generations)
-        even = even.expand_as(kept)
 
         def improved() -> Tensor:
+            nonlocal even
+            even = refine(planner.worst_risk, even, directions, self.generations)
             found = planner.descend(starts, self.folds, self.iterations, self.sharpness, self.trust)
-            candidates = torch.stack([found, kept, even])
-            found = candidates[planner.cautious_cost(candidates).argmin()]
-            return refine(planner.cautious_cost, found, directions, self.generations)
+            candidates = torch.stack([found, kept, even.expand_as(kept)])
+            found = candidates[planner.expected_cost(candidates).argmin()]
+            return refine(planner.expected_cost, found, directions, self.generations)
 
         for number, episodes in enumerate(rounds):
-            found = even if number == 0 and len(rounds) > 1 else improved()
-            weights = found.repeat_interleave(repeats, 0)
-            history.append(play(simulator, classifier, weights, episodes, explore=False))
-            loss, noise = self._measured(history[-1], sizes)
-            if loss <= record + noise:
-                kept, record = found, min(loss, record)
+            tried.append(even.expand_as(kept) if number == 0 and len(rounds) > 1 else improved())
+            history.append(played(tried[-1].repeat_interleave(repeats, 0), episodes))
             planner = refitted()
+            errors = torch.stack([*map(planner.forecast_error, tried, history[1:])])
+            kept = tried[int((planner.expected_cost(torch.stack(tried)) + errors).argmin())]
         forecaster = planner.forecaster
         forecast = [forecaster.start[None], forecaster.densities(planner.right(kept), lengths)]
         return Plan(kept.repeat_interleave(repeats, 0), torch.cat(forecast))
@@ -116,11 +119,3 @@ class OptimalControl(Plugin):
             return fixed
         turns = own[torch.arange(count) % len(own)].transpose(0, 1)
         return torch.cat([fixed, turns[None]])
-
-    def _measured(self, played: Episodes, sizes: Tensor) -> tuple[float, float]:
-        """The objective in the simulator, and a binomial guess at its noise."""
-        losses = weighted_loss(played.densities[1:].transpose(0, 1), sizes, self.running)
-        ends = floored(played.densities[-1], sizes)
-        return float(losses.mean()), float(
-            ((1 - ends) / (ends * sizes)).sum().sqrt() / ends.numel()
-        )

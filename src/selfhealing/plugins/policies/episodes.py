@@ -65,29 +65,37 @@ def rounds_of(simulator: Simulator, rounds: int) -> list[int]:
 
 @torch.no_grad()
 def play(
-    simulator: Simulator, classifier: Classifier, weights: Tensor, episodes: int, explore: bool
+    simulator: Simulator,
+    classifier: Classifier,
+    weights: Tensor,
+    episodes: int,
+    explore: bool,
+    fresh: bool = False,
 ) -> Episodes:
     """Deploy `weights` (horizon, size). To `explore` is to draw predictions from the softmax."""
     everyone = int(simulator.sizes.sum())
     present = torch.zeros(simulator.horizon + 1, episodes, everyone, dtype=torch.bool)
     predictions = torch.zeros(simulator.horizon, episodes, everyone, dtype=torch.long)
-    known = torch.zeros(everyone, dtype=torch.bool)
-    newcomers, densities = [], []
-    seen = simulator.reset(episodes)
+    places = torch.zeros(0, dtype=torch.long)  # by id, in order of first appearance, or else -1
+    newcomers, densities, met = [], [], 0
+    seen = simulator.reset(episodes, fresh)
     for step in range(simulator.horizon + 1):
         ids = seen.users.ids
-        present[step].index_copy_(1, ids, seen.present)
+        room = int(ids.max()) + 1 - len(places) if len(ids) else 0
+        places = functional.pad(places, (0, max(0, room)), value=-1)
+        newcomers.append(new := seen.users.take((places[ids] < 0).nonzero()[:, 0]))
+        places[new.ids], met = met + torch.arange(len(new)), met + len(new)
+        present[step].index_copy_(1, places[ids], seen.present)
         densities.append(seen.densities)
-        newcomers.append(seen.users.take((~known[ids]).nonzero()[:, 0]))
-        known[ids] = True
         if step < simulator.horizon:
             scores = classifier.scores(weights[step], seen.users.features)
             chosen = _drawn(scores, episodes) if explore else scores.max(0).indices
-            predictions[step].index_copy_(1, ids, chosen.expand(episodes, -1))
+            predictions[step].index_copy_(1, places[ids], chosen.expand(episodes, -1))
             seen = simulator.step(chosen)
     users = distinct(newcomers)
-    present, predictions = (each.index_select(2, users.ids) for each in (present, predictions))
-    return Episodes(weights, users, present, predictions, torch.stack(densities))
+    return Episodes(
+        weights, users, present[..., :met], predictions[..., :met], torch.stack(densities)
+    )
 
 
 def distinct(parts: Sequence[TableRows]) -> TableRows:

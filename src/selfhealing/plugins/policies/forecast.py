@@ -55,9 +55,10 @@ class Forecaster:
     ) -> "Forecaster":
         """From the counts of users who stayed and joined, at steps without an influx."""
         users, sizes = distinct([played.users for played in history]), simulator.sizes
-        member, risks = membership(users.groups, len(sizes)), []
+        risks = []
         for played in history:
-            right = (model.predict(played.weights, users.features) == users.labels).float()
+            own, member = played.users, membership(played.users.groups, len(sizes))
+            right = (model.predict(played.weights, own.features) == own.labels).float()
             densities = floored(played.densities[:-1].mean(1), sizes)
             risks.append(risks_of(right, member, densities, radius))
         counts = torch.cat(
@@ -72,13 +73,18 @@ class Forecaster:
         return cls(users, served, failed, start, sizes, simulator.influx, radius)
 
     def densities(
-        self, right: Tensor, lengths: Sequence[int], among: Tensor | None = None, doubt: float = 0.0
+        self,
+        right: Tensor,
+        lengths: Sequence[int],
+        among: Tensor | None = None,
+        doubt: Tensor | None = None,
     ) -> Tensor:
         """(..., horizon, groups), from how right each stage's model is: (..., stages, users).
 
-        `among` (..., users) marks the users who stand for their groups, and `doubt` raises each
-        risk by so many standard errors. Within a stage the system is linear, so its steps are
-        taken at once. Autograd through this is the adjoint equation.
+        `among` (..., users) marks the users who stand for their groups, and `doubt` (...) raises
+        each risk by so many standard deviations of its difference from a new draw's. Within a
+        stage the system is linear, so its steps are taken at once. Autograd through this is the
+        adjoint equation.
         """
         groups = membership(self.users.groups, len(self.sizes))
         member = groups if among is None else groups * among.unsqueeze(-2)
@@ -87,10 +93,9 @@ class Forecaster:
         for served, length in zip(right.unbind(-2), lengths, strict=True):
             step += length
             risks = risks_of(served, member, floored(now, self.sizes), self.radius)
-            if doubt:
-                risks = (
-                    risks + doubt * (risks * (1 - risks) / totals[..., 0, :]).clamp(min=0).sqrt()
-                )
+            if doubt is not None:
+                variance = risks * (1 - risks) * (1 / totals[..., 0, :] + 1 / self.sizes)
+                risks = risks + doubt[..., None] * variance.clamp(min=0).sqrt()
             path, after = torch.zeros(()), torch.zeros(())
             for model, share in ((self.served, served), (self.failed, 1 - served)):
                 kept, gained = model.coefficients(risks, length)

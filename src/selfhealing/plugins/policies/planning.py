@@ -10,7 +10,7 @@ from torch import Tensor
 from selfhealing.api.classifier import Classifier, of_label
 from selfhealing.api.retention import density_loss, membership
 from selfhealing.api.table import TableRows
-from selfhealing.plugins.policies.episodes import divergence
+from selfhealing.plugins.policies.episodes import Episodes, divergence
 from selfhealing.plugins.policies.forecast import Forecaster, risks_of
 from selfhealing.plugins.policies.solver import minimise, random_search
 
@@ -25,9 +25,8 @@ _PENALTIES = (1e-3, 1e-2)
 SHARED_STARTS = len(_PENALTIES)
 _START_ITERATIONS = 40
 """Of L-BFGS. A start needs no more than a rough fit."""
-_DOUBT, _DOUBT_WEIGHT = 2.0, 0.1
-"""A plan is also judged with its risks this many standard errors higher, as new users may find
-them. The small weight keeps a margin where it is nearly free, and gives up no rescue for one."""
+_DRAWS = torch.special.ndtri((torch.arange(9) + 0.5) / 9)
+"""Equally likely draws of new users, each as the standard deviations by which its risks differ."""
 _MOST_FAVOURED = 4
 """Groups that get a starting model of their own, so that cost doesn't grow with their number."""
 
@@ -79,13 +78,22 @@ class Planner:
         users = self.forecaster.users
         return (self.classifier.predict(plans, users.features) == users.labels).float()
 
-    def cost(self, right: Tensor, among: Tensor | None = None, doubt: float = 0.0) -> Tensor:
+    def cost(
+        self, right: Tensor, among: Tensor | None = None, doubt: Tensor | None = None
+    ) -> Tensor:
         densities = self.forecaster.densities(right, self.lengths, among, doubt)
         return weighted_loss(densities, self.forecaster.sizes, self.running)
 
-    def cautious_cost(self, plans: Tensor) -> Tensor:
-        right = self.right(plans)
-        return self.cost(right).lerp(self.cost(right, doubt=_DOUBT), _DOUBT_WEIGHT)
+    def expected_cost(self, plans: Tensor) -> Tensor:
+        """The mean cost over new draws of the users."""
+        return self.cost(self.right(plans).unsqueeze(-3), doubt=_DRAWS).mean(-1)
+
+    def forecast_error(self, plan: Tensor, played: Episodes) -> Tensor:
+        """By how much the simulator's cost exceeded the surrogate's, for the same users."""
+        among = torch.isin(self.forecaster.users.ids, played.users.ids).float()
+        densities = played.densities[1:].transpose(0, 1)
+        measured = weighted_loss(densities, self.forecaster.sizes, self.running).mean()
+        return measured - self.cost(self.right(plan), among)
 
     def worst_risk(self, plans: Tensor) -> Tensor:
         """The error rate of the group that the first stage serves worst."""
