@@ -25,3 +25,5 @@ from .harness.requirements.train import train as train
 from .harness.retention.environment import RetentionEnv as RetentionEnv
 from .harness.saved_models import load_models as load_models
 from .plugins.trainers.lagrangian.own_loop import Lagrangian as Lagrangian
+from .theory.own_model.result import Verification as Verification
+from .theory.own_model.verify import verify as verify

@@ -273,6 +273,14 @@ class Law(nn.Module):
         return rollout(self.steer)
 
 
+@runtime_checkable
+class ScalarGains(Protocol):
+    """A law that removes, at each site, a fixed share of what lies off the subspace."""
+
+    def site_gains(self) -> Sequence[float]:
+        """Return that share for each site."""
+
+
 class DetectingLaw(Law):
     """A law that also says how unlike the clean data each sample is."""
 

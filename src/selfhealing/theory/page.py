@@ -1,11 +1,10 @@
 """The page that `verify --out` writes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
-from selfhealing._internal.registry.lookup import build
 from selfhealing.api.claim import Illustrated, Plot
 from selfhealing.harness.runs.pages.page import write_page
 from selfhealing.harness.runs.pages.parts import Picture, Section, Table
@@ -29,8 +28,8 @@ def _section(outcome: Outcome, seed: int) -> Section:
     table = Table(["", "statement", "result"], [_row(each) for each in outcome.findings], notes)
     cases = ["\n".join([f"# {each.says}", *case_lines(case)]) for each, case in outcome.shown]
     runs = outcome.findings and not any(each.found.crash for each in outcome.findings)
-    claim = build("claim", outcome.id) if runs else None
-    plots = claim.plots(seed) if isinstance(claim, Illustrated) else ()
+    claim = outcome.claim if runs else None
+    plots: Iterable[Plot] = claim.plots(seed) if isinstance(claim, Illustrated) else ()
     return Section(
         f"{outcome.id}: {outcome.status}",
         f"{outcome.source}. {outcome.summary}.",

@@ -45,6 +45,7 @@ class Outcome:
     findings: list[StatementResult] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """What is wrong with the claim's own definition."""
+    claim: Claim | None = None
 
     @property
     def problems(self) -> list[str]:
@@ -81,9 +82,20 @@ class Outcome:
 def verify(name: str, examples: int, seed: int) -> Outcome:
     """Test the registered claim `name` on up to `examples` cases for each of its checks."""
     ref = installed().find("claim", name).ref
-    outcome = Outcome(ref.name, ref.summary)
+    return _tested(
+        Outcome(ref.name, ref.summary), lambda: build("claim", name, Claim), examples, seed
+    )
+
+
+def verify_part(kind: str, name: str, claim: Claim, examples: int, seed: int) -> Outcome:
+    """Test `claim`, which is about the controller or the embedding `name`."""
+    outcome = Outcome(f"{kind} {name}", f"What the theory needs of any {kind}")
+    return _tested(outcome, lambda: claim, examples, seed)
+
+
+def _tested(outcome: Outcome, built: Callable[[], Claim], examples: int, seed: int) -> Outcome:
     try:
-        claim: Claim = build("claim", name, Claim)
+        outcome.claim = claim = built()
         outcome.source, parts = claim.source, list(claim.checks())
     except Exception as error:  # a broken claim stops no other
         outcome.faults.append(brief(error))
@@ -93,7 +105,7 @@ def verify(name: str, examples: int, seed: int) -> Outcome:
     for part in parts:
         if isinstance(part, Check) and not part.wrong:
             outcome.faults.append(f"“{part.says}” has no wrong variant")
-        outcome.findings += _findings(part, examples, f"{seed} {ref.name} {part.says}")
+        outcome.findings += _findings(part, examples, f"{seed} {outcome.id} {part.says}")
     return outcome
 
 

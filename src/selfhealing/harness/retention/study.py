@@ -55,7 +55,8 @@ def trials(
             raise InputError(f"all users × steps is over {MOST_USER_STEPS:,}: lower users or steps")
         for (name, policy), number in product(policies.items(), range(experiment.seeds)):
             seed = experiment.seed, number
-            setting = *by_seed[number], classifier, dynamics, policy
+            met, pool, held_out, unseen = by_seed[number]
+            setting = met, pool, held_out, unseen, classifier, dynamics, policy
             jobs.append(
                 ((system, name), Trial(*setting, *sizes, seed, tuple(variants[:_VARIANTS])))
             )

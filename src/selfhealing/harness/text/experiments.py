@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import mul
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import pandas as pd
 import torch
 
 from selfhealing._internal.registry.lookup import build, installed
 from selfhealing._internal.torch.state import seeded
-from selfhealing.api.control import LinearProjection
+from selfhealing.api.control import LinearProjection, ScalarGains
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.modality import Modality, ModelAndData, Trace
@@ -25,14 +25,6 @@ from selfhealing.harness.training.cache import train_once
 _QUOTED_TEXTS = 5
 _IDENTIFYING_TEXTS = 64
 """The tokens of this many texts stand for the tokenizer's settings and any template."""
-
-
-@runtime_checkable
-class ScalarGains(Protocol):
-    """A law that removes, at each site, a fixed share of what lies off the subspace."""
-
-    def site_gains(self) -> Sequence[float]:
-        """Return that share for each site."""
 
 
 def language_model(spec: Any) -> Any:

@@ -116,9 +116,9 @@ class FromLog(Plugin):
     def _counts(self) -> Counts:
         names = {role: getattr(self, role) for role in ROLES}
         is_optional = self.stayed == type(self).model_fields["stayed"].default
-        needed = [name for role, name in names.items() if role != "stayed" or not is_optional]
+        wanted = [name for role, name in names.items() if role != "stayed" or not is_optional]
         try:
-            frame = read_frame(self.path, needed, self.encoding, self.sheet)
+            frame = read_frame(self.path, wanted, self.encoding, self.sheet)
             if is_optional and column_key(self.stayed) not in map(column_key, frame.columns):
                 del names["stayed"]
             counts = counted(frame, names)

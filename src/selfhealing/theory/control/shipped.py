@@ -1,7 +1,10 @@
 """Cases under the shipped controllers and embeddings, so that claims test those."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +46,8 @@ def healed_on(
     """The chain of `blocks`, with a site before each, fitted on `points`."""
     sites = ["input", *map(str, range(len(blocks) - 1))]
     model, data = nn.Sequential(*blocks), (torch.tensor(points), torch.zeros(len(points)).long())
-    with showing("nothing"):
+    with showing("nothing"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*healing costs")  # of labels that mean nothing
         return heal(model, data, sites=sites, embedding=embedding, controller=controller)
 
 
@@ -87,21 +91,31 @@ class ControlledNetwork:
     Subspaces that aren't invariant fit no data, so those are always handed to the controller.
     """
 
-    def __init__(self, network: Network, controller: str, fitted: bool = False) -> None:
+    def __init__(
+        self, network: Network, controller: str | Controller, fitted: bool = False
+    ) -> None:
+        """A controller's name stands for it at the network's price."""
         close = _fitted if fitted and network.invariant else _given
+        if isinstance(controller, str):
+            controller = build("controller", {"name": controller, "c": network.c})
+        assert not isinstance(controller, str)
         self.network = network
-        self.law, rollout = close(
-            network, build("controller", {"name": controller, "c": network.c})
+        self.law, rollout = close(network, controller)
+        states: dict[int, tuple[Tensor, Tensor]] = {}  # of the last rollout, if a solver has many
+
+        def watched(steer: Steer) -> Any:
+            def watch(index: int, state: Tensor) -> Tensor:
+                states[index] = state.clone(), (steered := steer(index, state)).clone()
+                return steered
+
+            return rollout(watch)
+
+        with torch.no_grad():
+            output = self.law(replace(rollout, run=watched)).flatten().numpy()
+        arriving, leaving = (
+            [state.detach().flatten().numpy() for state in side]
+            for side in zip(*states.values(), strict=True)
         )
-        arriving, leaving = [], []
-
-        def watch(index: int, state: Tensor) -> Tensor:
-            steered = self.law.steer(index, state)
-            arriving.append(state.flatten().numpy())
-            leaving.append(steered.flatten().numpy())
-            return steered
-
-        output = rollout(watch).flatten().numpy()
         self.arriving: Array = np.array([*arriving, output])
         """xₜ for t = 0 to T."""
         self.leaving: Array = np.array(leaving)

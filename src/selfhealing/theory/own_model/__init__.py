@@ -1,0 +1,1 @@
+"""The error theorems, on a user's own model and data."""
