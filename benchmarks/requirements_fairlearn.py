@@ -95,12 +95,12 @@ def thresholds(x, y, group, seen, level):
 
 
 def measured(fit, train, test, group, *settings, **options):
-    """Held-out accuracy and disparity, and the CPU time of fitting."""
+    """Held-out accuracy and disparity, the CPU time of fitting, and the share that is selected."""
     start = time.process_time()
     chance_of_one = fit(*train, group, *settings, **options)
     seconds, chance, groups = time.process_time() - start, chance_of_one(test[0]), test[0][group]
     disparity = max(abs(chance[groups == each].mean() - chance.mean()) for each in set(groups))
-    return np.where(test[1] == 1, chance, 1 - chance).mean(), disparity, seconds
+    return np.where(test[1] == 1, chance, 1 - chance).mean(), disparity, seconds, chance.mean()
 
 
 def compare(name, group, level, seen, splits, boosted):
@@ -120,7 +120,7 @@ def compare(name, group, level, seen, splits, boosted):
         for method, (fit, *settings) in methods.items():
             found[method].append(measured(fit, (x, y), (new_x, new_y), group, seen, *settings))
     case = f"{name}, {level}, {group} {'seen' if seen else 'unseen'}"
-    gained = {"ours": ""}
+    gained = {"ours": "", "ours, confidence=None, 1 × level": ""}
     for rival in rivals:
         other, points = np.array(found[rival])[:, :2], [np.array(found[k])[:, :2] for k in curve]
         nearest, second = sorted(points, key=lambda each: abs((each - other)[:, 1].mean()))[:2]
@@ -130,8 +130,9 @@ def compare(name, group, level, seen, splits, boosted):
         print(f"{case}: the gain on {rival} is within {error:.2f} points", file=sys.stderr)
         gained[rival] = f"{gains.mean():+.1f}"
     for method, gain in gained.items():
-        accuracy, disparity, seconds = np.mean(found[method], 0)
-        row(case, method, f"{100 * accuracy:.1f}", f"{disparity:.3f}", f"{seconds:.1f}", gain)
+        accuracy, disparity, seconds, selected = np.mean(found[method], 0)
+        figures = f"{100 * accuracy:.1f}", f"{disparity:.3f}", f"{100 * selected:.0f}"
+        row(case, method.removesuffix(", 1 × level"), *figures, f"{seconds:.1f}", gain)
 
 
 def main():
@@ -143,7 +144,8 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
     ours(*table("compas"), "race", True, 0.05, None, epochs=1)  # imports are no part of a time
-    header("data", "method", "accuracy %", "disparity", "CPU s", "our gain at equal disparity")
+    figures = "accuracy %", "disparity", "selected %", "CPU s"
+    header("data", "method", *figures, "our gain at equal disparity")
     for at in given.cases:
         compare(*CASES[at], given.splits, given.booster)
 

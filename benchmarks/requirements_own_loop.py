@@ -8,7 +8,8 @@ Each figure is the mean of three seeds.
 
 import time
 import warnings
-from itertools import product
+from functools import partial
+from itertools import count, product
 from statistics import mean
 
 import cooper
@@ -76,15 +77,29 @@ def plain(model, optimiser):
     return step
 
 
-def ours(model, optimiser):
-    lagrangian = sh.Lagrangian(PARITY, [0, 1])
+def ours(model, optimiser, every=1):
+    lagrangian, steps = sh.Lagrangian(PARITY, [0, 1]), count(1)
 
     def step(x, y, groups):
         optimiser.zero_grad()
         scores = model(x)
         (functional.cross_entropy(scores, y) + lagrangian(scores, y, groups)).backward()
         optimiser.step()
-        lagrangian.step()
+        if next(steps) % every == 0:
+            lagrangian.step()
+
+    return step
+
+
+def penalty(model, optimiser):
+    """The least that any method adds: the smooth gap, with a fixed weight and nothing measured."""
+
+    def step(x, y, groups):
+        optimiser.zero_grad()
+        lead = (scores := model(x))[:, 1] - scores[:, 0]
+        gap = gaps(lead.sigmoid(), groups).abs().max()
+        (functional.cross_entropy(scores, y) + 0.3 * gap).backward()
+        optimiser.step()
 
     return step
 
@@ -118,7 +133,7 @@ def measured(step_of, train, test, options, seed):
     model = nn.Sequential(nn.Linear(train[0].shape[1], 128), nn.ReLU(), nn.Linear(128, 2))
     start = time.process_time()
     if step_of is None:
-        sh.train(model, train, PARITY, confidence=None, seed=seed, **options)
+        sh.train(model, train, PARITY, confidence=None, held_out=None, seed=seed, **options)
     else:
         loop(model, train, options, step_of)
     seconds, said = time.process_time() - start, model(test[0]).argmax(1)
@@ -133,6 +148,7 @@ def main():
     warnings.simplefilter("ignore")
     header("data", "loop", "held-out gap", "accuracy", "time")
     loops = {"plain": plain, "`Lagrangian`": ours, "`train`": None}
+    loops |= {"`step()` after every fourth batch": partial(ours, every=4), "fixed penalty": penalty}
     loops |= {f"Cooper at {rate}": with_cooper(rate) for rate in (0.03, 0.1, 0.3)}
     cases, times = {"Adult": adult(), "SST-2": reviews()}, {}
     for data, name in product(cases, loops):

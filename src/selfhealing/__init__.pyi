@@ -20,6 +20,8 @@ from .harness.requirements.estimators import ConstrainedClassifier as Constraine
 from .harness.requirements.estimators import ConstrainedRegressor as ConstrainedRegressor
 from .harness.requirements.navigation.grid import NavigationEnv as NavigationEnv
 from .harness.requirements.navigation.policy import train_policy as train_policy
+from .harness.requirements.price_curve import PriceCurve as PriceCurve
+from .harness.requirements.price_curve import price_curve as price_curve
 from .harness.requirements.result import Trained as Trained
 from .harness.requirements.train import train as train
 from .harness.retention.environment import RetentionEnv as RetentionEnv

@@ -12,6 +12,7 @@ from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.data import Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Batch, Constraint, Contrast, Part, Requirement, Task
+from selfhealing.api.tensors import values_per_sample
 
 _SECTIONS = 10
 """A statistic of whole batches is also measured on this many parts, whose spread is its error."""
@@ -82,7 +83,8 @@ class Measurement:
 def chunks_of(part: Part) -> Sequence[Tensor]:
     """The rows of each forward pass over `part`."""
     one = part.samples.take(slice(1))[0]
-    size = _SPARSE_ROWS if one.is_sparse else max(32, _VALUES_PER_PASS // one.numel())
+    is_sparse = isinstance(one, Tensor) and one.is_sparse
+    size = _SPARSE_ROWS if is_sparse else max(32, _VALUES_PER_PASS // values_per_sample(one))
     return torch.arange(len(part)).tensor_split(-(-len(part) // size))
 
 

@@ -16,6 +16,7 @@ from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.scores import class_scores, placement, task_loss
 from selfhealing.api.table import GroupedTable
+from selfhealing.api.tensors import called
 from selfhealing.api.threat import Bounds
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -82,6 +83,8 @@ class Task:
     """Sentences for the verdict, on how the rows were counted."""
     doubt: str = ""
     """Why the held-out rows can't show that anything is met, if they can't."""
+    outcome: str | None = None
+    """The name of the labels' column, by which reports say what is counted."""
 
     @classmethod
     def of(cls, data: Splits | GroupedTable) -> "Task":
@@ -91,7 +94,8 @@ class Task:
             Part(numbered(each.features, each.labels, each.ids), each.groups)
             for each in (data.train, data.test)
         )
-        return cls(train, test, data.classes, data.groups, data.columns, encoding=data.encoding)
+        names = data.classes, data.groups, data.columns
+        return cls(train, test, *names, encoding=data.encoding, outcome=data.label)
 
     def splits(self) -> Splits:
         """The same task without its groups."""
@@ -161,7 +165,7 @@ class Batch:
 
     def predict(self, inputs: Tensor) -> Tensor:
         """Class scores or, under a loss of the user's, the model's own output."""
-        output: Tensor = self.model(inputs)
+        output: Tensor = called(self.model, inputs)
         return output if self.task.loss else class_scores(output)
 
     def loss(self, scores: Tensor) -> Tensor:

@@ -41,6 +41,8 @@ class GroupedTable:
     """The name of each group, the largest first."""
     encoding: Encoding
     """From raw columns to features. It was fitted on the training rows alone."""
+    label: str | None = None
+    """The name of the labels' column."""
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from torch import nn
 import selfhealing as sh
 from selfhealing.harness.core.stats import Share
 from selfhealing.harness.monitoring.accuracy import with_labels
+from tests.two_inputs import TwoInputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fix the pipeline")
 
@@ -211,16 +212,6 @@ def test_what_it_keeps_does_not_grow(monitor, table):
         return sum(item.numel() for item in gc.get_objects() if type(item) is torch.Tensor)
 
     assert values_kept(10) >= values_kept(200) - 1000
-
-
-class TwoInputs(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.signal, self.table = nn.Conv1d(1, 6, 3), nn.Linear(5, 6)
-        self.head = nn.Linear(6, 2)
-
-    def forward(self, signal, table):
-        return self.head(self.signal(signal).tanh().mean(2) + self.table(table).tanh())
 
 
 @pytest.mark.filterwarnings("ignore:nothing shows")

@@ -14,6 +14,7 @@ import selfhealing as sh
 from selfhealing._internal.torch.packed import packed_bytes
 from selfhealing.harness.core.identity import weights_digest
 from selfhealing.harness.healing import forecast
+from tests.two_inputs import TwoInputs
 
 TWO_BITS = {"name": "rounding", "bits": 2}
 AMPLE = 3
@@ -171,16 +172,6 @@ def test_a_real_quantisers_model_is_healed_judged_and_saved(mlp, digits, x, tmp_
     assert result.clean.value == pytest.approx(accuracy(healed, digits))
     with pytest.raises(sh.InputError, match="ordinary weights"):
         sh.with_fault(quantised, "pruning")
-
-
-class TwoInputs(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.signal, self.table = nn.Conv1d(1, 6, 3), nn.Linear(5, 6)
-        self.head = nn.Linear(6, 2)
-
-    def forward(self, signal, table):
-        return self.head(self.signal(signal).tanh().mean(2) + self.table(table).tanh())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from selfhealing._internal.torch.state import in_eval_mode
 from selfhealing.api.data import Samples
 from selfhealing.api.scores import main_tensor, placement
-from selfhealing.api.tensors import AnyTensors, concatenated, values_per_sample
+from selfhealing.api.tensors import AnyTensors, called, concatenated, values_per_sample
 
 AnyBatch = tuple[Any, Tensor | None]
 """Inputs of any modality, which are tensors or a list, and their labels."""
@@ -30,4 +30,4 @@ def batch_size_for(inputs: AnyTensors) -> int:
 def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
     """Return the output on two samples. It depends on all that the model calls, trained or not."""
     with torch.no_grad(), in_eval_mode(model):
-        return main_tensor(model(samples.take(slice(2))[0].to(*placement(model))))
+        return main_tensor(called(model, samples.take(slice(2))[0].to(*placement(model))))

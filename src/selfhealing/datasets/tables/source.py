@@ -119,7 +119,7 @@ class Tabular(Plugin):
         everyone = TableRows(features, *map(torch.tensor, (labels, groups, frame.index.to_numpy())))
         parts = ~testing, testing | whole
         train, test = (everyone.take(torch.tensor(rows)) for rows in parts)
-        return GroupedTable(train, test, classes, names, encoding)
+        return GroupedTable(train, test, classes, names, encoding, self.label)
 
     def testing(self, frame: pd.DataFrame, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which rows are for testing: a fixed random share of each group, with their copies."""

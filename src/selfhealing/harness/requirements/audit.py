@@ -41,6 +41,7 @@ from selfhealing.harness.requirements.labels_and_groups import (
     as_frame,
     check_order,
     class_numbers,
+    column_name,
     group_numbers,
     row_weights,
 )
@@ -119,6 +120,7 @@ def audit(
             "`positive`, `previous` and `scores` are for classes, and these are amounts"
         )
     task = _on_amounts(truth, said) if amounts else _on_classes(truth, said, previous, positive)
+    task = replace(task, outcome=column_name(y_true))
     part = replace(task.train, labelled=torch.zeros(len(said)) > 0) if truth is None else task.train
     numbers, names = (None, ()) if groups is None else group_numbers(groups)
     if numbers is not None and len(numbers) != len(said):
@@ -142,7 +144,7 @@ def audit(
         favourable = task.classes.index(min(chosen))
     found = measured(nn.Identity(), task, task.train, wanted)
     results = constraint_results(None, found, task, guarantee, ROUNDING, task.train.weights)
-    notes = [*positive_notes(wanted), *_never_predicted(task), *task.notes]
+    notes = [*positive_notes(wanted, task), *_never_predicted(task), *task.notes]
     notes += _constancy(task) if wanted else []
     if favourable is None and task.classes:
         notes.append("Name the `positive` class to see its rates.")
@@ -158,7 +160,8 @@ def audit(
     rows = pd.Series(sizes, pd.Index(names, name="group"), dtype=int, name="rows")
     curves = _curves(scored, task) if scored else {}
     counted = None if favourable is None else task.classes[favourable]
-    return Audit(results, intervals, rows, guarantee.confidence, notes, **curves, positive=counted)
+    found = Audit(results, intervals, rows, guarantee.confidence, notes, **curves, positive=counted)
+    return replace(found, outcome=task.outcome)
 
 
 def _counted(task: Task, sample_weight: Any, people: Tensor | None) -> Task:

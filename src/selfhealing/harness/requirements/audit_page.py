@@ -7,6 +7,7 @@ from typing import Protocol
 import pandas as pd
 
 from selfhealing.harness.requirements import audit_gaps, audit_plots
+from selfhealing.harness.requirements.result import counted_outcome
 from selfhealing.harness.requirements.verdicts.results import RequirementResult
 from selfhealing.harness.runs.pages.parts import Section, Table, Tone
 
@@ -33,6 +34,9 @@ class Audited(Protocol):
     def confidence(self) -> float | None: ...
     @property
     def positive(self) -> str | None: ...
+
+    @property
+    def outcome(self) -> str | None: ...
     @property
     def status(self) -> str: ...
     def tables(self) -> list[Table]: ...
@@ -42,7 +46,8 @@ def sections_of(audits: Mapping[str, Audited]) -> list[Section]:
     """Lay out one audit, whose name is empty, or an earlier and a later one."""
     last = [*audits.values()][-1]
     intervals = {name: audit.intervals for name, audit in audits.items()}
-    counted = f"The rates count the outcome {last.positive!r}." if last.positive else ""
+    outcome = last.positive and counted_outcome(last.positive, last.outcome)
+    counted = f"The rates count the outcome {outcome}." if outcome else ""
     sections = [
         Section(name or "Verdict", tables=[summary])
         for name, audit in audits.items()

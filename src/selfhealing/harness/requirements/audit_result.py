@@ -44,6 +44,8 @@ class Audit(Verdicts):
     """With scores: for each `group` and `threshold`, the rates that it would give."""
     positive: str | None = None
     """The class that the rates count."""
+    outcome: str | None = None
+    """The name of the labels' column, if they had one."""
 
     @property
     def by_group(self) -> pd.DataFrame:

@@ -2,10 +2,12 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,11 +23,12 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from selfhealing._internal.progress.display import track
 from selfhealing._internal.registry.constraints import constraints_of
 from selfhealing._internal.registry.lookup import describe
 from selfhealing._internal.tables.copies import as_few_columns
 from selfhealing._internal.torch.state import seeded
-from selfhealing.api.errors import InputError
+from selfhealing.api.errors import InputError, unknown
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import Task
 from selfhealing.harness.core.storage import Record
@@ -65,6 +68,7 @@ from selfhealing.harness.requirements.held_out import (
 from selfhealing.harness.requirements.independence import FITTED, doubted, with_doubts
 from selfhealing.harness.requirements.labels_and_groups import (
     check_order,
+    column_name,
     from_other_frame,
     group_numbers,
 )
@@ -111,6 +115,34 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _fit(self: _Self, X: Any, y: Any, independent: bool, **columns: Any) -> _Self:
+        with self._prepared(X, y, independent, columns) as finish:
+            finish(self)
+        if not self.result_.met or self.result_.nearly_constant:
+            warnings.warn(self.result_.verdict, stacklevel=3)
+        return self
+
+    def fit_each(
+        self: _Self, choices: Sequence[Any], X: Any, y: Any, **options: Any
+    ) -> list[_Self]:
+        """Return a copy that is fitted under each of `choices`, which differ only in their levels.
+
+        `sh.price_curve` calls it, and shares out the risk.
+        """
+        known = [name for name in signature(self.fit).parameters if name not in ("X", "y")]
+        for name in options.keys() - known:
+            raise unknown("argument of fit", name, known)
+        columns = {**dict.fromkeys(known), **options}
+        with self._prepared(X, y, bool(columns.pop("independent")), columns) as finish:
+            fits = [copy(self).set_params(requirements=choice) for choice in choices]
+            for fit in track(fits, "Fitting each level"):
+                finish(fit)
+        return fits
+
+    @contextmanager
+    def _prepared(
+        self: _Self, X: Any, y: Any, independent: bool, columns: Mapping[str, Any]
+    ) -> Iterator[Callable[[_Self], None]]:
+        """Do the work that doesn't depend on the levels, and give a function for the rest."""
         how = parse(_Settings, {key: getattr(self, key) for key in _Settings.model_fields})
         if y is None:
             name = type(self).__name__
@@ -123,9 +155,10 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
             raise InputError("group_is_feature needs `groups`: the group's column in X")
         task = self._task(y, X.shape[0], columns["sample_weight"], columns.get("previous"))
         task = _grouped(task, X, positions, columns["sensitive_features"])
+        task = replace(task, outcome=column_name(y))
         seed = int(check_random_state(self.random_state).randint(2**31))
         with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
-            chosen = trainer_of(self.trainer, self.requirements, {})[1]
+            chosen = self._constraints
             task = with_strata(task, chosen, columns["within"], partial(self._column, X))
             task, people = self._divided(task, X, columns["ids"], independent, chosen, how)
             if len(task.train) < 2:
@@ -136,7 +169,7 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
                 else task
             )
             if self.estimator is None:
-                self._fit_own(once, X, people, positions, chosen, how)
+                yield lambda fit: fit._fit_own(once, X, people, positions, how)
             else:
                 check_correctable(chosen)
                 scorer = self._scorer(X, form, [] if how.group_is_feature else positions, task)
@@ -146,10 +179,13 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
                 fitted_before = has_frozen_part(self.estimator) and not independent
                 if chosen and how.confidence and fitted_before:
                     once = doubted(once, FITTED)
-                self._fit_correction(scorer, scores, once, X, people, positions, chosen, how)
-        if not self.result_.met or self.result_.nearly_constant:
-            warnings.warn(self.result_.verdict, stacklevel=3)
-        return self
+                yield lambda fit: fit._fit_correction(
+                    scorer, scores, once, X, people, positions, how
+                )
+
+    @property
+    def _constraints(self) -> Sequence[Any]:
+        return trainer_of(self.trainer, self.requirements, {})[1]
 
     def _fit_own(
         self,
@@ -157,9 +193,9 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         X: Any,
         people: Tensor,
         positions: list[int],
-        chosen: Sequence[Any],
         how: _Settings,
     ) -> None:
+        chosen = self._constraints
         task, factors = with_inputs(task, X, people, positions, how.group_is_feature)
         network, classes = self._network(task, [len(task.columns) or X.shape[1], *how.hidden])
         trainer = self._trainer(task, bool(chosen), not how.hidden)
@@ -176,9 +212,9 @@ class ConstrainedEstimator(BaseEstimator):  # type: ignore[misc]
         X: Any,
         people: Tensor,
         positions: list[int],
-        chosen: Sequence[Any],
         how: _Settings,
     ) -> None:
+        chosen = self._constraints
         sample = sample_of(X, task, people)
         ignored, membership = scorer.ignored(sample), None
         if chosen:

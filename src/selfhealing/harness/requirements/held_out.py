@@ -12,6 +12,7 @@ from selfhealing._internal.tables.copies import as_few_columns, originals
 from selfhealing.api.errors import InputError
 from selfhealing.api.measurement import chunks_of
 from selfhealing.api.requirements import Part, Task
+from selfhealing.api.tensors import AnyTensors, parts_of
 from selfhealing.harness.requirements.labels_and_groups import as_column
 
 _ROWS_TO_DECIDE = 20_000
@@ -55,8 +56,9 @@ def copies_in(*parts: Part, inputs: pd.DataFrame | None = None) -> Tensor:
     return torch.from_numpy(originals(table))
 
 
-def _narrow(values: Tensor) -> Any:
-    return as_few_columns(values.reshape(len(values), -1).double().numpy())
+def _narrow(values: AnyTensors) -> Any:
+    columns = [part.reshape(len(values), -1).double() for part in parts_of(values).values()]
+    return as_few_columns(torch.cat(columns, 1).numpy())
 
 
 def one_each(people: Tensor) -> Tensor:

@@ -135,3 +135,10 @@ def row_weights(
     if not (weights.isfinite().all() and (weights >= 0).all() and weights.any()):
         raise InputError("weights must be finite numbers of 0 or more, and not all zero")
     return weights
+
+
+def column_name(values: Any) -> str | None:
+    """Return the name of a Series, or of a table's only column."""
+    columns = list(getattr(values, "columns", ()))
+    name = columns[0] if len(columns) == 1 else getattr(values, "name", None)
+    return name if isinstance(name, str) and name else None

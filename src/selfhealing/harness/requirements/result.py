@@ -100,12 +100,20 @@ class Trained(Verdicts):
         return table_html(Table(list(cells.columns), cells.to_numpy().tolist(), notes))
 
 
-def positive_notes(requirements: Sequence[Requirement]) -> list[str]:
+def counted_outcome(positive: str, column: str | None) -> str:
+    return repr(positive) if column is None else f"{positive!r} in the column {column!r}"
+
+
+def positive_notes(requirements: Sequence[Requirement], task: Task) -> list[str]:
     """A sentence that names the positive class, or one for each if they differ."""
-    named = {each.names[0]: each.positive for each in requirements if each.positive is not None}
+    named = {
+        each.names[0]: counted_outcome(each.positive, task.outcome)
+        for each in requirements
+        if each.positive is not None
+    }
     if len(classes := set(named.values())) == 1:
-        return [f"The positive class is {classes.pop()!r}."]
-    return [f"The positive class of the {name} is {each!r}." for name, each in named.items()]
+        return [f"The positive class is {classes.pop()}."]
+    return [f"The positive class of the {name} is {each}." for name, each in named.items()]
 
 
 def assessed(
@@ -129,7 +137,7 @@ def assessed(
         {part: mean_interval(each.losses) for part, each in found.items() if len(each.losses)},
         {k: Share.of(v.right) for k, v in found.items() if v.right is not None and len(v.right)},
         guarantee.confidence,
-        [*positive_notes(requirements), *task.notes, *cost.notes, *churn],
+        [*positive_notes(requirements, task), *task.notes, *cost.notes, *churn],
         baselines=cost.baselines,
         nearly_constant=cost.nearly_constant,
     )

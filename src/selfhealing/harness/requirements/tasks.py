@@ -11,18 +11,21 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from selfhealing._internal.models.arguments import required_inputs
 from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.state import seeded
 from selfhealing.api import data as protocols
-from selfhealing.api.data import Rows, Samples, Splits
+from selfhealing.api.data import Samples, Splits
 from selfhealing.api.errors import InputError
 from selfhealing.api.requirements import Constraint, Part, StratifiedConstraint, Task
 from selfhealing.api.table import GroupedTable, TableSource
-from selfhealing.harness.inputs.batches import batches
+from selfhealing.api.tensors import AnyTensors, Tensors, concatenated, parts_of
+from selfhealing.harness.inputs.batches import any_batches
 from selfhealing.harness.requirements.labels_and_groups import (
     as_column,
     check_order,
     class_numbers,
+    column_name,
     from_other_frame,
     group_numbers,
 )
@@ -60,10 +63,16 @@ def task_of(data: Any, held_out: Any, model: nn.Module) -> Task:
     if held_out is None or isinstance(held_out, str | int | float):
         return task
     other = _gathered(held_out, model, task).train
-    shapes = [(*each.samples.take(slice(1))[0].shape[1:],) for each in (other, task.train)]
+    shapes = [_shape(each.samples.take(slice(1))[0]) for each in (other, task.train)]
     if shapes[0] != shapes[1]:
         raise InputError(f"held-out inputs have shape {shapes[0]}, and training ones {shapes[1]}")
     return replace(task, held_out=other)
+
+
+def _shape(inputs: AnyTensors) -> Any:
+    """Return the shape of one sample, or that of each of its inputs."""
+    shapes = {key: tuple(part.shape[1:]) for key, part in parts_of(inputs).items()}
+    return shapes if len(shapes) > 1 else shapes.popitem()[1]
 
 
 def with_unlabelled(task: Task, inputs: Any, model: nn.Module) -> Task:
@@ -71,12 +80,12 @@ def with_unlabelled(task: Task, inputs: Any, model: nn.Module) -> Task:
     if task.groups or task.train.weights is not None or task.train.previous is not None:
         raise InputError("unlabelled samples have no group or weight: give data that has none")
     known, labels = task.train.samples.take()
-    more = torch.cat([x.cpu() for x, _ in batches(inputs, model)]).to(known.dtype)
-    if more.shape[1:] != known.shape[1:]:
-        raise InputError(f"unlabelled inputs must have shape {(*known.shape[1:],)}")
+    more = concatenated([x.cpu() for x, _ in any_batches(inputs, model)]).to(known.dtype)
+    if _shape(more) != _shape(known):
+        raise InputError(f"unlabelled inputs must have shape {_shape(known)}")
     rows = torch.arange(len(known) + len(more))
     padded = torch.cat([labels, labels.new_zeros(len(more), *labels.shape[1:])])
-    samples = Samples(torch.cat([known, more]), padded, rows)
+    samples = Samples(concatenated([known, more]), padded, rows)
     return replace(task, train=Part(samples, labelled=rows < len(known)))
 
 
@@ -116,12 +125,13 @@ def _gathered(data: Any, model: nn.Module, known: Task | None) -> Task:
     if isinstance(data, Dataset | DataLoader):
         with seeded(0):  # a loader draws a seed, which must not change the training that follows
             data = _joined(data if isinstance(data, DataLoader) else DataLoader(data, 256), model)
+    data = _with_inputs_together(data, model)
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError("data must be (x, y), (x, y, groups), a Dataset, a DataLoader or a name")
     check_order(dict(zip(("x", "y", "groups"), data, strict=False)))
     data = [from_other_frame(data[0]), *data[1:]]
     inputs = _inputs(data[0], model)
-    size = data[0].shape[0]
+    size = inputs.matrix.shape[0] if isinstance(inputs, SparseRows) else len(inputs)
     labels, classes = _targets(data[1], known.classes if known else ())
     if known is not None and bool(known.groups) != (len(data) == 3):
         raise InputError("give groups with both the training and the held-out data, or neither")
@@ -132,10 +142,19 @@ def _gathered(data: Any, model: nn.Module, known: Task | None) -> Task:
             raise InputError(f"there are {size} inputs but {len(each)} {name}")
     columns = tuple(map(str, getattr(data[0], "columns", ())))
     part = Part(Samples(inputs, labels, torch.arange(size)), groups)
-    return Task(part, None, classes, names, columns)
+    return Task(part, None, classes, names, columns, outcome=column_name(data[1]))
 
 
-def _inputs(given: Any, model: nn.Module) -> Rows:
+def _with_inputs_together(data: Any, model: nn.Module) -> Any:
+    """Read (first, second, y) as ((first, second), y), for a model that needs both."""
+    count = required_inputs(model)
+    if count < 2 or not isinstance(data, tuple | list) or len(data) <= count:
+        return data
+    together = isinstance(data[0], tuple | list | Mapping | Tensors)
+    return data if together else [tuple(data[:count]), *data[count:]]
+
+
+def _inputs(given: Any, model: nn.Module) -> SparseRows | AnyTensors:
     if sparse.issparse(given):
         if not np.isfinite((matrix := sparse.csr_array(cast(Any, given))).data).all():
             raise InputError("the inputs hold NaN or infinity")
@@ -147,7 +166,8 @@ def _inputs(given: Any, model: nn.Module) -> Rows:
                 "sh.ConstrainedClassifier and sh.ConstrainedRegressor take raw columns"
             )
         given = given.to_numpy(np.float64, na_value=np.nan)
-    return torch.cat([x.cpu() for x, _ in batches([given], model, 4096)])
+    read: list[AnyTensors] = [x.cpu() for x, _ in any_batches([given], model, 4096)]
+    return concatenated(read)
 
 
 def _targets(given: Any, classes: tuple[str, ...]) -> tuple[Tensor, tuple[str, ...]]:
@@ -167,8 +187,16 @@ def _joined(loader: DataLoader[Any], model: nn.Module) -> list[Any]:
     """In one pass, since a loader may shuffle."""
     found = list(loader)
     if not found or not isinstance(found[0], tuple | list):
-        found = [pair for pair in batches(loader, model) if pair[1] is not None]
-    return [
-        torch.cat(each) if isinstance(each[0], Tensor) else np.concatenate(each)
-        for each in zip(*found, strict=True)
-    ]
+        found = [pair for pair in any_batches(loader, model) if pair[1] is not None]
+    return [*map(_joined_column, zip(*found, strict=True))]
+
+
+def _joined_column(batches: Sequence[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, AnyTensors):
+        return concatenated(batches)
+    if isinstance(first, Mapping):
+        return {key: _joined_column([batch[key] for batch in batches]) for key in first}
+    if isinstance(first[0], Tensor):  # several inputs, by position
+        return tuple(map(_joined_column, zip(*batches, strict=True)))
+    return np.concatenate(batches)

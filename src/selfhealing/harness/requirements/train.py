@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from selfhealing._internal.models.scorer import run_checked
-from selfhealing._internal.registry.lookup import Spec
+from selfhealing._internal.registry.lookup import Spec, name_of
 from selfhealing._internal.tables.encoding import find_column
 from selfhealing._internal.torch.state import in_eval_mode, seeded
 from selfhealing.api.errors import InputError
@@ -18,6 +18,7 @@ from selfhealing.api.labels import check_labels, class_labels
 from selfhealing.api.measurement import ConstrainedTrainer
 from selfhealing.api.options import parse
 from selfhealing.api.requirements import (
+    Constraint,
     Loss,
     OptimiserTrainer,
     Part,
@@ -26,6 +27,7 @@ from selfhealing.api.requirements import (
     squared_error,
 )
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.tensors import Tensors, shapes_of
 from selfhealing.api.threat import Ball, Bounds
 from selfhealing.harness.evaluation.settings import Evaluation, test_set
 from selfhealing.harness.inputs.texts import reads_text
@@ -104,6 +106,7 @@ def train(
         model: A module that returns logits. Its modes and the global random state are kept.
         data: (x, y), (x, y, groups), a Dataset or DataLoader of those, or a data set plugin.
             x may be sparse, y may hold names or amounts, and groups may be several columns.
+            For a model of several inputs, x is a tuple or a dict of them.
         requirements: Constraint plugins, or functions f(model, x, y) that must be at most 0.
         trainer: `"primal-dual"`, `"resilient"` or `"penalty"`. Any other trainer, such as
             `"pgd-at"`, trains on its own loss, and the requirements are only measured. A
@@ -161,6 +164,7 @@ def train(
             if texts:
                 return fine_tuned(chosen, model, tokenizer, data, held_out, seed)
             task = _checked(replace(task_of(data, held_out, model), loss=loss), model)
+            _check_several_inputs(task, chosen, constraints)
             task = _with_columns(task, sample_weight, class_weight, previous)
             task = with_strata(task, constraints, within, _columns_of(x))
             decides = bool(guarantee.confidence and constraints)
@@ -179,6 +183,17 @@ def train(
     finally:
         for module, mode in modes:
             module.train(mode)
+
+
+def _check_several_inputs(task: Task, trainer: Any, constraints: Sequence[Constraint]) -> None:
+    if not isinstance(task.train.samples.source, Tensors):
+        return
+    if not isinstance(trainer, ConstrainedTrainer):
+        raise InputError("a model of several inputs takes 'primal-dual', 'resilient' or 'penalty'")
+    for constraint in constraints:
+        name = name_of("constraint", constraint)
+        if name != "function" and not reads_only_outputs(constraint):
+            raise InputError(f"{name} changes the model's input, and this model has several")
 
 
 def _columns_of(inputs: Any) -> Callable[[str], Any] | None:
@@ -209,7 +224,7 @@ def _can_choose(trainer: Any, task: Task) -> bool:
         return False
     if isinstance(trainer, OptimiserTrainer) and isinstance(trainer.optimiser, optim.Optimizer):
         return False
-    is_table = task.train.samples.take(slice(1))[0].ndim == 2
+    is_table = all(len(shape) <= 1 for shape in shapes_of(task.train.samples.take(slice(1))[0]))
     return is_table and all(map(reads_only_outputs, trainer.requirements))
 
 
@@ -278,7 +293,8 @@ def _bounded(task: Task, bounds: Bounds | Literal["auto"], plugins: Sequence[obj
             inputs = task.train.samples.take()[0]
             test_set((inputs, torch.zeros(len(inputs))), nn.Identity(), task.bounds)
         return task
-    if task.bounds is not None or task.columns or isinstance(task.train.samples.source, SparseRows):
+    source = task.train.samples.source
+    if task.bounds is not None or task.columns or isinstance(source, SparseRows | Tensors):
         return task
     inside = all(
         ((x >= -1e-5) & (x <= 1 + 1e-5)).all() for x, _ in task.train.samples.batches(4096)

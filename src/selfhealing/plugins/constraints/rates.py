@@ -13,6 +13,7 @@ from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task
 from selfhealing.api.scores import class_scores, placement
+from selfhealing.api.tensors import called
 from selfhealing.plugins.constraints.decisions import OnDecisions, OnPositiveClass, predicted
 
 
@@ -90,4 +91,4 @@ class PredictionChurn(OnDecisions):
             return batch.part.previous[batch.rows].to(batch.inputs.device)
         module = self.previous if isinstance(self.previous, nn.Module) else nn.Identity()
         with torch.no_grad(), in_eval_mode(module):
-            return class_scores(self.previous(batch.inputs), threshold).argmax(1)
+            return class_scores(called(self.previous, batch.inputs), threshold).argmax(1)

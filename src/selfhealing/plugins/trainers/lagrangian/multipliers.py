@@ -3,6 +3,7 @@
 Multipliers are float64 and stay on the CPU, whatever the model's device.
 """
 
+from math import isfinite
 from typing import Any, NamedTuple
 
 import torch
@@ -101,14 +102,14 @@ class Multipliers:
         true = values = by_constraint(true.detach(), requirement, count).cpu().double()
         if self.contrast is not None:
             cells = self.contrast.cell_of[batch.rows] if cells is None else cells
-            weights = self.contrast.coefficients[cells]
+            weights = self.contrast.coefficients.index_select(0, cells)
             terms, true = terms * like(weights, terms), (true - self.baseline) * weights
         slack = (true if requirement.per_sample else true.mean(0)) - requirement.level
         if requirement.conditional:
             slack = (true.nanmean(0) - requirement.level).nan_to_num()
         elif self.contrast is not None:
             slack = slack + self.baseline * self.coefficient_means
-        if not slack.isfinite().all() and batch.losses.isfinite().all():
+        if not isfinite(slack.sum()) and batch.losses.isfinite().all():
             raise InputError(f"{requirement.names[0]} gave NaN or infinity on a batch")
         return Measured(terms, slack, values)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from selfhealing.api.errors import InputError, brief, unknown
 from selfhealing.api.options import Number, Plugin
 from selfhealing.api.requirements import Task
+from selfhealing.api.tensors import shapes_of
 from selfhealing.plugins.trainers.lagrangian.multipliers import Multipliers
 
 _OPTIMISERS = {
@@ -24,7 +25,7 @@ WARM_UP = 0.05
 
 
 def _images(task: Task) -> bool:
-    return bool(task.train.samples.take(slice(1))[0].ndim > 2)
+    return any(len(shape) > 1 for shape in shapes_of(task.train.samples.take(slice(1))[0]))
 
 
 class LagrangianOptions(Plugin):

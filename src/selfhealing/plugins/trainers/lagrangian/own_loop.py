@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,7 @@ class Lagrangian:
                 if losses.shape != (len(scores),):
                     raise InputError("losses has a value for each sample: use reduction='none'")
                 batch.losses = losses.to(batch.scores.dtype)
-            terms, is_finite = [], bool(batch.scores.detach().sum().isfinite())
+            terms, is_finite = [], isfinite(batch.scores.detach().sum())
             for own, tally in zip(self._dual.multipliers, self._tallies, strict=True):
                 contrast = own.requirement.contrast
                 cells = None if contrast is None else contrast(batch.part).cell_of
@@ -121,8 +122,9 @@ class Lagrangian:
                 terms.append(measured.terms)
                 if is_finite:  # a loss scaler skips a batch that overflows
                     tally.add(measured.slack, measured.true, cells)
+            total = penalised(batch.scores.new_zeros(()), terms, self._weights)
             # Without a weight it is still part of the graph, so that it can be the whole loss.
-            return penalised(scores.flatten()[:0].sum().to(batch.scores), terms, self._weights)
+            return total if total.requires_grad else total + scores.flatten()[:0].sum()
 
     def step(self) -> None:
         """Move the multipliers, by the batches since the last step in all processes."""
@@ -191,13 +193,16 @@ class Lagrangian:
         return _ScoredBatch(self._task, part, scores, labels)
 
     def _group_numbers(self, groups: Any) -> Tensor:
-        values = groups.cpu().numpy() if isinstance(groups, Tensor) else np.asarray(groups)
+        values = (
+            groups.cpu().numpy() if isinstance(groups, Tensor) else np.asarray(groups)
+        ).ravel()
         by_position = values.dtype.kind in "biuf" and self._groups.dtype.kind not in "biuf"
-        known = pd.RangeIndex(len(self._groups)) if by_position else self._groups
-        numbers = known.get_indexer(pd.Index(values.ravel() * 1 if by_position else values.ravel()))
-        if (numbers < 0).any():
-            raise unknown("group", str(values.ravel()[numbers.argmin()]), map(str, self._groups))
-        return torch.from_numpy(numbers)
+        known = np.arange(len(self._groups)) if by_position else self._groups.to_numpy()
+        # A comparison with each of a few groups is several times quicker than pandas' lookup.
+        matches = known[:, None] == values
+        if not (is_known := matches.any(0)).all():
+            raise unknown("group", str(values[is_known.argmin()]), map(str, self._groups))
+        return torch.from_numpy(np.arange(len(known)) @ matches)
 
     def _form_of(self, scores: Tensor, labels: Tensor, has_previous: bool) -> dict[str, Any]:
         for_amounts = (isinstance(c, AmountConstraint) and c.for_amounts for c in self._constraints)
@@ -245,7 +250,7 @@ class _Tally:
         self._recount(self.counts)
 
     def add(self, slack: Tensor, true: Tensor, cells: Tensor | None) -> None:
-        if slack.isfinite().all():
+        if isfinite(slack.sum()):
             counts = (~true.isnan()).sum(0)
             by_cell = self.counts if cells is None else cells.bincount(minlength=len(self.counts))
             self.pending += torch.cat([slack * counts, true.nansum(0), counts, by_cell])
