@@ -26,7 +26,7 @@ from selfhealing.harness.runs.runner import read_experiment
 ROOT = Path(__file__).parents[1]
 WRITE = os.environ.get("SELFHEALING_DOCS") == "write"
 EXAMPLE = re.compile(r"```(python|toml|console)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
-QUICK = {"experiments.md", "reports.md", "theory.md", "threats.md"}
+QUICK = {"experiments.md", "reports.md", "threats.md"}
 PAGES = [
     pytest.param(page, id=page.name, marks=[] if page.name in QUICK else pytest.mark.slow)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))

@@ -105,7 +105,7 @@ def test_one_percent_in_shipped_code_fails(monkeypatch, command, owner, method, 
 
 
 def test_the_manuals_example_is_a_working_claim(monkeypatch, command, tmp_path):
-    code = MANUAL.split("```python")[1].split("```")[0]
+    code = MANUAL.split("```python")[-1].split("```")[0]
     (tmp_path / "split.py").write_text(code, encoding="utf-8")
     monkeypatch.setitem(installed().entries, "claim", {})
     installed().add_file(tmp_path / "split.py")

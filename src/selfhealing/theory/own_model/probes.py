@@ -74,7 +74,7 @@ def _by_site(
     across, along, half = map(carried, (first_off, first - first_off, first_off / 2))
     for site, (arriving, leaving) in enumerate(_controlled(healed, perturbed)):
         state, error = states[site], drifted[site] - states[site]
-        control, strayed = leaving - arriving, off(site, arriving - state)
+        control, strayed = leaving - arriving, arriving - projections[site](arriving)
         pairs = [(across, across), (along, along), (across, along)]
         stretches = (_dots(a[site], b[site]) - _dots(a[0], b[0]) for a, b in pairs)
         values = {

@@ -125,7 +125,7 @@ class Verification:
         figure, (errors, assumptions) = panels(2)
         figure.set_size_inches(11, 5)
         places = np.arange(len(self.sites))
-        for (name, label), style in zip(ERRORS.items(), ("s:", "o-", "--", "-."), strict=True):
+        for (name, label), style in zip(ERRORS.items(), ("s:", "o-", "x--", "+-."), strict=True):
             errors.plot(places, self.sites[name], style, label=label)
         errors.set(yscale="log", ylabel="error (root mean square)")
         for name in ASSUMPTIONS:
@@ -143,7 +143,7 @@ class Verification:
         """Write one HTML page. An earlier one is kept under a number, unless `overwrite`."""
         drawn = picture(self.plot(), "The error at each site, and the theorems' assumptions there.")
         errors, assumptions = self._tables()
-        meanings = "; ".join(f"{_label(name)}, that {text}" for name, text in ASSUMPTIONS.items())
+        meanings = ", ".join(f"that {text} ({_label(name)})" for name, text in ASSUMPTIONS.items())
         sections = [
             Section("Predicted and measured error", "", [errors], [drawn]),
             Section("Assumptions", f"The theorems assume {meanings}.", [assumptions]),
