@@ -6,23 +6,11 @@ validation:
   omitted_files: warn
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_toc_entry: false
-            show_source: false
-            show_bases: false
-            heading_level: 3
-            members_order: source
-            docstring_section_style: list
-hooks: [docs/generate.py]
 exclude_docs: |
   *.py
   __pycache__
+  templates/
 extra_css: [manual.css]
-markdown_extensions: [attr_list]
 nav:
   - Start: index.md
   - Tutorials:

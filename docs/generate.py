@@ -1,19 +1,27 @@
-"""An mkdocs hook: `<!-- generated: NAME -->` in a page becomes what the function NAME yields."""
+"""Write the reference from `templates/` and the source: `python -m docs.generate [--check]`.
+
+In a template, `<!-- generated: NAME -->` becomes what the function NAME yields, and a line
+`::: PATH [MEMBER ...]` becomes that object's docstring.
+"""
 
 import inspect
 import json
 import re
+import sys
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 
+from docs.docstrings import documented, row
 from selfhealing._internal.registry.lookup import build, installed
 from selfhealing.api.claim import Misprint
 from selfhealing.cli.main import app
 from selfhealing.cli.plugins import options_of
 
+DOCS = Path(__file__).parent
 _HARNESS = "selfhealing.harness"
 _TABLES = {
     "Every experiment": "selfhealing.harness.runs.kinds:Experiment",
@@ -32,9 +40,20 @@ _FILLED_IN = {"kind", "method", "embedding", "controller"}
 """Keys that get their default before their schema checks them."""
 
 
-def on_page_markdown(markdown, **_):
-    pages = {each.__name__: each for each in (claims, commands, experiment_keys, plugins)}
-    return re.sub(r"<!-- generated: (\w+) -->", lambda m: "\n".join(pages[m[1]]()), markdown)
+def page(template):
+    parts = {each.__name__: each for each in (claims, commands, experiment_keys, plugins)}
+    text = template.read_text("utf-8")
+    text = re.sub(
+        r"^::: (\S+)(.*)", lambda m: _lines(documented(m[1], m[2].split())), text, flags=re.M
+    )
+    text = re.sub(r"<!-- generated: (\w+) -->", lambda m: _lines(parts[m[1]]()), text)
+    source = template.relative_to(DOCS.parent).as_posix()
+    note = f"<!-- Written by `python -m docs.generate`. Edit {source} or the docstrings. -->"
+    return f"{note}\n\n" + re.sub(r"\n{3,}", "\n\n", text)
+
+
+def _lines(lines):
+    return "\n".join(lines).strip()
 
 
 def plugins():
@@ -44,11 +63,11 @@ def plugins():
         yield f"\n## {kind.capitalize()} plugins\n"
         for name, entry in _ours(entries):
             needs = f" It needs `{entry.ref.install}`." if entry.ref.install else ""
-            yield f"\n### {name} {{#{kind}-{name}}}\n\n{entry.ref.summary}.{needs}\n"
+            yield f'\n<a id="{kind}-{name}"></a>\n\n### {name}\n\n{entry.ref.summary}.{needs}\n'
             try:
                 plugin = resolve_name(entry.ref.target)
-            except ModuleNotFoundError:  # mkdocstrings reads the source without importing it
-                yield f"::: {entry.ref.target.replace(':', '.')}\n    options: {{heading_level: 4}}"
+            except ModuleNotFoundError:  # the source can be read without importing it
+                yield from documented(entry.ref.target.replace(":", "."))
                 continue
             yield inspect.cleandoc(plugin.__doc__ or "")
             if issubclass(plugin, BaseModel):
@@ -67,7 +86,7 @@ def experiment_keys():
         listed.append(schema)
     yield "\n## Built-in experiments\n\n| name | runs |\n|---|---|"
     for name, entry in _ours(installed().entries["experiment"]):
-        yield _row(f"`{name}`", entry.ref.summary)
+        yield row(f"`{name}`", entry.ref.summary)
 
 
 def commands():
@@ -79,7 +98,7 @@ def commands():
             option = each.param_type_name == "option"
             typed = f"{each.opts[0]} {each.metavar or ''}" if option else each.name.upper()
             default = f" The default is `{each.default}`." if each.default else ""
-            yield _row(f"`{typed.strip()}`", (each.help or "") + default)
+            yield row(f"`{typed.strip()}`", (each.help or "") + default)
 
 
 def claims():
@@ -109,12 +128,24 @@ def _options(schema, without=()):
         meaning, annotation = option["description"], schema.model_fields[name].annotation
         if get_origin(annotation) is Literal:
             meaning += f" One of {', '.join(f'`{each}`' for each in get_args(annotation))}."
-        yield _row(f"`{name}`", "required" if required else default, meaning)
+        yield row(f"`{name}`", "required" if required else default, meaning)
 
 
 def _literal(text):
     return text.replace("*", "\\*").replace("_", "\\_")
 
 
-def _row(*cells):
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+def main():
+    pages = {
+        DOCS / template.relative_to(DOCS / "templates"): page(template)
+        for template in sorted(DOCS.glob("templates/**/*.md"))
+    }
+    for path, text in pages.items():
+        if "--check" not in sys.argv:
+            path.write_text(text, "utf-8")
+        elif path.read_text("utf-8") != text:
+            sys.exit(f"{path.name} is out of date: run python -m docs.generate")
+
+
+if __name__ == "__main__":
+    main()
