@@ -15,6 +15,8 @@ nav:
   - Start: index.md
   - Tutorials:
       - tutorial-healing.md
+      - tutorial-quantised.md
+      - tutorial-monitor.md
       - tutorial-evaluation.md
       - tutorial-fairness.md
   - Guides:

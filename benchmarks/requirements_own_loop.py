@@ -3,11 +3,12 @@
 The table is Adult by sex. The texts are SST-2's as bags of words, and their groups are those with
 and without a negation. The three loops share the model, the batches, Adam and a cosine schedule.
 Cooper follows the true rates and descends on a sigmoid, at three dual rates.
-Each figure is the mean of three seeds.
+Each figure is the mean of three seeds, and a time is the least of the three.
 """
 
 import time
 import warnings
+from collections import defaultdict
 from functools import partial
 from itertools import count, product
 from statistics import mean
@@ -150,12 +151,13 @@ def main():
     loops = {"plain": plain, "`Lagrangian`": ours, "`train`": None}
     loops |= {"`step()` after every fourth batch": partial(ours, every=4), "fixed penalty": penalty}
     loops |= {f"Cooper at {rate}": with_cooper(rate) for rate in (0.03, 0.1, 0.3)}
-    cases, times = {"Adult": adult(), "SST-2": reviews()}, {}
-    for data, name in product(cases, loops):
-        runs = (measured(loops[name], *cases[data], seed) for seed in SEEDS)
-        gap, accuracy, seconds = map(mean, zip(*runs, strict=True))
-        ratio = seconds / times.setdefault(data, seconds)
-        row(data, name, f"{gap:.3f}", f"{100 * accuracy:.1f}", f"{ratio:.2f}")
+    cases, runs = {"Adult": adult(), "SST-2": reviews()}, defaultdict(list)
+    for seed, data, name in product(SEEDS, cases, loops):
+        runs[data, name].append(measured(loops[name], *cases[data], seed))
+    for (data, name), own in runs.items():
+        gaps, accuracies, seconds = zip(*own, strict=True)
+        ratio = min(seconds) / min(run[2] for run in runs[data, "plain"])
+        row(data, name, f"{mean(gaps):.3f}", f"{100 * mean(accuracies):.1f}", f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def write(page, outputs, pictures):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_work(page, command, provide, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind in ("attack", "claim"):
+    for kind in installed().entries:
         monkeypatch.setitem(installed().entries, kind, dict(installed().entries[kind]))
     monkeypatch.setattr(installed(), "sources", {})
     names, text, outputs = {"sh": sh}, page.read_text("utf-8"), {}
