@@ -1,6 +1,9 @@
 """Two one-thread workers beside one and none. Run it on an idle machine with two cores."""
 
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import mean
 
 import pytest
 
@@ -27,12 +30,24 @@ def seconds(workers, folder):
     return time.perf_counter() - start, run.results
 
 
-def test_two_workers_are_70_percent_faster_than_one(tmp_path, monkeypatch):
+def independent_seconds(folder):
+    """The time of each of two such runs side by side, which share only the machine."""
+    folders = [folder / name for name in ("left", "right")]
+    for own in folders:
+        own.mkdir()
+        (own / "exp.toml").write_text(EXPERIMENT)
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        return mean(taken for taken, _ in pool.map(seconds, [None, None], folders))
+
+
+def test_two_workers_gain_nearly_what_two_independent_runs_do(tmp_path, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     (tmp_path / "exp.toml").write_text(EXPERIMENT)
     (serial, _), (one, first), (two, second) = (seconds(n, tmp_path) for n in (None, 1, 2))
+    possible = 2 * serial / independent_seconds(tmp_path)
     print(f"\nno worker {serial:.1f} s, one {one:.1f} s, two {two:.1f} s: {one / two:.2f} times")
+    print(f"two independent runs reach {possible:.2f} times")
     assert first == second
-    assert one / two >= 1.7
+    assert one / two >= 0.85 * possible
     assert one <= 1.5 * serial

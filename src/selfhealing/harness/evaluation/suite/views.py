@@ -46,6 +46,7 @@ from selfhealing.harness.evaluation.suite.probe import Health, dead_values, heal
 from selfhealing.harness.evaluation.suite.quantised import Dequantised, dequantised
 from selfhealing.harness.evaluation.suite.surrogates import Repair, Skip, Smooth, Surrogate
 from selfhealing.harness.evaluation.suite.tracing import Traced, is_scripted
+from selfhealing.harness.healing.folded_norms import with_folded_norms
 from selfhealing.harness.healing.healed import Healed
 
 _PROBED, _PROBED_WITH_SOLVER = 24, 8
@@ -292,7 +293,7 @@ class _Surveyor:
         return True
 
     def _fastest(self, exact: forwards.Scores, exact_health: Health) -> Target:
-        """Return the exact view in a faster layout and at a lower precision, where those agree."""
+        """Return the exact view with each speed-up that leaves it the same, or nearly."""
         target, inputs = replace(self.survey.real, forward=exact), self.region.centre
         if not exact_health.sound or inputs[0].numel() < _LARGE_INPUT or target.draws > 1:
             return target
@@ -301,6 +302,11 @@ class _Surveyor:
             probed = self.survey.health("", forward, self.region)
             return probed is not None and probed.resembles(exact_health, closeness)
 
+        is_plain = exact is self.model and not isinstance(self.model.model, Healed)
+        if is_plain and (run := with_folded_norms(self.model.model, inputs.shape[1:])):
+            folded = partial(self.model.through, run)
+            if keeps_gradient(folded, _LAYOUT_CLOSENESS) and self._agree(folded, exact):
+                target, exact = replace(target, forward=folded), folded
         faster = fast_forward(exact)
         if keeps_gradient(faster, _LAYOUT_CLOSENESS) and self._agree(faster, exact):
             target = replace(target, forward=faster)
