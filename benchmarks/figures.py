@@ -32,6 +32,10 @@ TABLES = {
         "benchmarks.weight_faults photographs --outside {outside} --samples 300",
         45,
     ),
+    "weight-three-bits": (
+        "benchmarks.weight_faults three_bits --outside {outside} --samples 200",
+        40,
+    ),
     "weight-language": ("benchmarks.weight_faults language", 25),
     "monitor-false-alarms": ("benchmarks.monitor_alarms false-alarms", 5),
     "monitor-shifts": ("benchmarks.monitor_alarms shifts", 8),
@@ -53,12 +57,12 @@ TABLES = {
     "text-unusual": ("benchmarks.text_slips --treebanks {outside}/treebanks unusual", 3),
     "guarantee": ("benchmarks.requirements_guarantee --cases 0 1 5", 4),
     "power": ("benchmarks.requirements_power", 3),
-    "fairlearn": ("benchmarks.requirements_fairlearn --booster --cases 1 3", 12),
+    "fairlearn": ("benchmarks.requirements_fairlearn --booster", 20),
     "own-loop": ("benchmarks.requirements_own_loop", 3),
     "rates": ("benchmarks.requirements_rates", 1),
     "smoothness": ("benchmarks.requirements_smoothness", 8),
     "dale": ("benchmarks.experiments requirements-dale", 14),
-    "retention": ("benchmarks.experiments retention-blobs", 3),
+    "retention": ("benchmarks.experiments retention-blobs", 14),
 }
 """Each table's arguments to `python -m` and its CPU minutes. `{outside}` is that option's value."""
 PLACE = re.compile(r"<!-- table ([\w-]+) -->\n.*?<!-- end -->", re.S)

@@ -7,11 +7,14 @@ on SST-2's film reviews, and judged on the captions that are SNLI's premises.
 
 import time
 from argparse import Namespace
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from torch import nn
+from torch.nn import functional
 
 import selfhealing as sh
 from benchmarks import real_sizes
@@ -20,6 +23,7 @@ from benchmarks.resnet_healing import cifar, resnet
 from benchmarks.weight_baselines import bias_corrected, gptq, recalibrated
 from selfhealing._internal.registry.lookup import build
 from selfhealing._internal.torch.packed import packed_bytes
+from selfhealing.api.scores import class_scores
 
 FITTED_ON, JUDGED_ON, BATCH = 512, 2000, 50
 FAULTS = {
@@ -117,24 +121,54 @@ def photographs(given):
             row(name, bits, healthy, right(faulty), right(healed), *costs)
 
 
+def refined(healed, original, x, passes=2, rate=0.0003):
+    """Train the controls' numbers by Adam, to bring the class probabilities to the original's.
+
+    The rate is relative to the size of each tensor.
+    """
+    numbers = []
+    for control in healed.law.projections:
+        for name, part in list(control.named_buffers()):
+            setattr(control, name, part := part.float().requires_grad_())
+            numbers.append(part)
+    batches = x.split(4)
+    with torch.no_grad():
+        goals = [class_scores(original(batch)).softmax(1) for batch in batches]
+    optimiser = torch.optim.Adam(
+        [{"params": part, "lr": rate * float(part.detach().abs().mean())} for part in numbers]
+    )
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, passes * len(batches))
+    for batch, goal in [*zip(batches, goals, strict=True)] * passes:
+        optimiser.zero_grad()
+        functional.cross_entropy(class_scores(healed(batch)), goal).backward(inputs=numbers)
+        optimiser.step()
+        schedule.step()
+    return healed
+
+
 def three_bits(given):
-    """Other ways to heal the ResNet-50 at 3 bits."""
+    """Other ways to heal at 3 bits. The last NIPS photographs, of many classes, are fitted on."""
     study = real_sizes.Study(Namespace(outside=given.outside, models=given.models, model=None))
     pictures, labels = (values[: given.samples] for values in study.photographs)
-    original, x = real_sizes.model_of("ResNet-50"), real_sizes.fitting_pictures(given.outside, 48)
-    faulty = sh.with_fault(original, {"name": "rounding", "bits": 3})
-    header("fitted on 48 photographs", "budget", "healed")
+    x = study.photographs[0][-PHOTOGRAPHS // 2 :] / 255
     assert given.samples <= len(study.photographs[0]) - len(x)
-    for name, own, budget in (
-        ("of ten classes", x, 0.2),
-        ("of many classes", study.photographs[0][-len(x) :], 0.05),
-    ):
-        healed = sh.heal(faulty, own, reference=original, budget=budget)
-        row(
-            name,
-            budget,
-            f"{100 * real_sizes.answers_of(healed, pictures).eq(labels).float().mean():.1f}",
-        )
+
+    def right(model):
+        return f"{100 * real_sizes.answers_of(model, pictures).eq(labels).float().mean():.1f}"
+
+    columns = "then refined", "`budget=0.2`", "faulty, classifier unrounded", "healed, the same"
+    header("model", "healed", *columns)
+    for name in (name for name in real_sizes.MODELS if wanted(name, given.model)):
+        original, fault = real_sizes.model_of(name), {"name": "rounding", "bits": 3}
+        faulty = sh.with_fault(original, fault)
+        healed = sh.heal(faulty, x, reference=original)
+        figures = [right(healed), right(refined(deepcopy(healed), original, x))]
+        figures.append(right(sh.heal(faulty, x, reference=original, budget=0.2)))
+        # No site follows the classifier, so the controller is the same without its rounding.
+        head = [key for key, part in faulty.named_modules() if isinstance(part, nn.Linear)][-1]
+        assert head not in [site.name for site in healed.sites]
+        faulty.get_submodule(head).load_state_dict(original.get_submodule(head).state_dict())
+        row(name, *figures, right(faulty), right(healed))
 
 
 def language(_given):
