@@ -56,6 +56,7 @@ def _signature(function, name):
         if each.name not in ("self", "cls"):
             default = "" if stars or each.default is None else f"={each.default}"
             parts.append(f"{stars}{each.name}{default}")
+    parts = [part.replace("'", '"') for part in parts]  # as ruff formats them
     call = f"{name}({', '.join(parts)})"
     if len(call) > _WIDTH:
         call = "".join([f"{name}(\n", *(f"    {part},\n" for part in parts), ")"])
