@@ -160,8 +160,16 @@ def audit(
     rows = pd.Series(sizes, pd.Index(names, name="group"), dtype=int, name="rows")
     curves = _curves(scored, task) if scored else {}
     counted = None if favourable is None else task.classes[favourable]
-    found = Audit(results, intervals, rows, guarantee.confidence, notes, **curves, positive=counted)
-    return replace(found, outcome=task.outcome)
+    return Audit(
+        results,
+        intervals,
+        rows,
+        guarantee.confidence,
+        notes,
+        **curves,
+        positive=counted,
+        outcome=task.outcome,
+    )
 
 
 def _counted(task: Task, sample_weight: Any, people: Tensor | None) -> Task:
