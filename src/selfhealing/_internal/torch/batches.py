@@ -27,7 +27,11 @@ def batch_size_for(inputs: AnyTensors) -> int:
     return max(4, min(most_samples, most_values // values_per_sample(inputs)))
 
 
-def first_outputs(model: nn.Module, samples: Samples) -> Tensor | None:
-    """Return the output on two samples. It depends on all that the model calls, trained or not."""
+def first_outputs(model: nn.Module, samples: Samples, unpack: bool = False) -> Tensor | None:
+    """Return the output on two samples. It depends on all that the model calls, trained or not.
+
+    A user's own model needs `unpack`, to get several inputs as several arguments.
+    """
+    inputs = samples.take(slice(2))[0].to(*placement(model))
     with torch.no_grad(), in_eval_mode(model):
-        return main_tensor(called(model, samples.take(slice(2))[0].to(*placement(model))))
+        return main_tensor(called(model, inputs) if unpack else model(inputs))

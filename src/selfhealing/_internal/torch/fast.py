@@ -54,7 +54,7 @@ def fast_forward(
 
 
 @contextmanager
-def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
+def channels_last(model: nn.Module, samples: Samples, unpack: bool = False) -> Iterator[None]:
     """Hand `model` its images in the faster layout inside the block, unless it can't take that."""
 
     def convert(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ def channels_last(model: nn.Module, samples: Samples) -> Iterator[None]:
         return
     with model.register_forward_pre_hook(convert) as hook:
         try:
-            first_outputs(model, samples)
+            first_outputs(model, samples, unpack)
         except RuntimeError:  # a `view` that needs the plain layout
             hook.remove()
         yield

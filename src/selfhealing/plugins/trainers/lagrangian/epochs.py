@@ -60,7 +60,7 @@ class LagrangianLoop(TrainingLoop):
     def fit(self) -> TrainingHistory:
         """Train, and leave the model with the weights of the epoch that was kept."""
         try:
-            with seeded(self.seed), channels_last(self.model, self.task.train.samples):
+            with seeded(self.seed), channels_last(self.model, self.task.train.samples, unpack=True):
                 self.run()
         finally:
             self._set_rate(1.0)
@@ -74,7 +74,7 @@ class LagrangianLoop(TrainingLoop):
     def identity(self) -> tuple[Any, Any]:
         task = self.task
         work = (self.options, task.loss, vars(task.train), task.bounds, task.classes, task.groups)
-        return (work, self.margins), first_outputs(self.model, task.train.samples)
+        return (work, self.margins), first_outputs(self.model, task.train.samples, unpack=True)
 
     def continues(self) -> bool:
         """Iterates hover around a level, so one that ends just outside is given a lower aim."""
