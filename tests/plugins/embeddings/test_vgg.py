@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
+from torch.nn import functional
 
 import selfhealing as sh
 from selfhealing.api.control import Site
@@ -51,3 +53,46 @@ def test_the_preset_is_stored_and_its_samples_are_independent(cnn, digits, tmp_p
     sh.save(healed, tmp_path / "saved.safetensors")
     alone = sh.load(tmp_path / "saved.safetensors", cnn)(x[:1])
     torch.testing.assert_close(alone, healed(x)[:1], atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def vgg16_start(tmp_path):
+    """The first two stages of a VGG-16 as torchvision lays it out, and a file of their weights."""
+    layers = []
+    for before, after in ((1, 4), (4, 8)):
+        for channels in (before, after):
+            layers += [nn.Conv2d(channels, after, 3, padding=1), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+    features = nn.Sequential(*layers)
+    save_file(features.state_dict(prefix="features."), path := tmp_path / "vgg16.safetensors")
+    return features, path
+
+
+@pytest.mark.filterwarnings("ignore:with the settings")
+def test_a_pretrained_encoder_is_kept_through_the_warm_up_and_trained_after_it(
+    cnn, digits, vgg16_start, tmp_path
+):
+    features, path = vgg16_start
+    embedding = {**TINY, "start_from": path, "learning_rate": 1e-6, "augment": True}
+    healed = sh.heal(
+        cnn, digits.train, preset="paper-pmp", embedding=embedding, controller="greedy"
+    )
+    sh.save(healed, tmp_path / "saved.safetensors")
+    path.unlink()
+    found = x = digits.test.take(slice(6))[0]
+    for stage in sh.load(tmp_path / "saved.safetensors", cnn).law.projections[0].body.down:
+        found = functional.max_pool2d(stage(found), 2)
+    assert 0 < (found - features(x)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"embedding": {"width": 5}}, "no features.0.weight"),
+        ({"sites": ["penultimate"]}, "'input'"),
+    ],
+)
+def test_weights_that_cannot_be_used_are_refused(cnn, digits, vgg16_start, options, message):
+    embedding = {**TINY, "start_from": vgg16_start[1], **options.get("embedding", {})}
+    with pytest.raises(sh.InputError, match=message):
+        sh.heal(cnn, digits.train, preset="paper-pmp", **options | {"embedding": embedding})

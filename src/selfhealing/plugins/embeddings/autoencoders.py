@@ -6,7 +6,7 @@ Each squared error is a mean over the state's values, relative to their variance
 weight w suits every site.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -22,6 +22,8 @@ from selfhealing.api.errors import InputError, brief
 from selfhealing.api.options import Number, UserPath
 from selfhealing.plugins.embeddings.networks import Networks, StateNetwork
 from selfhealing.plugins.trainers.erm import ERM
+
+_TRAINING_OPTIONS = {"epochs", "learning_rate", "batch_size", "augment", "model_weight"}
 
 
 class Autoencoder(Networks):
@@ -40,6 +42,8 @@ class Autoencoder(Networks):
     """The peak rate of AdamW."""
     batch_size: int = Field(default=64, ge=2)
     """Samples per step."""
+    augment: bool = False
+    """Shift images by up to an eighth of their side, and mirror half of them."""
     input_from: UserPath | None = None
     """A saved controller, for any model, whose input embedding is reused instead of trained."""
 
@@ -60,17 +64,17 @@ class Autoencoder(Networks):
         """Return one site's term of the loss, given its reconstruction less its state."""
         return (difference / network.std).square().mean()
 
-    def phases(self) -> list[dict[str, Any]]:
-        """Return each phase of training, as the options in which it differs."""
-        return [{}]
+    def phases(self, projections: Sequence[nn.Module]) -> Iterator[dict[str, Any]]:
+        """Prepare each phase of training in turn, and yield the options in which it differs."""
+        yield {}
 
     def learn(self, system: System, projections: Sequence[nn.Module]) -> None:
         if self.input_from is not None:
             self._load_input_embedding(system.sites[0], projections[0])
         projected = _Projected(system, projections, self.error)
-        options = self.model_dump(include={"epochs", "learning_rate", "batch_size", "model_weight"})
+        options = self.model_dump(include=_TRAINING_OPTIONS)
         if any(weight.requires_grad for weight in projected.parameters()):
-            for phase in self.phases():
+            for phase in self.phases(projections):
                 _Equation34(**options | phase).train(projected, system.data())
         projected.eval()
 

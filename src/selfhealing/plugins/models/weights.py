@@ -23,7 +23,7 @@ def load_weights(model: nn.Module, path: Path, optional: str | None = None) -> N
     All of it must fit, though the file may lack the names that start with `optional`.
     """
     wanted = model.state_dict()
-    weights = _renamed(_read(path), wanted)
+    weights = _renamed(read_weights(path), wanted)
     if optional is not None:
         weights = {
             name: each for name, each in wanted.items() if name.startswith(optional)
@@ -56,7 +56,8 @@ def _renamed(weights: dict[str, Tensor], wanted: Mapping[str, Any]) -> dict[str,
     return {own.get(name, name): each for name, each in best.items()}
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Return the tensors of a safetensors file or a weights-only state dict."""
     if not path.is_file():
         raise InputError(f"there is no weights file {path}")
     with path.open("rb") as file:
