@@ -62,3 +62,5 @@ def test_a_pass(benchmark, models, engine, size, name, tmp_path):
         scores = benchmark.pedantic(run, (x,), rounds=20 + 200 // size, warmup_rounds=2)
         if isinstance(model, Healed):  # a controller that does nothing would be timed as free
             assert torch.allclose(scores, model.model(x), atol=1e-4) == ("clean" in name)
+            if engine == "eager":  # the others order their arithmetic differently
+                assert torch.equal(scores, model.model(x)) == ("clean" in name)

@@ -103,13 +103,20 @@ def budgets(_given):
     row("4 bits", f"{packed_bytes(four_bits) / 1000:.0f}", accuracy(four_bits), "")
 
 
-def photographs(given):
+def judging_photographs(given):
+    """Return all NIPS photographs, and a function for a model's accuracy on the first of them."""
     study = real_sizes.Study(Namespace(outside=given.outside, models=given.models, model=None))
     pictures, labels = (values[: given.samples] for values in study.photographs)
-    x = real_sizes.fitting_pictures(given.outside, PHOTOGRAPHS)
 
     def right(model):
         return f"{100 * real_sizes.answers_of(model, pictures).eq(labels).float().mean():.1f}"
+
+    return study.photographs[0], right
+
+
+def photographs(given):
+    _, right = judging_photographs(given)
+    x = real_sizes.fitting_pictures(given.outside, PHOTOGRAPHS)
 
     header("model", "bits", "healthy", "faulty", "healed", "size %", "fit, CPU s", "pass time")
     for name in (name for name in real_sizes.MODELS if wanted(name, given.model)):
@@ -148,13 +155,9 @@ def refined(healed, original, x, passes=2, rate=0.0003):
 
 def three_bits(given):
     """Other ways to heal at 3 bits. The last NIPS photographs, of many classes, are fitted on."""
-    study = real_sizes.Study(Namespace(outside=given.outside, models=given.models, model=None))
-    pictures, labels = (values[: given.samples] for values in study.photographs)
-    x = study.photographs[0][-PHOTOGRAPHS // 2 :] / 255
-    assert given.samples <= len(study.photographs[0]) - len(x)
-
-    def right(model):
-        return f"{100 * real_sizes.answers_of(model, pictures).eq(labels).float().mean():.1f}"
+    pictures, right = judging_photographs(given)
+    x = pictures[-PHOTOGRAPHS // 2 :] / 255
+    assert given.samples <= len(pictures) - len(x)
 
     columns = "then refined", "`budget=0.2`", "faulty, classifier unrounded", "healed, the same"
     header("model", "healed", *columns)

@@ -108,6 +108,13 @@ def as_arguments(batch: Any) -> tuple[list[Any], dict[str, Any]]:
     return list(batch.parts.values()), {}
 
 
+def as_given(batch: AnyTensors) -> Any:
+    """Return `batch` as a user's function takes it: one tensor, or a tuple or a dict of them."""
+    if not isinstance(batch, Tensors):
+        return batch
+    return dict(batch.parts) if batch.by_name else tuple(batch.parts.values())
+
+
 def called(model: Callable[..., Any], batch: Any) -> Any:
     """Return the output of `model` on `batch`."""
     args, kwargs = as_arguments(batch)

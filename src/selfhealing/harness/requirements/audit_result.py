@@ -19,7 +19,7 @@ from selfhealing.harness.requirements.verdicts.results import (
     Verdicts,
     result_table,
 )
-from selfhealing.harness.runs.pages.page import table_html, write_page
+from selfhealing.harness.runs.pages.page import table_html, table_text, write_page
 from selfhealing.harness.runs.pages.parts import Table
 
 
@@ -137,11 +137,7 @@ class Audit(Verdicts):
         write_page(Path(path).expanduser(), title, sections_of(audits), overwrite)
 
     def __repr__(self) -> str:
-        lines = []
-        for table in self.tables():
-            cells = pd.DataFrame(table.rows, columns=list(table.columns))
-            lines += [cells.to_string(index=False), *table.notes]
-        return "\n".join(lines)
+        return "\n".join(map(table_text, self.tables()))
 
     def _repr_html_(self) -> str:
         return "".join(map(table_html, self.tables()))

@@ -21,7 +21,7 @@ from selfhealing.harness.core.stats import Interval
 from selfhealing.harness.requirements.estimator_base import ConstrainedEstimator
 from selfhealing.harness.requirements.verdicts.decisions import Guarantee
 from selfhealing.harness.requirements.verdicts.intervals import shown
-from selfhealing.harness.runs.pages.page import table_html, write_page
+from selfhealing.harness.runs.pages.page import table_html, table_text, write_page
 from selfhealing.harness.runs.pages.parts import Section, Table
 from selfhealing.harness.runs.pages.plots import as_plain_text, legend_below, panels, picture
 
@@ -187,9 +187,7 @@ class PriceCurve:
         return Table(["level", self.measure, "status"], rows, notes)
 
     def __repr__(self) -> str:
-        table = self._table()
-        cells = pd.DataFrame(table.rows, columns=list(table.columns))
-        return "\n".join([cells.to_string(index=False), *table.notes])
+        return table_text(self._table())
 
     def _repr_html_(self) -> str:
         return table_html(self._table())

@@ -114,13 +114,14 @@ def study(experiment: Retention, run: Run) -> dict[str, Any]:
     under = {each: {name: fits[at, name] for at, name in fits if at == each} for each in systems}
     first = next(iter(systems))
     met = {system: job.population for (system, _), job in jobs}
-    policy = ranked([row for row in rows if row["dynamics"] == first])[0]["policy"]
+    rows_under = {each: [row for row in rows if row["dynamics"] == each] for each in systems}
+    policy = ranked(rows_under[first])[0]["policy"]
     seed = advice.best_seed(under[first][policy], trial.population.sizes)
     save(chosen := fits[first, policy][seed], advice.RECOMMENDED)
     return {
         "rows": rows,
         "groups": _groups(trial.population, table),
-        "verdicts": [verdict([row for row in rows if row["dynamics"] == each]) for each in systems],
+        "verdicts": [*map(verdict, rows_under.values())],
         "fitted": {
             name: advice.fit_summary(fit, under[name], met[name]) for name, fit in fitted.items()
         },

@@ -11,7 +11,7 @@ from selfhealing._internal.models.probabilities import AsLogits
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Number
 from selfhealing.api.requirements import Batch, Requirement, Task
-from selfhealing.api.tensors import Tensors
+from selfhealing.api.tensors import as_given
 from selfhealing.plugins.constraints.capped import Capped
 
 
@@ -41,7 +41,7 @@ class Function(Capped):
         def values(batch: Batch) -> Tensor:
             more = {"groups": batch.groups} if grouped else {}
             model = batch.model.unprepared if isinstance(batch.model, AsLogits) else batch.model
-            found = self.function(model, _as_given(batch.inputs), batch.labels, **more)
+            found = self.function(model, as_given(batch.inputs), batch.labels, **more)
             if not isinstance(found, Tensor):
                 raise InputError(f"{name} must return a tensor, not {type(found).__name__}")
             if found.numel() == len(batch.rows):
@@ -52,10 +52,3 @@ class Function(Capped):
             raise InputError(f"{name} must return {wanted}, not shape {(*found.shape,)}")
 
         return self.capped(Requirement((name,), self.level, values, per_sample=self.per_sample))
-
-
-def _as_given(inputs: Any) -> Any:
-    """Return several inputs as a tuple or a dict."""
-    if not isinstance(inputs, Tensors):
-        return inputs
-    return dict(inputs.parts) if inputs.by_name else tuple(inputs.parts.values())

@@ -1,5 +1,6 @@
 """Claims that any controller or embedding must meet, whoever wrote it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,7 +19,7 @@ from selfhealing.api.control import (
     Site,
 )
 from selfhealing.api.errors import InputError
-from selfhealing.theory.control.draws import SAMPLERS, SHAPES, Array, off
+from selfhealing.theory.control.draws import SAMPLERS, SHAPES, Array
 from selfhealing.theory.control.networks import ORTHOGONAL, Network
 from selfhealing.theory.control.shipped import ControlledNetwork, apply, spanning
 
@@ -85,7 +86,7 @@ class AnyController:
     def _nearer(self, network: Network, sign: int = 1) -> Comparisons:
         loop = self._loop(network)
         before, after = (
-            np.sum(np.einsum("tij,tj->ti", off(network.bases), states) ** 2, 1)
+            np.sum(network.strayed(states) ** 2, 1)
             for states in (loop.arriving[:-1], loop.arriving[:-1] + sign * loop.controls)
         )
         yield at_most("the squared distance after a control", after, before, _TOLERANCE)
@@ -146,25 +147,22 @@ class AnyEmbedding:
                 wrong={"they are doubled": partial(self._keeps_clean, factor=2)},
             )
 
-    def _projected(self, case: States, states: Array, times: int = 1) -> Array:
+    def _projection(self, case: States) -> Callable[[Array], Array]:
         fit = self.embedding.start(Site("input", (), len(case.state)))
         for batch in torch.tensor(case.clean)[:, None].split(3):
             fit.update(batch)
-        projection = fit.projection(_SHARE)
-        with torch.no_grad():
-            for _ in range(times):
-                states = apply(projection, states)
-        return states
+        return partial(torch.no_grad()(apply), fit.projection(_SHARE))
 
     def _idempotent(self, case: States, shift: float = 0) -> Comparisons:
-        once, twice = (self._projected(case, case.state, times) for times in (1, 2))
+        project = self._projection(case)
+        twice = project(once := project(case.state))
         yield equal("an entry of the second projection", twice, once + shift, _TOLERANCE)
 
     def _nearest(self, case: States, margin: float = 0) -> Comparisons:
-        points = self._projected(case, np.vstack([case.state, case.other, case.clean]))
+        points = self._projection(case)(np.vstack([case.state, case.other, case.clean]))
         own, *others = np.linalg.norm(points - case.state, axis=1)
         yield at_most("the distance to its own projection", own + margin, min(others), _TOLERANCE)
 
     def _keeps_clean(self, case: States, factor: float = 1) -> Comparisons:
-        projected = self._projected(case, case.clean)
+        projected = self._projection(case)(case.clean)
         yield equal("an entry of a clean state", projected, factor * case.clean, _TOLERANCE)

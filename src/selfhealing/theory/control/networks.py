@@ -55,6 +55,10 @@ class Network:
         across = off(self.bases[0]) @ self.z
         return float(across @ across), float(np.sum((self.z - across) ** 2))
 
+    def strayed(self, states: Array) -> Array:
+        """Qₜxₜ, from a state for each layer."""
+        return np.asarray(np.einsum("tij,tj->ti", off(self.bases), states))
+
     @property
     def invariant(self) -> bool:
         """Whether each layer maps its subspace onto the next."""

@@ -18,7 +18,7 @@ from selfhealing.harness.healing.heal import heal
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.rollout import bind
 from selfhealing.plugins.embeddings.pca import PCA
-from selfhealing.theory.control.draws import Array, off
+from selfhealing.theory.control.draws import Array
 from selfhealing.theory.control.networks import Network
 
 
@@ -138,7 +138,7 @@ class ControlledNetwork:
     @property
     def cost(self) -> float:
         """The sum of the running losses of Equation 3.2."""
-        strayed = np.einsum("tij,tj->ti", off(self.network.bases), self.leaving)
+        strayed = self.network.strayed(self.leaving)
         return float(np.sum(strayed**2) + self.network.c * np.sum(self.controls**2)) / 2
 
     @property

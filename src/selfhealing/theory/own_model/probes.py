@@ -7,7 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from selfhealing.api.control import Steer
+from selfhealing._internal.tracking.passes import run_to_last_site
+from selfhealing.api.control import Steer, leave_alone
 from selfhealing.api.tensors import as_arguments
 from selfhealing.harness.healing.healed import Healed
 from selfhealing.harness.healing.rollout import bind
@@ -15,15 +16,21 @@ from selfhealing.harness.healing.rollout import bind
 Projection = Callable[[Tensor], Tensor]
 
 
-def uncontrolled(healed: Healed, inputs: Any, steer: Steer = lambda _, x: x) -> list[Tensor]:
-    """Return the state that arrives at each site, with `steer` in the controller's place."""
+def uncontrolled(
+    healed: Healed, inputs: Any, steer: Steer = leave_alone, sites: int | None = None
+) -> list[Tensor]:
+    """Return the state that arrives at each site, with `steer` in the controller's place.
+
+    The pass ends after so many `sites`, or else at the last.
+    """
     arriving = []
 
     def watch(index: int, state: Tensor) -> Tensor:
         arriving.append(state.clone())
         return steer(index, state).clone()
 
-    bind(healed.model, healed.sites, *as_arguments(inputs.clone()))(watch)
+    rollout = bind(healed.model, healed.sites, *as_arguments(inputs.clone()))
+    run_to_last_site(rollout, watch, sites or len(healed.sites))
     return arriving
 
 
@@ -65,7 +72,9 @@ def _by_site(
 
     def bypassing(site: int) -> Tensor:
         """The error that reaches a site although the one before it is made clean."""
-        restored = uncontrolled(healed, perturbed, lambda t, x: states[t] if t == site - 1 else x)
+        restored = uncontrolled(
+            healed, perturbed, lambda t, x: states[t] if t == site - 1 else x, site + 1
+        )
         return restored[site] - states[site]
 
     nearest = [project(state) for project, state in zip(projections, states, strict=True)]

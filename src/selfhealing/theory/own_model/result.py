@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from selfhealing.harness.runs.pages.page import table_html, write_page
+from selfhealing.harness.runs.pages.page import table_html, table_text, write_page
 from selfhealing.harness.runs.pages.parts import Section, Table
 from selfhealing.harness.runs.pages.plots import as_plain_text, elided, panels, picture
 
@@ -172,11 +172,7 @@ class Verification:
         )
 
     def __repr__(self) -> str:
-        lines = [self.verdict]
-        for table in self._tables():
-            frame = pd.DataFrame(table.rows, columns=list(table.columns))
-            lines += ["", frame.to_string(index=False), *table.notes]
-        return "\n".join(lines)
+        return "\n\n".join([self.verdict, *map(table_text, self._tables())])
 
     def _repr_html_(self) -> str:
         return "".join(map(table_html, self._tables()))

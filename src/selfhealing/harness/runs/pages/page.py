@@ -11,6 +11,12 @@ from selfhealing.harness.core.storage import starts_with_mark, write_result
 from selfhealing.harness.runs.pages.parts import Section, Table
 
 
+def table_text(table: Table) -> str:
+    """One table with its notes, for a `repr`."""
+    cells = pd.DataFrame(table.rows, columns=list(table.columns)).to_string(index=False)
+    return "\n".join([cells, *table.notes])
+
+
 def table_html(table: Table) -> str:
     """One table with its notes, for a notebook."""
     cells = pd.DataFrame(table.rows, columns=list(table.columns)).to_html(

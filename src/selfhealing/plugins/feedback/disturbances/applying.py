@@ -11,7 +11,7 @@ from selfhealing.api.control import INPUT, Site
 from selfhealing.api.errors import InputError, brief
 from selfhealing.api.layout import OnImages
 from selfhealing.api.region import clipped
-from selfhealing.api.tensors import Batch, Key, Tensors, parts_of, with_parts
+from selfhealing.api.tensors import Batch, Key, Tensors, as_given, parts_of, with_parts
 from selfhealing.api.threat import Bounds, Corruption, edges
 from selfhealing.plugins.feedback.disturbances.mixture import Disturbances
 
@@ -87,7 +87,7 @@ def _by_function(corruption: FunctionCorruption, batch: Any) -> Any:
     name, given = corruption.settings["name"], batch.clone().parts
     function: Any = corruption.function
     try:
-        returned = function(dict(given) if batch.by_name else tuple(given.values()))
+        returned = function(as_given(Tensors(given)))
         changed = Tensors({key: torch.as_tensor(returned[key]).to(x) for key, x in given.items()})
     except (TypeError, ValueError, RuntimeError, AttributeError, LookupError) as error:
         raise InputError(
