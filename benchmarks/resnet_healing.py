@@ -25,12 +25,18 @@ from selfhealing.plugins.trainers import erm
 from selfhealing.plugins.trainers.held_out import checked
 
 VALIDATION, MINUTES = 1000, 4
+MORE_CLEAN = {"clean_share": 0.4}
 FITS = {
     "healed": {},
+    "healed, more clean": {"trainer": MORE_CLEAN},
+    "healed, larger": {"embedding": {"name": "residual", "size": 0.3}},
+    "healed, by feedback": {"controller": "feedback"},
+    "healed, by TRADES": {"trainer": {"name": "trades"}},
     "with-projection": {"embedding": {"name": "residual", "subspace": 0.99}},
     "projection-alone": {"embedding": {"name": "pca", "variance": 0.99, "over": "features"}},
 }
 ALL_WEIGHTS = {"name": "guarded-at", "learning_rate": 0.003, "epochs": 200}
+FINE_TUNINGS = {"all-weights": ALL_WEIGHTS, "all-weights, more clean": ALL_WEIGHTS | MORE_CLEAN}
 
 
 def resnet():
@@ -45,11 +51,12 @@ def cifar():
 def fit(name, model, train, threat, minutes, trainer):
     if name == "none":
         return model, {}
-    if name == "all-weights":
-        options = {**ALL_WEIGHTS, **threat, "minutes": minutes, **trainer}
+    if name in FINE_TUNINGS:
+        options = {**FINE_TUNINGS[name], **threat, "minutes": minutes, **trainer}
         with seeded(0):
             return model, build("trainer", options).train(model, Splits(train, train, ()))
-    healed = sh.heal(model, train, **threat, minutes=minutes, **FITS[name], trainer=trainer or None)
+    options = FITS[name] | {"trainer": FITS[name].get("trainer", {}) | trainer or None}
+    healed = sh.heal(model, train, **threat, minutes=minutes, **options)
     return healed, dict(healed.recipe.tuning)
 
 
@@ -84,7 +91,8 @@ def main():
     options.add_argument("--effort", default="standard")
     options.add_argument("--attacks", type=json.loads, help="a JSON list, in place of the suite")
     options.add_argument("--confirm", type=int, default=0, help="samples for AutoAttack")
-    options.set_defaults(samples=200, names=["none", "healed", "all-weights"])
+    healings = (name for name in FITS if name.startswith("healed"))
+    options.set_defaults(names=["none", *FINE_TUNINGS, *healings])
     given = options.parse_args()
     train, test = cifar().train, cifar().test
     if not given.tune:

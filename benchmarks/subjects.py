@@ -6,10 +6,11 @@ published models, whose sources are in docs/results-evaluation.md.
 
 import gzip
 import os
-import runpy
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,15 @@ def lenet5():
         layers[f"pool{number}"] = nn.Sequential(nn.ReLU(), nn.MaxPool2d(2))
     layers.update(flatten=nn.Flatten(), linear1=nn.Linear(3136, 200), relu=nn.ReLU())
     return nn.Sequential(OrderedDict(**layers, linear2=nn.Linear(200, 10)))
+
+
+@cache
+def imported(file):
+    """Import someone's network file under its own name, by which `torch.compile` looks for it."""
+    spec = spec_from_file_location(file.stem, file)
+    module = sys.modules[file.stem] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 class Normalised(nn.Module):
@@ -149,7 +159,7 @@ class Published:
             mean, std = np.array([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]]) / 255
             model = Normalised(network, mean.tolist(), std.tolist())
         else:
-            network = runpy.run_path(str(path.with_name("resnet.py")))["resnet20"]()
+            network = imported(path.with_name("resnet.py")).resnet20()
             state = {k.removeprefix("module."): v for k, v in state["state_dict"].items()}
             model = Normalised(network, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
         network.load_state_dict(state)

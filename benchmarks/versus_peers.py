@@ -9,10 +9,10 @@ import torch
 
 import selfhealing as sh
 from benchmarks.measure import counted, header, parser, row, wanted
-from benchmarks.subjects import FAST_FGSM, REPORTED, Published
+from benchmarks.subjects import FAST_FGSM, REPORTED
 from selfhealing._internal.torch import fast
 
-SUBJECTS = [FAST_FGSM, *(each for each in REPORTED if isinstance(each, Published))]
+SUBJECTS = [FAST_FGSM, *REPORTED[-3:]]
 PIXELS = {"mnist": 5, "cifar": 2, "resne": 1}
 RESTARTS, STEPS, EFFORTS = 5, 50, ("quick", "standard")
 

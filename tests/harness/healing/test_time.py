@@ -46,6 +46,15 @@ def test_the_forecast_is_near_the_time_that_the_fit_then_takes(
     assert int(said[1]) == pytest.approx(clock() / 60, rel=0.2)
 
 
+@pytest.mark.filterwarnings("ignore:with the settings")
+def test_no_time_is_promised_for_an_embedding_that_trains_its_own_networks(
+    clock, mlp, digits, capsys, monkeypatch
+):
+    monkeypatch.delenv("SELFHEALING_PROGRESS", raising=False)
+    sh.heal(mlp, digits.train, embedding={"name": "autoencoder", "epochs": 2})
+    assert clock() > 60 and "roughly" not in capsys.readouterr().err
+
+
 def test_the_forecast_changes_no_result(mlp, digits, monkeypatch):
     loader, outputs = DataLoader(TensorDataset(*digits.train.take()), 64, shuffle=True), []
     for shown in "01":

@@ -117,7 +117,8 @@ def _statistics(
     mean = state.mean(1)
     if scales:
         pictures = state.mT.unflatten(2, input_grid(site)) / std[:, None, None]
-        spread = (pictures.var((2, 3), correction=0) + _BAND_FLOOR).log()
+        centred = pictures - (mean / std)[..., None, None]  # several times quicker than `var`
+        spread = (centred.square().mean((2, 3)) + _BAND_FLOOR).log()
         values = [(mean - clean_mean) / std, spread, detail_statistics(pictures, scales)]
         return torch.cat(values, 1), mean[:, None], None
     if band_count(site):

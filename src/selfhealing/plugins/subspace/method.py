@@ -24,7 +24,7 @@ from typing import Any, ClassVar
 
 from selfhealing.api.allowance import MOST_HELD, RANK_ALLOWANCE, STREAM_SHARE, check_fixed_size
 from selfhealing.api.closed_loop import ClosedLoop
-from selfhealing.api.control import SignalController, Site
+from selfhealing.api.control import Learnable, SignalController, Site
 from selfhealing.api.errors import InputError
 from selfhealing.api.held_out import HeldOut
 from selfhealing.api.method import Embeddings, Fitting, Method
@@ -57,8 +57,12 @@ class Subspaces(Method):
         return {"embedding": "pca", "controller": "riccati", **given}
 
     def cost(self, fitting: Fitting, sites: Sequence[Site]) -> float | None:
-        """Count one pass over the data, and the search for ranks. A stream's length is unknown."""
-        if (size := fitting.data.size) is None:
+        """Count one pass over the data, and the search for ranks.
+
+        A stream's length is unknown, and so is the work of an embedding that trains its own
+        networks, whose progress bar gives the time that is left.
+        """
+        if (size := fitting.data.size) is None or isinstance(fitting.settings.embedding, Learnable):
             return None
         if fitting.settings.embedding.sized:
             return size + 2 * min(size, _COSTED_SAMPLES)
