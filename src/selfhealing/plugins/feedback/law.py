@@ -17,6 +17,7 @@ data, no site acts on it, and the model gives its own answer, bit for bit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -41,7 +42,7 @@ from selfhealing.api.correction import Corrected, Correction
 from selfhealing.api.errors import InputError
 from selfhealing.api.options import Plugin
 from selfhealing.plugins.feedback.alignment import Alignment, Shift
-from selfhealing.plugins.feedback.corrections.chain import Chain
+from selfhealing.plugins.feedback.corrections.chain import Chain, on_rows
 from selfhealing.plugins.feedback.detector import DeadBand, Detector
 from selfhealing.plugins.feedback.statistics import (
     CleanStatistics,
@@ -137,7 +138,10 @@ class FeedbackLaw(DeadBandLaw, CorrectingLaw):
     def corrected(self, rollout: Rollout) -> Corrected:
         assert rollout.show_inputs is not None
         this_pass, results = _Pass(self, rollout, every_error=False), []
-        rollout.show_inputs(lambda _, state: results.append(this_pass.corrections(state)))
+        correct = partial(
+            this_pass.corrections, errors=this_pass.errors[0], rows=this_pass.controlled
+        )
+        rollout.show_inputs(lambda _, state: results.append(correct(state)))
         return results[0]
 
     def picture_errors(self, pictures: Tensor) -> Tensor:
@@ -164,11 +168,11 @@ class _Pass:
         self.errors: dict[int, Tensor] = {}
         self.hidden: Tensor | None = None
         self.controlled: Tensor | None = None
-        """Which samples lie outside the dead band, as (batch, 1, 1). None if all do."""
+        """Which samples lie outside the dead band. None if all do."""
         self.feeds_back = True
         """Whether any does."""
         self.aligned: Tensor | None = None
-        """Which samples are taken for shifted ones, in the same shape. None if none is."""
+        """Which samples are taken for shifted ones, as (batch, 1, 1). None if none is."""
         self.idle = False
         """Whether no sample is controlled or aligned."""
         self._at_inputs: dict[int, Measured] = {}
@@ -177,33 +181,30 @@ class _Pass:
             self._apply_dead_band(torch.cat([*self.errors.values()], 1))
 
     def steer(self, index: int, state: Tensor) -> Tensor:
-        has_work = index == 0 or self.aligned is not None or len(self.law.controls) > 0
-        if (self.idle or not has_work) and not self.every_error:
+        acts_here = index == 0 or len(self.law.controls) > 0
+        if (self.idle or (not acts_here and self.aligned is None)) and not self.every_error:
             return state
         with without_autocast(state.device):
-            values = self._values(index, state)
-            state = state.to(torch.promote_types(state.dtype, values.dtype))
-            measured = self._at_inputs.get(index) or self._measured(index, values)
+            state = state.to(torch.promote_types(state.dtype, self._clean(index).mean.dtype))
+            measured = self._at_inputs.get(index)
+            if measured is None and (index == 0 or self.every_error):
+                measured = self._measured(index, state)
             if index == 0:
                 self.hidden = None
                 if not self._at_inputs:
-                    self._apply_dead_band(measured.error)
-            if self.idle:
-                return state
-            steered = self._fed_back(index, values, measured) if self.feeds_back else state
-            if self.controlled is not None and self.feeds_back:
-                steered = steered.where(self.controlled, state)
-            return self._aligned(index, steered)
+                    self._apply_dead_band(self.errors[0])
+            if self.feeds_back and acts_here:
+                state = self._on_controlled_samples(index, state, measured)
+            return self._aligned(index, state)
 
-    def corrections(self, state: Tensor) -> Corrected:
-        """Apply the corrections to the pictures at the input that lie outside the dead band."""
+    def corrections(self, state: Tensor, errors: Tensor, rows: Tensor | None = None) -> Corrected:
+        """Apply the corrections to the pictures at the input, or to some `rows` of them."""
         chain, values = self.law.chain, self._values(0, state)
         assert chain is not None
-        pictures = chain.pictures(values, input_grid(cast(Site, self.law.projections[0].site)))
-        rows = pictures.new_ones(pictures.shape[0], dtype=torch.bool)
-        rows = rows if self.controlled is None else self.controlled.flatten()
+        pictures = chain.pictures(values, input_grid(self._clean(0).site))
+        rows = pictures.new_ones(pictures.shape[0], dtype=torch.bool) if rows is None else rows
         with without_autocast(state.device):
-            after, changes = chain(pictures, self.errors[0], rows, self.law.picture_errors)
+            after, changes = chain(pictures, errors, rows, self.law.picture_errors)
         return Corrected(pictures, after, chain.names, changes)
 
     def _aligned(self, index: int, state: Tensor) -> Tensor:
@@ -214,27 +215,43 @@ class _Pass:
             repaired = self.law.alignment.repaired_input(state, self.errors[0], self.aligned)
         return cast(Tensor, self.law.alignment.maps[index](repaired)).where(self.aligned, state)
 
-    def _fed_back(self, index: int, state: Tensor, measured: Measured) -> Tensor:
-        chain, steers = self.law.chain, len(self.law.controls) > 0
+    def _on_controlled_samples(
+        self, index: int, state: Tensor, measured: Measured | None
+    ) -> Tensor:
+        """Feed back on the samples outside the dead band, and spend no work on the others."""
+
+        def fed_back(some: Tensor) -> list[Tensor]:
+            known = measured if some is state else None
+            return [self._fed_back(index, self._values(index, some), known).to(some.dtype)]
+
+        if self.controlled is None:
+            return fed_back(state)[0]
+        return on_rows(self.controlled, fed_back, [state])[0]
+
+    def _fed_back(self, index: int, state: Tensor, measured: Measured | None) -> Tensor:
+        chain, clean = self.law.chain, self._clean(index)
         if index == 0 and chain is not None:
-            state = chain.state(self.corrections(state).after)
-            if steers:  # which then acts on what the corrections have left
-                measured = cast(CleanStatistics, self.law.projections[0]).measured(state)
-        return self._controlled_state(index, state, measured) if steers else state
+            errors = (measured or clean.measured(state)).error
+            # Steering then acts on what the corrections have left, which it measures afresh.
+            state, measured = chain.state(self.corrections(state, errors).after), None
+        if not len(self.law.controls):
+            return state
+        return self._controlled_state(index, state, measured or clean.measured(state))
+
+    def _clean(self, index: int) -> CleanStatistics:
+        return cast(CleanStatistics, self.law.projections[index])
 
     def _values(self, index: int, state: Tensor) -> Tensor:
-        clean: Any = self.law.projections[index]
-        return state.to(clean.mean.dtype)
+        return state.to(self._clean(index).mean.dtype)
 
-    def _measured(self, index: int, values: Tensor) -> Measured:
-        clean: Any = self.law.projections[index]
-        measured: Measured = clean.measured(values)
+    def _measured(self, index: int, state: Tensor) -> Measured:
+        measured = self._clean(index).measured(self._values(index, state))
         self.errors[index] = measured.error
         return measured
 
     def _measure_input(self, index: int, state: Tensor) -> None:
         with without_autocast(state.device):
-            self._at_inputs[index] = self._measured(index, self._values(index, state))
+            self._at_inputs[index] = self._measured(index, state)
 
     def _apply_dead_band(self, errors: Tensor) -> None:
         band, alignment = self.law.dead_band, self.law.alignment
@@ -248,7 +265,7 @@ class _Pass:
             self.aligned = aligned[:, None, None]
             controlled = controlled & ~aligned
         if is_traced or not controlled.all():
-            self.controlled = controlled[:, None, None]
+            self.controlled = controlled
         self.feeds_back = is_traced or bool(controlled.any())
         self.idle = not self.feeds_back and self.aligned is None
 
