@@ -81,3 +81,12 @@ def test_with_no_budget_robust_is_clean(mlp, data):
     result = sh.evaluate(sh.heal(mlp, data), data, eps=0)
     assert result.robust == result.oblivious == result.clean
     assert result.adversarial.equal(data[0])
+
+
+def test_a_corrupted_sample_takes_one_pass_beside_the_clean_one(mlp, digits):
+    (x, y), seen = digits.test.take(), []
+    with mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].amax() <= 0.25)):
+        result = sh.evaluate(mlp, (x, y), threat=lambda x: x / 4, batch_size=len(x))
+    expected = (mlp(x).argmax(1) == y) & (mlp(x / 4).argmax(1) == y)
+    assert result.samples["robust"].tolist() == expected.tolist()
+    assert sum(seen) == 1

@@ -46,10 +46,14 @@ class Judge:
         inputs: Any,
         labels: Tensor,
         random: bool = False,
+        repeatable: bool = False,
     ) -> None:
+        """A `repeatable` model is known to score the same batch in the same way each time."""
         self.model, self.validate, self.inputs, self.labels = model, validate, inputs, labels
         self.criterion: Criterion = model.criterion
         self.counter, self.random = model.counter, random
+        self._remembers = repeatable and isinstance(inputs, Tensor)
+        self._last: tuple[Tensor, Judgement] | None = None
         self.points = rows_of(inputs, self.everyone)
         self.clean = self.outcome(self.points, labels)
         if self.clean.margins.isposinf().any():
@@ -59,9 +63,17 @@ class Judge:
         """The attack that found each of `points`."""
 
     def outcome(self, points: Any, labels: Tensor, criterion: Criterion | None = None) -> Judgement:
-        """Run the real model on `points` and judge it. Nothing is checked or kept."""
-        criterion = criterion or self.criterion
+        """Run the real model on `points` and judge it. Nothing is checked or kept.
 
+        A corrupted shard is asked about several times in a row, and takes only one pass.
+        """
+        if not self._remembers or criterion is not None or not labels.equal(self.labels):
+            return self._run(points, labels, criterion or self.criterion)
+        if self._last is None or not points.equal(self._last[0]):
+            self._last = points.clone(), self._run(points, labels, self.criterion)
+        return Judgement(*(values.clone() for values in self._last[1]))
+
+    def _run(self, points: Any, labels: Tensor, criterion: Criterion) -> Judgement:
         def judge_batch(rows: slice) -> list[Tensor]:
             scores, truth = self.model(points[rows]), labels[rows]
             valid = ~scores.isnan().flatten(1).any(1)  # NaN is never a right answer

@@ -56,7 +56,9 @@ class Shard:
             findings = self._instability(model, inputs, counter, changed_state)
             target = Target(self.modality.scorer(model, inputs), counter, criterion=criterion)
             validate = partial(self.modality.validate_proposals, self.threat)
-            judge = Judge(target, validate, inputs, aims, random=RANDOM in findings)
+            judge = Judge(
+                target, validate, inputs, aims, RANDOM in findings, repeatable=not findings
+            )
             clean = judge.clean
             if self.targets is not None:  # only samples that are right are worth driving to theirs
                 clean = judge.outcome(inputs, labels, Classes())
