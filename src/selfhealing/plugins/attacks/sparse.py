@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
 
 _PLANS = {
     "quick": _Plan(steps=8, rivals=2, patience=1, random_queries=0, sweep_queries=1400),
-    "standard": _Plan(steps=16, rivals=9, patience=3, random_queries=2500, sweep_queries=5500),
+    "standard": _Plan(steps=16, rivals=9, patience=5, random_queries=2500, sweep_queries=5500),
     "thorough": _Plan(
         steps=40, rivals=30, patience=10, random_queries=10_000, sweep_queries=70_000
     ),

@@ -216,3 +216,16 @@ def test_categories_are_searched_in_full_and_trusted(numbers):
     assert 0 < result.robust.value < 1
     assert_no_more_than(result, survives(model, x, candidates), model, x)
     assert result.trusted
+
+
+def test_values_that_only_together_switch_a_unit_on_are_found():
+    """The scores and the exact gradient stay flat until all three are changed."""
+    model = nn.Sequential(nn.Linear(600, 2), nn.ReLU(), nn.Linear(2, 2)).requires_grad_(False)
+    model[0].weight.zero_()[0, [17, 230, 599]] = 1
+    model[0].bias.copy_(torch.tensor([-2.5, 0.0]))
+    model[2].weight.copy_(torch.tensor([[0.0, 0.0], [10.0, 0.0]]))
+    model[2].bias.copy_(torch.tensor([1.0, 0.0]))
+    data = torch.rand(20, 600) * 0.7, torch.zeros(20, dtype=torch.long)
+    result = sh.evaluate(model, data, norm="l0", eps=3, effort="quick")
+    assert result.robust.value == 0
+    assert result.samples["broken_by"].str.startswith("sparse (softened").all()

@@ -4,7 +4,8 @@ The suite starts with the model's exact gradient. A short run breaks the easy sa
 is then paired with its wrong classes, and only pairs that are close to breaking go on to longer
 runs and restarts. That attack is `cascade`. Under L0 and patches it is `sparse`, which also
 searches for the values to change, by gradient and at random, then sweeps the levels between the
-bounds, and takes several times as long. Where a table's categories may change it is `categories`,
+bounds, and takes several times as long. A value moves across its whole range there, so short runs
+on softened gradients come before it. Where a table's categories may change it is `categories`,
 which tries up to 1,024 combinations of them at once, and goes through the columns in blocks if
 there are more.
 
@@ -57,7 +58,7 @@ import torch
 from torch import Tensor
 
 from selfhealing._internal.registry.lookup import build, describe
-from selfhealing.api.attack import Attack, ScoreBased
+from selfhealing.api.attack import Attack, ScoreBased, Target
 from selfhealing.api.modality import Finding
 from selfhealing.api.tasks import Classes
 from selfhealing.api.threat import Region
@@ -123,6 +124,8 @@ class Suite:
         """Attack through the exact gradient, then through substitutes, then by the other kinds."""
         survey = self.survey
         exact, *others = survey.views
+        if self.region.attack == "sparse" and self.chosen is None:
+            self._open_sparse_search()
         if survey.shortcut and self.chosen is None:
             self._attack(survey.shortcut, None)
         if survey.scores_only and self.chosen is None:
@@ -175,6 +178,22 @@ class Suite:
             message = f"These ways to attack failed to run: {causes}."
             findings.append(Finding("view-failed", message))
         return findings
+
+    def _open_sparse_search(self) -> None:
+        """Break what short runs on softened gradients can, which spares the long search those."""
+        judge, target, last_gain = self.judge, self._softenable(), -1
+        for number in range(_MOST_ROUNDS):
+            if target is None or number - last_gain > trials.OPENING_PATIENCE[self.effort]:
+                return
+            for name, softening in trials.SPARSE_OPENINGS.items():
+                if not len(rows := judge.alive):
+                    return
+                region, labels = self.region[rows], judge.labels[rows]
+                survivors = Survivors(region, labels, region.centre, number, 0.0, blind=False)
+                run = partial(trials.opening_run, target, *softening, survivors)
+                source = f"sparse (softened, {name})"
+                if judge.submit(source, rows, guarded(source, run)):
+                    last_gain = number
 
     def _attack_by_estimates(self, exact: View) -> None:
         """Run the gradient attack on slopes that are estimated from scores."""
@@ -230,16 +249,19 @@ class Suite:
             small = self._free_values <= _FEW_VALUES
             yield Contender("sweep", trials.SWEPT, partial(trials.sweep, scores), everyone=small)
 
-    def _softened_contenders(self) -> Iterator[Contender]:
-        """Yield the softenings of the view that has broken the most, if they give a gradient."""
+    def _softenable(self) -> Target | None:
+        """Return the view that has broken the most, if softening it gives a gradient."""
         survey = self.survey
-        if survey.black_box:
-            return
+        if survey.black_box or not len(self.judge.alive):
+            return None
         best = max(survey.views, key=lambda view: self._broken[view.name] if view.always else 0)
         target = survey.watchable if best is survey.views[0] and survey.watchable else best.target
         probe = softened(target.forward, width=0.2, layers=99)
         health = survey.health(trials.SOFTENED, probe, self.region[self.judge.alive[:2]])
-        if health is None or health.zero == 1:
+        return None if health is None or health.zero == 1 else target
+
+    def _softened_contenders(self) -> Iterator[Contender]:
+        if (target := self._softenable()) is None:
             return
         for name, (layers, widths) in trials.SOFTENINGS.items():
             run = partial(trials.softened_run, target, layers, widths)

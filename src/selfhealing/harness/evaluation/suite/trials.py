@@ -27,6 +27,10 @@ KINDS = (EXACT, SOFTENED, SUBSTITUTE, *BY_SCORES)
 SOFTENINGS = {"first layer": (1, (0.5, 0.25, 1.0)), "all layers": (inf, (0.2, 0.5, 0.08))}
 """How many activations are softened, and by what widths in turn. A single-step training often
 hides the gradient in the first layer alone, where softening the others only adds error."""
+SPARSE_OPENINGS = {"all layers": (inf, 1.0), "first layer": (1, 0.5)}
+"""How many activations are softened, and by what width, in the first runs under L0 or a patch."""
+OPENING_PATIENCE = {"quick": 3, "standard": 12, "thorough": 20}
+"""Those runs end when this many rounds in a row have broken nothing."""
 _WARM_AREA = 0.03
 """The share of the input that a random search's patches first cover, when it has a good start."""
 _QUERIES = (40, 250, 500)
@@ -106,6 +110,16 @@ def softened_run(
         view = replace(rough, forward=softened(rough.forward, width, layers)) if width else rough
         points = _refined(view, batch, goal, points, steps, size)
     return points
+
+
+def opening_run(target: Target, layers: float, width: float, batch: Survivors) -> Tensor:
+    """Run on a softened gradient: at any class or, in the odd rounds, at each rival in turn."""
+    view = replace(target.rough, forward=softened(target.rough.forward, width, layers))
+    if batch.round % 2:
+        goal = _goal(target.rough, batch, batch.round // 2)
+        return _refined(view, batch, goal, batch.region.centre, 6, 0.5)
+    start, size = (batch.region.random(), 1.0) if batch.round else (batch.region.centre, 0.5)
+    return _refined(view, batch, _goal(target.rough, batch, None), start, 16, size)
 
 
 def estimated_run(target: Target, batch: Survivors) -> Tensor:
