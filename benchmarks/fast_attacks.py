@@ -79,7 +79,7 @@ def adaptive_auto(outside, model, x, y, eps):
         print=note,
     )
     names["mytest_loader"], points, start = loader, [], time.process_time()
-    data = "mnist" if x.shape[1] == 1 else "cifar10"
+    data = {28: "mnist", 32: "cifar10", 224: "imagenet"}[x.shape[-1]]
     torch.manual_seed(0)
     with contextlib.redirect_stdout(io.StringIO()):
         names["Adaptive_Auto_white_box_attack"](model, "cpu", eps, True, 128, 1000, "", data)

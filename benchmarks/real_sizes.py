@@ -77,6 +77,13 @@ def seconds_per_picture(model, pictures, batch):
     return (time.process_time() - start) / len(pictures)
 
 
+def nips_photographs(outside, count=None):
+    folder = outside / "Targeted-Transfer/dataset"
+    table = pd.read_csv(folder / "images.csv", nrows=count)
+    files = [folder / f"images/{name}.png" for name in table["ImageId"]]
+    return as_batch(read(files, 224)), torch.tensor(table["TrueLabel"].to_numpy() - 1)
+
+
 def fitting_pictures(outside, count):
     files = sorted((outside / "imagenette/train").glob("*/*"))
     chosen = np.random.default_rng(0).permutation(len(files))[:count]
@@ -111,10 +118,7 @@ class Study:
 
     @cached_property
     def photographs(self):
-        folder = self.outside / "Targeted-Transfer/dataset"
-        table = pd.read_csv(folder / "images.csv")
-        files = [folder / f"images/{name}.png" for name in table["ImageId"]]
-        return as_batch(read(files, 224)), torch.tensor(table["TrueLabel"].to_numpy() - 1)
+        return nips_photographs(self.outside)
 
     def cases(self, part):
         """Return each picture's photograph and kind, for `clean`, `extra` or (severity, round)."""

@@ -1,7 +1,8 @@
 """The suite beside the two fastest published evaluations, in float32, and a plot of all three.
 
 A peer's time is that at which it first reached its final figure. Ours is for the least `effort`
-that gives that figure or a lower one.
+that gives that figure or a lower one. `--outside` also holds ZhengyuZhao/Targeted-Transfer, whose
+photographs the model at 224 pixels gets.
 """
 
 import time
@@ -13,11 +14,24 @@ from matplotlib.figure import Figure
 import selfhealing as sh
 from benchmarks.fast_attacks import adaptive_auto, minimum_margin
 from benchmarks.measure import header, parser, row, wanted
+from benchmarks.real_sizes import nips_photographs
 from benchmarks.subjects import FAST_FGSM, REPORTED
 from selfhealing._internal.torch import fast
+from selfhealing.api.scores import class_scores
 
 SUBJECTS = [FAST_FGSM, *REPORTED[-3:]]
+LARGE, PHOTOGRAPHS = "microsoft/resnet-18", 25
 PEERS = {"Adaptive Auto Attack": adaptive_auto, "minimum-margin attack": minimum_margin}
+
+
+def cases(outside):
+    """Yield each model's name, the model, its samples, their labels and the budget."""
+    for subject in SUBJECTS:
+        model, data = subject.load()
+        yield subject.name, model, *subject.test(data), subject.eps
+    model, (pictures, labels) = sh.pretrained(LARGE).eval(), nips_photographs(outside, PHOTOGRAPHS)
+    model.register_forward_hook(lambda _module, _inputs, output: class_scores(output))
+    yield f"{LARGE} at 224 pixels", model, pictures / 255, labels, 0.25 / 255
 
 
 def ours(model, x, y, eps):
@@ -38,13 +52,12 @@ def main():
     options = parser(__doc__)
     options.add_argument("--outside", type=Path, required=True, help="the folder of others' code")
     given = options.parse_args()
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(11, 6), layout="constrained")
     header("model", "peer", "its %", "its CPU s", "our CPU s to that", "speed-up", "our final %")
-    for subject, axes in zip(SUBJECTS, figure.subplots(2, 2).flat, strict=True):
-        if not wanted(subject.name, given.names):
+    for place, (title, model, *problem) in enumerate(cases(given.outside), 1):
+        if not wanted(title, given.names):
             continue
-        model, data = subject.load()
-        case = model.requires_grad_(False), *subject.test(data), subject.eps
+        axes, case = figure.add_subplot(2, 3, place), (model.requires_grad_(False), *problem)
         curves = {"selfhealing": (own := ours(*case))}
         for name, attack in PEERS.items():
             curves[name] = attack(given.outside, *case)
@@ -52,7 +65,7 @@ def main():
             theirs, mine = seconds_to(final, curves[name]), seconds_to(final, own)
             cells = (f"{mine:.1f}", f"{theirs / mine:.1f}×") if mine else ("never", "")
             row(
-                subject.name,
+                title,
                 name,
                 f"{100 * final:.1f}",
                 f"{theirs:.1f}",
@@ -62,9 +75,10 @@ def main():
         for name, points in curves.items():
             seconds, robust = zip(*points, strict=True)
             axes.plot(seconds, [100 * value for value in robust], "o-", markersize=3, label=name)
-        axes.set(xscale="log", title=subject.name, xlabel="CPU seconds", ylabel="robust accuracy %")
+        axes.set(xscale="log", title=title, xlabel="CPU seconds", ylabel="robust accuracy %")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    figure.savefig(Path(__file__).parents[1] / "docs/images/fast-attacks.png", dpi=100)
+    if not given.names:
+        figure.savefig(Path(__file__).parents[1] / "docs/images/fast-attacks.png", dpi=100)
 
 
 if __name__ == "__main__":

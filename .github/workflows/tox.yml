@@ -22,6 +22,7 @@ jobs:
           - { python: "3.12", env: extras }
           - { python: "3.12", env: timm }
           - { python: "3.12", env: wheel }
+          - { python: "3.12", env: git }
           - { python: "3.12", env: "lint,types,theory,docs" }
     env:
       UV_TORCH_BACKEND: cpu
