@@ -188,6 +188,15 @@ def test_it_compiles_as_one_graph(healed, mixed):
     torch.testing.assert_close(compiled(mixed), healed(mixed), atol=0.05, rtol=0.01)
 
 
+@pytest.mark.slow
+def test_the_default_compiler_takes_steering_after_the_corrections(small):
+    small, x = copy.deepcopy(small), faded(pictures(2, 32)[0])
+    small.law.dead_band.edge.fill_(-torch.inf)
+    with torch.no_grad():
+        compiled = torch.compile(small, fullgraph=True)(x)
+    torch.testing.assert_close(compiled, small(x), atol=0.05, rtol=0.01)
+
+
 def test_a_report_shows_the_pictures_that_recovered(healed, model, command, tmp_path):
     x, y = pictures(30)
     sh.save(healed, tmp_path / "controller.safetensors")

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from selfhealing._internal.torch.precision import at_least_single, exact, rounded
 from selfhealing.api.control import Site, input_grid, on_grid
@@ -134,12 +133,13 @@ def _statistics(
 def frequency_bands(site: Site, state: Tensor) -> Tensor:
     """Split an input's state into (batch, bands, features, *grid), from fine to coarse."""
     values = state.mT.unflatten(2, input_grid(site))
-    bands, axes = [], values.ndim - 2
+    bands = []
     for reach in _REACHES:
         for axis in range(2, values.ndim):
-            padding, size = [0] * (2 * axes), values.shape[axis]
-            padding[2 * (values.ndim - 1 - axis)] = padding[2 * (values.ndim - axis) - 1] = reach
-            padded = functional.pad(values, padding, mode="replicate")
+            size = values.shape[axis]
+            first, last = values.narrow(axis, 0, 1), values.narrow(axis, size - 1, 1)
+            # Not `pad`, which torch's compiler fails on after a correction's `pixel_shuffle`.
+            padded = torch.cat([*[first] * reach, values, *[last] * reach], axis)
             sides = padded.narrow(axis, 0, size) + padded.narrow(axis, 2 * reach, size)
             bands.append(band := (values - sides / 2) / 2)
             values = values - band
