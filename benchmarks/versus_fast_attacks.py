@@ -1,8 +1,8 @@
 """The suite beside the two fastest published evaluations, in float32, and a plot of all three.
 
-A peer's time is that at which it first reached its final figure. Ours is for the least `effort`
-that gives that figure or a lower one. `--outside` also holds ZhengyuZhao/Targeted-Transfer, whose
-photographs the model at 224 pixels gets.
+Each is timed to the moment at which it first reached the peer's final figure, and to its end.
+Of our two efforts, the one that gets there sooner counts, and the end is that of the default one.
+`--outside` also holds ZhengyuZhao/Targeted-Transfer, for the photographs at 224 pixels.
 """
 
 import time
@@ -18,6 +18,7 @@ from benchmarks.real_sizes import nips_photographs
 from benchmarks.subjects import FAST_FGSM, REPORTED
 from selfhealing._internal.torch import fast
 from selfhealing.api.scores import class_scores
+from selfhealing.harness.evaluation.judge import Judge
 
 SUBJECTS = [FAST_FGSM, *REPORTED[-3:]]
 LARGE, PHOTOGRAPHS = "microsoft/resnet-18", 25
@@ -34,14 +35,26 @@ def cases(outside):
     yield f"{LARGE} at 224 pixels", model, pictures / 255, labels, 0.25 / 255
 
 
-def ours(model, x, y, eps):
-    points = []
-    for effort in ("quick", "standard"):
-        start = time.process_time()
-        with mock.patch.object(fast, "has_bfloat16", return_value=False):
-            robust = sh.evaluate(model, (x, y), eps=eps, effort=effort).robust.value
-        points.append((time.process_time() - start, robust))
-    return points
+def ours(effort, model, x, y, eps):
+    """Return (CPU seconds, robust accuracy) whenever the judge confirms more, and at the end."""
+    falls, keep, start = [], Judge.keep, time.process_time()
+
+    def noting(judge, *arguments):
+        alive = len(judge.alive)
+        keep(judge, *arguments)
+        if fell := alive - len(judge.alive):
+            falls.append((time.process_time() - start, fell))
+
+    with (
+        mock.patch.object(fast, "has_bfloat16", return_value=False),
+        mock.patch.object(Judge, "keep", noting),
+    ):
+        result = sh.evaluate(model, (x, y), eps=eps, effort=effort)
+    robust, points = result.clean.value, []
+    for seconds, fell in falls:
+        points.append((seconds, robust := robust - fell / len(x)))
+    assert abs(robust - result.robust.value) < 1e-4
+    return [*points, (time.process_time() - start, robust)]
 
 
 def seconds_to(robust, points):
@@ -53,30 +66,31 @@ def main():
     options.add_argument("--outside", type=Path, required=True, help="the folder of others' code")
     given = options.parse_args()
     figure = Figure(figsize=(11, 6), layout="constrained")
-    header("model", "peer", "its %", "its CPU s", "our CPU s to that", "speed-up", "our final %")
+    header(
+        *("model", "peer", "its %", "our %", "its CPU s to its %", "ours to that", "speed-up"),
+        *("its CPU s in all", "ours in all"),
+    )
     for place, (title, model, *problem) in enumerate(cases(given.outside), 1):
         if not wanted(title, given.names):
             continue
         axes, case = figure.add_subplot(2, 3, place), (model.requires_grad_(False), *problem)
-        curves = {"selfhealing": (own := ours(*case))}
+        quick, standard = (ours(effort, *case) for effort in ("quick", "standard"))
+        curves = {"selfhealing, quick": quick, "selfhealing": standard}
         for name, attack in PEERS.items():
-            curves[name] = attack(given.outside, *case)
-            final = min(robust for _, robust in curves[name])
-            theirs, mine = seconds_to(final, curves[name]), seconds_to(final, own)
-            cells = (f"{mine:.1f}", f"{theirs / mine:.1f}×") if mine else ("never", "")
+            peer = curves[name] = attack(given.outside, *case)
+            final = min(robust for _, robust in peer)
+            theirs, mine = seconds_to(final, peer), seconds_to(final, quick + standard)
             row(
-                title,
-                name,
-                f"{100 * final:.1f}",
+                *(title, name, f"{100 * final:.1f}", f"{100 * standard[-1][1]:.1f}"),
                 f"{theirs:.1f}",
-                *cells,
-                f"{100 * own[-1][1]:.1f}",
+                *((f"{mine:.1f}", f"{theirs / mine:.1f}×") if mine else ("never", "")),
+                *(f"{points[-1][0]:.1f}" for points in (peer, standard)),
             )
         for name, points in curves.items():
             seconds, robust = zip(*points, strict=True)
             axes.plot(seconds, [100 * value for value in robust], "o-", markersize=3, label=name)
         axes.set(xscale="log", title=title, xlabel="CPU seconds", ylabel="robust accuracy %")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     if not given.names:
         figure.savefig(Path(__file__).parents[1] / "docs/images/fast-attacks.png", dpi=100)
 
