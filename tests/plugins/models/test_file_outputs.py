@@ -1,6 +1,5 @@
 """A file is judged by its own answers: its label, its classes, and the names of its outputs."""
 
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
-from skl2onnx import to_onnx
+from converters import save_as_onnx
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.svm import SVC, LinearSVC
 from torch import nn
@@ -23,10 +22,7 @@ def converted(estimator, classes, folder, **options):
     random = np.random.default_rng(0)
     x = random.random((90, 2), dtype="f")
     y = np.array(classes)[(len(classes) * (x[:, 0] + 0.1 * x[:, 1]) / 1.1).astype(int)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        onnx.save(to_onnx(estimator.fit(x, y), x[:1], options=options or None), folder / "m.onnx")
-    return folder / "m.onnx", x[:30], y[:30]
+    return save_as_onnx(estimator.fit(x, y), x, folder / "m.onnx", options), x[:30], y[:30]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,16 @@
 """A figure is brute force's, however the model is handed over, in any row order and batch size."""
 
 import json
-import warnings
 from itertools import product
 
 import lightgbm
 import numpy as np
-import onnx
 import pandas as pd
 import pytest
 import torch
 import xgboost
+from converters import save_as_onnx
 from scipy import sparse
-from skl2onnx import to_onnx
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
@@ -90,9 +88,7 @@ def test_a_linear_model_has_its_exact_figure_in_every_form(form, seed, tmp_path,
         model, x = SVC(kernel="linear").fit(sparse.csr_matrix(x), y), sparse.csr_matrix(x)
         survives = np.all([model.predict(each) == y for each in corners], 0)
     elif form == "onnx":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            onnx.save(to_onnx(machine, x[:1]), model := tmp_path / "m.onnx")
+        model = save_as_onnx(machine, x, tmp_path / "m.onnx")
     elif form in ("pt2", "command"):
         source, free = Linear(*weights, named=form == "pt2"), ({0: torch.export.Dim("rows")},)
         program = torch.export.export(source, (torch.from_numpy(x),), dynamic_shapes=free)
