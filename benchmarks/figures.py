@@ -35,8 +35,12 @@ TABLES = {
         "benchmarks.weight_faults photographs --outside {outside} --samples 300",
         45,
     ),
-    "weight-three-bits": (
-        "benchmarks.weight_faults three_bits --outside {outside} --samples 200",
+    "weight-baselines": (
+        "benchmarks.weight_faults baselines --outside {outside} --samples 300",
+        40,
+    ),
+    "weight-other-ways": (
+        "benchmarks.weight_faults other_ways --outside {outside} --samples 200",
         40,
     ),
     "weight-language": ("benchmarks.weight_faults language", 25),

@@ -1,8 +1,9 @@
 """Healing from a reference, on published models whose weights are rounded, pruned or damaged.
 
 `faults` and `budgets` take the ResNet-20, 512 training images without labels and the first 2,000
-test images. `photographs` needs `--outside`, as `benchmarks.real_sizes` does. `language` is fitted
-on SST-2's film reviews, and judged on the captions that are SNLI's premises.
+test images. `photographs`, `baselines` and `other_ways` need `--outside`, as
+`benchmarks.real_sizes` does. `language` is fitted on SST-2's film reviews, and judged on the
+captions that are SNLI's premises.
 """
 
 import time
@@ -33,6 +34,7 @@ FAULTS = {
     "noise of 0.25 deviations": {"name": "weight-noise", "std": 0.25},
 }
 PHOTOGRAPHS = 128
+FALLING_SHORT = ("ResNet-50", 4), ("ResNet-50", 3), ("ViT-B/16", 3)
 LANGUAGE_MODEL, FITTED_TOKENS, JUDGED_TOKENS, WINDOW = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     2**13,
@@ -128,6 +130,24 @@ def photographs(given):
             row(name, bits, healthy, right(faulty), right(healed), *costs)
 
 
+def baselines(given):
+    """Other repairs of the ResNet-50, on the photographs that `photographs` takes."""
+    _, right = judging_photographs(given)
+    original = real_sizes.model_of("ResNet-50")
+    x = real_sizes.fitting_pictures(given.outside, PHOTOGRAPHS) / 255
+    header("bits", "repair", "accuracy", "fit, CPU s")
+    for bits in (4, 3):
+        faulty = sh.with_fault(original, {"name": "rounding", "bits": bits})
+        fits = {
+            "batch-norm": timed(recalibrated, faulty, x),
+            "bias correction": timed(bias_corrected, faulty, original, x),
+            "GPTQ": timed(gptq, original, x, bits),
+        }
+        fits["GPTQ, then healed"] = timed(sh.heal, fits["GPTQ"][0], x, reference=original)
+        for name, (model, seconds) in fits.items():
+            row(bits, name, right(model), f"{seconds:.0f}")
+
+
 def refined(healed, original, x, passes=2, rate=0.0003):
     """Train the controls' numbers by Adam, to bring the class probabilities to the original's.
 
@@ -153,16 +173,16 @@ def refined(healed, original, x, passes=2, rate=0.0003):
     return healed
 
 
-def three_bits(given):
-    """Other ways to heal at 3 bits. The last NIPS photographs, of many classes, are fitted on."""
+def other_ways(given):
+    """Other ways to heal where the default falls short, on NIPS photographs of many classes."""
     pictures, right = judging_photographs(given)
     x = pictures[-PHOTOGRAPHS // 2 :] / 255
     assert given.samples <= len(pictures) - len(x)
 
     columns = "then refined", "`budget=0.2`", "faulty, classifier unrounded", "healed, the same"
-    header("model", "healed", *columns)
-    for name in (name for name in real_sizes.MODELS if wanted(name, given.model)):
-        original, fault = real_sizes.model_of(name), {"name": "rounding", "bits": 3}
+    header("model", "bits", "healthy", "healed", *columns)
+    for name, bits in (case for case in FALLING_SHORT if wanted(case[0], given.model)):
+        original, fault = real_sizes.model_of(name), {"name": "rounding", "bits": bits}
         faulty = sh.with_fault(original, fault)
         healed = sh.heal(faulty, x, reference=original)
         figures = [right(healed), right(refined(deepcopy(healed), original, x))]
@@ -171,7 +191,7 @@ def three_bits(given):
         head = [key for key, part in faulty.named_modules() if isinstance(part, nn.Linear)][-1]
         assert head not in [site.name for site in healed.sites]
         faulty.get_submodule(head).load_state_dict(original.get_submodule(head).state_dict())
-        row(name, *figures, right(faulty), right(healed))
+        row(name, bits, right(original), *figures, right(faulty), right(healed))
 
 
 def language(_given):
@@ -206,7 +226,9 @@ def language(_given):
         row(bits, *figures, f"{removed:.0f}", size_of(healed), f"{seconds:.0f}")
 
 
-PARTS = {part.__name__: part for part in (faults, budgets, photographs, three_bits, language)}
+PARTS = {
+    part.__name__: part for part in (faults, budgets, photographs, baselines, other_ways, language)
+}
 
 
 def main():
