@@ -13,6 +13,7 @@ import selfhealing as sh
 from benchmarks.subjects import FAST_FGSM
 from selfhealing.api.scores import margin
 from selfhealing.harness.evaluation.suite.surrogates import Skip
+from selfhealing.harness.evaluation.suite.tracing import Traced
 from selfhealing.harness.healing.rollout import bind
 
 
@@ -105,6 +106,16 @@ def test_rounding_inside_torchscript_is_named_and_raises_no_figure(mlp, data):
     assert scripted.robust.value <= plain.robust.value
     assert scripted.trusted
     assert "rounds" in str(scripted.diagnostics)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs torch.jit.script")
+def test_torchscript_that_has_optimised_itself_is_traced_with_its_gradient():
+    script = torch.jit.script(eager := nn.Sequential(nn.Linear(5, 3), nn.Sigmoid()))
+    x = torch.rand(4, 5, requires_grad=True)
+    for _ in range(4):
+        script(x.detach())
+    found, expected = (torch.autograd.grad(m(x).sum(), x) for m in (Traced(script), eager))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.slow
