@@ -20,7 +20,7 @@ TABLES = {
     "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 30),
     "pass-times": ("pytest benchmarks/test_pass_times.py", 8),
     "interfaces": ("benchmarks.interfaces", 10),
-    "other-threats": ("benchmarks.versus_peers", 4),
+    "other-threats": ("benchmarks.versus_peers", 10),
     "resnet-healing": ("benchmarks.resnet_healing", 45),
     "corruptions": ("benchmarks.common_corruptions", 25),
     "other-networks": ("benchmarks.other_networks --outside {outside}", 30),

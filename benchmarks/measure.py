@@ -6,11 +6,15 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from pyautoattack import AutoAttack
 
+import selfhealing as sh
 from benchmarks.subjects import MODELS
+from selfhealing._internal.torch import fast
+from selfhealing.harness.evaluation.judge import Judge
 
 
 def parser(description):
@@ -66,6 +70,36 @@ def counted(model):
     with model.register_forward_hook(forward):
         yield cost
     cost.wall, cost.cpu = time.perf_counter() - wall, time.process_time() - cpu
+
+
+def progress(model, data, **options):
+    """Evaluate in float32, and return the result and its curve.
+
+    The curve has (CPU seconds, robust accuracy) whenever the judge confirms more, and at the end.
+    """
+    falls, keep, start = [], Judge.keep, time.process_time()
+
+    def noting(judge, *arguments):
+        alive = len(judge.alive)
+        keep(judge, *arguments)
+        if fell := alive - len(judge.alive):
+            falls.append((time.process_time() - start, fell))
+
+    with (
+        mock.patch.object(fast, "has_bfloat16", return_value=False),
+        mock.patch.object(Judge, "keep", noting),
+    ):
+        result = sh.evaluate(model, data, **options)
+    robust, points = result.clean.value, []
+    for seconds, fell in falls:
+        points.append((seconds, robust := robust - fell / len(data[0])))
+    assert abs(robust - result.robust.value) < 1e-4
+    return result, [*points, (time.process_time() - start, robust)]
+
+
+def seconds_to(robust, points):
+    """When a curve first reached this robust accuracy, or None if it never did."""
+    return min((seconds for seconds, value in points if value <= robust + 1e-4), default=None)
 
 
 def in_own_process(work, *arguments):

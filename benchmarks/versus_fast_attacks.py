@@ -5,20 +5,16 @@ Of our two efforts, the one that gets there sooner counts, and the end is that o
 `--outside` also holds ZhengyuZhao/Targeted-Transfer, for the photographs at 224 pixels.
 """
 
-import time
 from pathlib import Path
-from unittest import mock
 
 from matplotlib.figure import Figure
 
 import selfhealing as sh
 from benchmarks.fast_attacks import adaptive_auto, minimum_margin
-from benchmarks.measure import header, parser, row, wanted
+from benchmarks.measure import header, parser, progress, row, seconds_to, wanted
 from benchmarks.real_sizes import nips_photographs
 from benchmarks.subjects import FAST_FGSM, REPORTED
-from selfhealing._internal.torch import fast
 from selfhealing.api.scores import class_scores
-from selfhealing.harness.evaluation.judge import Judge
 
 SUBJECTS = [FAST_FGSM, *REPORTED[-3:]]
 LARGE, PHOTOGRAPHS = "microsoft/resnet-18", 25
@@ -35,32 +31,6 @@ def cases(outside):
     yield f"{LARGE} at 224 pixels", model, pictures / 255, labels, 0.25 / 255
 
 
-def ours(effort, model, x, y, eps):
-    """Return (CPU seconds, robust accuracy) whenever the judge confirms more, and at the end."""
-    falls, keep, start = [], Judge.keep, time.process_time()
-
-    def noting(judge, *arguments):
-        alive = len(judge.alive)
-        keep(judge, *arguments)
-        if fell := alive - len(judge.alive):
-            falls.append((time.process_time() - start, fell))
-
-    with (
-        mock.patch.object(fast, "has_bfloat16", return_value=False),
-        mock.patch.object(Judge, "keep", noting),
-    ):
-        result = sh.evaluate(model, (x, y), eps=eps, effort=effort)
-    robust, points = result.clean.value, []
-    for seconds, fell in falls:
-        points.append((seconds, robust := robust - fell / len(x)))
-    assert abs(robust - result.robust.value) < 1e-4
-    return [*points, (time.process_time() - start, robust)]
-
-
-def seconds_to(robust, points):
-    return min((seconds for seconds, value in points if value <= robust + 1e-4), default=None)
-
-
 def main():
     options = parser(__doc__)
     options.add_argument("--outside", type=Path, required=True, help="the folder of others' code")
@@ -70,14 +40,17 @@ def main():
         *("model", "peer", "its %", "our %", "its CPU s to its %", "ours to that", "speed-up"),
         *("its CPU s in all", "ours in all"),
     )
-    for place, (title, model, *problem) in enumerate(cases(given.outside), 1):
+    for place, (title, model, x, y, eps) in enumerate(cases(given.outside), 1):
         if not wanted(title, given.names):
             continue
-        axes, case = figure.add_subplot(2, 3, place), (model.requires_grad_(False), *problem)
-        quick, standard = (ours(effort, *case) for effort in ("quick", "standard"))
+        axes = figure.add_subplot(2, 3, place)
+        model.requires_grad_(False)
+        quick, standard = (
+            progress(model, (x, y), eps=eps, effort=effort)[1] for effort in ("quick", "standard")
+        )
         curves = {"selfhealing, quick": quick, "selfhealing": standard}
         for name, attack in PEERS.items():
-            peer = curves[name] = attack(given.outside, *case)
+            peer = curves[name] = attack(given.outside, model, x, y, eps)
             final = min(robust for _, robust in peer)
             theirs, mine = seconds_to(final, peer), seconds_to(final, quick + standard)
             row(

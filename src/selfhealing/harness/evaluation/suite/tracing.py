@@ -38,7 +38,7 @@ class Traced(nn.Module):
             return make_fx(self._call)(_padded(inputs.detach(), size))
 
 
-def _script_methods(model: nn.Module) -> list[torch.ScriptMethod]:
+def _script_methods(model: nn.Module) -> list[Any]:
     scripts = (part._c for part in model.modules() if isinstance(part, torch.jit.ScriptModule))
     return [script._get_method(name) for script in scripts for name in script._method_names()]
 
