@@ -19,8 +19,6 @@ TABLES = {
     "autoattack": ("benchmarks.versus_autoattack --published", 50),
     "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 30),
     "pass-times": ("pytest benchmarks/test_pass_times.py", 8),
-    "interfaces": ("benchmarks.interfaces", 10),
-    "other-threats": ("benchmarks.versus_peers", 10),
     "resnet-healing": ("benchmarks.resnet_healing", 45),
     "corruptions": ("benchmarks.common_corruptions", 25),
     "other-networks": ("benchmarks.other_networks --outside {outside}", 30),
@@ -34,10 +32,6 @@ TABLES = {
     "weight-photographs": (
         "benchmarks.weight_faults photographs --outside {outside} --samples 300",
         45,
-    ),
-    "weight-baselines": (
-        "benchmarks.weight_faults baselines --outside {outside} --samples 300",
-        40,
     ),
     "weight-other-ways": (
         "benchmarks.weight_faults other_ways --outside {outside} --samples 200",
