@@ -2,7 +2,8 @@
 
 Each table is stored in benchmarks/results with the commit that made it. One that takes longer
 than `--minutes` is read from there, unless it is named. So is one that needs others' data, unless
-`--outside` gives the folder of that.
+`--outside` gives the folder of that. With `--stale`, so is one that was measured on today's source,
+which lets a long run resume.
 """
 
 import argparse
@@ -96,6 +97,13 @@ def measure(name, commit, outside):
     return f"{table}\n\nMeasured at commit {commit}. To repeat: `python -m {arguments}`.\n"
 
 
+def is_stale(name):
+    """Whether the package's source has changed since the table was measured."""
+    stored = RESULTS / f"{name}.md"
+    found = stored.exists() and re.search(r"at commit (\w+)\. To", stored.read_text("utf-8"))
+    return not found or bool(output("git", "diff", "--name-only", found[1], "--", "src"))
+
+
 def with_tables(page):
     """The page's text, with each stored table in its place."""
 
@@ -111,6 +119,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"measure only these of: {', '.join(TABLES)}")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--outside", type=Path, help="the folder of others' data")
+    parser.add_argument("--stale", action="store_true", help="skip tables of today's source")
     given = parser.parse_args()
     if unknown := set(given.names) - set(TABLES):
         parser.error(f"there is no table {min(unknown)}")
@@ -119,6 +128,7 @@ def main():
         if needing := [name for name in given.names if "{outside}" in TABLES[name][0]]:
             parser.error(f"the table {needing[0]} needs --outside")
         names = [name for name in names if "{outside}" not in TABLES[name][0]]
+    names = [name for name in names if not given.stale or is_stale(name)]
     print(f"Measuring takes about {sum(TABLES[name][1] for name in names)} CPU minutes.")
     commit = output("git", "describe", "--always", "--dirty", "--exclude=*").strip()
     for name in names:

@@ -1,5 +1,5 @@
 """`python -m selfhealing`."""
 
-from selfhealing.cli.main import main
+from selfhealing.cli.main import in_own_process
 
-main()
+in_own_process()

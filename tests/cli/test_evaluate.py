@@ -1,5 +1,6 @@
 import io
 import json
+import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -111,6 +112,16 @@ def test_bad_input_gets_one_line(evaluate, model, options, cause):
     status, stdout, stderr = evaluate(*options, model=model)
     assert (status, stdout, stderr.count("\n")) == (2, "", 1)
     assert cause in stderr
+
+
+def test_the_command_in_its_own_process_loads_no_estimators_for_a_torch_model():
+    words = (
+        "-X importtime -m selfhealing evaluate --model a/model.py:build --data set.npz --out out"
+    )
+    done = subprocess.run([sys.executable, *words.split()], capture_output=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+    assert "torch" in loaded and rows()[0]["clean"]["value"] == 1
+    assert not [name for name in loaded if name.startswith(("sklearn.ensemble", "sklearn.impute"))]
 
 
 def test_the_version_is_shown(command):

@@ -1,5 +1,7 @@
 """The entry point. A user's error is one line; a bug gets its traceback."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -25,6 +27,9 @@ from selfhealing.cli import (
     subject,
     verify,
 )
+
+_FULL_COLLECTION_EVERY = 100
+"""Collections of the middle generation between two full ones. Python's own number is 10."""
 
 app = typer.Typer(
     help="Make a trained PyTorch model correct itself, and measure whether that helped.",
@@ -78,3 +83,15 @@ def main(arguments: list[str] | None = None) -> None:
     except (InputError, AttackError) as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def in_own_process() -> None:
+    """Run `main` as the installed command, which may tune the process's garbage collector.
+
+    Loading torch and SciPy makes a million objects that live to the end. Searching them for
+    garbage, while they load and again at the exit, would take a third of a short command's time.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _FULL_COLLECTION_EVERY)
+    atexit.register(gc.freeze)
+    main()

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import Pipeline
+import sklearn  # which loads each of its parts on first use, so a torch model needs none
 
 from selfhealing._internal.models.estimators import booster_of, library_of, stages
 from selfhealing.api.errors import InputError
@@ -110,11 +109,11 @@ def _seen_by(part: Any, names: Any, raw: bool, cells: Mapping[str, Any]) -> Iter
 
     `names` are those of the features that reach `part`, for one that doesn't record them.
     """
-    if isinstance(part, Pipeline):
+    if isinstance(part, sklearn.pipeline.Pipeline):
         names = getattr(part, "feature_names_in_", names)
         for step in stages(part):
             yield from _seen_by(step, names, raw, cells)
-            if not isinstance(step, SimpleImputer):
+            if not isinstance(step, sklearn.impute.SimpleImputer):
                 names, raw = None, False
     elif (booster := booster_of(part)) is not None:
         read = _seen_by_xgboost if library_of(part) == "xgboost" else _seen_by_lightgbm

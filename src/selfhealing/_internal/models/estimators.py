@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.compose import ColumnTransformer
+import sklearn  # which loads each of its parts on first use, so a torch model needs none
 from sklearn.exceptions import NotFittedError
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -37,7 +36,7 @@ def stages(estimator: Any) -> list[Any]:
     A search stands for its best estimator.
     """
     estimator = getattr(estimator, "best_estimator_", estimator)
-    if not isinstance(estimator, Pipeline):
+    if not isinstance(estimator, sklearn.pipeline.Pipeline):
         return [] if estimator in (None, "passthrough", "drop") else [estimator]
     return [stage for _, step in estimator.steps for stage in stages(step)]
 
@@ -45,7 +44,7 @@ def stages(estimator: Any) -> list[Any]:
 def transformers(steps: list[Any]) -> Iterator[Any]:
     """Yield `steps`, with each `ColumnTransformer` replaced by what it applies."""
     for step in steps:
-        if isinstance(step, ColumnTransformer):
+        if isinstance(step, sklearn.compose.ColumnTransformer):
             used = [
                 transformer for _, transformer, columns in step.transformers_ if np.size(columns)
             ]

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import sklearn  # which loads each of its parts on first use, so a torch model needs none
 from scipy import sparse
-from sklearn import ensemble
-from sklearn.tree import BaseDecisionTree
 
 from selfhealing._internal.models.categories import xgboost_categories
 from selfhealing._internal.models.estimators import booster_of, library_of
@@ -152,6 +151,7 @@ def _sklearn_tree(model: Any, value: Array, features: Array | None = None) -> Tr
 def _read_sklearn(model: Any, classes: int | None) -> Forest | None:
     if hasattr(model, "_predictors"):
         return _read_histogram_boosting(model, classes)
+    ensemble = sklearn.ensemble
     if isinstance(model, ensemble.GradientBoostingClassifier | ensemble.GradientBoostingRegressor):
         rate, outputs = model.learning_rate, model.estimators_.shape[1]
         trees = [
@@ -162,7 +162,7 @@ def _read_sklearn(model: Any, classes: int | None) -> Forest | None:
         ]
         return Forest(trees, _dense) if model.init in (None, "zero") else None
     members = list(getattr(model, "estimators_", [model]))
-    if not all(isinstance(member, BaseDecisionTree) for member in members):
+    if not all(isinstance(member, sklearn.tree.BaseDecisionTree) for member in members):
         return None
     if isinstance(model, ensemble.AdaBoostClassifier) and classes:
         votes = np.where(np.eye(classes), 1, -1 / (classes - 1)) / model.estimator_weights_.sum()

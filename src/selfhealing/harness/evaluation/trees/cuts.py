@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import sklearn  # which loads each of its parts on first use, so a torch model needs none
 import torch
-from sklearn import impute, preprocessing
+from sklearn import preprocessing
 from torch import Tensor
 
 from selfhealing._internal.models.estimators import Estimator, transformers
@@ -230,7 +231,9 @@ def _check_steps(model: Estimator) -> None:
     for step in transformers(model.steps):
         kind = type(step)
         # Only NaN differs from itself.
-        fills_nan = kind is impute.SimpleImputer and step.missing_values != step.missing_values
+        fills_nan = (
+            kind is sklearn.impute.SimpleImputer and step.missing_values != step.missing_values
+        )
         is_identity = kind is preprocessing.FunctionTransformer and step.func is None
         encodes = kind in (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder)
         if encodes and isinstance(model.form, RawTable):
