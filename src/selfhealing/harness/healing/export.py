@@ -249,9 +249,10 @@ def _as_onnx(
     import onnxruntime
 
     converted = torch.onnx.export(
-        program, (), dynamo=True, input_names=inputs, output_names=outputs, verbose=False
+        program, (), input_names=inputs, output_names=outputs, optimize=False, verbose=False
     )
     assert converted is not None
+    _simplify(converted.model)
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # which have the user's paths and lines of code
     content = converted.model_proto.SerializeToString()
@@ -263,6 +264,28 @@ def _as_onnx(
         return [torch.from_numpy(values) for values in session.run(outputs, feed)]
 
     return content, run
+
+
+def _simplify(model: Any) -> None:
+    """Do what the exporter's optimiser does to an ONNX model, except for rewriting patterns.
+
+    One of its patterns compares every slice with every other, which takes most of a minute for
+    the corrections of pictures. ONNX Runtime runs the file as fast without them.
+    """
+    from onnx_ir.passes import Sequential, common
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    )(model)
 
 
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
