@@ -75,9 +75,8 @@ def _stages(model: nn.Module, sites: Sequence[Site]) -> list[Callable[[Tensor], 
     """Return the maps from each site's state to the next one's, if the model is a plain chain."""
     if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
         return None
-    # With repeats: a chain may use one activation several times.
-    inside = (name for name, _ in model.named_modules(remove_duplicate=False))
-    names = [INPUT, *(name for name in inside if name and "." not in name)]
+    # Not `named_children`, which leaves out repeats: a chain may use one activation several times.
+    names = [INPUT, *model._modules]
     if any(site.name not in names for site in sites):
         return None
 
