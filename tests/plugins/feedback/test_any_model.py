@@ -184,7 +184,8 @@ class TwoCameras(nn.Module):
         self.seen = []
 
     def forward(self, left, right, ids, mask):
-        self.seen.append((ids.dtype, bool(((mask == 0) | (mask == 1)).all())))
+        if not torch.compiler.is_compiling():
+            self.seen.append((ids.dtype, bool(((mask == 0) | (mask == 1)).all())))
         return self.one(left) + self.other(right) + self.table(ids) * mask
 
 

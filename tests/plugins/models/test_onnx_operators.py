@@ -18,8 +18,9 @@ from selfhealing.plugins.models.onnx_operators import OPERATORS
 @pytest.fixture(scope="module")
 def cases():
     """By operator, the tests that use it and no unlisted one. Some are whole expanded functions."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
+        patch.setattr(np, "bool", np.bool_, raising=False)  # which ONNX uses, and NumPy 1 lacks
         from onnx.backend.test.case.node import collect_testcases
 
         every = collect_testcases(None)

@@ -30,8 +30,8 @@ def detail_statistics(pictures: Tensor, scales: int) -> Tensor:
 
 def at_least(pictures: Tensor, height: int, width: int) -> Tensor:
     """Repeat the last row and column up to this size. A traced graph does that at any size."""
-    rows = torch.sym_max(0, height - pictures.shape[2])
-    columns = torch.sym_max(0, width - pictures.shape[3])
+    # The tracers keep `max` free. `torch.sym_max` of two fixed sizes can't compile in torch 2.10.
+    rows, columns = max(0, height - pictures.shape[2]), max(0, width - pictures.shape[3])
     if torch.compiler.is_compiling() or rows or columns:
         return functional.pad(pictures, [0, columns, 0, rows], mode="replicate")
     return pictures
