@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 TABLES = {
     "autoattack": ("benchmarks.versus_autoattack --published", 50),
-    "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 30),
+    "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 75),
     "pass-times": ("pytest benchmarks/test_pass_times.py", 8),
     "resnet-healing": ("benchmarks.resnet_healing", 45),
     "corruptions": ("benchmarks.common_corruptions", 25),

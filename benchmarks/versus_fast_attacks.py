@@ -8,6 +8,7 @@ Of our two efforts, the one that gets there sooner counts, and the end is that o
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 import selfhealing as sh
 from benchmarks.fast_attacks import adaptive_auto, minimum_margin
@@ -61,8 +62,10 @@ def main():
             )
         for name, points in curves.items():
             seconds, robust = zip(*points, strict=True)
-            axes.plot(seconds, [100 * value for value in robust], "o-", markersize=3, label=name)
+            look = {"markersize": 3} if name in PEERS else {"markersize": 5, "zorder": 3}
+            axes.plot(seconds, [100 * value for value in robust], "o-", label=name, **look)
         axes.set(xscale="log", title=title, xlabel="CPU seconds", ylabel="robust accuracy %")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     if not given.names:
         figure.savefig(Path(__file__).parents[1] / "docs/images/fast-attacks.png", dpi=100)
