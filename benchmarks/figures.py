@@ -7,11 +7,9 @@ which lets a long run resume.
 """
 
 import argparse
-import json
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -19,7 +17,7 @@ RESULTS = ROOT / "benchmarks/results"
 TABLES = {
     "autoattack": ("benchmarks.versus_autoattack --published", 50),
     "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 75),
-    "pass-times": ("pytest benchmarks/test_pass_times.py", 8),
+    "pass-times": ("benchmarks.pass_times", 11),
     "resnet-healing": ("benchmarks.resnet_healing", 45),
     "corruptions": ("benchmarks.common_corruptions", 25),
     "other-networks": ("benchmarks.other_networks --outside {outside}", 30),
@@ -75,24 +73,11 @@ def output(*command):
     return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def timings(command):
-    """pytest-benchmark's medians, each beside the first of its group."""
-    with tempfile.TemporaryDirectory() as folder:
-        output(*command, f"--benchmark-json={(file := Path(folder, 'times.json'))}")
-        found = json.loads(file.read_text())["benchmarks"]
-    lines, first = ["| inputs | pass | CPU ms | ratio |", "| --- | --- | --- | --- |"], {}
-    for each in found:
-        time, name = each["stats"]["median"], each["extra_info"]["name"]
-        ratio = time / first.setdefault(each["group"], time)
-        lines.append(f"| {each['group']} | {name} | {1000 * time:.1f} | {ratio:.2f} |")
-    return lines
-
-
 def measure(name, commit, outside):
     words = TABLES[name][0].split()
     command = [sys.executable, "-m", *(word.format(outside=outside) for word in words)]
     arguments = TABLES[name][0].replace("{outside}/", "").replace("{outside}", "FOLDER")
-    lines = timings(command) if arguments.startswith("pytest") else output(*command).splitlines()
+    lines = output(*command).splitlines()
     table = "\n".join(line for line in lines if line.startswith("|"))
     return f"{table}\n\nMeasured at commit {commit}. To repeat: `python -m {arguments}`.\n"
 
