@@ -17,6 +17,7 @@ RESULTS = ROOT / "benchmarks/results"
 TABLES = {
     "autoattack": ("benchmarks.versus_autoattack --published", 50),
     "fast-attacks": ("benchmarks.versus_fast_attacks --outside {outside}", 75),
+    "other-threats": ("benchmarks.versus_peers", 8),
     "pass-times": ("benchmarks.pass_times", 11),
     "resnet-healing": ("benchmarks.resnet_healing", 45),
     "corruptions": ("benchmarks.common_corruptions", 25),
