@@ -7,6 +7,7 @@ which lets a long run resume.
 """
 
 import argparse
+import ast
 import re
 import subprocess
 import sys
@@ -85,10 +86,20 @@ def measure(name, commit, outside):
 
 
 def is_stale(name):
-    """Whether the package's source has changed since the table was measured."""
+    """Whether the package's source has changed since the table was measured, comments aside."""
     stored = RESULTS / f"{name}.md"
     found = stored.exists() and re.search(r"at commit (\w+)\. To", stored.read_text("utf-8"))
-    return not found or bool(output("git", "diff", "--name-only", found[1], "--", "src"))
+    if not found:
+        return True
+
+    def differs(status, file):
+        if status != "M" or not file.endswith(".py"):
+            return True
+        then, now = output("git", "show", f"{found[1]}:{file}"), (ROOT / file).read_text("utf-8")
+        return ast.dump(ast.parse(then)) != ast.dump(ast.parse(now))
+
+    changes = output("git", "diff", "--name-status", "--no-renames", found[1], "--", "src")
+    return any(differs(*line.split("\t")) for line in changes.splitlines())
 
 
 def with_tables(page):

@@ -89,7 +89,7 @@ class _GreyConvolution(Intercept):
         if name == "conv2d" and len(args) == 7 and not isinstance(args[4], str):
             images, weight = args[:2]
             if images.ndim == 4 and images.shape[1] == 1 and not weight.requires_grad:
-                return _GradientByFold.apply(images, run, args[1:])  # type: ignore[no-untyped-call]
+                return _GradientByFold.apply(images, run, args[1:])  # type: ignore[no-untyped-call,unused-ignore]
         return run(*args)
 
 

@@ -56,7 +56,7 @@ class _Soften(Intercept):
         axes = (0, 2, 3) if few.ndim == 4 and few[0, 0].numel() > 1 else None
         width = (self.width * few.std(axes, correction=0, keepdim=True)).clamp(min=1e-12)
         activation = None if plain == "relu" else lambda shifted: run(shifted, *args[1:])
-        result = _Softened.apply(args[0], activation, width)  # type: ignore[no-untyped-call]
+        result = _Softened.apply(args[0], activation, width)  # type: ignore[no-untyped-call,unused-ignore]
         return args[0].copy_(result) if name.endswith("_") else result
 
 
