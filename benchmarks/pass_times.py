@@ -76,10 +76,11 @@ def main():
             x, _ = cifar().test.take(slice(size))
             cells = [ratio(engine, hardened, x, size)]
             for share in SHARES:
-                differs = share == 1 or (engine == "eager" and (size > 1 or share == 0))
-                if differs:
+                if share == 1 or (engine == "eager" and (size > 1 or share == 0)):
                     control_so_many(feedback, x, count := round(size * share))
-                cells.append(ratio(engine, feedback, x, count) if differs else "")
+                    cells.append(ratio(engine, feedback, x, count))
+                else:
+                    cells.append("")
             row(engine, size, *cells)
 
 

@@ -272,20 +272,11 @@ def _simplify(model: Any) -> None:
     One of its patterns compares every slice with every other, which takes most of a minute for
     the corrections of pictures. ONNX Runtime runs the file as fast without them.
     """
-    from onnx_ir.passes import Sequential, common
     from onnxscript import optimizer
 
     optimizer.inline(model)
     optimizer.fold_constants(model, onnx_shape_inference=True)
-    Sequential(
-        common.RemoveUnusedNodesPass(),
-        common.RemoveUnusedOpsetsPass(),
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        common.DeduplicateInitializersPass(),
-        common.CommonSubexpressionEliminationPass(),
-        common.OutputFixPass(),
-        common.NameFixPass(),
-    )(model)
+    optimizer.optimize_ir(model, num_iterations=0)  # its closing passes, with no round of rewriting
 
 
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_pt2}
