@@ -267,15 +267,18 @@ def _as_onnx(
 
 
 def _simplify(model: Any) -> None:
-    """Do what the exporter's optimiser does to an ONNX model, except for rewriting patterns.
+    """Do what the exporter's optimiser does to an ONNX model, with only two of its patterns.
 
-    One of its patterns compares every slice with every other, which takes most of a minute for
-    the corrections of pictures. ONNX Runtime runs the file as fast without them.
+    One of the others compares every slice with every other, which takes most of a minute for the
+    corrections of pictures. These two remove the transposes that change nothing, which ONNX
+    Runtime 1.20 fuses into a following Gemm as if they were real ones.
     """
-    from onnxscript import optimizer
+    from onnxscript import optimizer, rewriter
+    from onnxscript.rewriter.rules import common
 
     optimizer.inline(model)
     optimizer.fold_constants(model, onnx_shape_inference=True)
+    rewriter.rewrite(model, [common.transpose_transpose_rule, common.no_op_transpose_rule])
     optimizer.optimize_ir(model, num_iterations=0)  # its closing passes, with no round of rewriting
 
 
